@@ -1,0 +1,1 @@
+"""Bytes, names and settings of raw files. Knows nothing of xarray or Dask."""

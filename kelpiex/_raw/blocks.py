@@ -1,0 +1,25 @@
+"""Reads a stretch of frames in tiles that stay in the processor's cache."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._raw.reader import RawFile, word_buffer
+from kelpiex._raw.replay import open_frames
+
+TILE = 128
+
+
+def tiles(
+    file: RawFile, start: int, stop: int, *, tile: int = TILE, lookahead: int = 0
+) -> Iterator[tuple[int, NDArray[np.uint32]]]:
+    """Yields each tile's first frame and its words, in a buffer that the next tile reuses.
+
+    The words go on for `lookahead` frames past the tile, as far as the file has frames.
+    """
+    buffer = word_buffer(min(tile, stop - start) + lookahead)
+    with open_frames(file) as reader:
+        for first in range(start, stop, tile):
+            last = min(min(first + tile, stop) + lookahead, file.nframes)
+            yield first, reader.read_into(buffer[: last - first], first)

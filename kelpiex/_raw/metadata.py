@@ -1,0 +1,136 @@
+"""The acquisition program's `metadata.json`."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from kelpiex._raw.names import Name, fold_case
+from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings
+
+FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
+MAX_BYTES = 100_000_000
+READOUT_S = 9e-6
+_ANY_INDEX = 10**9
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+_Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0, le=MAX_NFRAMES)]
+_Seconds = Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=SECONDS_RANGE["shutter_s"][1])]
+
+
+class Record(BaseModel):
+    """One acquisition. Any key may be missing or null."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    filename_prefix: str | None = None
+    tag: str | None = None
+    start_index: _Count | None = None
+    n_files_written: _Count | None = None
+    nacq_requested: _Count | None = None
+    status: str | None = None
+    nframes: _Count | None = None
+    open_shutter_time_s: _Seconds | None = None
+    firmware_version: str | None = None
+    frame_acq_time_s: _Seconds | None = None
+    run_id: str | None = None
+    started_utc: datetime | None = None
+    bias_voltage_v: float | None = None
+
+    @property
+    def unfinished(self) -> bool:
+        return _word(self.status) in ("running", "aborted", "failed")
+
+    @property
+    def states_its_files(self) -> bool:
+        return self.start_index is not None and (self.n_files_written, self.nacq_requested) != (None, None)
+
+    @cached_property
+    def numbers(self) -> range:
+        count = self.n_files_written
+        # A crash leaves the record as it was after the first file.
+        if count is None or _word(self.status) == "running":
+            count = max(self.nacq_requested or _ANY_INDEX, count or 0)
+        first = self.start_index
+        if first is None:
+            first = 0 if count == _ANY_INDEX else 1
+        return range(first, first + count)
+
+    @cached_property
+    def settings(self) -> Settings:
+        shutter_s = self.open_shutter_time_s or None
+        nominal = {"short_exposure": READOUT_S, "long_exposure": shutter_s and shutter_s + READOUT_S}
+        frame_period_s = self.frame_acq_time_s or nominal.get(_word(self.firmware_version))
+        return Settings(self.nframes or None, shutter_s, frame_period_s, None, self.bias_voltage_v)
+
+    @cached_property
+    def start_time(self) -> int | None:
+        if self.started_utc is None:
+            return None
+        since_1970 = int(self.started_utc.replace(tzinfo=self.started_utc.tzinfo or UTC).timestamp())
+        return since_1970 if 0 < since_1970 < 2**32 else None
+
+
+def _word(text: str | None) -> str:
+    return (text or "").strip().casefold()
+
+
+class Metadata:
+    """The records of one folder. What cannot be used becomes a note, since raw data cannot be mended."""
+
+    def __init__(self, folder: str, filenames: Iterable[str]) -> None:
+        self.notes: list[Note] = []
+        self._records: dict[str, list[Record]] = defaultdict(list)
+        for filename in sorted((name for name in filenames if name.lower() in FILENAMES), key=str.lower):
+            self._read(os.path.join(folder, filename))
+
+    def record_of(self, name: Name) -> Record | None:
+        records = self._records.get(fold_case(name.stem), [])
+        return next((record for record in reversed(records) if name.number in record.numbers), None)
+
+    def _read(self, path: str) -> None:
+        try:
+            with open(path, "rb") as stream:
+                if os.path.getsize(path) > MAX_BYTES:
+                    raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+                document = json.load(stream)
+        except (OSError, ValueError, RecursionError) as error:
+            return self._note(f"{path} is damaged or cut short ({error}), so none of its settings are used.")
+        if not isinstance(document, dict) or not {"schema_version", "runs"} <= document.keys():
+            return None  # another tool's file
+        if document["schema_version"] not in (1, "1") or not isinstance(document["runs"], list):
+            return self._note(f"{path} is not of schema_version 1, so none of its settings are used.")
+        for position, fields in enumerate(document["runs"], start=1):
+            self._add(f"Record {position} of {path}", fields)
+        return None
+
+    def _add(self, where: str, fields: Any) -> None:
+        if not isinstance(fields, dict):
+            return self._note(f"{where} is not an object, and is ignored.")
+        fields = {_word(key): value for key, value in fields.items() if value != ""}
+        try:
+            record = Record.model_validate(fields)
+        except ValidationError as error:
+            invalid = sorted({str(problem["loc"][0]) for problem in error.errors() if problem["loc"]})
+            self._note(f"{where} has an unusable {' and '.join(invalid) or 'key'}, which is ignored.")
+            usable = (Record.model_fields.keys() & fields.keys()) - set(invalid)
+            record = Record.model_validate({key: fields[key] for key in usable})
+        stem = Name((record.filename_prefix or "").strip(), (record.tag or "").strip(), 0).stem
+        if not stem:
+            return self._note(f"{where} has neither filename_prefix nor tag, and is ignored.")
+        self._records[fold_case(stem)].append(record)
+        return None
+
+    def _note(self, text: str) -> None:
+        self.notes.append(Note("metadata", f"{text} Give the settings yourself."))

@@ -1,0 +1,65 @@
+"""Reads the slots of one file, and only if it is still the file that was opened."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._errors import KelpieError
+from kelpiex._raw.frame import FRAME_BYTES, WIRE_WORD, WORDS
+
+
+class RawFile(NamedTuple):
+    path: str
+    size: int
+    mtime_ns: int
+    offset: int = 0  # where the frames start
+    nframes: int = 0
+    # Where nframes was not stated for this file: the slot from which it must be a replay.
+    replay_from: int | None = None
+
+    @property
+    def slots(self) -> int:
+        return (self.size - self.offset) // FRAME_BYTES
+
+
+def word_buffer(n_frames: int) -> NDArray[np.uint32]:
+    return np.empty((n_frames, WORDS), WIRE_WORD)
+
+
+class SlotReader(NamedTuple):
+    file: RawFile
+    stream: BufferedReader
+
+    def read_into(self, words: NDArray[np.uint32], start: int) -> NDArray[np.uint32]:
+        self.stream.seek(self.file.offset + start * FRAME_BYTES)
+        if self.stream.readinto(words.data) != words.nbytes:
+            raise KelpieError(f"{self.file.path} shrank while it was being read. Open the run again.")
+        return words
+
+    def read(self, start: int, stop: int) -> NDArray[np.uint32]:
+        return self.read_into(word_buffer(stop - start), start)
+
+
+@contextmanager
+def open_slots(file: RawFile) -> Iterator[SlotReader]:
+    try:
+        with open(file.path, "rb") as stream:
+            status = os.fstat(stream.fileno())
+            if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
+                change = f"from {file.size:,} to {status.st_size:,} bytes"
+                raise KelpieError(
+                    f"{file.path} changed after the run was opened "
+                    f"({change if status.st_size != file.size else 'it was written again'}). "
+                    "Open the run again once nothing writes to it."
+                )
+            yield SlotReader(file, stream)
+    except OSError as error:
+        raise KelpieError(
+            f"Cannot read {file.path}: {error.strerror}. It was there when the run was opened. "
+            "Check that it still is, and that every worker sees it under this path."
+        ) from error

@@ -1,0 +1,223 @@
+"""Turns a listing into a run that can be read: which frames of which files count."""
+
+import hashlib
+import os
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._raw.frame import FRAME_BYTES
+from kelpiex._raw.listing import Entry, Listing
+from kelpiex._raw.names import NO_INDEX
+from kelpiex._raw.reader import RawFile, open_slots
+from kelpiex._raw.replay import BLOCK, contradiction, infer_nframes
+from kelpiex._raw.settings import Note, Options, Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str  # the folder and the stem of the file names, for messages
+    program: str | None
+    files: tuple[RawFile, ...]
+    settings: Settings
+    sources: dict[str, str]  # where the program and each known setting came from
+    notes: tuple[Note, ...]
+    run_id: str
+    start_time: int | None
+
+    @cached_property
+    def n_frames(self) -> int:
+        return sum(file.nframes for file in self.files)
+
+    @cached_property
+    def token(self) -> str:
+        """Differs whenever the frames could: it covers absolute paths, sizes and times."""
+        return hashlib.blake2b(
+            ascii([tuple(file) for file in self.files]).encode(), digest_size=16
+        ).hexdigest()
+
+
+class _Findings:
+    """Collects notes and damage, so that one error can name all of it."""
+
+    def __init__(self, notes: list[Note]) -> None:
+        self.notes = list(notes)
+
+    @property
+    def damage(self) -> list[str]:
+        return [note.damage for note in self.notes if note.damage]
+
+    def note(self, topic: str, text: str) -> None:
+        self.notes.append(Note(topic, text))
+
+    def damaged(self, topic: str, cause: str, salvaged: str) -> None:
+        self.notes.append(Note(topic, f"{cause} {salvaged}", cause))
+
+
+def resolve(listing: Listing, options: Options) -> Run:
+    """Reads no frames, apart from a bounded look at a few tails."""
+    name = os.path.join(listing.folder, listing.stem)
+    findings = _Findings(listing.notes)
+    _note_numbering(listing, name, findings)
+    entries = _readable(listing.entries, findings)
+    if not entries:
+        raise KelpieError(first_few(findings.damage, 5, "\n"))
+
+    sources = _sources(entries, options)
+    nframes, replay_from = listing.settings.nframes, listing.settings.nframes
+    if nframes is None:
+        nframes, replay_from, sources["nframes"] = _unstated_nframes(entries, name, findings)
+    else:
+        _look_at_stated_nframes(entries, nframes, sources["nframes"], findings)
+    files = tuple(
+        _frames_of(entry, nframes, replay_from, sources["nframes"], options, findings) for entry in entries
+    )
+    if findings.damage and not options.salvage:
+        raise KelpieError(
+            first_few(findings.damage, 5, "\n")
+            + "\nPass errors='salvage' (--salvage) to keep the whole frames that are there."
+        )
+
+    _note_doubts(entries, findings)
+    stated = [said for entry in entries for said in (entry.header, entry.record) if said]
+    return Run(
+        name=name,
+        program=options.read_as or listing.program or options.program,
+        files=files,
+        settings=listing.settings._replace(nframes=nframes),
+        sources=sources,
+        notes=tuple(findings.notes),
+        run_id=" ".join(dict.fromkeys(said.run_id for said in stated if said.run_id)),
+        start_time=min((time for entry in entries if (time := _start_time(entry))), default=None),
+    )
+
+
+def _start_time(entry: Entry) -> int | None:
+    return (entry.header.start_time if entry.header else None) or (
+        entry.record.start_time if entry.record else None
+    )
+
+
+def _readable(entries: list[Entry], findings: _Findings) -> list[Entry]:
+    kept: list[Entry] = []
+    for entry in entries:
+        path = entry.file.path
+        if entry.unreadable:
+            findings.damaged("header", entry.unreadable, "It is skipped.")
+        elif entry.file.slots == 0:
+            cause = f"{path} is empty: its {entry.file.size} bytes hold no whole frame. Copy it again."
+            findings.damaged("file_sizes", cause, "It is skipped.")
+        elif kept and kept[-1].name.number == entry.name.number:
+            cause = f"{path} is a duplicate: {kept[-1].file.path} has the same number. Leave one of them out."
+            findings.damaged("numbering", cause, "It is skipped.")
+        else:
+            kept.append(entry)
+    return kept
+
+
+def _sources(entries: list[Entry], options: Options) -> dict[str, str]:
+    kinds = {(entry.header and entry.header.settings, id(entry.record)): entry for entry in entries}
+    sources: dict[str, str] = {}
+    for source in ("argument", "header", "metadata.json"):
+        for entry in kinds.values():
+            sources = dict.fromkeys(entry.statements(options)[source].given(), source) | sources
+    if options.read_as or (options.program and not entries[0].program):
+        sources["program"] = "argument"
+    elif entries[0].program:
+        sources["program"] = "header" if entries[0].header and entries[0].header.program else "file name"
+    return sources
+
+
+def _unstated_nframes(entries: list[Entry], name: str, findings: _Findings) -> tuple[int, int, str]:
+    """nframes, the slot from which every file must be a replay, and the source."""
+    slots = max(entry.file.slots for entry in entries)
+    if slots <= BLOCK:
+        findings.note(
+            "nframes",
+            f"{name}: nframes is taken from the file size as {slots:,}. If fewer frames were recorded, "
+            "the other slots hold zeros or an earlier run, and the bytes cannot tell. Pass nframes.",
+        )
+        return slots, slots, "file size"
+    found = infer_nframes([entry.file for entry in entries if entry.file.slots == slots])
+    if found.low != found.high:
+        findings.note(
+            "nframes",
+            f"{name}: the data is too dark to tell nframes exactly. It lies between {found.low} and "
+            f"{found.high}; {found.nframes} is used. Pass nframes to be sure.",
+        )
+    return found.nframes, found.high, "replay" if found.replayed else "file size"
+
+
+def _look_at_stated_nframes(entries: list[Entry], nframes: int, source: str, findings: _Findings) -> None:
+    file = max((entry.file for entry in entries), key=lambda file: file.slots)
+    if BLOCK < nframes <= file.slots:
+        with open_slots(file) as reader:
+            if cause := contradiction(reader, nframes, None):
+                findings.note("tail", f"{file.path} {cause}. They count twice: correct nframes ({source}).")
+
+
+def _frames_of(
+    entry: Entry, nframes: int, replay_from: int | None, source: str, options: Options, findings: _Findings
+) -> RawFile:
+    file = entry.file
+    spare_bytes = (file.size - file.offset) % FRAME_BYTES
+    is_stated = any(settings.nframes for settings in entry.statements(options).values())
+    if file.slots < nframes:
+        findings.damaged(
+            "file_sizes",
+            f"{file.path} is cut short, or nframes is wrong: it holds {file.slots:,} whole frames, "
+            f"and nframes is {nframes:,} ({source}).",
+            "Its whole frames are kept.",
+        )
+    elif spare_bytes and source == "file size":
+        cause = f"{file.path} is cut short: it ends {spare_bytes} bytes into a frame."
+        findings.damaged("file_sizes", cause, "Its whole frames are kept.")
+    elif spare_bytes:
+        text = (
+            f"{file.path} ends {spare_bytes} bytes into a slot, after its {nframes:,} frames, which are kept."
+        )
+        findings.note("file_sizes", text)
+    unconfirmed = not is_stated and file.slots > BLOCK
+    return file._replace(nframes=min(nframes, file.slots), replay_from=replay_from if unconfirmed else None)
+
+
+def _note_numbering(listing: Listing, name: str, findings: _Findings) -> None:
+    numbers = {entry.name.number for entry in listing.entries} - {NO_INDEX}
+    if not listing.whole_folder or not numbers:
+        return
+    bounds = set(numbers)
+    for record in {id(entry.record): entry.record for entry in listing.entries if entry.record}.values():
+        if record.unfinished:
+            findings.note(
+                "metadata", f"{name}: metadata.json says {record.status!r}, so the run may be incomplete."
+            )
+        elif record.states_its_files:
+            bounds |= {min(record.numbers.start - 1, min(numbers)), max(record.numbers.stop, max(numbers))}
+    gaps = []
+    for before, after in pairwise(sorted(bounds)):
+        taken = (
+            sum(before < number < after for number in listing.numbers_of_others) if after > before + 1 else 0
+        )
+        if after - before - 1 > taken:
+            gaps.append(str(before + 1) if after == before + 2 else f"{before + 1} to {after - 1}")
+    if gaps:
+        findings.note("numbering", f"{name}: the numbering has a gap. Missing: {first_few(gaps)}.")
+
+
+def _note_doubts(entries: list[Entry], findings: _Findings) -> None:
+    if odd := [entry.file.path for entry in entries if entry.unused_bits_set]:
+        findings.note(
+            "header",
+            f"{first_few(odd, 3)}: the first 16 bits are neither a header nor a frame with its unused bits "
+            "clear. Read as headerless frames; check that this is Kelpie data.",
+        )
+    renamed = Counter((e.name.program, e.program) for e in entries if e.name.program not in (None, e.program))
+    for named, program in renamed:
+        findings.note(
+            "header", f"{entries[0].file.path}: the name says {named}; the header's {program} is used."
+        )
+    if vague := [entry.file.path for entry in entries if entry.record and not entry.record.states_its_files]:
+        text = f"Assumed for {first_few(vague, 3)}: a record of metadata.json that does not number its files."
+        findings.note("metadata", text)

@@ -1,0 +1,90 @@
+"""From what the user typed to the one run that it means."""
+
+import glob
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._raw.listing import Listing, list_folder
+from kelpiex._raw.names import fold_case, is_raw_name
+from kelpiex._raw.settings import Options
+
+
+def find_listing(source: Any, options: Options) -> Listing:
+    """`source` is a file, folder, glob, list of files, or a row of `find_runs`."""
+    listings = listings_of(source, options)
+    where = os.fspath(source) if isinstance(source, str | os.PathLike) else listings and listings[0].folder
+    if not listings:
+        raise KelpieError(
+            f"{where or 'The list'} holds no raw .bin files. Give the folder that holds them; "
+            "kx.find_runs searches the folders below."
+        )
+    left = pick(listings, options)
+    if len(left) == 1:
+        return left[0]
+    choices = first_few(left or listings, 20, "\n  ")
+    if left:
+        raise KelpieError(
+            f"{where} holds {len(left)} runs. Choose one with program= and prefix=, or pass a row of "
+            f"kx.find_runs; xr.concat joins runs that belong together:\n  {choices}"
+        )
+    raise KelpieError(
+        f"{where} holds no run with program={options.program!r} and prefix={options.prefix!r}. "
+        f"Choose one of these, and use read_as= if its tag is wrong:\n  {choices}"
+    )
+
+
+def pick(listings: list[Listing], options: Options) -> list[Listing]:
+    if options.prefix is not None:
+        wanted = fold_case(str(options.prefix)).rstrip("_")
+        listings = [listing for listing in listings if fold_case(listing.prefix).rstrip("_") == wanted]
+    if options.program is None:
+        return listings
+    tagged = [listing for listing in listings if listing.program == options.program]
+    return tagged or [listing for listing in listings if listing.program is None]
+
+
+def listings_of(source: Any, options: Options) -> list[Listing]:
+    if hasattr(source, "paths") and hasattr(source, "folder"):
+        # The whole folder gives the run its notes, as long as it still holds exactly these files.
+        for listing in list_folder(source.folder, options):
+            if [entry.file.path for entry in listing.entries] == list(source.paths):
+                return [listing]
+        source = source.paths
+    if isinstance(source, str | os.PathLike):
+        path = _absolute(source)
+        if os.path.isdir(path):
+            return list_folder(path, options)
+        source = [path] if os.path.lexists(path) else _expand(path)
+    if not isinstance(source, Iterable):
+        raise KelpieError(f"Cannot open {source!r}. Give a file, folder, glob, list or row of kx.find_runs.")
+
+    by_folder: dict[str, list[str]] = defaultdict(list)
+    for item in source:
+        if not isinstance(item, str | os.PathLike) or not os.path.isfile(_absolute(item)):
+            raise KelpieError(
+                f"{item} is not a file. A list must name raw files; of kx.find_runs, pass one row."
+            )
+        folder, filename = os.path.split(_absolute(item))
+        by_folder[folder].append(filename)
+    return [listing for folder, names in by_folder.items() for listing in list_folder(folder, options, names)]
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _expand(pattern: str) -> list[str]:
+    """Brackets in folder names are literal, so that `run[1]` never means `run1`. Case is ignored."""
+    folders, name = os.path.split(pattern)
+    candidates = [
+        path for path in glob.glob(os.path.join(folders.replace("[", "[[]"), "*")) if is_raw_name(path)
+    ]
+    for spelling in (name.replace("[", "[[]"), name):
+        matches = [p for p in candidates if fnmatchcase(fold_case(os.path.basename(p)), fold_case(spelling))]
+        if matches:
+            return matches
+    raise KelpieError(f"{pattern} does not exist and matches no .bin file. Check the path.")

@@ -1,0 +1,114 @@
+"""One lazy array over all the files of a run."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._limits import require_memory
+from kelpiex._raw.blocks import TILE, tiles
+from kelpiex._raw.frame import SIDE, Field, decode, is_idle
+from kelpiex._raw.reader import RawFile
+from kelpiex._raw.run import Run
+
+FrameLabel = Literal["file_id", "frame_in_file", "idle"]
+Indexer = int | slice | NDArray[np.integer]
+
+FRAME_LABELS: dict[FrameLabel, str] = {"file_id": "int64", "frame_in_file": "int64", "idle": "bool"}
+CHUNK_FRAMES = 16_384
+
+
+class RunIndex:
+    """Where each frame of a run lies."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.starts = np.cumsum([0] + [file.nframes for file in run.files])
+        # Settings are part of an id, so that it tells how its frames were opened.
+        opened_as = (run.program, run.settings)
+        hashes = (
+            hashlib.blake2b(ascii((*file[:4], opened_as)).encode(), digest_size=8) for file in run.files
+        )
+        self.file_ids = np.frombuffer(b"".join(h.digest() for h in hashes), "<i8") & (2**63 - 1)
+
+    @cached_property
+    def chunks(self) -> tuple[int, ...]:
+        """One chunk a file, and several for a large file."""
+        return tuple(
+            min(CHUNK_FRAMES, file.nframes - start)
+            for file in self.run.files
+            for start in range(0, file.nframes, CHUNK_FRAMES)
+        )
+
+    def stretches(self, frames: range | NDArray[np.integer]) -> Iterator[tuple[int, int, int, int]]:
+        """Consecutive frames of one file: the position in `frames`, the file, its start and stop."""
+        if isinstance(frames, range) and frames.step == 1:
+            breaks = [0, len(frames)]
+        else:
+            frames = np.asarray(frames, np.int64)
+            breaks = [0, *(np.flatnonzero(np.diff(frames) != 1) + 1).tolist(), len(frames)]
+        for position, end in zip(breaks, breaks[1:], strict=False):  # noqa: RUF007
+            while position < end:
+                frame = int(frames[position])
+                file = int(np.searchsorted(self.starts, frame, "right")) - 1
+                start = frame - int(self.starts[file])
+                length = min(end - position, self.run.files[file].nframes - start)
+                yield position, file, start, start + length
+                position += length
+
+
+class RunArray:
+    """Decodes what is indexed. Indexers are integers, slices or integer arrays, each on its own axis."""
+
+    def __init__(self, index: RunIndex, name: Field | FrameLabel) -> None:
+        self.index = index
+        self.name = name
+        self.dtype = np.dtype(FRAME_LABELS.get(name, "int16"))  # type: ignore[arg-type]
+        self.shape = (index.run.n_frames,) if name in FRAME_LABELS else (SIDE, SIDE, index.run.n_frames)
+        self.ndim = len(self.shape)
+
+    def __getitem__(self, key: tuple[Indexer, ...]) -> NDArray[Any]:
+        *pixels, frames = (
+            range(size)[k] if isinstance(k, slice) else np.atleast_1d(k) % size
+            for k, size in zip(key, self.shape, strict=True)
+        )
+        shape = (len(frames), *map(len, pixels))
+        require_loadable(self.index.run, int(np.prod(shape)) * self.dtype.itemsize)
+        # Frame-major, as on the wire; the caller gets a transposed view.
+        out = np.empty(shape, self.dtype)
+        for position, file, start, stop in self.index.stretches(frames):
+            part = out[position : position + stop - start]
+            if self.name == "file_id":
+                part[:] = self.index.file_ids[file]
+            elif self.name == "frame_in_file":
+                part[:] = np.arange(start, stop)
+            else:
+                self._read(self.index.run.files[file], start, part, pixels)
+        keep = tuple(slice(None) if isinstance(k, slice) or np.ndim(k) else 0 for k in key)
+        return np.asarray(np.moveaxis(out, 0, -1)[keep])
+
+    def _read(self, file: RawFile, start: int, out: NDArray[Any], pixels: list[Any]) -> None:
+        whole_frames = all(isinstance(axis, range) and axis == range(SIDE) for axis in pixels)
+        scratch = np.empty((0 if whole_frames else min(TILE, len(out)), SIDE, SIDE), np.int16)
+        field: Any = self.name
+        for first, words in tiles(file, start, start + len(out)):
+            tile = out[first - start : first - start + len(words)]
+            if field == "idle":
+                tile[:] = is_idle(words)
+            elif whole_frames:
+                decode(words, field, tile)
+            else:
+                decode(words, field, scratch[: len(words)])
+                tile[:] = scratch[: len(words)].take(pixels[0], axis=1).take(pixels[1], axis=2)
+
+
+def require_loadable(run: Run, n_bytes: int) -> None:
+    if n_bytes > 2**26:  # asking the system costs more than a small read
+        require_memory(
+            n_bytes,
+            f"Loading these frames of {run.name} at once",
+            "Select fewer with isel, or reduce them in chunks: use kx.open_run or pass chunks={}.",
+        )

@@ -1,0 +1,77 @@
+"""The variables, coordinates and attributes of a run's Dataset."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from kelpiex._backend.arrays import FRAME_LABELS, RunArray, RunIndex
+from kelpiex._errors import warn
+from kelpiex._layout.labelled import variable
+from kelpiex._layout.results import PIXELS, SETTINGS
+from kelpiex._raw.frame import SIDE, Field
+from kelpiex._raw.programs import field_of
+from kelpiex._raw.run import Run, resolve
+from kelpiex._raw.settings import Options
+from kelpiex._raw.source import find_listing
+
+DIMS = ("row", "col", "frame")
+
+_LONG_NAMES = {
+    "time_series": "TDC code",
+    "photon_counts": "photons in the frame",
+    "coarse": "coarse time",
+    "fine": "fine time",
+    "file_id": "id of the file",
+    "frame_in_file": "frame within its file",
+    "idle": "idle frame",
+}
+
+# xarray keeps coordinates through concat and slicing, but only the first attributes. So a result
+# finds its files, and what was noted about them, from `file_id`.
+_OPENED: dict[int, tuple[Run, str]] = {}
+
+
+def origin_of(file_id: int) -> tuple[Run, str] | None:
+    """The run and the path behind an id, if this process opened them."""
+    return _OPENED.get(file_id)
+
+
+def open_source(source: Any, options: Options) -> Run:
+    run = resolve(find_listing(source, options), options)
+    for note in run.notes:
+        warn(note.text)
+    return run
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """The values of the scalar coordinates; None where not given."""
+    known = run.settings._asdict() | {
+        "program": run.program,
+        "start_time": np.datetime64(run.start_time, "s") if run.start_time else None,
+        "readout_mode": "full_frame",
+    }
+    return {name: known[name] for name in SETTINGS}
+
+
+def build_dataset(run: Run, make_lazy: Callable[[RunArray], Any], *, raw_fields: bool = False) -> xr.Dataset:
+    index = RunIndex(run)
+    _OPENED.update(zip(index.file_ids.tolist(), ((run, file.path) for file in run.files), strict=True))
+
+    def lazy(name: Any) -> xr.Variable:
+        array = RunArray(index, name)
+        encoding = {"preferred_chunks": {"frame": index.chunks}}
+        return xr.Variable(DIMS[-array.ndim :], make_lazy(array), {"long_name": _LONG_NAMES[name]}, encoding)
+
+    fields: list[Field] = [field_of(run.program)] if run.program else ["time_series", "photon_counts"]
+    if raw_fields:
+        fields += ["coarse", "fine"]
+    coords = {name: variable(PIXELS[name], np.arange(SIDE)) for name in ("row", "col")}
+    coords |= {name: lazy(name) for name in FRAME_LABELS}
+    coords |= {name: variable(SETTINGS[name], value) for name, value in settings_of(run).items()}
+    attrs = {f"{name}_source": source for name, source in sorted(run.sources.items())}
+    attrs |= {"run": run.name, "run_id": run.run_id, "notes": "\n".join(note.text for note in run.notes)}
+    return xr.Dataset(
+        {name: lazy(name) for name in fields}, coords, attrs | {"nframes": run.settings.nframes}
+    )

@@ -1,0 +1,1 @@
+"""The tables that say what our HDF5 formats hold."""

@@ -1,0 +1,77 @@
+"""The vocabulary of a layout."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+# A tuple of labels is an HDF5 enum. "time" is datetime64 in memory and ISO 8601 text in a file.
+Type = Literal["int64", "float64", "bool", "text", "time"] | tuple[str, ...]
+PARAMETERS = "parameters"
+
+_NOT_GIVEN = {"int64": -1, "float64": np.nan, "bool": False, "time": np.datetime64("NaT", "ns")}
+_IN_MEMORY = {"int64": "int64", "float64": "float64", "bool": "bool", "time": "datetime64[ns]"}
+
+
+@dataclass(frozen=True)
+class Field:
+    """One dataset."""
+
+    type: Type
+    dims: tuple[str, ...]
+    long_name: str
+    units: str | None = None
+    role: Literal["data", "coordinate", "parameter"] = "data"
+    optional: str | None = None  # fields of one label are all there or all absent
+    leading: str | None = None  # a dimension that may stand before `dims`
+    offsets: tuple[str, str] | None = None  # the dimensions of the records and of their flat rows
+    attrs: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """In memory, where text and enum labels are Python strings."""
+        return np.dtype(_IN_MEMORY.get(str(self.type), object))
+
+    @property
+    def not_given(self) -> Any:
+        return _NOT_GIVEN.get(str(self.type), "")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"long_name": self.long_name, **({"units": self.units} if self.units else {}), **self.attrs}
+
+    def path(self, name: str) -> str:
+        return f"{PARAMETERS}/{name}" if self.role == "parameter" else name
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One sort of group, such as a hitmap. A relation is a statement and its test."""
+
+    fields: Mapping[str, Field]
+    relations: Mapping[str, Callable[[xr.Dataset], Any]] = field(default_factory=dict)
+    appended: bool = False
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+    kinds: Mapping[str, Kind]
+
+
+def coordinate(
+    type: Type, dims: tuple[str, ...], long_name: str, units: str | None = None, **more: Any
+) -> Field:
+    return Field(type, dims, long_name, units, role="coordinate", **more)
+
+
+def parameter(type: Type, long_name: str, units: str | None = None, **more: Any) -> Field:
+    return Field(type, (), long_name, units, role="parameter", **more)
+
+
+def close(stored: xr.DataArray, derived: xr.DataArray) -> bool:
+    """Whether a stored value is the derived one, wherever that is finite."""
+    return bool(((abs(stored - derived) <= 1e-9 * abs(derived)) | ~np.isfinite(derived)).all())

@@ -1,0 +1,97 @@
+"""Dark count rate."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import special
+
+from kelpiex._analysis.frames import Frames, frames_of
+from kelpiex._analysis.hitmap import hit_sum, without_masked
+from kelpiex._analysis.measurement import Measurement, evaluate
+from kelpiex._errors import KelpieError
+
+HOT_FACTOR = 10
+_ONE_SIGMA_TAIL = 0.15865525393145707
+
+
+def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
+    """Measure each pixel's dark count rate: hits over `n_frames * shutter_s`.
+
+    Args:
+        ds: A dark run whose `shutter_s` is known.
+        drop_idle: Leaves idle frames out of the live time. A truly dark frame may look idle too,
+            and then this inflates the rate.
+
+    Returns:
+        A lazy result with `dcr`, `dcr_error`, the exact 68 % interval `dcr_lower` to `dcr_upper`,
+        `hot` (above ten times the median), `median_dcr`, `mean_dcr` and `hot_fraction`.
+        Timestamps add `dcr_corrected`, which allows for the one photon that a frame can hold.
+
+    Raises:
+        KelpieError: `shutter_s` is unknown or 0.
+    """
+    frames = frames_of(ds)
+    return evaluate(frames, [plan_dcr(frames, drop_idle=drop_idle)])[0]
+
+
+def plan_dcr(frames: Frames, *, drop_idle: bool = False) -> Measurement:
+    shutter_s = frames.settings["shutter_s"]
+    if not (shutter_s and shutter_s > 0):
+        raise KelpieError(
+            f"{frames.name}: shutter_s is unknown or 0, so there is no live time for a dark count rate. "
+            "Open the run with shutter_s= (--shutter)."
+        )
+    return Measurement(
+        "dcr",
+        [hit_sum(frames, drop_idle=drop_idle)],
+        partial(finish_dcr, masked=frames.masked, shutter_s=shutter_s, timestamps=frames.is_timestamps),
+        frames.pixels | {"drop_idle": drop_idle},
+        optional=["timestamps" if frames.is_timestamps else "counts"],
+    )
+
+
+def finish_dcr(
+    sums: xr.Dataset, *, masked: xr.DataArray, shutter_s: float, timestamps: bool
+) -> dict[str, Any]:
+    values: dict[str, Any] = without_masked(sums, masked)
+    hits, n_frames = values["hits"], values["n_frames"].where(values["n_frames"] > 0)
+    live_s = n_frames * shutter_s
+    rate = hits / live_s
+    if timestamps:
+        # A frame holds one hit or none: binomial errors and the Clopper-Pearson interval.
+        misses = n_frames - hits
+        error = np.sqrt(hits * misses / n_frames) / live_s
+        lower = special.betaincinv(hits, misses + 1, _ONE_SIGMA_TAIL) * n_frames
+        upper = (special.betaincinv(hits + 1, misses, 1 - _ONE_SIGMA_TAIL) * n_frames).where(misses > 0, hits)
+        survival = (misses / n_frames).where(misses > 0)
+        values |= {
+            "dcr_corrected": abs(np.log(survival)) / shutter_s,
+            "dcr_corrected_error": error / survival,
+        }
+    else:
+        # Poisson errors and the Garwood interval.
+        error = np.sqrt(hits) / live_s
+        lower = special.gammaincinv(hits, _ONE_SIGMA_TAIL)
+        upper = special.gammaincinv(hits + 1, 1 - _ONE_SIGMA_TAIL)
+
+    observed = rate.values[~np.isnan(rate.values)]
+    hot = is_hot(values.get("dcr_corrected", rate).fillna(rate * np.inf), live_s)
+    return values | {
+        "dcr": rate,
+        "dcr_error": error,
+        "dcr_lower": lower.where(hits > 0, 0) / live_s,
+        "dcr_upper": upper / live_s,
+        "hot": hot,
+        "median_dcr": np.median(observed) if observed.size else np.nan,
+        "mean_dcr": observed.sum() / np.float64(observed.size),
+        "hot_fraction": hot.values.sum() / np.float64(observed.size),
+    }
+
+
+def is_hot(rate: xr.Variable, exposure: xr.Variable) -> xr.Variable:
+    """Above ten times the median. Where that is under one count, a few counts are not yet hot."""
+    observed = rate.values[~np.isnan(rate.values)]
+    median = np.median(observed) if observed.size else np.nan
+    return (rate > HOT_FACTOR * median) & (rate * exposure > HOT_FACTOR)

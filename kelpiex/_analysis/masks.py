@@ -1,0 +1,74 @@
+"""Marks bad pixels without touching the frames."""
+
+import os
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._errors import KelpieError, warn
+from kelpiex._layout.labelled import notes_with, variable
+from kelpiex._layout.results import PIXELS
+from kelpiex._raw.frame import SIDE
+from kelpiex._raw.masks import pixel_list, read_mask
+
+
+def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
+    """Mark pixels that every analysis and statistic then leaves out.
+
+    The frames stay as they are, so the run keeps its fast path; the boolean coordinate `masked`
+    holds the marks. Masks add up. In plain xarray, use `ds.where(~ds.masked)`.
+
+    Args:
+        ds: A run.
+        bad: The path of the acquisition program's JSON mask, a list of (row, col), or a boolean
+            32 x 32 array in which True is bad, such as the `hot` of a DCR result.
+
+    Returns:
+        The run with the pixels marked.
+    """
+    if not isinstance(ds, xr.Dataset) or "analysis" in ds.attrs or not {"row", "col"} <= set(ds.dims):
+        raise KelpieError(
+            "mask_pixels needs a run with the dims row and col. Mask first, then select or analyse."
+        )
+    sensor, notes = sensor_mask(bad)
+    for note in notes:
+        warn(note)
+    masked = variable(PIXELS["masked"], sensor[np.ix_(ds["row"].values, ds["col"].values)])
+    if "masked" in ds.coords:
+        masked = (masked | ds.variables["masked"]).copy()
+        masked.attrs = PIXELS["masked"].labels
+    return ds.assign_coords(masked=masked).assign_attrs(notes=notes_with(ds, *notes))
+
+
+def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:
+    """Any spelling of a mask as a boolean 32 x 32 array, with notes on what it ignores."""
+    sensor = np.zeros((SIDE, SIDE), bool)
+    notes = []
+    if isinstance(bad, str | os.PathLike):
+        pixels, n_ignored = read_mask(bad)
+        if n_ignored:
+            notes.append(
+                f"The {n_ignored} entries of the 64x64 list in {bad} are not used; its 32x32 list is."
+            )
+    elif isinstance(bad, xr.DataArray) and bad.dtype == bool and set(bad.dims) == {"row", "col"}:
+        rows, cols = np.nonzero(bad.transpose("row", "col").values)
+        pixels = pixel_list("The mask", zip(bad["row"].values[rows], bad["col"].values[cols], strict=True))
+    elif _is_boolean(bad):
+        if np.shape(bad) != sensor.shape:
+            raise KelpieError(
+                f"The mask has the shape {np.shape(bad)}. Give one flag for each of 32 x 32 pixels."
+            )
+        pixels = np.argwhere(np.asarray(bad))
+    else:
+        pixels = pixel_list("The mask (an array must be boolean, with True for bad)", bad)
+    sensor[*pixels.T] = True
+    return sensor, notes
+
+
+def _is_boolean(bad: Any) -> bool:
+    try:
+        return bool(np.asarray(bad).dtype == bool)
+    except ValueError:  # ragged
+        return False

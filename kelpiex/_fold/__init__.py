@@ -1,0 +1,1 @@
+"""The compiled accelerator for sums over the frames of a whole run."""

@@ -1,0 +1,1 @@
+"""Writes, reads and validates HDF5 files by walking a layout."""

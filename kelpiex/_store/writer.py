@@ -1,0 +1,114 @@
+"""Writes groups by walking a layout."""
+
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import h5py
+import numpy as np
+import xarray as xr
+
+from kelpiex._errors import KelpieError
+from kelpiex._layout.spec import Field, Format, Kind
+from kelpiex._store.encoding import encode, fill_value, storable_text, stored_attrs, stored_dtype
+from kelpiex._store.publish import publishing
+from kelpiex._store.validator import problems_of
+from kelpiex._version import __version__
+
+# netCDF's name for a dimension scale that has no values of its own.
+_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+_APPEND_ROWS = 256
+
+
+def write_file(
+    path: str | os.PathLike[str],
+    format: Format,
+    groups: Mapping[str, xr.Dataset],
+    *,
+    overwrite: bool,
+    compress: bool = False,
+    attrs: Mapping[str, str] | None = None,
+) -> None:
+    """The `analysis` attribute of each Dataset names its kind in the layout."""
+    root = {
+        **{key: storable_text(text) for key, text in (attrs or {}).items()},
+        "format": format.name,
+        "version": format.version,
+        "kelpiex_version": __version__,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+    with publishing(path, overwrite=overwrite) as partial:
+        # Through a Python file, HDF5 takes no lock, which some network drives would refuse.
+        with open(partial, "x+b") as stream, h5py.File(stream, "w", track_order=True) as file:
+            file.attrs.update(root)
+            for name, ds in groups.items():
+                kind = format.kinds[ds.attrs["analysis"]]
+                _write_group(file.create_group(name), kind, ds, compress, f"Cannot save {name} to {path}")
+        if problems := problems_of(partial):
+            raise KelpieError(
+                f"Cannot save {path}: {'; '.join(problems)}. Save results as they were returned."
+            )
+
+
+def _write_group(group: h5py.Group, kind: Kind, ds: xr.Dataset, compress: bool, failure: str) -> None:
+    if unknown := [str(name) for name in ds.variables if name not in kind.fields]:
+        raise KelpieError(f"{failure}: the layout has no {', '.join(unknown)}. Drop them, or use to_netcdf.")
+    group.attrs.update({key: storable_text(text) for key, text in ds.attrs.items() if isinstance(text, str)})
+    coordinates = {
+        name for name, field in kind.fields.items() if field.role == "coordinate" and name not in ds.dims
+    }
+
+    for name, field in kind.fields.items():
+        if name not in ds.variables:
+            continue
+        found = ds.variables[name]
+        if set(found.dims) - {field.leading} != set(field.dims):
+            raise KelpieError(
+                f"{failure}: {name} has dims {found.dims}, not {field.dims}. Select with slices."
+            )
+        if found.attrs.get("units", field.units) != field.units:
+            raise KelpieError(
+                f"{failure}: {name} is in {found.attrs['units']}, not {field.units}. Convert it back."
+            )
+        found = found.transpose(field.leading, *field.dims, missing_dims="ignore")
+        try:
+            values = encode(field, found.values)
+        except (TypeError, ValueError) as error:
+            raise KelpieError(
+                f"{failure}: {name} is not of type {field.type} ({error}). Convert it back."
+            ) from None
+        dataset = _create(group, field.path(name), field, values, kind.appended, compress)
+        labels = [c for c in sorted(coordinates & ds.variables.keys()) if set(ds[c].dims) <= set(found.dims)]
+        if labels and field.role == "data":
+            dataset.attrs["coordinates"] = " ".join(labels)
+
+    for dim, size in ds.sizes.items():
+        if dim in group:
+            group[dim].make_scale(dim)
+        else:
+            unlimited = {"maxshape": (None,), "chunks": (_APPEND_ROWS,)} if kind.appended else {}
+            group.create_dataset(dim, (size,), "f4", **unlimited).make_scale(f"{_BARE_DIMENSION}{size:10}")
+    for name in kind.fields.keys() & ds.variables.keys() - set(ds.dims):
+        field = kind.fields[name]
+        dims = [dim for dim in (field.leading, *field.dims) if dim in ds.variables[name].dims]
+        for axis, dim in enumerate(dims):
+            group[field.path(name)].dims[axis].attach_scale(group[dim])
+
+
+def _create(
+    group: h5py.Group, path: str, field: Field, values: Any, appended: bool, compress: bool
+) -> h5py.Dataset:
+    options: dict[str, Any] = {"dtype": stored_dtype(field), "fillvalue": fill_value(field)}
+    if isinstance(field.type, tuple):  # netCDF readers need an enum's type to have a name
+        group[f"{path}_enum"] = options["dtype"]
+        options["dtype"] = group[f"{path}_enum"]
+    if appended and values.ndim:
+        options |= {"maxshape": (None, *values.shape[1:]), "chunks": (_APPEND_ROWS, *values.shape[1:])}
+    if compress and values.size > 1 and values.dtype != object:
+        options |= {"compression": "gzip", "compression_opts": 1, "shuffle": True}
+    dataset = group.create_dataset(path, values.shape, **options)
+    if values.size:
+        dataset[...] = np.asarray(values, order="C")
+    dataset.attrs.update(stored_attrs(field))
+    return dataset

@@ -1,0 +1,49 @@
+"""The `kelpiex` command. Exit status: 0 when all is well, 1 for problems in the data, 2 for usage."""
+
+import pkgutil
+import warnings
+from importlib import import_module
+from typing import Any
+
+import click
+
+from kelpiex._cli import commands
+from kelpiex._errors import KelpieError, KelpieWarning
+from kelpiex._version import __version__
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", KelpieWarning)
+            warnings.showwarning = _show_warning
+            try:
+                return super().invoke(ctx)
+            except KelpieError as error:
+                raise click.ClickException(str(error)) from error
+            except KeyboardInterrupt:
+                click.echo("Interrupted.", err=True)
+                ctx.exit(INTERRUPTED)
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    click.echo(f"Warning: {message}", err=True)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__)
+def main() -> None:
+    """Analyse the raw files of the Kelpie SPAD camera.
+
+    \b
+    Example:
+      kelpiex demo demo
+    """
+
+
+for _module in pkgutil.iter_modules(commands.__path__):
+    main.add_command(getattr(import_module(f"{commands.__name__}.{_module.name}"), _module.name))

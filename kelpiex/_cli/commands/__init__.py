@@ -1,0 +1,1 @@
+"""One command a module. Each imports its work when it runs, so that `--help` is quick."""

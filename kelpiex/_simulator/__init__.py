@@ -1,0 +1,1 @@
+"""Writes real-format folders with known truth."""

@@ -5,6 +5,7 @@ reason here and in that page. New datasets are optional.
 """
 
 from dataclasses import replace
+from typing import Any
 
 from kelpiex._layout.spec import Field, Format, Kind, close, coordinate, parameter
 
@@ -13,6 +14,7 @@ PAIR = ("pair",)
 FILE = ("file",)
 MODELS = ("taps", "dense")
 ORDERS = ("reference", "linear")
+BACKGROUNDS = ("measured", "triangle")
 VERDICTS = ("pass", "skip", "warn", "fail")
 
 SETTINGS = {
@@ -200,6 +202,130 @@ QUALITY = Kind(
     | _PROVENANCE
 )
 
+CALIBRATE_TDC = Kind(
+    {
+        "code_time": Field("float64", (*MAP, "code"), "time of the code, less the pixel's delay", "ps"),
+        "dead": Field("bool", MAP, "pixel without times"),
+        "favoured_order": Field((*ORDERS, "undecided"), (), "code order that the histogram's edge favours"),
+        "tap_width": Field("float64", (*MAP, "tap"), "width of the tap", "ps", optional="taps"),
+        "lap": Field("float64", MAP, "time of one lap of the ring", "ps", optional="taps"),
+        "tap": coordinate("int64", ("tap",), "code modulo 8", optional="taps"),
+        "hits": Field("int64", MAP, "hits", optional="measured"),
+        "dnl": Field("float64", (*MAP, "code"), "width over the mean width, less 1", optional="measured"),
+        "inl": Field("float64", (*MAP, "code"), "running sum of the DNL, in codes", optional="measured"),
+        "delay": Field("float64", MAP, "delay of the pixel", "ps", optional="delays"),
+        "delay_error": Field("float64", MAP, "error of the delay", "ps", optional="delays"),
+        "delay_group": Field("int64", MAP, "set of pixels that pairs connect, or -1", optional="delays"),
+        "model": parameter(MODELS, "model"),
+        "order": parameter(ORDERS, "code order"),
+    }
+    | CODE
+    | {dim: PIXELS[dim] for dim in MAP}
+    | _PROVENANCE,
+    {
+        "dead pixels, and no others, have no times": lambda r: (
+            r.code_time.isnull().all("code") == r.dead
+        ).all()
+    },
+)
+
+
+def _with_error(name: str, long_name: str, units: str | None = None, **more: Any) -> dict[str, Field]:
+    return {
+        name: Field("float64", (), long_name, units, **more),
+        f"{name}_error": Field("float64", (), f"error of the {long_name}", units, **more),
+    }
+
+
+_PEAK = (
+    {
+        "peak_found": Field("bool", (), "a significant peak was fitted"),
+        "significance": Field("float64", (), "significance in sigmas, allowing for the search"),
+    }
+    | _with_error("centre", "centre", "ps")
+    | _with_error("sigma", "standard deviation", "ps")
+    | _with_error("fwhm", "full width at half maximum", "ps")
+    | _with_error("area", "area of the fitted peak")
+    | _with_error("sigma_wide", "standard deviation of the wide Gaussian", "ps", optional="two_gaussians")
+    | _with_error("wide_share", "wide Gaussian's share of the area", optional="two_gaussians")
+    | _with_error("background_scale", "scale of the background")
+    | _with_error("n_coincidences", "excess in the coincidence window")
+    | _with_error("car", "ratio of excess to accidentals")
+    | {
+        "window_start": Field("float64", (), "start of the coincidence window", "ps"),
+        "window_stop": Field("float64", (), "end of the coincidence window", "ps"),
+        "reduced_chi2": Field("float64", (), "chi-square over its degrees of freedom"),
+        "p_value": Field("float64", (), "chance of a worse fit"),
+        "counts": Field("int64", ("delta",), "time differences in the same frame"),
+        "background": Field("float64", ("delta",), "fitted accidentals"),
+        "model": Field("float64", ("delta",), "fitted peak and accidentals"),
+    }
+)
+
+FIT_PEAK = Kind(
+    {name: replace(f, leading="pair") for name, f in _PEAK.items()}
+    | {
+        "background_model": parameter(BACKGROUNDS, "shape of the background"),
+        "bin_s": COINCIDENCES.fields["bin_s"],
+        "wrap": COINCIDENCES.fields["wrap"],
+    }
+    | PAIRS
+    | DELTA
+    | CALIBRATION_USED
+    | _PROVENANCE,
+    {"a centre is given where a peak was found": lambda r: (r.centre.notnull() == r.peak_found).all()},
+)
+
+_OFFSETS = ("row_offset", "col_offset")
+
+FIND_PAIRS = Kind(
+    {
+        "counts": Field("int64", PAIR, "coincidences in the same frame"),
+        "accidentals": Field("float64", PAIR, "accidentals from shifted frames"),
+        "excess": Field("float64", PAIR, "coincidences above accidentals"),
+        "excess_error": Field("float64", PAIR, "error of the excess"),
+        "significance": Field("float64", PAIR, "significance in sigmas, allowing for the search"),
+        "n_tested": Field("int64", (), "pixel pairs tested"),
+        "n_crosstalk_pairs": Field("int64", (), "significant pairs of neighbours, which are not listed"),
+        "hits": _HITS["hits"],
+        "n_frames": _HITS["n_frames"],
+        "crosstalk": Field("float64", _OFFSETS, "chance that a hit fires the pixel at this offset"),
+        "crosstalk_error": Field("float64", _OFFSETS, "error of the cross-talk probability"),
+        "row_offset": coordinate("int64", _OFFSETS[:1], "row offset", "pixel"),
+        "col_offset": coordinate("int64", _OFFSETS[1:], "column offset", "pixel"),
+        "window_s": parameter("float64", "largest time difference", "s"),
+        "max_lag": parameter("int64", "last frame lag"),
+        "min_significance": parameter("float64", "least significance of a listed pair"),
+        "crosstalk_radius": parameter("int64", "largest offset that counts as cross-talk", "pixel"),
+    }
+    | PAIRS
+    | PIXELS
+    | CALIBRATION_USED
+    | _PROVENANCE,
+    {"excess is counts less accidentals": lambda r: close(r.excess, r.counts - r.accidentals)},
+)
+
+# Counts are floats here, since a SPAD that was not measured is NaN.
+FULL_SENSOR = Kind(
+    {
+        name: replace(kind.fields[name], type="float64", leading=None, optional=label)
+        for label, kind, names in (
+            ("hitmap", HITMAP, ("hits", "n_frames", "hits_per_frame", "rate")),
+            ("dcr", DCR, ("dcr", "dcr_error", "dcr_lower", "dcr_upper")),
+            ("dcr_timestamps", DCR, ("dcr_corrected", "dcr_corrected_error")),
+            ("crosstalk", CROSSTALK, ("crosstalk", "crosstalk_error")),
+        )
+        for name in names
+    }
+    | {name: replace(DCR.fields[name], optional="dcr") for name in ("hot", "median_dcr", "mean_dcr")}
+    | {
+        "spad": coordinate("int64", MAP, "number of the SPAD in its macropixel"),
+        "quantity": parameter(("hitmap", "dcr", "crosstalk"), "analysis that the map is made of"),
+    }
+    | PIXELS
+    | _PROVENANCE
+)
+
 RESULTS = Format(
     "kelpiex-results",
     version=1,
@@ -210,5 +336,9 @@ RESULTS = Format(
         "code_histogram": CODE_HISTOGRAM,
         "coincidences": COINCIDENCES,
         "quality": QUALITY,
+        "calibrate_tdc": CALIBRATE_TDC,
+        "fit_peak": FIT_PEAK,
+        "find_pairs": FIND_PAIRS,
+        "full_sensor": FULL_SENSOR,
     },
 )

@@ -1,0 +1,68 @@
+"""Cross-talk by direction inside a macropixel, and by offset between macropixels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from kelpiex._plot.maps import draw_map, in_percent
+from kelpiex._plot.style import (
+    BLUE,
+    Caption,
+    finish_chart,
+    headroom,
+    literal,
+    number,
+    run_name,
+    variable,
+    with_dims,
+    with_error,
+)
+
+_DIRECTIONS = {"coincS0S1": "horizontal\nS0S1", "coincS0S3": "vertical\nS0S3", "coincS0S2": "diagonal\nS0S2"}
+_CERTAIN_SIGMAS = 3
+_LARGEST_LABELLED_SIDE = 9
+
+
+def by_direction(ax: Axes, results: Sequence[xr.Dataset]) -> Caption:
+    programs = [str(variable(result, "program").item()) for result in results]
+    order = sorted(range(len(results)), key=lambda i: [*_DIRECTIONS, programs[i]].index(programs[i]))
+    labels = [_DIRECTIONS.get(programs[i], "unknown") for i in order]
+    if len(set(labels)) < len(labels):
+        labels = [
+            f"{label}\n{literal(run_name(results[i]), 20)}" for label, i in zip(labels, order, strict=True)
+        ]
+    values, errors = (
+        np.array([100 * number(results[i], name) for i in order])
+        for name in ("pooled_crosstalk", "pooled_crosstalk_error")
+    )
+    places = np.arange(len(results))
+    ax.bar(places, np.nan_to_num(values), 0.6, color=BLUE, alpha=0.85)
+    ax.errorbar(places, values, errors, fmt="none", color="black", capsize=4)
+    for place, value, error in zip(places, values, errors, strict=True):
+        text, top = (with_error(value, error), value + error) if value >= 0 else ("no data", 0)
+        ax.annotate(text, (place, top), (0, 4), textcoords="offset points", ha="center", fontsize="small")
+    ax.set_xticks(places, labels)
+    ax.set_ylim(bottom=0)
+    headroom(ax, 0.08)
+    finish_chart(ax, "", "cross-talk probability [%]")
+    return Caption("Cross-talk by direction", "pooled without hot pixels; includes accidentals")
+
+
+def by_offset(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    values, errors = (
+        in_percent(with_dims(variable(result, name), "row_offset", "col_offset")).rename(
+            row_offset="row", col_offset="col"
+        )
+        for name in ("crosstalk", "crosstalk_error")
+    )
+    draw_map(ax, values.assign_attrs(long_name="cross-talk probability"), log=bool(log))
+    ax.set(xlabel="column offset [pixel]", ylabel="row offset [pixel]")
+    if max(values.shape) > _LARGEST_LABELLED_SIDE:
+        return Caption("Cross-talk by offset", "free of accidentals")
+    norm = ax.images[-1].norm
+    for (row, col), value in values.where(values > _CERTAIN_SIGMAS * errors).to_series().dropna().items():
+        colour = "black" if norm(value) > 0.6 else "white"
+        ax.text(col, row, f"{value:.2g}", ha="center", va="center", color=colour, fontsize="x-small")
+    return Caption("Cross-talk by offset", f"free of accidentals; numbers are above {_CERTAIN_SIGMAS} errors")

@@ -1,0 +1,173 @@
+"""One function that draws any result."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kelpiex._errors import KelpieError
+from kelpiex._layout.labelled import as_result
+from kelpiex._plot.crosstalk import by_direction
+from kelpiex._plot.maps import array_map
+from kelpiex._plot.notebook import show_once
+from kelpiex._plot.scan import scan
+from kelpiex._plot.style import GREY, Caption, literal, run_name
+from kelpiex._plot.views import View, views_of
+
+_PANEL_INCHES = (5.4, 4.2)
+_MOST_PANELS = 24
+
+
+class _Panel(NamedTuple):
+    view: str
+    draw: View
+    data: Any
+
+
+def plot(
+    result: xr.Dataset | xr.DataTree | xr.DataArray | Sequence[xr.Dataset] | pd.DataFrame,
+    *,
+    view: str | None = None,
+    ax: Axes | None = None,
+    title: str | None = None,
+    log: bool | None = None,
+    window_s: float | None = None,
+    bin_s: float | None = None,
+    x: str | None = None,
+    y: str | None = None,
+    by: str | None = None,
+) -> Figure:
+    """Draw a result. A lazy one is computed in each call, so compute it first for several views.
+
+    Args:
+        result: A fresh, loaded or sliced result; a DataTree, which gives a panel for each of its
+            results; a list of cross-talk results, which gives cross-talk by direction; a
+            (row, col) array of your own; or the catalogue's DataFrame, which gives a scan.
+        view: What to draw instead of the default, such as `"distribution"` for DCR or `"inl"` for a
+            calibration. The name of any (row, col) variable gives its map. A wrong name is
+            answered with the list.
+        ax: The axes to draw into. By default a new figure is made.
+        title: Replaces the title. It is plain text; `""` leaves it out.
+        log: Whether the colours or the y axis are logarithmic. By default the view chooses.
+        window_s: For time differences, the largest one shown. By default the peak's surroundings.
+        bin_s: For time differences, the bin width shown: the nearest odd number of the result's bins.
+        x: For a scan, the column along x. By default a setting that varies.
+        y: For a scan, the column along y. By default the first headline figure, as a rule `median_dcr`.
+        by: For a scan, the column that separates the series. By default `program`.
+
+    Returns:
+        The Matplotlib figure.
+
+    Raises:
+        KelpieError: It is no result, or has no such view, or the view takes no such option.
+    """
+    given = {"log": log, "window_s": window_s, "bin_s": bin_s, "x": x, "y": y, "by": by}
+    options = {name: value for name, value in given.items() if value is not None}
+    panels = _panels(result, view)
+    if unused := [name for name in options if not any(_takes(panel, name) for panel in panels)]:
+        names = " or ".join(repr(panel.view) for panel in panels)
+        raise KelpieError(f"The view {names} takes no {' or '.join(unused)}. Leave it out.")
+    if ax is not None and (not isinstance(ax, Axes) or len(panels) > 1):
+        raise KelpieError("ax takes one Matplotlib Axes, for one result. Call plot once for each.")
+    data = _computed([panel.data for panel in panels])
+
+    axes = _new_axes(len(panels)) if ax is None else [ax]
+    figure = axes[0].figure.figure  # of a subfigure too
+    try:
+        for panel, its_data, its_ax in zip(panels, data, axes, strict=True):
+            its_options = {name: value for name, value in options.items() if _takes(panel, name)}
+            caption = panel.draw(its_ax, its_data, **its_options)
+            _write(its_ax, caption, run_name(its_data), title if len(panels) == 1 else None)
+    except BaseException:
+        if ax is None:
+            _pyplot().close(figure)
+        raise
+    if title and len(panels) > 1:
+        figure.suptitle(literal(title))
+    show_once(figure)
+    return figure
+
+
+def _panels(result: Any, view: str | None) -> list[_Panel]:
+    views: dict[str, View]
+    if isinstance(result, xr.DataTree) and len(result.children) > 1:
+        if view is not None or len(result.children) > _MOST_PANELS:
+            raise KelpieError(
+                f"The tree holds {len(result.children)} results, and view= or more than {_MOST_PANELS} need "
+                f"a choice. Pass one, such as tree[{next(iter(result.children))!r}]."
+            )
+        return [panel for child in result.children.values() for panel in _panels(child, None)]
+    if isinstance(result, pd.DataFrame):
+        views = {"scan": scan}
+    elif isinstance(result, xr.DataArray):
+        if not set(result.dims) <= {"row", "col"}:
+            raise KelpieError(
+                f"The array has the dims {result.dims}, and a map needs (row, col). Select or sum over "
+                "the others, or use xarray's own .plot()."
+            )
+        views = {"map": array_map}
+    elif isinstance(result, list | tuple) and result:
+        result, views = [as_result(each, "crosstalk") for each in result], {"direction": by_direction}
+    elif isinstance(result, xr.Dataset) and {"time_series", "photon_counts"} & set(result.data_vars):
+        raise KelpieError("This is a run, and plot draws results. Try kx.plot(kx.hitmap(ds)).")
+    else:
+        result = as_result(result)
+        views = views_of(result)
+    if isinstance(result, xr.Dataset | xr.DataArray):
+        # No pair is a finding of the search; no pixel or no bin is a slip.
+        may_be_empty = {"file", "pair"} if result.attrs.get("analysis") == "find_pairs" else set()
+        drawn = result.data_vars.values() if isinstance(result, xr.Dataset) else [result]
+        if empty := {dim for each in drawn for dim, size in each.sizes.items() if not size} - may_be_empty:
+            raise KelpieError(f"The selection holds no {empty.pop()}. Select at least one.")
+    view = next(iter(views)) if view is None else view
+    if not isinstance(view, str) or view not in views:
+        raise KelpieError(f"This result has no view {view!r}. Choose from {', '.join(views)}.")
+    return [_Panel(view, views[view], result)]
+
+
+def _takes(panel: _Panel, option: str) -> bool:
+    return option in inspect.signature(panel.draw).parameters
+
+
+def _computed(data: list[Any]) -> list[Any]:
+    """All in one graph, so that results of one read stay one read."""
+    if isinstance(data[0], pd.DataFrame):
+        return data
+    if isinstance(data[0], list):
+        return [list(dask.compute(*data[0]))]
+    return list(dask.compute(*data))
+
+
+def _pyplot() -> Any:
+    from matplotlib import pyplot  # only now, since a caller with axes of their own may have no display
+
+    return pyplot
+
+
+def _new_axes(n_panels: int) -> list[Axes]:
+    n_cols = n_panels if n_panels < 3 else 2 if n_panels < 5 else 3
+    n_rows = math.ceil(n_panels / n_cols)
+    figure = _pyplot().figure(figsize=np.multiply(_PANEL_INCHES, (n_cols, n_rows)), layout="constrained")
+    if n_panels == 1:
+        return [figure.add_subplot()]
+    # In one grid, a panel's long labels would narrow the others of its column.
+    return [part.add_subplot() for part in figure.subfigures(n_rows, n_cols).ravel()[:n_panels]]
+
+
+def _write(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
+    if title is None:
+        text = f"{caption.title}: {literal(run, 32)}" if run else caption.title
+    else:
+        text = literal(title)
+    if caption.summary:
+        place = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "center", "va": "bottom"}
+        ax.annotate(caption.summary, (0.5, 1), (0, 4), fontsize="small", color=GREY, **place)  # type: ignore[arg-type]
+    # The summary's line grows with the font.
+    ax.set_title(text, y=1, pad=ax.title.get_fontsize() * (1.6 if caption.summary else 0.5))  # type: ignore[operator]

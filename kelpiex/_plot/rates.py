@@ -1,0 +1,109 @@
+"""Rates over the pixels, and over the files of a run."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from kelpiex._plot.maps import dcr_summary, observed
+from kelpiex._plot.style import (
+    BLUE,
+    GREY,
+    RED,
+    Caption,
+    finish_chart,
+    flags,
+    headroom,
+    label_log_axis,
+    label_of,
+    log_y,
+    say,
+    variable,
+    whole_ticks,
+    with_dims,
+)
+
+_MOST_MARKERS = 100
+
+
+def dcr_distribution(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    """Sorted rates need no bins, which at a few counts a pixel would show as a comb."""
+    rates = observed(result, "dcr")
+    hot = flags(result, "hot").broadcast_like(rates).transpose(*rates.dims)
+    values = rates.values.ravel()
+    order = np.argsort(values)[: np.isfinite(values).sum()]
+    values, is_hot = values[order], hot.values.ravel()[order]
+    percent = 100 * (np.arange(len(values)) + 0.5) / max(len(values), 1)
+    log = log is not False and bool((values > 0).any())
+    for chosen, colour, label in ((~is_hot, BLUE, "pixels"), (is_hot, RED, "hot pixels")):
+        shown = chosen & (values > 0) if log else chosen
+        if shown.any():
+            ax.plot(percent[shown], values[shown], ".", color=colour, markersize=4, label=label)
+    if not len(values):
+        say(ax, "no data")
+    elif (median := np.median(values)) > 0:
+        ax.axhline(median, color=GREY, linestyle="--", linewidth=1, label="median")
+    if log:
+        log_y(ax)
+        if n_dark := int((values == 0).sum()):
+            ax.axvspan(0, 100 * n_dark / len(values), color=GREY, alpha=0.15, linewidth=0, label="no counts")
+    ax.set_xlim(-1, 101)
+    finish_chart(ax, "share of pixels at or below [%]", label_of(rates), loc="upper left")
+    return Caption("Dark count rate", dcr_summary(rates, hot))
+
+
+def _by_file(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+    hits, frames = (
+        with_dims(each, "file", "row", "col")
+        for each in (observed(result, "hits"), variable(result, "n_frames"))
+    )
+    return hits.sortby("file"), frames.sortby("file")
+
+
+def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    hits, frames = _by_file(result)
+    per_frame = (hits / frames).sum(["row", "col"], min_count=1)
+    error = np.sqrt((hits / frames**2).sum(["row", "col"], min_count=1))
+    files, summary = per_frame["file"].values, ""
+    if len(files) <= _MOST_MARKERS:
+        ax.errorbar(files, per_frame.values, error.values, fmt="o", color=BLUE, markersize=4, label="file")
+    else:
+        ax.plot(files, per_frame.values, color=BLUE, linewidth=0.8, label="file")
+    if not per_frame.notnull().any():
+        say(ax, "no data")
+    elif (mean := float(per_frame.mean())) > 0:
+        ax.axhline(mean, color=GREY, linestyle="--", linewidth=1, label="mean")
+        if per_frame.count() > 1:
+            spread, expected = float(per_frame.std(ddof=1)), float(np.sqrt((error**2).mean()))
+            summary = f"spread {spread / mean:.2%} rms; Poisson counts give {expected / mean:.2%}"
+    if log:
+        log_y(ax)
+    else:
+        ax.ticklabel_format(axis="y", useOffset=False)
+        headroom(ax, 0.15)
+    whole_ticks(ax.xaxis)
+    finish_chart(ax, "file", "hits per frame, all pixels", ncols=2)
+    return Caption("Drift", summary)
+
+
+def blinking(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    """The pixels whose hits differ most from file to file, beyond counting noise and common drift."""
+    hits, frames = _by_file(result)
+    rate = hits / frames
+    common = (rate / rate.mean("file")).mean(["row", "col"])
+    exposure = (frames * common).where(hits.notnull())
+    expected = exposure * hits.sum("file") / exposure.sum("file")
+    unrest = ((hits - expected) ** 2 / (expected + 1)).sum("file", min_count=1).to_series().dropna()
+    for row, col in unrest.nlargest(5).index:
+        each = rate.sel(row=row, col=col)
+        marker = "o" if each.size <= _MOST_MARKERS else ""
+        ax.plot(each["file"], each, marker=marker, markersize=3, linewidth=1, label=f"({row}, {col})")
+    if unrest.empty:
+        say(ax, "no data")
+    if log is not False and np.isfinite(ax.dataLim.minposy):
+        ax.set_yscale("log")
+        low, high = ax.get_ylim()
+        ax.set_ylim(low, high * (high / low) ** 0.25)
+        label_log_axis(ax.yaxis, *ax.get_ylim())
+    whole_ticks(ax.xaxis)
+    finish_chart(ax, "file", "hits per frame", ncols=3)
+    return Caption("Least steady pixels", "as (row, column)")

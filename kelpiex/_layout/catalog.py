@@ -6,6 +6,7 @@ from kelpiex._layout.results import SETTINGS, VERDICTS
 from kelpiex._layout.spec import Field, Format, Kind
 
 RUN = ("run",)
+FILENAME = "catalog.h5"
 STATUSES = ("done", "failed")
 
 COLUMNS = {
@@ -15,6 +16,8 @@ COLUMNS = {
     "status": Field(STATUSES, RUN, "status"),
     "error": Field("text", RUN, "why the run failed"),
     "verdict": Field(VERDICTS, RUN, "worst verdict of the checks"),
+    "analyses": Field("text", RUN, "groups of the results file"),
+    "notes": Field("text", RUN, "what was skipped, dropped or assumed"),
     "finished": Field("time", RUN, "when the run was processed (UTC)"),
     **{name: replace(field, dims=RUN, role="data") for name, field in SETTINGS.items()},
     "n_files": Field("int64", RUN, "files"),
@@ -43,6 +46,8 @@ RAGGED = {
         "scan_text": Field("text", ("scan",), "its value, if text"),
     },
 }
+# What `load_catalog` makes of the first two lists. Scan variables become columns of their own.
+LIST_COLUMNS = ("files", "hot_pixels")
 _OFFSETS = {
     f"{rows}_offsets": Field(
         "int64", ("run_edge",), f"where each run's {rows} rows start", offsets=("run", rows)

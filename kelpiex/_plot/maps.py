@@ -12,6 +12,7 @@ from kelpiex._plot.style import (
     NO_DATA,
     Caption,
     capitalised,
+    flags,
     label_log_axis,
     label_of,
     number,
@@ -106,9 +107,9 @@ def observed(result: xr.Dataset, name: str) -> xr.DataArray:
     """A masked pixel's count is stored as 0, and must not look like a dark pixel."""
     values = variable(result, name)
     if "masked" in result.variables and name != "masked":
-        values = values.where(result["masked"] != 1)
+        values = values.where(~flags(result, "masked"))
     if "n_frames" in result and name != "n_frames" and set(result["n_frames"].dims) <= set(values.dims):
-        values = values.where(result["n_frames"] > 0)
+        values = values.where(variable(result, "n_frames") > 0)
     return values.rename(name).assign_attrs(result[name].attrs)
 
 
@@ -146,7 +147,7 @@ def dcr_summary(rates: xr.DataArray, hot: xr.DataArray) -> str:
 def dcr_map(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
     rates = observed(result, "dcr")
     draw_map(ax, rates, log=log is not False)
-    return Caption("Dark count rate", dcr_summary(rates, result["hot"] == 1) if "hot" in result else "")
+    return Caption("Dark count rate", dcr_summary(rates, flags(result, "hot")) if "hot" in result else "")
 
 
 def in_percent(values: xr.DataArray) -> xr.DataArray:

@@ -108,7 +108,7 @@ def _around_peak(histogram: Histogram) -> tuple[float, float]:
         sigmas = inside / np.sqrt(abs(counts) + 1)
         if sigmas.max() > best:
             best, centre = sigmas.max(), histogram.index[sigmas.argmax()]
-            half = max(2.5 * width, _FEWEST_BINS)
+            half = max(2 * width, _FEWEST_BINS)
             span = ((centre - half) * histogram.bin_ps, (centre + half) * histogram.bin_ps)
     return span
 

@@ -22,6 +22,7 @@ from kelpiex._plot.style import GREY, Caption, literal, run_name
 from kelpiex._plot.views import View, views_of
 
 _PANEL_INCHES = (5.4, 4.2)
+_PAD_INCHES = 0.08
 _MOST_PANELS = 24
 
 
@@ -155,6 +156,7 @@ def _new_axes(n_panels: int) -> list[Axes]:
     n_cols = n_panels if n_panels < 3 else 2 if n_panels < 5 else 3
     n_rows = math.ceil(n_panels / n_cols)
     figure = _pyplot().figure(figsize=np.multiply(_PANEL_INCHES, (n_cols, n_rows)), layout="constrained")
+    figure.get_layout_engine().set(w_pad=_PAD_INCHES, h_pad=_PAD_INCHES)
     if n_panels == 1:
         return [figure.add_subplot()]
     # In one grid, a panel's long labels would narrow the others of its column.

@@ -7,13 +7,13 @@ from matplotlib.axes import Axes
 from kelpiex._plot.maps import dcr_summary, observed
 from kelpiex._plot.style import (
     BLUE,
+    COLOURS,
     GREY,
     RED,
     Caption,
     finish_chart,
     flags,
     headroom,
-    label_log_axis,
     label_of,
     log_y,
     say,
@@ -85,7 +85,7 @@ def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
     return Caption("Drift", summary)
 
 
-def blinking(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+def blinking(ax: Axes, result: xr.Dataset) -> Caption:
     """The pixels whose hits differ most from file to file, beyond counting noise and common drift."""
     hits, frames = _by_file(result)
     rate = hits / frames
@@ -93,17 +93,14 @@ def blinking(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Captio
     exposure = (frames * common).where(hits.notnull())
     expected = exposure * hits.sum("file") / exposure.sum("file")
     unrest = ((hits - expected) ** 2 / (expected + 1)).sum("file", min_count=1).to_series().dropna()
-    for row, col in unrest.nlargest(5).index:
+    for (row, col), colour in zip(unrest.nlargest(5).index, COLOURS, strict=False):
         each = rate.sel(row=row, col=col)
-        marker = "o" if each.size <= _MOST_MARKERS else ""
-        ax.plot(each["file"], each, marker=marker, markersize=3, linewidth=1, label=f"({row}, {col})")
+        style = {"color": colour, "marker": "o" if each.size <= _MOST_MARKERS else "", "markersize": 3}
+        ax.plot(each["file"], each / each.mean(), linewidth=1, label=f"({row}, {col})", **style)  # type: ignore[arg-type]
     if unrest.empty:
-        say(ax, "no data")
-    if log is not False and np.isfinite(ax.dataLim.minposy):
-        ax.set_yscale("log")
-        low, high = ax.get_ylim()
-        ax.set_ylim(low, high * (high / low) ** 0.25)
-        label_log_axis(ax.yaxis, *ax.get_ylim())
+        say(ax, "no hits")
+    ax.set_ylim(bottom=0)
+    headroom(ax, 0.2)
     whole_ticks(ax.xaxis)
-    finish_chart(ax, "file", "hits per frame", ncols=3)
+    finish_chart(ax, "file", "hit rate over the pixel's mean", ncols=3)
     return Caption("Least steady pixels", "as (row, column)")

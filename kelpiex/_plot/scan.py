@@ -55,8 +55,10 @@ def scan(
     if by is not None:
         _require_column(runs, "by", by)
 
-    shown = runs[runs[x].notna() & runs[y].notna()].sort_values(x)
+    shown = runs[runs[x].notna() & runs[y].notna()]
     on_a_scale = pd.api.types.is_numeric_dtype(runs[x]) or pd.api.types.is_datetime64_any_dtype(runs[x])
+    # A scan variable may be a number in one run and a word in another.
+    shown = shown.sort_values(x, key=lambda column: column if on_a_scale else column.astype(str))
     names = [] if on_a_scale else list(dict.fromkeys(shown[x]))
     series = [("", shown)] if by is None else list(shown.groupby(by, dropna=False, observed=True))
     looks = cycle((marker, colour) for marker in "osD^" for colour in COLOURS)
@@ -64,9 +66,9 @@ def scan(
         factor = _SCALED.get(y, ("", 1))[1]
         places = its[x] * _SCALED[x][1] if x in _SCALED else its[x]
         ax.errorbar(
-            places if on_a_scale else [names.index(each) for each in its[x]],
-            its[y].astype(float) * factor,
-            its[f"{y}_error"].astype(float) * factor if f"{y}_error" in its else None,
+            places.to_numpy() if on_a_scale else [names.index(each) for each in its[x]],
+            its[y].to_numpy(float) * factor,
+            its[f"{y}_error"].to_numpy(float) * factor if f"{y}_error" in its else None,
             marker=marker,
             markersize=5,
             color=colour,
@@ -85,14 +87,16 @@ def scan(
     summary = f"{len(shown):,} run{'s' * (len(shown) != 1)}"
     if len(shown) < len(runs):
         summary += f"; {len(runs) - len(shown):,} more lack a value"
+    if by == "program" and len(series) == 1:
+        summary = literal(f"{series[0][0]}, {summary}").removeprefix(", ")
     return Caption(capitalised(_label(y).partition(" [")[0]), summary)
 
 
 def _require_column(runs: pd.DataFrame, option: str, name: str) -> None:
-    usable = [column for column in runs if not runs[column].map(pd.api.types.is_list_like).any()]
+    usable = [str(column) for column in runs if not runs[column].map(pd.api.types.is_list_like).any()]
     if name not in usable:
         raise KelpieError(
-            f"{option} is {name!r}, which is no column of single values. Choose from {', '.join(map(str, usable))}."
+            f"{option} is {name!r}, which is no column of single values. Choose from {', '.join(usable)}."
         )
 
 

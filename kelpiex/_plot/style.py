@@ -25,6 +25,19 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLOURS = (
 GREY = "#666666"
 NO_DATA = "#d4d4d4"
 PS_PER_NS = 1000
+_SLICED_DIMS = {
+    "row",
+    "col",
+    "file",
+    "code",
+    "tap",
+    "pair",
+    "lag",
+    "delta",
+    "check",
+    "row_offset",
+    "col_offset",
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +91,9 @@ def variable(result: xr.Dataset, name: str) -> xr.DataArray:
             f"{result.attrs.get('run', 'The result')} has no {name}, which this view draws. "
             "Keep that variable, or choose another view."
         )
-    return result[name]
+    # Arithmetic would compare the settings and the list of files at every step.
+    values = result[name]
+    return values.drop_vars(set(values.coords) - set(values.dims) - _SLICED_DIMS)
 
 
 def number(result: xr.Dataset, name: str) -> float:
@@ -124,7 +139,7 @@ def log_y(ax: Axes) -> None:
 
 
 def whole_ticks(axis: Axis) -> None:
-    axis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def finish_chart(ax: Axes, xlabel: str, ylabel: str, **legend: Any) -> None:

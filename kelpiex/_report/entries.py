@@ -44,10 +44,11 @@ class Entry:
     notes: list[str] = field(default_factory=list)
     checks: list[tuple[str, str, str]] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
+    crosstalk: list[xr.Dataset] = field(default_factory=list)  # the pooled values alone
 
 
 def entry_name(relative: str) -> str:
-    return Path(relative).with_suffix("").as_posix()
+    return relative.rpartition(".")[0] or relative
 
 
 def read_entry(path: Path, name: str) -> Entry:
@@ -63,6 +64,8 @@ def read_entry(path: Path, name: str) -> Entry:
             entry.checks += zip(
                 *(result[each].values.tolist() for each in ("check", "verdict", "message")), strict=True
             )
+        if kind == "crosstalk":
+            entry.crosstalk.append(result[["pooled_crosstalk", "pooled_crosstalk_error"]])
         for view, caption in _views(result, results).items():
             caption = caption if group in (kind, "drift") else f"{caption}: {group}"
             entry.pictures.append(picture(caption, result, view=view))
@@ -77,8 +80,13 @@ def _views(result: xr.Dataset, results: dict[str, xr.Dataset]) -> dict[str, str]
     views = {view: caption for view, caption in _SHOWN.get(kind, {}).items() if view in available}
     if result is results.get("drift") and "hitmap" in results:
         views.pop("map", None)
-    if result is results.get("hitmap") and "dcr" in results:
-        views.pop("map", None)  # the DCR map is the hitmap in other units
+    # The DCR map is the hitmap in other units, and the one to show unless the run is plainly not dark.
+    if {"hitmap", "dcr"} <= results.keys():
+        is_dark = not results.keys() & {"crosstalk", "coincidences"}
+        if result is results["hitmap" if is_dark else "dcr"]:
+            views = {view: caption for view, caption in views.items() if view == "drift"}
+    if result is results.get("coincidences") and "fit_peak" in results:
+        views = {"window": "Coincidences, whole window"}
     if "dnl" in views:
         del views["times"]
     return views

@@ -4,18 +4,16 @@ import base64
 import io
 from typing import Any, NamedTuple
 
-import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
 
 from kelpiex._plot.plot import plot
 
 WIDTH, HEIGHT = 528, 429
 _DPI = 110
 # A layout engine would draw each figure twice.
-_MARGINS = {"left": 0.16, "right": 0.84, "bottom": 0.13, "top": 0.9}
-_CHART_RIGHT = 0.96
+_MAP_MARGINS = {"left": 0.11, "right": 0.81, "bottom": 0.12, "top": 0.93}
+_CHART_MARGINS = {"left": 0.19, "right": 0.96, "bottom": 0.16, "top": 0.93}
 
 
 class Picture(NamedTuple):
@@ -26,17 +24,10 @@ class Picture(NamedTuple):
 def picture(caption: str, result: Any, **options: Any) -> Picture:
     """Without pyplot, so that no window opens and no figure is kept."""
     figure = Figure((WIDTH / _DPI, HEIGHT / _DPI), _DPI, facecolor="white", layout="none")
-    canvas = FigureCanvasAgg(figure)
-    ax = figure.add_subplot(figure.add_gridspec(1, 1, **_MARGINS)[0])  # type: ignore[arg-type]
+    ax = figure.add_subplot()
     plot(result, ax=ax, title="", **options)
-    if not ax.images:
-        ax.get_subplotspec().get_topmost_subplotspec().get_gridspec().update(right=_CHART_RIGHT)  # type: ignore[union-attr,attr-defined]
-        for each in figure.axes:
-            each.set_subplotspec(each.get_subplotspec())  # type: ignore[arg-type]
-    canvas.draw()
-    image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
-    figure.clear()
+    figure.subplots_adjust(**(_MAP_MARGINS if ax.images else _CHART_MARGINS))
     stream = io.BytesIO()
-    # A palette makes it a third of the size.
-    image.quantize(256, Image.Quantize.FASTOCTREE).save(stream, "png")
-    return Picture(caption, f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}")
+    # Lossless WebP is half the size of PNG.
+    FigureCanvasAgg(figure).print_webp(stream, pil_kwargs={"lossless": True, "method": 1, "quality": 20})
+    return Picture(caption, f"data:image/webp;base64,{base64.b64encode(stream.getvalue()).decode()}")

@@ -6,16 +6,20 @@ import os
 from collections import Counter
 from datetime import UTC, datetime
 from importlib.resources import files
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import jinja2
+import pandas as pd
 
 from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.catalog import CATALOG
 from kelpiex._progress import progress_bar
+from kelpiex._report.campaign import add_catalog, direction_pictures, scan_pictures
 from kelpiex._report.entries import Entry, entry_name, read_entry
 from kelpiex._report.images import HEIGHT, WIDTH, Picture
 from kelpiex._report.table import columns_of
+from kelpiex._store.catalog import load_catalog
+from kelpiex._store.encoding import storable_text
 from kelpiex._store.publish import publishing
 from kelpiex._store.reader import open_file
 from kelpiex._version import __version__
@@ -32,21 +36,25 @@ def write_report(results_dir: Path, *, out: Path | None = None) -> Path:
     _is_ours(path)  # before the long work
     paths, problems = _find(folder)
     entries: dict[str, Entry] = {}
-    catalogs = []
+    catalogs: dict[str, pd.DataFrame] = {}
     with progress_bar("Drawing", len(paths), "file") as bar:
         for each in paths:
-            relative = each.relative_to(folder).as_posix()
+            relative = storable_text(each.relative_to(folder).as_posix())  # as the catalogue spells it
             try:
                 with open_file(each) as (_, format):
                     is_catalog = format is CATALOG
                 if is_catalog:
-                    catalogs.append(each)
+                    catalogs[relative] = load_catalog(each)
                 else:
                     entries[relative] = read_entry(each, entry_name(relative))
             except KelpieError as error:
                 problems[relative] = str(error)
             bar.update()
     scans: list[Picture] = []
+    for relative, runs in catalogs.items():
+        add_catalog(runs, PurePosixPath(relative).parent, entries, problems)
+        scans += scan_pictures(runs)
+    scans += direction_pictures(entries)
 
     for problem in problems.values():
         warn(f"Left out of the report: {problem}")
@@ -99,7 +107,7 @@ def _publish(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     page = environment.from_string(template).stream(
-        title=folder.resolve().name,
+        title="/".join(folder.resolve().parts[1:][-2:]),
         created=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         version=__version__,
         entries=entries,

@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 
 from kelpiex._analysis.quality import worst
+from kelpiex._errors import KelpieError
 from kelpiex._layout.results import SETTINGS
 from kelpiex._plot.style import number
 from kelpiex._plot.views import named_views
@@ -68,7 +69,10 @@ def read_entry(path: Path, name: str) -> Entry:
             entry.crosstalk.append(result[["pooled_crosstalk", "pooled_crosstalk_error"]])
         for view, caption in _views(result, results).items():
             caption = caption if group in (kind, "drift") else f"{caption}: {group}"
-            entry.pictures.append(picture(caption, result, view=view))
+            try:
+                entry.pictures.append(picture(caption, result, view=view))
+            except (KelpieError, ValueError, ArithmeticError) as error:  # a valid file may hold any numbers
+                entry.notes.append(f"The figure {caption!r} cannot be drawn. {error}")
     if verdicts := [verdict for _, verdict, _ in entry.checks if verdict]:
         entry.verdict = worst(verdicts)
     return entry

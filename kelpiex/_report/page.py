@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections import Counter
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -58,7 +59,7 @@ def write_report(results_dir: Path, *, out: Path | None = None) -> Path:
 
     for problem in problems.values():
         warn(f"Left out of the report: {problem}")
-    _publish(path, folder, [entries[key] for key in sorted(entries)], scans, problems)
+    _publish(path, folder, [entries[key] for key in sorted(entries, key=_in_natural_order)], scans, problems)
     return path
 
 
@@ -82,6 +83,11 @@ def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
         os.path.relpath(error.filename, folder): f"Cannot read {error.filename}: {error.strerror}."
         for error in errors
     }
+
+
+def _in_natural_order(name: str) -> list[str | int]:
+    """9V before 10V."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
 
 
 def _is_ours(path: Path) -> bool:

@@ -34,10 +34,10 @@ class Sums:
     saturated: NDArray[np.int64] | None  # counts only
     squares: NDArray[np.int64] | None
     codes: NDArray[np.int64] | None  # timestamps only: (pixel, code), up to the largest code seen
-    beyond_clock: int  # hits above the codes of the stated clock
 
     def names(self, flagged: NDArray[np.bool_]) -> str:
-        return f"{flagged.sum()} of {len(flagged)} pixels: {first_few([self.pixels[i] for i in np.flatnonzero(flagged)])}"
+        pixels = [self.pixels[i] for i in np.flatnonzero(flagged)]
+        return f"{len(pixels)} of {len(flagged)} pixels: {first_few(pixels)}"
 
     @cached_property
     def stuck(self) -> NDArray[np.bool_]:
@@ -71,7 +71,7 @@ def idle_frames(sums: Sums) -> Finding:
     n_frames = int(sums.n_frames.max())
     # An empty frame may look idle, so as many as the hit rate explains are no problem.
     expected = n_frames * np.exp(-(sums.hits / sums.n_frames).sum())
-    found = f"{sums.idle_frames:,} of {n_frames:,} frames look idle; the hit rate explains {expected:,.0f} empty ones."
+    found = f"{sums.idle_frames:,} of {n_frames:,} frames look idle; the hit rate explains {expected:,.0f}."
     if sums.idle_frames > 1.05 * expected + _SIGMAS * np.sqrt(expected):
         return "warn", f"{found} They count as live time; drop_idle=True leaves them out. Check nframes too."
     return "pass", found
@@ -83,7 +83,7 @@ def saturation(sums: Sums) -> Finding:
     if sums.saturated.any():
         where = sums.names(sums.saturated > 0)
         return (
-            "warn",
+            "fail",
             f"The counter reached {SATURATED} in {where}. Their counts are too low; shorten the shutter.",
         )
     return "pass", "No counter saturated."
@@ -94,12 +94,12 @@ def pile_up(sums: Sums) -> Finding:
         return "skip", "Counts do not pile up."
     occupancy = sums.hits / sums.n_frames
     busy = occupancy > PILE_UP_OCCUPANCY
-    # A few hot pixels are normal, and so is a bright spot; they are named but do not taint the run.
-    verdict = "warn" if occupancy.mean() > PILE_UP_OCCUPANCY or occupancy.max() > 0.5 else "pass"
+    # A few hot pixels are normal, and so is a bright spot; they are named but do not fail the run.
+    verdict = "fail" if occupancy.mean() > PILE_UP_OCCUPANCY else "warn" if occupancy.max() > 0.5 else "pass"
     if busy.any():
         return verdict, (
-            f"Occupancy is above {PILE_UP_OCCUPANCY:.0%}, up to {occupancy.max():.0%}, in {sums.names(busy)}. "
-            "They miss later photons; use dcr_corrected, less light or a shorter shutter."
+            f"Occupancy is above {PILE_UP_OCCUPANCY:.0%}, up to {occupancy.max():.0%}, "
+            f"in {sums.names(busy)}. They miss later photons; use dcr_corrected or a shorter shutter."
         )
     return verdict, f"Occupancy is at most {occupancy.max():.1%}."
 
@@ -134,19 +134,13 @@ def tdc_stuck(sums: Sums) -> Finding:
     if sums.stuck.mean() > 0.5 or (rest.sum() >= MIN_HITS and _in_a_handful(rest)):
         return "fail", f"{cause} of the run. Its times mean nothing; check the reference clock."
     if sums.stuck.any():
-        return "warn", f"{cause} in {sums.names(sums.stuck)}. Mask them."
+        return "fail", f"{cause} in {sums.names(sums.stuck)}. Mask them."
     return "pass", "The codes are spread in every pixel with enough hits."
 
 
 def clock(sums: Sums) -> Finding:
     if sums.codes is None:
         return "skip", "Counts use no clock."
-    if sums.beyond_clock > max(MIN_HITS / 10, 0.02 * sums.hits.sum()):
-        share = sums.beyond_clock / sums.hits.sum()
-        return (
-            "fail",
-            f"{share:.0%} of the hits have codes beyond the stated clock's period. Correct clock_period_s.",
-        )
     pooled = sums.codes[~sums.stuck].sum(axis=0)
     span_s = code_span_s(pooled)
     if span_s is None:

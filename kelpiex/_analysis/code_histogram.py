@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kelpiex._analysis.frames import Frames, frames_of
 from kelpiex._analysis.hitmap import without_masked
 from kelpiex._analysis.measurement import FrameSum, Measurement, evaluate, sum_blocks
+from kelpiex._errors import KelpieError
 from kelpiex._fold.accumulators import Codes
 from kelpiex._fold.tally import Tally, Totals
 from kelpiex._limits import whole_number
@@ -38,40 +39,51 @@ def code_histogram(ds: xr.Dataset, *, max_code: int | None = None) -> xr.Dataset
 
 def plan_code_histogram(frames: Frames, *, max_code: int | None = None) -> Measurement:
     frames.require_timestamps("a code histogram")
-    max_code = (
-        default_max_code(frames) if max_code is None else whole_number("max_code", max_code, 1, MAX_CODE)
-    )
+    max_code = _clock_range(frames) if max_code is None else whole_number("max_code", max_code, 1, MAX_CODE)
     return Measurement(
         "code_histogram",
-        [code_sum(frames, max_code)],
-        partial(without_masked, masked=frames.masked),
+        [code_sum(frames)],
+        partial(_finish, max_code=max_code, masked=frames.masked),
         frames.pixels | {"code": np.arange(max_code + 1)},
     )
 
 
-def default_max_code(frames: Frames) -> int:
+def _clock_range(frames: Frames) -> int:
     clock_period_s = frames.settings["clock_period_s"]
     if not clock_period_s:
         return MAX_CODE
     return min(MAX_CODE, math.ceil(_CODE_MARGIN * clock_period_s * 1e12 / NOMINAL_CODE_PS) + 2 * TAPS)
 
 
-def code_sum(frames: Frames, max_code: int) -> FrameSum:
-    return FrameSum(lambda: sum_blocks(partial(_count_codes, max_code), [frames.data.data]), Codes(max_code))
+def _finish(sums: xr.Dataset, *, max_code: int, masked: xr.DataArray) -> dict[str, xr.Variable]:
+    kept = sums.isel(code=slice(max_code + 1))
+    kept["outside"] = sums.code_counts.isel(code=slice(max_code + 1, None)).sum("code")
+    return without_masked(kept, masked)
 
 
-def _count_codes(max_code: int, block: NDArray[Any]) -> Totals:
+def code_sum(frames: Frames) -> FrameSum:
+    """Over all codes, so that the quality checks can share it and still see what a wrong clock would hide."""
+    return FrameSum(lambda: sum_blocks(_count_codes, [frames.data.data]), Codes())
+
+
+def require_codes(codes: NDArray[np.int64]) -> None:
+    if codes.max(initial=0) > MAX_CODE:
+        raise KelpieError(
+            f"time_series holds {codes.max()}, above the largest code, {MAX_CODE}. Pass TDC codes."
+        )
+
+
+def _count_codes(block: NDArray[Any]) -> Totals:
     pixels = {"row": block.shape[0], "col": block.shape[1]}
     n_pixels = math.prod(pixels.values())
     by_frame = np.moveaxis(block, -1, 0).ravel()
     hits = np.flatnonzero(by_frame > 0)
     pixel, code = hits % n_pixels, by_frame[hits].astype(np.int64)
-    inside = code <= max_code
+    require_codes(code)
     unobserved = (
         np.isnan(block).sum(axis=-1) if block.dtype.kind == "f" else np.zeros(block.shape[:2], np.int64)
     )
     return {
-        "code_counts": Tally({"code": max_code + 1} | pixels).count(code[inside] * n_pixels + pixel[inside]),
-        "outside": Tally(pixels).count(pixel[~inside]),
+        "code_counts": Tally({"code": MAX_CODE + 1} | pixels).count(code * n_pixels + pixel),
         "n_frames": Tally(pixels).add(block.shape[-1] - unobserved),
     }

@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._analysis.clock import require_codes_fit_clock
+from kelpiex._analysis.code_histogram import require_codes
 from kelpiex._analysis.code_times import CodeTimes, code_times
 from kelpiex._analysis.frames import Frames, frames_of
 from kelpiex._analysis.lags import HitList, Partners, frames_observed, sum_over_lags
@@ -228,10 +229,7 @@ def _count(spec: Differences, values: NDArray[Any], partners: Partners) -> Total
 
 
 def _times(table: NDArray[np.float64], hits: HitList) -> NDArray[np.float64]:
-    if hits.code.max(initial=0) > MAX_CODE:
-        raise KelpieError(
-            f"time_series holds {hits.code.max()}, above the largest code, {MAX_CODE}. Pass TDC codes."
-        )
+    require_codes(hits.code)
     return table[np.minimum(hits.pixel, len(table) - 1), hits.code]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kelpiex._backend.arrays import RunIndex
 from kelpiex._backend.dataset import origin_of
-from kelpiex._fold.graph import active_client
+from kelpiex._client import active_client
 from kelpiex._raw.run import Run
 
 

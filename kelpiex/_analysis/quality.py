@@ -9,7 +9,7 @@ import xarray as xr
 from dask.delayed import Delayed
 
 from kelpiex._analysis.checks import DATA_CHECKS, Finding, Sums
-from kelpiex._analysis.code_histogram import code_sum, default_max_code
+from kelpiex._analysis.code_histogram import code_sum
 from kelpiex._analysis.frames import Frames
 from kelpiex._analysis.hitmap import hit_sum, without_masked
 from kelpiex._analysis.measurement import FrameSum, Measurement, gathered
@@ -48,7 +48,7 @@ def worst(verdicts: Iterable[str]) -> str:
 def plan_quality(frames: Frames, *, drop_idle: bool = False) -> Measurement:
     """Shares its sums with the hitmap and the code histogram, so that it adds little to their read."""
     if frames.is_timestamps:
-        second = code_sum(frames, default_max_code(frames))
+        second = code_sum(frames)
     else:
         second = FrameSum(partial(_squares, frames), SquaredCounts())
     findings = file_findings(note for run in frames.files.runs for note in run.notes)
@@ -93,7 +93,6 @@ def _finish(
         saturated=maps["saturated_frames"].values[observed] if codes is None else None,
         squares=second.squares.values[observed] if codes is None else None,
         codes=codes,
-        beyond_clock=0 if codes is None else int(second.outside.values[observed].sum()),
     )
     nothing = ("skip", "No pixel was observed.")
     findings = findings | {

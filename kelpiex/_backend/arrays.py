@@ -110,5 +110,5 @@ def require_loadable(run: Run, n_bytes: int) -> None:
         require_memory(
             n_bytes,
             f"Loading these frames of {run.name} at once",
-            "Select fewer with isel, or reduce them in chunks: use kx.open_run or pass chunks={}.",
+            "Select fewer with isel, or reduce them without loading, in the chunks of kx.open_run or chunks={}.",
         )

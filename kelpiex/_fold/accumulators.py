@@ -94,23 +94,20 @@ class SquaredCounts:
 
 @dataclass(frozen=True)
 class Codes:
-    max_code: int
     lookahead = 0
 
     def summing(self) -> Summing:
         # Code-major, so that the codes which a fast clock never reaches cost no memory.
         # A task has far fewer than 2**32 frames.
-        counts = np.zeros((self.max_code + 1) * PIXELS, np.uint32)
-        outside = np.zeros(PIXELS, np.int64)
+        counts = np.zeros((MAX_CODE + 1) * PIXELS, np.uint32)
         largest = n_frames = 0
         while tile := (yield None):
             starts, pixels, codes = tile.hits
             n = starts[tile.n_own]
-            largest = max(largest, kernels.add_codes(pixels[:n], codes[:n], counts, outside))
+            largest = max(largest, kernels.add_codes(pixels[:n], codes[:n], counts))
             n_frames += tile.n_own
         yield {
-            "code_counts": Tally({"code": self.max_code + 1} | _MAP).add(counts[: (largest + 1) * PIXELS]),
-            "outside": Tally(_MAP).add(outside),
+            "code_counts": Tally({"code": MAX_CODE + 1} | _MAP).add(counts[: (largest + 1) * PIXELS]),
             "n_frames": Tally(_MAP).add(np.full(PIXELS, n_frames)),
         }
 

@@ -1,7 +1,6 @@
 """Dask tasks that read many files each, and the tree that adds up their totals."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 
+from kelpiex._client import active_client
 from kelpiex._fold.accumulators import Accumulator, Tile
 from kelpiex._fold.tally import Totals, as_dataset, merge, packed
 from kelpiex._raw.blocks import tiles
@@ -38,16 +38,6 @@ class _Plan:
 
     def __init__(self, accumulators: Sequence[Accumulator]) -> None:
         self.accumulators = accumulators
-
-
-def active_client() -> Any:
-    """The Dask client that computations go to, if there is one."""
-    if "distributed" not in sys.modules:
-        return None
-    try:
-        return sys.modules["distributed"].default_client()
-    except ValueError:
-        return None
 
 
 def fold(run: Run, accumulators: Sequence[Accumulator]) -> list[Delayed]:

@@ -152,17 +152,12 @@ def list_hits(words: Array, pixel_of: Array, starts: Array, pixels: Array, codes
 
 
 @kernel
-def add_codes(pixels: Array, codes: Array, counts: Array, outside: Array) -> int:
-    """`counts` is flat (code, pixel). Returns the largest code that it took."""
-    n_codes = len(counts) // PIXELS
+def add_codes(pixels: Array, codes: Array, counts: Array) -> int:
+    """`counts` is flat (code, pixel). Returns the largest code."""
     largest = 0
     for hit in range(len(codes)):
-        code = codes[hit]
-        if code < n_codes:
-            counts[code * PIXELS + pixels[hit]] += 1
-            largest = max(largest, code)
-        else:
-            outside[pixels[hit]] += 1
+        counts[codes[hit] * PIXELS + pixels[hit]] += 1
+        largest = max(largest, codes[hit])
     return largest
 
 

@@ -28,6 +28,16 @@ class Entry(NamedTuple):
     def program(self) -> str | None:
         return (self.header and self.header.program) or self.name.program
 
+    @property
+    def start_time(self) -> int | None:
+        return next(
+            (said.start_time for said in (self.header, self.record) if said and said.start_time), None
+        )
+
+    @property
+    def run_id(self) -> str | None:
+        return next((said.run_id for said in (self.header, self.record) if said and said.run_id), None)
+
     def statements(self, options: Options) -> dict[str, Settings]:
         """Settings by source, the strongest first."""
         return {

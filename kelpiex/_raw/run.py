@@ -81,7 +81,6 @@ def resolve(listing: Listing, options: Options) -> Run:
         )
 
     _note_doubts(entries, findings)
-    stated = [said for entry in entries for said in (entry.header, entry.record) if said]
     return Run(
         name=name,
         program=options.read_as or listing.program or options.program,
@@ -89,14 +88,8 @@ def resolve(listing: Listing, options: Options) -> Run:
         settings=listing.settings._replace(nframes=nframes),
         sources=sources,
         notes=tuple(findings.notes),
-        run_id=" ".join(dict.fromkeys(said.run_id for said in stated if said.run_id)),
-        start_time=min((time for entry in entries if (time := _start_time(entry))), default=None),
-    )
-
-
-def _start_time(entry: Entry) -> int | None:
-    return (entry.header.start_time if entry.header else None) or (
-        entry.record.start_time if entry.record else None
+        run_id=" ".join(dict.fromkeys(entry.run_id for entry in entries if entry.run_id)),
+        start_time=min((entry.start_time for entry in entries if entry.start_time), default=None),
     )
 
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from kelpiex._errors import KelpieError, first_few
-from kelpiex._raw.listing import Listing, list_folder
+from kelpiex._raw.listing import Listing, list_folder, list_tree
 from kelpiex._raw.names import fold_case, is_raw_name
 from kelpiex._raw.settings import Options
 
@@ -35,6 +35,16 @@ def find_listing(source: Any, options: Options) -> Listing:
         f"{where} holds no run with program={options.program!r} and prefix={options.prefix!r}. "
         f"Choose one of these, and use read_as= if its tag is wrong:\n  {choices}"
     )
+
+
+def find_listings(path: str, options: Options) -> list[Listing]:
+    """Every chosen run in a folder and below it, or that of a file."""
+    listings = list(list_tree(path, options)) if os.path.isdir(path) else listings_of(path, options)
+    if not listings:
+        raise KelpieError(f"{path} holds no raw .bin files. Check the path.")
+    if chosen := [listing for listing in listings if pick([listing], options)]:
+        return chosen
+    raise KelpieError(f"{path} holds no run with that program and prefix. `kelpiex ls` lists its runs.")
 
 
 def pick(listings: list[Listing], options: Options) -> list[Listing]:

@@ -42,7 +42,7 @@ def save(
                 f"Cannot save to {path}: {name!r} is no group name. Use a word without a slash."
             )
     refuse_existing(path, overwrite=overwrite)  # before hours of computing
-    tree = xr.DataTree.from_dict({name: as_result(result) for name, result in results.items()}).compute()
+    tree = xr.DataTree.from_dict({str(name): as_result(result) for name, result in results.items()}).compute()
     groups = {str(name): node.to_dataset() for name, node in tree.children.items()}
     write_file(path, RESULTS, groups, overwrite=overwrite, compress=compress)
 

@@ -1,0 +1,80 @@
+"""Every check on a run, also those that need a look at each file."""
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from kelpiex._analysis.analyse import analyse
+from kelpiex._analysis.checks import DATA_CHECKS, Finding
+from kelpiex._analysis.masks import mask_pixels
+from kelpiex._analysis.quality import file_findings
+from kelpiex._backend.open_run import chunked_dataset
+from kelpiex._errors import KelpieError
+from kelpiex._raw.blocks import tiles
+from kelpiex._raw.listing import Listing
+from kelpiex._raw.reader import RawFile, open_slots
+from kelpiex._raw.replay import BLOCK, contradiction
+from kelpiex._raw.run import Run, resolve
+from kelpiex._raw.settings import Note, Options
+from kelpiex._store.validator import problems_of
+
+
+def check_run(listing: Listing, options: Options, mask: Any = None) -> dict[str, Finding]:
+    """Goes on past damage, so that one problem hides no other."""
+    try:
+        run = resolve(listing, replace(options, salvage=True))
+        notes = [note for note in run.notes if note.topic != "tail"]
+        notes += [Note("tail", f"{file.path} {cause}.") for file in run.files if (cause := _tail(file))]
+        # The tails are judged above, so reading need not stop at one.
+        run = replace(run, files=tuple(file._replace(replay_from=None) for file in run.files))
+        return file_findings(notes) | {"checksum": _checksums(listing, run)} | _data_findings(run, mask)
+    except KelpieError as error:
+        return {"readable": ("fail", str(error))}
+
+
+def check_stored(path: str) -> dict[str, Finding]:
+    try:
+        problems = problems_of(path)
+    except KelpieError as error:
+        problems = [str(error)]
+    return {"layout": ("fail", "\n".join(problems)) if problems else ("pass", "The file is valid.")}
+
+
+def frames_checksum(file: RawFile) -> int:
+    checksum = 0
+    for _, words in tiles(file, 0, file.nframes):
+        checksum = zlib.crc32(words.data, checksum)
+    return checksum
+
+
+def _tail(file: RawFile) -> str | None:
+    if file.slots > BLOCK > file.nframes:
+        return f"has {file.slots:,} slots, more than one block, but nframes is {file.nframes:,}"
+    with open_slots(file) as reader:
+        return contradiction(reader, file.nframes, file.replay_from or file.nframes)
+
+
+def _checksums(listing: Listing, run: Run) -> Finding:
+    stated = {entry.file.path: entry.header.checksum for entry in listing.entries if entry.header}
+    files = [file._replace(nframes=file.slots) for file in run.files if stated.get(file.path)]
+    if not files:
+        return "skip", "No file has a checksum."
+    if changed := [file.path for file in files if frames_checksum(file) != stated[file.path]]:
+        return "fail", "\n".join(f"{path} does not match its checksum. Copy it again." for path in changed)
+    return "pass", f"{len(files)} files match their checksums."
+
+
+def _data_findings(run: Run, mask: Any) -> dict[str, Finding]:
+    if run.program is None:
+        unknown = (
+            "The names do not say which program wrote the files, so no frames are checked. Pass --program."
+        )
+        return dict.fromkeys(DATA_CHECKS, ("skip", "The program is unknown.")) | {
+            "program": ("warn", unknown)
+        }
+    ds = chunked_dataset(run)
+    quality = (
+        analyse(ds if mask is None else mask_pixels(ds, mask), ["quality"]).compute()["quality"].to_dataset()
+    )
+    found = zip(quality["check"].values, quality["verdict"].values, quality["message"].values, strict=True)
+    return {check: (verdict, message) for check, verdict, message in found if check in DATA_CHECKS}

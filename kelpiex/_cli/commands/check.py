@@ -1,0 +1,58 @@
+import json
+import os
+from typing import Any
+
+import click
+
+from kelpiex._cli.options import run_options, usage_errors
+from kelpiex._cli.table import print_table
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True))
+@run_options
+@click.option(
+    "--mask", type=click.Path(exists=True, dir_okay=False), help="A JSON mask of pixels to leave out."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+def check(path: str, mask: str | None, as_json: bool, **keywords: Any) -> None:
+    """Report every problem in the raw data at PATH, or validate one of our HDF5 files.
+
+    The exit status is 1 if a check fails.
+
+    \b
+    Example:
+      kelpiex check demo/raw/pairs --clock 10MHz
+    """
+    import h5py
+
+    from kelpiex._analysis.masks import sensor_mask
+    from kelpiex._analysis.quality import worst
+    from kelpiex._batch.check import check_run, check_stored
+    from kelpiex._raw.settings import Options
+    from kelpiex._raw.source import find_listings
+
+    with usage_errors():
+        options = Options.of(**keywords)
+        if mask:
+            sensor_mask(mask)
+    if os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path)):
+        checked = iter([(path, check_stored(path))])
+    else:
+        listings = find_listings(path, options)
+        checked = ((f"{each.folder}: {each}", check_run(each, options, mask)) for each in listings)
+
+    report = []
+    for name, findings in checked:
+        rows = [(check, verdict, message) for check, (verdict, message) in findings.items()]
+        columns = ("check", "verdict", "message")
+        overall = worst(verdict for _, verdict, _ in rows)
+        report.append(
+            {"name": name, "verdict": overall, "checks": [dict(zip(columns, r, strict=True)) for r in rows]}
+        )
+        if not as_json:
+            print_table(columns, rows, title=f"{name}: {overall}")
+            click.echo()
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    raise SystemExit(int(any(each["verdict"] == "fail" for each in report)))

@@ -1,0 +1,37 @@
+from typing import Any
+
+import click
+
+from kelpiex._cli.options import Seconds, usage_errors
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False))
+@click.option("--program", metavar="NAME", help="The program to simulate.  [default: ORT]")
+@click.option("--prefix", help="The start of the file names.  [default: SIM]")
+@click.option("--files", "n_files", type=int, help="How many files.  [default: 2]")
+@click.option("--nframes", type=int, help="Frames in each file.  [default: 10000]")
+@click.option("--shutter", "shutter_s", type=Seconds(), help="Open shutter time.  [default: 8us]")
+@click.option(
+    "--clock", "clock_period_s", type=Seconds(period=True), help="Reference clock.  [default: 10MHz]"
+)
+@click.option("--median-dcr", type=float, help="Dark counts a second in the median SPAD.  [default: 117]")
+@click.option("--light", type=float, help="Uncorrelated photons in each pixel and frame.")
+@click.option("--pairs-per-frame", type=float, help="Photon pairs that reach the two spots in a frame.")
+@click.option("--order", type=click.Choice(["reference", "linear"]), help="The true order of the TDC codes.")
+@click.option("--metadata/--no-metadata", default=True, help="Whether to write metadata.json.")
+@click.option("--seed", type=int, help="Chooses the photons.")
+def simulate(folder: str, **keywords: Any) -> None:
+    """Write a simulated run into FOLDER, as the camera would. kx.simulate has more options.
+
+    \b
+    Example:
+      kelpiex simulate sim --program ORT --files 3 --pairs-per-frame 1
+    """
+    from kelpiex._simulator import simulate as simulator
+
+    with usage_errors():
+        truth = simulator.simulate(
+            folder, **{name: value for name, value in keywords.items() if value is not None}
+        )
+    click.echo(f"Wrote a simulated run with {int(truth.hits.sum()):,} hits to {folder}.")

@@ -1,0 +1,14 @@
+"""Where Dask computes."""
+
+import sys
+from typing import Any
+
+
+def active_client() -> Any:
+    """The Dask client that computations go to, if there is one. It does not import `distributed`."""
+    if "distributed" not in sys.modules:
+        return None
+    try:
+        return sys.modules["distributed"].default_client()
+    except ValueError:
+        return None

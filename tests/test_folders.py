@@ -270,7 +270,8 @@ def test_ls_shows_each_setting_with_its_source(tmp_path, cli):
     result = cli("ls", tmp_path)
     assert result.exit_code == 0
     assert " ".join(result.stdout.splitlines()[1].split()) == (
-        "[bold]day DCR_19V S0C (file name) 2 80 0.2 MB nframes 40, shutter 200 ns, frame period 9 us (metadata.json)"
+        "[bold]day DCR_19V S0C (file name) 2 80 0.2 MB "
+        "nframes 40, shutter 200 ns, frame period 9 us (metadata.json)"
     )
     assert json.loads(cli("ls", tmp_path, "--json").stdout)[0]["shutter_s"] == 2e-7
     (tmp_path / "crash_ORT1.bin").touch()

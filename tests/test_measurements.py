@@ -236,9 +236,7 @@ def test_requests_that_cannot_fit_are_refused_at_once(pairs, tmp_path):
         stream.truncate(2048 * 2**20)  # sparse
     for number in range(2, 2001):
         (tmp_path / f"big_S0C{number}.bin").symlink_to(tmp_path / "big_S0C1.bin")
-    for ds in (
-        xr.open_dataset(tmp_path, engine="kelpie", nframes=2**20),
-        kx.open_run(tmp_path, nframes=2**20),
-    ):
+    ds = xr.open_dataset(tmp_path, engine="kelpie", nframes=2**20)
+    for load in (ds.photon_counts.load, ds.photon_counts.sum):
         with pytest.raises(kx.KelpieError, match=r"big_S0C.*needs 4,295.0 GB.*chunks"):
-            ds.photon_counts.reset_coords(drop=True).load()
+            load()

@@ -1,6 +1,7 @@
 """One lazy array over all the files of a run."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
@@ -76,7 +77,12 @@ class RunArray:
             for k, size in zip(key, self.shape, strict=True)
         )
         shape = (len(frames), *map(len, pixels))
-        require_loadable(self.index.run, int(np.prod(shape)) * self.dtype.itemsize)
+        if len(frames) > CHUNK_FRAMES:
+            require_memory(
+                math.prod(shape) * self.dtype.itemsize,
+                f"Loading these frames of {self.index.run.name} at once",
+                "Select fewer with isel, or reduce them in chunks: use kx.open_run or pass chunks={}.",
+            )
         # Frame-major, as on the wire; the caller gets a transposed view.
         out = np.empty(shape, self.dtype)
         for position, file, start, stop in self.index.stretches(frames):
@@ -103,12 +109,3 @@ class RunArray:
             else:
                 decode(words, field, scratch[: len(words)])
                 tile[:] = scratch[: len(words)].take(pixels[0], axis=1).take(pixels[1], axis=2)
-
-
-def require_loadable(run: Run, n_bytes: int) -> None:
-    if n_bytes > 2**26:  # asking the system costs more than a small read
-        require_memory(
-            n_bytes,
-            f"Loading these frames of {run.name} at once",
-            "Select fewer with isel, or reduce them without loading, in the chunks of kx.open_run or chunks={}.",
-        )

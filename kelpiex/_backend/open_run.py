@@ -7,9 +7,8 @@ import numpy as np
 import xarray as xr
 from dask.base import tokenize
 
-from kelpiex._backend.arrays import RunArray, RunIndex, require_loadable
+from kelpiex._backend.arrays import RunArray, RunIndex
 from kelpiex._backend.dataset import DIMS, build_dataset, open_source
-from kelpiex._client import active_client
 from kelpiex._progress import READ_PROGRESS
 from kelpiex._raw.run import Run
 from kelpiex._raw.settings import Options
@@ -72,21 +71,9 @@ def chunked_dataset(run: Run, *, raw_fields: bool = False) -> xr.Dataset:
     return build_dataset(run, _chunked, raw_fields=raw_fields)
 
 
-class _WholeRun(da.Array):
-    """Refuses `load` and `values` where the run cannot fit. Any operation on it gives a plain array."""
-
-    __slots__ = ()
-
-    def __dask_postcompute__(self) -> Any:
-        # `persist` comes here too, and a cluster may well have the memory.
-        if not active_client() and (source := _source_of(self)):
-            require_loadable(source.index.run, self.nbytes)
-        return super().__dask_postcompute__()
-
-
 def _chunked(array: RunArray) -> da.Array:
     run = array.index.run
-    plain = da.from_array(
+    return da.from_array(
         array,
         chunks=(*array.shape[:-1], array.index.chunks),
         name=f"{array.name}-{tokenize(run.token, run.program, tuple(run.settings))}",
@@ -94,7 +81,6 @@ def _chunked(array: RunArray) -> da.Array:
         asarray=False,
         fancy=False,
     )
-    return _WholeRun(plain.dask, plain.name, plain.chunks, meta=plain)
 
 
 def _source_of(array: da.Array) -> RunArray | None:

@@ -237,6 +237,6 @@ def test_requests_that_cannot_fit_are_refused_at_once(pairs, tmp_path):
     for number in range(2, 2001):
         (tmp_path / f"big_S0C{number}.bin").symlink_to(tmp_path / "big_S0C1.bin")
     ds = xr.open_dataset(tmp_path, engine="kelpie", nframes=2**20)
-    for load in (ds.photon_counts.load, ds.photon_counts.sum):
+    for load in (ds.load, ds.photon_counts.load, ds.photon_counts.sum):
         with pytest.raises(kx.KelpieError, match=r"big_S0C.*needs 4,295.0 GB.*chunks"):
             load()

@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 
 from kelpiex._limits import require_memory
 from kelpiex._raw.blocks import TILE, tiles
-from kelpiex._raw.frame import SIDE, Field, decode, is_idle
+from kelpiex._raw.frame import FRAME_BYTES, SIDE, Field, decode, is_idle
 from kelpiex._raw.reader import RawFile
 from kelpiex._raw.run import Run
 
 FrameLabel = Literal["file_id", "frame_in_file", "idle"]
 Indexer = int | slice | NDArray[np.integer]
 
-FRAME_LABELS: dict[FrameLabel, str] = {"file_id": "int64", "frame_in_file": "int64", "idle": "bool"}
+# xarray loads coordinates before data, and in this order. `idle` costs a read of all the frames,
+# so it stands first and is refused on their behalf.
+FRAME_LABELS: dict[FrameLabel, str] = {"idle": "bool", "file_id": "int64", "frame_in_file": "int64"}
 CHUNK_FRAMES = 16_384
 
 
@@ -79,7 +81,7 @@ class RunArray:
         shape = (len(frames), *map(len, pixels))
         if len(frames) > CHUNK_FRAMES:
             require_memory(
-                math.prod(shape) * self.dtype.itemsize,
+                math.prod(shape) * (FRAME_BYTES if self.name == "idle" else self.dtype.itemsize),
                 f"Loading these frames of {self.index.run.name} at once",
                 "Select fewer with isel, or reduce them in chunks: use kx.open_run or pass chunks={}.",
             )

@@ -1,0 +1,113 @@
+"""What the functions that work on finished results share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.labelled import as_result, notes_with
+from kelpiex._layout.results import FILES, RESULTS, SETTINGS
+
+
+def coincidence_histogram(coincidences: object) -> xr.Dataset:
+    """A fresh or loaded result of `coincidences`, computed, with all its dimensions and even bins."""
+    result = as_result(coincidences, "coincidences")
+    name = result.attrs.get("run", "The result")
+    if "pair" in result.coords and "pair" not in result.dims:
+        places = {
+            key: result[key].expand_dims("pair").variable for key in ("row_a", "col_a", "row_b", "col_b")
+        }
+        result = result.expand_dims("pair").assign_coords(places)
+    needed = {"counts", "n_frames", "outside", "background", "residual_error", "bin_s", "row_a"}
+    if not needed <= result.variables.keys() or not all(
+        result.sizes.get(dim) for dim in ("lag", "pair", "delta")
+    ):
+        raise KelpieError(
+            f"{name}: the coincidences have lost a variable or a dimension. "
+            "Pass them unsummed; select with slices."
+        )
+    steps = np.diff(result.delta.values) / (float(result.bin_s) * 1e12)
+    if result.lag.values[0] != 0 or not np.allclose(steps, 1):
+        raise KelpieError(
+            f"{name}: the coincidences have lost lag 0 or some of their bins. Pass them whole; "
+            "kx.rebin changes bins and window."
+        )
+    return result.transpose("lag", "pair", "delta", ...).compute()
+
+
+def variables_of(result: xr.Dataset, *tables: Any) -> dict[str, xr.Variable]:
+    """The result's variables that these tables of the layout name."""
+    return {name: result.variables[name] for table in tables for name in table if name in result.variables}
+
+
+def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
+    """A list, mapping or DataTree of results of one kind."""
+    if isinstance(results, xr.DataTree):
+        results = results.children
+    if isinstance(results, xr.Dataset | xr.DataArray | str) or not isinstance(results, Iterable):
+        raise KelpieError(f"{function} needs a list of results, not one {type(results).__name__}.")
+    found = [
+        as_result(each, *kinds) for each in (results.values() if isinstance(results, Mapping) else results)
+    ]
+    analyses = list(dict.fromkeys(each.attrs["analysis"] for each in found))
+    if len(analyses) != 1:
+        raise KelpieError(
+            f"{function} needs results of one analysis, and got {' and '.join(analyses) or 'none'}. "
+            "Pass those of one."
+        )
+    fields = RESULTS.kinds[analyses[0]].fields
+    for each in found:
+        for name, field in fields.items():
+            dims = set(each.variables[name].dims) - {field.leading} if name in each.variables else None
+            if dims != set(field.dims) and not (dims is None and field.optional):
+                raise KelpieError(
+                    f"{names_of([each])}: {name} is missing or has lost a dimension. "
+                    f"Pass {function} whole results; select with slices."
+                )
+    return found
+
+
+def computed(results: Sequence[xr.Dataset]) -> list[xr.Dataset]:
+    """All in one go, so that lazy results are read side by side."""
+    return list(dask.compute(*results))
+
+
+def names_of(results: Sequence[xr.Dataset]) -> str:
+    return first_few([each.attrs.get("run", "a result") for each in results])
+
+
+def distinct(results: Sequence[xr.Dataset], parameter: str) -> list[Any]:
+    return list(pd.unique(np.concatenate([each[parameter].values.reshape(1) for each in results])))
+
+
+def require_same(results: Sequence[xr.Dataset], parameters: Iterable[str], remedy: str) -> None:
+    for parameter in parameters:
+        if len(values := distinct(results, parameter)) > 1:
+            shown = first_few([value if value != "" else "not given" for value in values], separator=" and ")
+            raise KelpieError(f"{names_of(results)} do not go together: {parameter} is {shown}. {remedy}")
+
+
+def joint_provenance(results: Sequence[xr.Dataset]) -> dict[str, Any]:
+    """The files of all, the earliest start, and the settings on which they agree."""
+    settings = {name: values[0] if len(values := distinct(results, name)) == 1 else None for name in SETTINGS}
+    starts = [start for start in distinct(results, "start_time") if not np.isnat(start)]
+    files = {name: np.concatenate([each[name].values for each in results]) for name in FILES}
+    return settings | files | {"file": np.arange(len(files["file"])), "start_time": min(starts, default=None)}
+
+
+def joint_attrs(results: Sequence[xr.Dataset], *notes: str) -> dict[str, str]:
+    first = results[0]
+    shared = {
+        key: text for key, text in first.attrs.items() if all(each.attrs.get(key) == text for each in results)
+    }
+    return shared | {
+        "run": first_few(list(dict.fromkeys(each.attrs.get("run", "") for each in results))),
+        "run_id": " ".join(
+            dict.fromkeys(word for each in results for word in each.attrs.get("run_id", "").split())
+        ),
+        "notes": notes_with(first, *(each.attrs.get("notes", "") for each in results), *notes),
+    }

@@ -1,0 +1,57 @@
+"""The shape of the accidentals under a peak, and the noise that it brings into a fit."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+Floats = NDArray[np.float64]
+
+_COUNTS_TO_SMOOTH = 400  # 5 % noise
+_WIDEST_SMOOTHING = 0.2  # of the triangle's half-base; it lowers the apex by 5 %
+# Pairs that straddle a clock edge land at the triangle's feet, and are no accidentals.
+_FOOT = 0.15
+_NOISELESS = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    raw: Floats  # the accidentals expected in each bin at a scale of 1
+    weight: float  # what one counted accidental adds to `raw`
+    box: int  # bins in the running mean
+
+    @classmethod
+    def measured(cls, raw: Floats, weight: float, half_base_bins: float) -> "Background":
+        """Most narrow bins are empty, and a likelihood cannot take an expectation of zero: so smooth."""
+        widest = max(1, min(len(raw), int(_WIDEST_SMOOTHING * half_base_bins)))
+        per_bin = ndimage.uniform_filter1d(raw, widest, mode="reflect").max() / weight
+        box = min(widest, _COUNTS_TO_SMOOTH / max(per_bin, 1e-9))
+        return cls(raw, weight, int(box) // 2 * 2 + 1)
+
+    @classmethod
+    def triangle(cls, delta: Floats, half_base: float, period: float | None, total: float) -> "Background":
+        """Wrapped with a `period`, the triangles of neighbouring periods overlap."""
+        shifts = (-period, 0, period) if period else (0,)
+        shape = np.sum([np.maximum(0, 1 - abs(delta + shift) / half_base) for shift in shifts], axis=0)
+        return cls(shape * max(total, 1) / max(shape.sum(), 1e-9), _NOISELESS, 1)
+
+    def smooth(self, values: Floats) -> Floats:
+        return np.asarray(ndimage.uniform_filter1d(values, self.box, mode="reflect"))
+
+    @cached_property
+    def shape(self) -> Floats:
+        # No accidental in a whole box is not a certain zero.
+        return np.maximum(self.smooth(self.raw), 0.1 * self.weight / max(self.box, len(self.raw) / 10))
+
+    @cached_property
+    def sidebands(self) -> NDArray[np.bool_]:
+        """The bins that may set the scale."""
+        return np.asarray(self.shape >= _FOOT * self.shape.max())
+
+    def covariance(self, gradients: Floats) -> Any:
+        """Of quantities whose derivatives with respect to `shape` are the rows of `gradients`."""
+        by_raw = self.smooth(gradients)  # a running mean is its own transpose
+        return (by_raw * self.weight * self.shape) @ by_raw.T

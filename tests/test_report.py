@@ -194,7 +194,7 @@ def shown(browser):
 
 def test_chromium_loads_the_page_alone_and_shows_names_as_text(browser, campaign):
     widths = browser.execute_script(
-        "return Promise.all([...document.images].map((image) => image.decode().then(() => image.naturalWidth)))"
+        "return Promise.all([...document.images].map((each) => each.decode().then(() => each.naturalWidth)))"
     )
     assert len(widths) == 9
     assert all(widths)

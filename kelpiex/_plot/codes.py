@@ -1,5 +1,7 @@
 """The TDC: how often each code came, and how far the codes are from even."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -20,6 +22,7 @@ from kelpiex._plot.style import (
 )
 
 _CODE = "TDC code"
+_MOST_STEPS = 200  # more would run together, since neighbouring taps differ
 
 
 def code_histogram(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
@@ -65,12 +68,14 @@ def _over_pixels(ax: Axes, values: xr.DataArray, ylabel: str) -> str:
     low, median, high = np.nanpercentile(table, [5, 50, 95], axis=0)
     if len(table) > 1:
         ax.fill_between(x, low, high, step="mid", color=BLUE, alpha=0.3, linewidth=0, label="90 % of pixels")
-    width = 0.6 if len(x) > 200 else 1.5
-    ax.plot(x, median, drawstyle="steps-mid", color=BLUE, linewidth=width, label="median")
+    if len(x) > _MOST_STEPS:
+        ax.plot(x, median, ".", color=BLUE, markersize=2.5, label="median")
+    else:
+        ax.plot(x, median, drawstyle="steps-mid", color=BLUE, label="median")
     ax.axhline(0, color=GREY, linewidth=0.8)
     ax.margins(x=0)
     headroom(ax, 0.1)
-    finish_chart(ax, _CODE, ylabel, ncols=2)
+    finish_chart(ax, _CODE, ylabel, ncols=2, markerscale=3)
     return f"{short(np.sqrt(np.nanmean(table**2)))} codes rms in {_pixels(values)}"
 
 
@@ -89,8 +94,8 @@ def taps(ax: Axes, result: xr.Dataset) -> Caption:
     table = widths.values.reshape(-1, widths.sizes["tap"])
     table = table[np.isfinite(table).all(axis=1)]
     if len(table):
-        style = {"fmt": "o", "color": BLUE, "capsize": 4}
-        ax.errorbar(widths["tap"], table.mean(axis=0), table.std(axis=0), **style)  # type: ignore[arg-type]
+        style: dict[str, Any] = {"fmt": "o", "color": BLUE, "capsize": 4}
+        ax.errorbar(widths["tap"], table.mean(axis=0), table.std(axis=0), **style)
         ax.axhline(table.mean(), color=GREY, linestyle="--", linewidth=1)
     else:
         say(ax, "no data")

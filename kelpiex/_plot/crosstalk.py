@@ -22,6 +22,8 @@ from kelpiex._plot.style import (
 
 _DIRECTIONS = {"coincS0S1": "horizontal\nS0S1", "coincS0S3": "vertical\nS0S3", "coincS0S2": "diagonal\nS0S2"}
 _CERTAIN_SIGMAS = 3
+_FAR_SIGMAS = 4
+_LEAST_REACH = 3
 _LARGEST_LABELLED_SIDE = 9
 
 
@@ -52,17 +54,22 @@ def by_direction(ax: Axes, results: Sequence[xr.Dataset]) -> Caption:
 
 def by_offset(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
     values, errors = (
-        in_percent(with_dims(variable(result, name), "row_offset", "col_offset")).rename(
-            row_offset="row", col_offset="col"
-        )
+        in_percent(with_dims(variable(result, name), "row_offset", "col_offset"))
+        .reset_coords(drop=True)
+        .rename(row_offset="row", col_offset="col")
         for name in ("crosstalk", "crosstalk_error")
     )
+    # Far offsets at which there is nothing would leave no room for the numbers.
+    distance = abs(values["row"]).clip(min=abs(values["col"]))
+    farthest = int(distance.where(values > _FAR_SIGMAS * errors, 0).max())
+    reach = max(_LEAST_REACH, int(distance.min()), farthest + 1)
+    values = values.isel({dim: (abs(values[dim]) <= reach).values for dim in ("row", "col")})
     draw_map(ax, values.assign_attrs(long_name="cross-talk probability"), log=bool(log))
     ax.set(xlabel="column offset [pixel]", ylabel="row offset [pixel]")
     if max(values.shape) > _LARGEST_LABELLED_SIDE:
         return Caption("Cross-talk by offset", "free of accidentals")
-    norm = ax.images[-1].norm
+    low, high = ax.images[-1].get_clim()
     for (row, col), value in values.where(values > _CERTAIN_SIGMAS * errors).to_series().dropna().items():
-        colour = "black" if norm(value) > 0.6 else "white"
+        colour = "black" if value > low + 0.6 * (high - low) else "white"
         ax.text(col, row, f"{value:.2g}", ha="center", va="center", color=colour, fontsize="x-small")
-    return Caption("Cross-talk by offset", f"free of accidentals; numbers are above {_CERTAIN_SIGMAS} errors")
+    return Caption("Cross-talk by offset", f"free of accidentals; labelled above {_CERTAIN_SIGMAS} sigma")

@@ -30,20 +30,18 @@ _LINEAR_RANGE = 10
 _EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
 
 
-def draw_map(
-    ax: Axes, values: xr.DataArray, *, log: bool | None = None, cmap: str = "viridis", clip: bool = False
-) -> None:
+def draw_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None, clip: bool = False) -> None:
     """`log=None` chooses by the range. `clip` ends a linear scale at the 1st and 99th percentile."""
     grid = on_grid(values)
     data = np.where(np.isfinite(grid.values), grid.values, np.nan)
     observed = data[np.isfinite(data)]
     norm = _scale(observed, log, clip)
     low, high = float(norm.vmin or 0), float(norm.vmax or 0)
-    colours = colormaps[cmap].with_extremes(bad=NO_DATA)
+    colours = colormaps["viridis"].with_extremes(bad=NO_DATA)
     if isinstance(norm, LogNorm):
         # On a log scale zero would pass for "not observed".
         data = np.where(data <= 0, low / 2, data)
-        colours = colours.with_extremes(under="black" if cmap == "viridis" else colours(0))
+        colours = colours.with_extremes(under="black")
 
     rows, cols = grid["row"].values, grid["col"].values
     image = ax.imshow(

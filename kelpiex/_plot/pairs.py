@@ -6,11 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from kelpiex._plot.maps import draw_map, observed
-from kelpiex._plot.style import BLUE, RED, Caption, variable
+from kelpiex._plot.style import RED, Caption, variable
 
 
 def on_hitmap(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    draw_map(ax, observed(result, "hits"), log=log, cmap="Greys")
+    draw_map(ax, observed(result, "hits"), log=log)
     a, b = (
         np.column_stack([np.ravel(variable(result, f"{dim}_{side}")) for dim in ("col", "row")])
         for side in "ab"
@@ -19,10 +19,8 @@ def on_hitmap(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Capti
         return Caption("Pixel pairs", "no significant pair")
     ax.set_autoscale_on(False)
     lines = list(np.stack([a, b], axis=1))
-    ax.add_collection(
-        LineCollection(lines, colors="#e69f00", linewidths=0.9, alpha=max(0.25, len(a) ** -0.3))
-    )
-    for pixels, colour, marker, label in ((a, BLUE, "o", "A"), (b, RED, "s", "B")):
+    ax.add_collection(LineCollection(lines, colors="white", linewidths=0.9, alpha=max(0.25, len(a) ** -0.3)))
+    for pixels, colour, marker, label in ((a, "black", "o", "A"), (b, RED, "s", "B")):
         x, y = np.unique(pixels, axis=0).T
         ax.scatter(x, y, 22, colour, marker=marker, edgecolors="white", linewidths=0.6, zorder=3, label=label)
     ax.legend(fontsize="small", ncols=2, handletextpad=0, columnspacing=0.6, borderpad=0.25, loc="best")

@@ -1,6 +1,7 @@
 """Histograms of time differences, with their accidentals and fit."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,8 +13,8 @@ from kelpiex._errors import KelpieError
 from kelpiex._limits import seconds
 from kelpiex._plot.style import (
     BLUE,
+    GREEN,
     GREY,
-    ORANGE,
     PS_PER_NS,
     RED,
     Caption,
@@ -30,7 +31,7 @@ from kelpiex._plot.style import (
     with_error,
 )
 
-_MOST_BINS = 150
+_MOST_BINS = 160
 _FEWEST_BINS = 25
 _ZOOM_SIGMAS = 6  # an excess that chance does not give anywhere in a window
 _DELTA = "time difference B - A [ns]"
@@ -61,7 +62,7 @@ class Histogram:
         kept = (size == factor) & (centre_ps >= low_ps - slack) & (centre_ps <= high_ps + slack)
         names = ("counts", "background", "variance", "model")
         sums = {name: np.bincount(group, getattr(self, name))[kept] for name in names}
-        return replace(self, index=index[kept], bin_ps=factor * self.bin_ps, **sums)  # type: ignore[arg-type]
+        return replace(self, index=index[kept], bin_ps=factor * self.bin_ps, **sums)
 
 
 def _histogram(result: xr.Dataset) -> Histogram:
@@ -86,13 +87,18 @@ def _histogram(result: xr.Dataset) -> Histogram:
             "Change the bins with kx.rebin, or use xarray's own .plot()."
         )
     total, background = pooled(counts.fillna(0)), pooled(variable(result, "background"))
+    if fitted:
+        model = pooled(variable(result, "model"))
+        variance = np.fmax(model, background)  # of what is expected, so that an empty bin has one too
+    else:
+        model, variance = np.full(len(total), np.nan), pooled(variable(result, "residual_error") ** 2)
     return Histogram(
         index.astype(np.int64),
         bin_ps,
         total,
         background,
-        total if fitted else pooled(variable(result, "residual_error") ** 2),
-        pooled(variable(result, "model")) if fitted else np.full(len(total), np.nan),
+        variance,
+        model,
         label,
     ).merged(1, -np.inf, np.inf)
 
@@ -100,17 +106,19 @@ def _histogram(result: xr.Dataset) -> Histogram:
 def _around_peak(histogram: Histogram) -> tuple[float, float]:
     """The surroundings of the most significant excess of any width, or everything."""
     excess = histogram.counts - np.nan_to_num(histogram.background, nan=np.median(histogram.counts))
-    best, span = float(_ZOOM_SIGMAS), (-np.inf, np.inf)
+    found = []
     for width in 2 ** np.arange(1, int(np.log2(len(excess))) - 1) - 1:
         inside, counts = (
             width * uniform_filter1d(a, width, mode="constant") for a in (excess, histogram.counts)
         )
         sigmas = inside / np.sqrt(abs(counts) + 1)
-        if sigmas.max() > best:
-            best, centre = sigmas.max(), histogram.index[sigmas.argmax()]
-            half = max(2 * width, _FEWEST_BINS)
-            span = ((centre - half) * histogram.bin_ps, (centre + half) * histogram.bin_ps)
-    return span
+        found.append((sigmas.max(), width, histogram.index[sigmas.argmax()]))
+    if not found or max(found)[0] < _ZOOM_SIGMAS:
+        return -np.inf, np.inf
+    # Without a background every wider window is as significant, so the narrowest good one counts.
+    _, width, centre = next(each for each in found if each[0] >= 0.9 * max(found)[0])
+    half = max(2.5 * width, _FEWEST_BINS)
+    return (centre - half) * histogram.bin_ps, (centre + half) * histogram.bin_ps
 
 
 def _shown(result: xr.Dataset, window_s: float | None, bin_s: float | None, zoom: bool = True) -> Histogram:
@@ -139,14 +147,15 @@ def _draw_counts(ax: Axes, shown: Histogram, log: bool | None) -> None:
     ax.plot(x, shown.counts, drawstyle="steps-mid", color=BLUE, linewidth=1.2, label=shown.label)
     ax.fill_between(x, shown.counts, step="mid", color=BLUE, alpha=0.15, linewidth=0)
     if np.isfinite(shown.background).any():
-        ax.plot(x, shown.background, color=ORANGE, linewidth=1.5, label="accidentals")
+        ax.plot(x, shown.background, color=GREEN, linewidth=1.5, label="accidentals")
     if np.isfinite(shown.model).any() and not np.allclose(shown.model, shown.background):
         ax.plot(x, shown.model, color=RED, linewidth=1.5, label="fit")
     if not shown.counts.any():
         say(ax, "no coincidences")
     if log and shown.counts.any():
         log_y(ax)
-        ax.set_ylim(bottom=max(0.5, ax.get_ylim()[0]))
+        low, high = max(0.5, ax.get_ylim()[0]), shown.counts.max()
+        ax.set_ylim(low, 1.2 * high * (high / low) ** 0.15)
     else:
         ax.set_ylim(0, max(1, ax.get_ylim()[1]))
         headroom(ax, 0.12)
@@ -162,8 +171,8 @@ def _draw_residual(ax: Axes, shown: Histogram, ylabel: str) -> None:
     if not np.isfinite(residual).any():
         say(ax, "no accidentals were measured")
     else:
-        style = {"fmt": "o", "markersize": 2.5, "elinewidth": 0.8, "color": BLUE}
-        ax.errorbar(x, residual, np.sqrt(shown.variance), **style)  # type: ignore[arg-type]
+        style: dict[str, Any] = {"fmt": "o", "markersize": 2.5, "elinewidth": 0.8, "color": BLUE}
+        ax.errorbar(x, residual, np.sqrt(shown.variance), **style)
         ax.plot(x, shown.model - shown.background, color=RED, linewidth=1.5)
     ax.margins(x=0)
     finish_chart(ax, _DELTA, ylabel)
@@ -190,7 +199,7 @@ def _caption(result: xr.Dataset) -> Caption:
         with_error(number(result, name), number(result, f"{name}_error"))
         for name in ("sigma", "n_coincidences", "car")
     )
-    return Caption("Coincidence peak", f"\N{GREEK SMALL LETTER SIGMA} = {sigma} ps, {n} pairs, CAR {car}")
+    return Caption("Coincidence peak", f"\N{GREEK SMALL LETTER SIGMA} = {sigma} ps, {n} counts, CAR {car}")
 
 
 def peak(
@@ -205,9 +214,9 @@ def peak(
     shown = _shown(result, window_s, bin_s)
     _draw_counts(ax, shown, log)
     if (room := ax.get_subplotspec()) is not None and np.isfinite(shown.background).any():
-        upper, lower = room.subgridspec(2, 1, height_ratios=(2.2, 1), hspace=0.06)
-        ax.set_subplotspec(upper)
-        below = ax.figure.add_subplot(lower, sharex=ax)
+        parts = room.subgridspec(2, 1, height_ratios=(2.2, 1), hspace=0.06)
+        ax.set_subplotspec(parts[0])
+        below = ax.figure.add_subplot(parts[1], sharex=ax)
         _draw_residual(below, shown, "residual")
         ax.set_xlabel("")
         ax.tick_params(labelbottom=False)

@@ -169,7 +169,12 @@ def _write(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
     else:
         text = literal(title)
     if caption.summary:
-        place = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "center", "va": "bottom"}
-        ax.annotate(caption.summary, (0.5, 1), (0, 4), fontsize="small", color=GREY, **place)  # type: ignore[arg-type]
+        place: dict[str, Any] = {
+            "xycoords": "axes fraction",
+            "textcoords": "offset points",
+            "ha": "center",
+            "va": "bottom",
+        }
+        ax.annotate(caption.summary, (0.5, 1), (0, 4), fontsize="small", color=GREY, **place)
     # The summary's line grows with the font.
     ax.set_title(text, y=1, pad=ax.title.get_fontsize() * (1.6 if caption.summary else 0.5))  # type: ignore[operator]

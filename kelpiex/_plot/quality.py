@@ -1,6 +1,7 @@
 """The verdicts of the checks."""
 
 import textwrap
+from typing import Any
 
 import xarray as xr
 from matplotlib.axes import Axes
@@ -17,13 +18,18 @@ def verdicts(ax: Axes, result: xr.Dataset) -> Caption:
     letters = max(20, int(ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi * 72 / 4.6))
     for line, (word, text) in enumerate(zip(verdict.values.ravel(), message.values.ravel(), strict=False)):
         colour = _COLOURS.get(word, GREY)
-        place = {"va": "center", "fontsize": "small", "textcoords": "offset points", "in_layout": False}
+        place: dict[str, Any] = {
+            "va": "center",
+            "fontsize": "small",
+            "textcoords": "offset points",
+            "in_layout": False,
+        }
         box = {"boxstyle": "round,pad=0.2", "facecolor": colour, "edgecolor": "none"}
         ax.annotate(
             literal(word), (0, line), (14, 0), ha="center", color="white", weight="bold", bbox=box, **place
-        )  # type: ignore[arg-type]
+        )
         text = textwrap.shorten(str(text), letters, placeholder=" …")
-        ax.annotate(literal(text), (0, line), (34, 0), **place)  # type: ignore[arg-type]
+        ax.annotate(literal(text), (0, line), (34, 0), **place)
     ax.set_yticks(range(len(checks)), [literal(check) for check in checks], fontsize="small")
     ax.set(xticks=[], xlim=(0, 1), ylim=(len(checks) - 0.5, -0.5))
     ax.tick_params(length=0)

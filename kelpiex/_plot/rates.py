@@ -1,5 +1,7 @@
 """Rates over the pixels, and over the files of a run."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -62,7 +64,7 @@ def _by_file(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
 def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
     hits, frames = _by_file(result)
     per_frame = (hits / frames).sum(["row", "col"], min_count=1)
-    error = np.sqrt((hits / frames**2).sum(["row", "col"], min_count=1))
+    error = (hits / frames**2).sum(["row", "col"], min_count=1) ** 0.5
     files, summary = per_frame["file"].values, ""
     if len(files) <= _MOST_MARKERS:
         ax.errorbar(files, per_frame.values, error.values, fmt="o", color=BLUE, markersize=4, label="file")
@@ -95,8 +97,12 @@ def blinking(ax: Axes, result: xr.Dataset) -> Caption:
     unrest = ((hits - expected) ** 2 / (expected + 1)).sum("file", min_count=1).to_series().dropna()
     for (row, col), colour in zip(unrest.nlargest(5).index, COLOURS, strict=False):
         each = rate.sel(row=row, col=col)
-        style = {"color": colour, "marker": "o" if each.size <= _MOST_MARKERS else "", "markersize": 3}
-        ax.plot(each["file"], each / each.mean(), linewidth=1, label=f"({row}, {col})", **style)  # type: ignore[arg-type]
+        style: dict[str, Any] = {
+            "color": colour,
+            "marker": "o" if each.size <= _MOST_MARKERS else "",
+            "markersize": 3,
+        }
+        ax.plot(each["file"], each / each.mean(), linewidth=1, label=f"({row}, {col})", **style)
     if unrest.empty:
         say(ax, "no hits")
     ax.set_ylim(bottom=0)

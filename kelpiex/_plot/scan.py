@@ -73,7 +73,9 @@ def scan(
             markersize=5,
             color=colour,
             linestyle="-" if on_a_scale and its[x].is_unique else "none",
-            label=literal(f"{by} {name}", 40) if len(series) <= _MOST_LABELS else None,
+            label=literal(name if by == "program" else f"{by} {name}", 40)
+            if len(series) <= _MOST_LABELS
+            else None,
         )
     if not on_a_scale:
         ax.set_xticks(range(len(names)), [literal(name, 24) for name in names], rotation=30, ha="right")
@@ -83,7 +85,7 @@ def scan(
         say(ax, "no data")
     if log or (log is None and 0 < 20 * shown[y].min() < shown[y].max()):
         log_y(ax)
-    finish_chart(ax, _label(x), _label(y), loc="best")
+    finish_chart(ax, _label(x), _label(y), loc="best", ncols=1 + (len(series) > 6))
     summary = f"{len(shown):,} run{'s' * (len(shown) != 1)}"
     if len(shown) < len(runs):
         summary += f"; {len(runs) - len(shown):,} more lack a value"

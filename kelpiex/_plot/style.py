@@ -58,7 +58,8 @@ def literal(text: object, limit: int = 200) -> str:
 
 def run_name(result: object) -> str:
     """Without its folder."""
-    name = result.attrs.get("run", "") if isinstance(result, xr.Dataset) else ""
+    attrs = result.attrs if isinstance(result, xr.Dataset) else {}
+    name = "full sensor" if attrs.get("analysis") == "full_sensor" else attrs.get("run", "")
     return PureWindowsPath(str(name)).name  # splits at both kinds of slash
 
 

@@ -59,7 +59,7 @@ def views_of(result: xr.Dataset) -> dict[str, View]:
     """The named views, and a map of each variable that is one."""
     views = named_views(result)
     return views | {
-        str(name): partial(maps.any_map, name=name)
+        str(name): partial(maps.any_map, name=str(name))
         for name, values in result.variables.items()
         if set(values.dims) == {"row", "col"} and name not in views
     }

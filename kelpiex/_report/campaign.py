@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 
 import pandas as pd
+import xarray as xr
 
 from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
 from kelpiex._plot.scan import FIGURES, scanned
@@ -64,7 +65,7 @@ def scan_pictures(runs: pd.DataFrame) -> list[Picture]:
 
 
 def direction_pictures(entries: dict[str, Entry]) -> list[Picture]:
-    by_folder = defaultdict(list)
+    by_folder: dict[str, list[xr.Dataset]] = defaultdict(list)
     for key, entry in entries.items():
         if entry.verdict != "failed":
             by_folder[str(PurePosixPath(key).parent)] += entry.crosstalk

@@ -23,7 +23,8 @@ class Picture(NamedTuple):
 
 def picture(caption: str, result: Any, **options: Any) -> Picture:
     """Without pyplot, so that no window opens and no figure is kept."""
-    figure = Figure((WIDTH / _DPI, HEIGHT / _DPI), _DPI, facecolor="white", layout="none")
+    figure = Figure((WIDTH / _DPI, HEIGHT / _DPI), _DPI, facecolor="white")
+    figure.set_layout_engine("none")
     ax = figure.add_subplot()
     plot(result, ax=ax, title="", **options)
     figure.subplots_adjust(**(_MAP_MARGINS if ax.images else _CHART_MARGINS))

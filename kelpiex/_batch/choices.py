@@ -1,5 +1,6 @@
 """What a user can choose for a run, in a recipe or by flags, and for the jobs of a cluster."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,7 +28,7 @@ def _checked(check: Any) -> BeforeValidator:
     def validator(value: Any, info: ValidationInfo) -> Any:
         try:
             return check(value, info)
-        except KelpieError as error:
+        except (KelpieError, OverflowError) as error:
             raise ValueError(str(error)) from None
 
     return BeforeValidator(validator)
@@ -43,10 +44,10 @@ def _pixels(value: Any, info: ValidationInfo) -> list[tuple[int, int]]:
 
 
 def _path(value: Any, info: ValidationInfo) -> Path | None:
-    if not isinstance(value, str):
+    if not isinstance(value, str) or "\0" in value:
         raise ValueError('Give a path in quotes, or "" for none.')
     folder = (info.context or {}).get("folder", "")
-    return Path(folder, Path(value.replace("\\", "/")).expanduser()) if value else None
+    return Path(folder, os.path.expanduser(value.replace("\\", "/"))) if value else None
 
 
 def _mask(value: Any, info: ValidationInfo) -> Any:

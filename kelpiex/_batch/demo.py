@@ -25,8 +25,7 @@ scan_from_name = "DCR_{{bias_v}}V"
 [[runs]]
 match = "pairs/SPDC_ORT"
 clock = "10MHz"
-a = [[8, 8], [8, 9], [9, 8], [9, 9]]
-b = [[21, 21], [21, 22], [21, 23], [22, 21], [22, 22], [22, 23], [23, 21], [23, 22], [23, 23]]
+find_pairs = true
 """
 
 _ONE_BLOCK = {"n_files": 1, "nframes": BLOCK}

@@ -1,6 +1,7 @@
 """One run of a campaign, with all that decides its result."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -85,6 +86,14 @@ class Job:
         template = self.choices.scan_from_name
         return self.choices.scan | ((template and values_in(self.name, template)) or {})
 
+    @property
+    def scan_notes(self) -> list[str]:
+        template = self.choices.scan_from_name
+        fits = not template or values_in(self.name, template)
+        return (
+            [] if fits else [f"The name does not fit scan_from_name = {template!r}, so it gives no values."]
+        )
+
     @cached_property
     def run(self) -> Run:
         if self.program is None:
@@ -97,18 +106,19 @@ class Job:
     def dataset(self) -> xr.Dataset:
         ds = chunked_dataset(self.run)
         mask, notes = self.inputs.mask(self.choices)
-        ds = ds.assign_attrs(notes=notes_with(ds, *notes, *self._overruled()))
+        ds = ds.assign_attrs(notes=notes_with(ds, *notes, *self._overruled))
         return kx.mask_pixels(ds, mask) if mask.any() else ds
 
+    @cached_property
     def _overruled(self) -> list[str]:
         """One flag or default reaches every run, also those whose own records say otherwise."""
         stated = self.options.settings.given()
+        said = (each for entry in self.listing.entries for each in entry.statements(self.options).items())
         return [
-            f"{name} is {stated[name]:g} as given, although the {source} says {value:g}."
-            for entry in self.listing.entries
-            for source, settings in entry.statements(self.options).items()
+            f"{name} is {stated[name]:g} as given, although the run's {source} says {value:g}."
+            for source, settings in dict.fromkeys(said)
             for name, value in settings.given().items()
-            if value and not np.isclose(stated.get(name, value), value, rtol=1e-6, atol=0)
+            if value and not math.isclose(stated.get(name, value), value, rel_tol=1e-6)
         ]
 
     @property
@@ -166,7 +176,7 @@ class Job:
     def _frames_identity(self) -> tuple[object, ...]:
         run, (mask, mask_notes) = self.run, self.inputs.mask(self.choices)
         stated = run.program, tuple(run.settings), run.run_id, run.start_time
-        return run.token, stated, run.notes, self._overruled()[:1], np.flatnonzero(mask).tolist(), mask_notes
+        return run.token, stated, run.notes, self._overruled, np.flatnonzero(mask).tolist(), mask_notes
 
     @cached_property
     def fingerprint(self) -> str:

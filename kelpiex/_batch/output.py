@@ -90,6 +90,6 @@ class Catalog:
         """A catalogue of a million files takes seconds, so it is due only a tenth of the time."""
         start = time.monotonic()
         if self._unwritten and (not only_if_due or start >= self._next_write):
-            write_catalog(self._out / FILENAME, list(self._rows.values()))
+            write_catalog(self._out / FILENAME, [self._rows[name] for name in sorted(self._rows)])
             self._unwritten = False
             self._next_write = start + (time.monotonic() - start) / _WRITING_SHARE

@@ -84,8 +84,8 @@ def _require_fit(recipe: Recipe, jobs: list[Job]) -> None:
             problems.append(f"The recipe's match = {pattern!r} matches no run. Runs have names like {like}.")
         elif table.scan_from_name and not any(values_in(name, table.scan_from_name) for name in matched):
             problems.append(
-                f"The recipe's scan_from_name = {table.scan_from_name!r} fits none of {first_few(matched, 3)}. "
-                "It must cover whole words of the name."
+                f"The recipe's scan_from_name = {table.scan_from_name!r} fits none of "
+                f"{first_few(matched, 3)}. It must cover whole words of the name."
             )
     for job in jobs:
         a, b = job.choices.a, job.choices.b

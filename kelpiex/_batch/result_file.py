@@ -17,7 +17,8 @@ from kelpiex._store.results import load
 from kelpiex._store.writer import write_file
 
 Groups = Mapping[str, xr.Dataset]
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# What is left of a result that has lost its mark: HDF5's signature, or a dataset of our layout.
+_TRACES = (b"\x89HDF\r\n\x1a\n", b"file_first_frame")
 _HEAD_BYTES = 2**16
 
 
@@ -53,7 +54,7 @@ def _is_ours(path: Path, mark: str, listed: bool) -> bool:
             with h5py.File(stream, "r") as file:
                 return any(str(file.attrs.get(key)).startswith(mark) for key in ("fingerprint", "format"))
         except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError):
-            if mark.encode() in head or (listed and head.startswith(_HDF5_SIGNATURE)):
+            if mark.encode() in head or (listed and any(trace in head for trace in _TRACES)):
                 return True
         stream.seek(0)  # a power cut leaves files that are empty, or all zeros
         return not any(block.strip(b"\0") for block in iter(lambda: stream.read(_HEAD_BYTES), b""))

@@ -39,7 +39,7 @@ def done_row(job: Job, groups: Groups, finished_s: float) -> Row:
         "status": "done",
         "verdict": worst(quality.verdict.values),
         "analyses": " ".join(sorted(groups)),
-        "notes": "\n".join(dict.fromkeys(sorted(unsaid) + failed_checks)),
+        "notes": "\n".join(dict.fromkeys(sorted(unsaid) + job.scan_notes + failed_checks)),
         **{name: hitmap[name].values[()] for name in SETTINGS},
         "n_files": hitmap.sizes["file"],
         "n_frames": int(hitmap.file_frames.sum()),

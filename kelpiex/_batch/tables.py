@@ -11,7 +11,6 @@ from kelpiex._store.catalog import Row
 OUTCOME_COLUMNS = ("result", "status", "checks", "files", "frames", "found")
 PLAN_COLUMNS = ("result", "action", "why", "files", "size", "analyses", "scan")
 _FIGURES = {
-    "median_dcr": "median DCR {:,.0f} /s",
     "crosstalk": "cross-talk {:.2%}",
     "n_coincidences": "{:,.0f} coincidences",
     "peak_sigma": "sigma {:,.0f} ps",
@@ -28,6 +27,10 @@ def _found(row: Row) -> str:
     if row["status"] == "failed":
         return str(row["error"].splitlines()[0])
     figures = [text.format(row[name]) for name, text in _FIGURES.items() if math.isfinite(row[name])]
+    if "fit_peak" in row["analyses"] and not math.isfinite(row["peak_sigma"]):
+        figures.append("no peak")
+    if not figures and math.isfinite(row["median_dcr"]):  # a run with other figures is no dark run
+        figures.append(f"median DCR {row['median_dcr']:,.0f} /s")
     groups = ("dcr", "crosstalk", "drift", "coincidences", "fit_peak")
     missing = [f"no {name}" for name in groups if f"Skipped {name}:" in row["notes"]]
     return ", ".join((figures or [f"{row['hits']:,} hits"]) + missing)

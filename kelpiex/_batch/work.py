@@ -79,7 +79,7 @@ def computed(job: Job, budget: MemoryBudget, reads: Counter[str]) -> Iterator[Gr
 
     with budget.room_for(_COPIES * lazy.nbytes + ("time_series" in ds) * _CODE_SUMS_BYTES):
         groups = {str(name): node.to_dataset() for name, node in lazy.compute().children.items()} | groups
-        if "coincidences" in groups and hasattr(kx, "_FIT"):
+        if "coincidences" in groups:
             try:
                 groups["fit_peak"] = kx.fit_peak(groups["coincidences"])
             except KelpieError as error:

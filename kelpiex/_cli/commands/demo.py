@@ -18,6 +18,7 @@ def demo(folder: Path) -> None:
       kelpiex demo demo
     """
     from kelpiex._batch.demo import make_campaign
+    from kelpiex._report.page import write_report
 
     raw, results = folder / "raw", folder / "results"
     click.echo(f"All data of this demo is simulated. Its raw files go to {click.format_filename(raw)}.")
@@ -26,3 +27,4 @@ def demo(folder: Path) -> None:
     arguments = [f"--out={results}", f"--recipe={folder / 'recipe.toml'}", "--", str(raw)]
     with reprocess.make_context("kelpiex reprocess", arguments) as context:
         reprocess.invoke(context)
+    click.echo(f"Open the report on this simulated campaign: {click.format_filename(write_report(results))}")

@@ -137,11 +137,11 @@ def _engine(
 
         return lambda samples: threads()
 
-    from kelpiex._batch import clusters
+    from kelpiex._batch import batch_system, clusters
 
     if cluster:
         batch = batch.model_copy(update={"jobs": jobs or batch.jobs})
-        source = clusters.batch_system(cluster, batch, out / "logs")
+        source = batch_system.batch_system(cluster, batch, out / "logs")
     else:
         source = clusters.local_processes(workers) if workers else clusters.running_scheduler(str(scheduler))
     return partial(clusters.connected, source, wait_s=source.wait_s if wait is None else wait, say=_say)
@@ -162,7 +162,8 @@ def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
 
     steps = dry_run(jobs, out, force=force, say=_say)
     for job, action, _ in steps:
-        for note in [] if action == "fail" else [note.text for note in job.run.notes] + job.skipped:
+        notes = [] if action == "fail" else [note.text for note in job.run.notes] + job.skipped
+        for note in notes + job.scan_notes:
             _say(f"Warning: {job.result.removesuffix('.h5')}: {note}")
     print_table(PLAN_COLUMNS, map(plan_cells, steps))
     return all(step.action != "fail" for step in steps)

@@ -17,7 +17,8 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> Any
         warnings.simplefilter("ignore")  # without ipywidgets, tqdm warns and draws text, which will do
         from tqdm.auto import tqdm
 
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    watched = sys.stderr.isatty() or hasattr(shell, "kernel")
     shown = watched and dask.config.get("kelpiex.progress", True)
     return tqdm(
         desc=description, total=total, unit=unit, delay=DELAY_S, leave=False, disable=not shown, **options
@@ -25,23 +26,25 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> Any
 
 
 class _ReadProgress(Callback):
-    """Follows the tasks that read raw files, on Dask's local schedulers, and no others."""
+    """Follows the computations that read raw files, on Dask's local schedulers, and no others."""
 
-    def __init__(self, prefixes: tuple[str, ...]) -> None:
+    # Fusing renames tasks, but not the data that many of them share.
+    _SHARED = ("plan-fold-", "original-time_series-", "original-photon_counts-")
+
+    def __init__(self) -> None:
         super().__init__()
-        self._prefixes = prefixes
         self._bars: dict[int, Any] = {}
-
-    def _reads(self, key: Any) -> bool:
-        return isinstance(key, tuple) and str(key[0]).startswith(self._prefixes)
 
     def _start_state(self, dsk: Any, state: Any) -> None:
         # A batch computes many runs in threads, under one bar of its own.
-        if threading.current_thread() is threading.main_thread() and (total := sum(map(self._reads, dsk))):
-            self._bars[id(state)] = progress_bar("Reading", total, "task")
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and any(isinstance(key, str) and key.startswith(self._SHARED) for key in dsk):
+            self._bars[id(state)] = progress_bar(
+                "Reading", len(state["ready"]) + len(state["waiting"]), "task"
+            )
 
     def _posttask(self, key: Any, result: Any, dsk: Any, state: Any, worker: Any) -> None:
-        if id(state) in self._bars and self._reads(key):
+        if id(state) in self._bars:
             self._bars[id(state)].update()
 
     def _finish(self, dsk: Any, state: Any, errored: bool) -> None:
@@ -49,4 +52,4 @@ class _ReadProgress(Callback):
             self._bars.pop(id(state)).close()
 
 
-READ_PROGRESS = _ReadProgress(("fold-", "time_series-", "photon_counts-"))
+READ_PROGRESS = _ReadProgress()

@@ -30,15 +30,8 @@ def sum_over_lags(frames: Frames, pixels: NDArray[np.int64], max_lag: int, kerne
     its stretch of each file then meet in one task, which counts the pairs that span chunks.
     """
     data = frames.data.data
-    chosen = da.blockwise(
-        partial(_choose, pixels),
-        "pf",
-        data,
-        "rcf",
-        new_axes={"p": len(pixels)},
-        concatenate=True,
-        dtype=data.dtype,
-    )
+    meta = np.empty((0, 0), data.dtype)
+    chosen = da.blockwise(partial(_choose, pixels), "pf", data, "rcf", new_axes={"p": len(pixels)}, meta=meta)
     arrays = [chosen, frames.ds.variables["file_id"].data, frames.ds.variables["frame_in_file"].data]
     if frames.files.interleaved:
         require_memory(
@@ -49,7 +42,8 @@ def sum_over_lags(frames: Frames, pixels: NDArray[np.int64], max_lag: int, kerne
     return sum_blocks(partial(_within_chunk, kernel, max_lag), arrays, across)
 
 
-def _choose(pixels: NDArray[np.int64], block: NDArray[Any]) -> NDArray[Any]:
+def _choose(pixels: NDArray[np.int64], blocks: list[list[NDArray[Any]]]) -> NDArray[Any]:
+    ((block,),) = blocks  # letting Dask concatenate the one block would copy it
     by_frame = np.moveaxis(block, -1, 0).reshape(block.shape[-1], block.shape[0] * block.shape[1])
     return by_frame.take(pixels, axis=1).T
 

@@ -1,0 +1,30 @@
+# From a clone: conda env create -f environment.yml
+name: kelpiex
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - click>=8.2
+  - dask-core>=2025.5.1
+  - dask-jobqueue>=0.9
+  - distributed>=2025.5.1
+  - filelock>=3.16
+  - h5netcdf>=1.6.1
+  - h5py>=3.12.1
+  - hypothesis>=6.120
+  - jinja2>=3.1.4
+  - matplotlib-base>=3.9.2
+  - numba>=0.61.2
+  - numpy>=2.0.2
+  - pandas>=2.2.3
+  - psutil>=6.1
+  - pydantic>=2.9
+  - pytest>=8.3
+  - rich>=13.9
+  - scipy>=1.14.1
+  - tqdm>=4.66.5
+  - xarray>=2025.4
+  - pip
+  - pip:
+      - -e .

@@ -1,0 +1,36 @@
+site_name: kelpiex
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+exclude_docs: "*.py"
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+nav:
+  - index.md
+  - getting-started.md
+  - opening-runs.md
+  - quality.md
+  - measurements.md
+  - timing.md
+  - pairs.md
+  - plots.md
+  - cluster.md
+  - from-dapkel.md
+  - raw-format.md
+  - results-format.md
+  - performance.md
+  - limits.md
+  - architecture.md
+  - api.md

@@ -1,0 +1,1 @@
+"""Run with `python -m tests.benchmarks`. docs/performance.md gives the method and the figures."""

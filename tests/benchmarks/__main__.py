@@ -1,0 +1,33 @@
+import platform
+import tempfile
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+
+import click
+from dask.system import CPU_COUNT
+
+from tests.benchmarks import scale, speed
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(["speed", "scale"]))
+@click.option("--data", type=click.Path(path_type=Path), help="Keeps the simulated files (13 GB) here.")
+@click.option("--files", default=100, show_default=True, help="Files of 10,000 frames in each run.")
+@click.option("--rounds", default=3, show_default=True, help="How often dapkel does each piece of work.")
+def main(parts, data, files, rounds):
+    """Measure kelpiex beside dapkel and a bare read. The exit status is 1 if a target is missed."""
+    versions = ", ".join(f"{name} {version(name)}" for name in ("dapkel", "numpy", "xarray", "dask", "numba"))
+    print(f"{CPU_COUNT} cores, {platform.machine()}, Python {platform.python_version()}, {versions}\n")
+    with ExitStack() as stack:
+        data = (data or Path(stack.enter_context(tempfile.TemporaryDirectory()))).absolute()
+        met = [
+            part.report(data, files, rounds)
+            for name, part in (("speed", speed), ("scale", scale))
+            if name in parts or not parts
+        ]
+    raise SystemExit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

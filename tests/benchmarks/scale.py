@@ -1,0 +1,158 @@
+"""Long runs, one huge file, worker processes, start-up and cold files."""
+
+import os
+import pickle
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from distributed import Client, LocalCluster
+
+import kelpiex as kx
+from kelpiex._fold.tally import Tally
+from tests.benchmarks import ours, peers
+from tests.benchmarks.data import GROUP_A, GROUP_B, NFRAMES, files_of, link_run, open_run
+from tests.benchmarks.process import in_fresh_process
+from tests.benchmarks.speed import make_runs
+
+
+def timed(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def long_runs(short, long, rounds):
+    opening = in_fresh_process(f"kx.open_run({str(long)!r})", setup="import dask.array; kx.open_run")
+    yield (
+        "open 10,000 files, finding nframes",
+        f"{opening.seconds:.2f} s, {opening.added_mb:.0f} MB",
+        (opening.seconds < 2 and opening.added_mb < 100),
+    )
+    ds = open_run(long)
+    frames = range(5, ds.sizes["frame"], ds.sizes["frame"] // 20)
+    one = median(timed(lambda frame: ds.isel(frame=frame).compute(), frame) for frame in frames)
+    yield "one frame of 10,000 files", f"{1e3 * one:.0f} ms", one < 0.05
+
+    warm_up = f"ours.hitmap(data.files_of(Path({str(short)!r}))[:2])"
+    measured = [
+        [in_fresh_process(f"ours.hitmap({str(run)!r})", warm_up) for run in (short, long)]
+        for _ in range(rounds)
+    ]
+    (few_s, few_mb), (many_s, many_mb) = (
+        (median(each.seconds for each in series), max(each.peak_mb for each in series))
+        for series in zip(*measured, strict=True)
+    )
+    text = f"{few_s:.2f} s in {few_mb:.0f} MB; {many_s:.2f} s in {many_mb:.0f} MB"
+    yield "hitmap of 1,000; of 10,000 files", text, many_s <= 11 * few_s and many_mb < 1.15 * few_mb
+    for work in ("four_together", "calibrated_coincidences"):
+        each = in_fresh_process(f"ours.{work}({str(long)!r})")
+        yield (
+            f"{work.replace('_', ' ')}, 10,000 files",
+            f"{each.seconds:.0f} s in {each.peak_mb:.0f} MB",
+            each.peak_mb < 1000,
+        )
+
+
+def huge_file(data, source):
+    path = data / "huge" / "SIM_ORT1.bin"
+    if not path.exists():
+        kx.simulate(path.parent, n_files=1, nframes=2**20, light=0.02, median_dcr=0)
+    run = f"kx.open_run({str(path)!r}, clock_period_s=1e-7)"
+    work = f"kx.analyse({run}, a=data.GROUP_A, b=data.GROUP_B).compute()"
+    each = in_fresh_process(
+        work, setup=f"kx.hitmap({run}).compute(); ours.four_together({files_of(source)[0]!r})"
+    )
+    text = f"{each.seconds:.2f} s on {each.cores:.1f} cores, {each.peak_mb:.0f} MB"
+    yield "all analyses of one 2.1 GB file", text, each.peak_mb < 1000 and each.cores > 1.5
+
+
+def workers(run, rounds):
+    seconds = {}
+    for n_workers in (1, 2):
+        cluster = LocalCluster(
+            n_workers=n_workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        )
+        with cluster, Client(cluster):
+            seconds[n_workers] = median([timed(ours.hitmap, run) for _ in range(rounds + 1)][1:])
+    ratio = seconds[1] / seconds[2]
+    yield (
+        "hitmap of 10,000 files on 1; on 2 worker processes",
+        f"{seconds[1]:.1f} s; {seconds[2]:.1f} s ({ratio:.2f} times)",
+        ratio >= 1.7,
+    )
+
+
+def traffic(run):
+    """What the client sends, and what one task returns, with the task size of this machine."""
+    ds = open_run(run)
+    for name, lazy in (
+        ("hitmap", kx.hitmap(ds).hits),
+        ("code histogram", kx.code_histogram(ds).code_counts),
+        ("coincidences", kx.coincidences(ds, GROUP_A, GROUP_B).counts),
+    ):
+        tasks = dict(lazy.data.dask)
+        function, plan = next(task for key, task in tasks.items() if key[0].startswith("fold-"))
+        totals = function(tasks[plan])
+        assert all(isinstance(tally, Tally) for tally in totals[0].values())
+        sent, returned = (len(pickle.dumps(each)) / 1e6 for each in (tasks, totals))
+        yield (
+            f"graph of a {name}, 10,000 files",
+            f"{len(tasks)} tasks, {sent:.2f} MB; {returned:.2f} MB from each read",
+            True,
+        )
+
+
+def start_up(source):
+    work = f"ours.four_together({files_of(source)[0]!r})"
+    with tempfile.TemporaryDirectory() as cache:
+        first, second = (in_fresh_process(work, env={"NUMBA_CACHE_DIR": cache}) for _ in range(2))
+    yield (
+        "compiling the kernels of the four analyses, once",
+        f"{first.since_launch_s - second.since_launch_s:.1f} s",
+        True,
+    )
+    launch = median(
+        in_fresh_process(f"ours.hitmap({files_of(source)[0]!r})").since_launch_s for _ in range(3)
+    )
+    yield "a second process: launch, hitmap of one file, exit", f"{launch:.2f} s", launch < 2
+
+
+def cold(folder):
+    def uncached(work):
+        for path in files_of(folder):
+            with open(path, "rb") as stream:
+                os.fsync(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return timed(work, folder) / len(files_of(folder))
+
+    ours.hitmap(folder)
+    read, hitmap = (
+        median(series)
+        for series in zip(
+            *([uncached(peers.bare_read), uncached(ours.hitmap)] for _ in range(3)), strict=True
+        )
+    )
+    speed = NFRAMES * 2048 / hitmap / 1e9
+    text = f"{1e3 * hitmap:.1f} ms a file ({speed:.1f} GB/s); bare read {1e3 * read:.1f} ms"
+    yield "hitmap of files not in the page cache", text, True
+
+
+def report(data: Path, n_files, rounds):
+    source = make_runs(data, n_files)["times"]
+    short, long = (link_run(data / f"links{n}", source, n) for n in (1000, 10_000))
+    print("| work | measured |\n|---|---|")
+    all_met = True
+    for part in (
+        long_runs(short, long, rounds),
+        huge_file(data, source),
+        workers(long, rounds),
+        traffic(long),
+        start_up(source),
+        cold(source),
+    ):
+        for label, text, met in part:
+            print(f"| {label} | {text}{'' if met else ' MISSED'} |", flush=True)
+            all_met &= met
+    return all_met

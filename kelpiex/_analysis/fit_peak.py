@@ -12,7 +12,7 @@ from scipy import optimize, special
 from kelpiex._analysis import peak_model
 from kelpiex._analysis.coincidences import DEFAULT_WINDOW_S
 from kelpiex._analysis.finished import coincidence_histogram, variables_of
-from kelpiex._analysis.peak_background import Background, Floats
+from kelpiex._analysis.peak_background import Background, Floats, triangle
 from kelpiex._analysis.peak_model import AREA, CENTRE, SCALE, SIGMA, SIGMA_WIDE, WIDE_SHARE, Fit, Likelihood
 from kelpiex._analysis.peak_search import strongest_bump
 from kelpiex._analysis.significance import require_significance
@@ -20,6 +20,7 @@ from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import labelled, notes_with
 from kelpiex._layout.results import BACKGROUNDS, CALIBRATION_USED, DELTA, FILES, FIT_PEAK, PAIRS, SETTINGS
 from kelpiex._limits import seconds, whole_number
+from kelpiex._raw.frame import NOMINAL_CODE_PS
 
 MIN_BINS = 9
 WINDOW_SIGMAS = 4
@@ -84,15 +85,17 @@ def fit_peak(
     }
     remarks = defaultdict(list)
     same_frame = result.counts.values[0]
+    period_ps = float(result.clock_period_s) * 1e12 if result.wrap else None
+    ideal = triangle(result.delta.values, _half_base_ps(result), period_ps)
     for number, pairs in enumerate(sets):
         values["counts"][number] = counts = same_frame[pairs].sum(axis=0)
         found: dict[str, Any] = {}
         its_remarks = ["No peak was fitted: there are no frames, or no shifted ones"]
         if len(pairs):
-            accidentals = _measured(result, pairs)
-            shape = _triangle(result, counts, accidentals) if background == "triangle" else accidentals
-            assert shape is not None
-            found, its_remarks = fitter.describe(counts, shape, accidentals or shape)
+            shape = measured = _measured(result, pairs, ideal)
+            if shape is None or background == "triangle":
+                shape = Background.noiseless(ideal, (measured.raw if measured else counts).sum())
+            found, its_remarks = fitter.describe(counts, shape, measured or shape)
         for name, value in found.items():
             values[name][number] = value
         for remark in its_remarks:
@@ -141,20 +144,13 @@ def _half_base_ps(result: xr.Dataset) -> float:
     return 1e12 * min(period_s if period_s > 0 else DEFAULT_WINDOW_S, shutter_s if shutter_s > 0 else np.inf)
 
 
-def _measured(result: xr.Dataset, pairs: NDArray[np.intp]) -> Background | None:
+def _measured(result: xr.Dataset, pairs: NDArray[np.intp], ideal: Floats) -> Background | None:
     raw = result.background.values[pairs].sum(axis=0)
     if np.isnan(raw).any():
         return None
     variance = (result.residual_error.values[pairs] ** 2 - result.counts.values[0, pairs]).sum()
     weight = variance / raw.sum() if raw.any() else 1 / max(result.sizes["lag"] - 1, 1)
-    return Background.measured(raw, weight, _half_base_ps(result) / (float(result.bin_s) * 1e12))
-
-
-def _triangle(result: xr.Dataset, counts: NDArray[np.int64], measured: Background | None) -> Background:
-    """It holds as many counts as the shifted frames do, or without them as the same frame does."""
-    period_ps = float(result.clock_period_s) * 1e12 if result.wrap else None
-    total = measured.raw.sum() if measured else counts.sum()
-    return Background.triangle(result.delta.values, _half_base_ps(result), period_ps, total)
+    return Background.measured(raw, weight, ideal, _half_base_ps(result) / (float(result.bin_s) * 1e12))
 
 
 @dataclass(frozen=True)
@@ -174,10 +170,10 @@ class _Fitter:
         remarks: list[str] = []
         bump = strongest_bump(counts, search_against, self.n_histograms)
         values: dict[str, Any] = {"significance": bump.significance}
-        fit = None
+        fit, code_bins = None, NOMINAL_CODE_PS / self.bin_ps
         if bump.significance < self.min_significance:
             remarks.append(f"No peak reaches {self.min_significance:g} sigma")
-        elif (fit := Likelihood(counts, background, bump).fit(self.n_gaussians)) is None:
+        elif not (fit := Likelihood(counts, background, bump).fit(self.n_gaussians, code_bins)):
             remarks.append("No peak was fitted: the fit failed on a significant excess")
         elif min(fit.values[CENTRE], len(counts) - fit.values[CENTRE]) < 2 * fit.values[SIGMA]:
             remarks.append("No peak was fitted: the excess runs past the histogram's end; widen its window_s")
@@ -226,7 +222,9 @@ class _Fitter:
             values["reduced_chi2"] = fit.chi2 / fit.degrees_of_freedom
             values["p_value"] = special.chdtrc(fit.degrees_of_freedom, fit.chi2)
             if values["p_value"] < _POOR_FIT:
-                remarks.append("The model describes the histogram poorly, so the fitted errors are too small")
+                remarks.append(
+                    "The model describes the histogram poorly, so the fitted errors may be too small"
+                )
         return values
 
     def _counted(

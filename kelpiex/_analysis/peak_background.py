@@ -17,26 +17,30 @@ _FOOT = 0.15
 _NOISELESS = 1e-4
 
 
+def triangle(delta: Floats, half_base: float, period: float | None) -> Floats:
+    """Wrapped with a `period`, the triangles of neighbouring periods overlap."""
+    shifts = (-period, 0, period) if period else (0,)
+    return np.asarray(sum(np.maximum(0, 1 - abs(delta + shift) / half_base) for shift in shifts))
+
+
 @dataclass(frozen=True, eq=False)
 class Background:
     raw: Floats  # the accidentals expected in each bin at a scale of 1
     weight: float  # what one counted accidental adds to `raw`
     box: int  # bins in the running mean
+    ideal: Floats  # the triangle, with a height of 1
 
     @classmethod
-    def measured(cls, raw: Floats, weight: float, half_base_bins: float) -> "Background":
+    def measured(cls, raw: Floats, weight: float, ideal: Floats, half_base_bins: float) -> "Background":
         """Most narrow bins are empty, and a likelihood cannot take an expectation of zero: so smooth."""
         widest = max(1, min(len(raw), int(_WIDEST_SMOOTHING * half_base_bins)))
         per_bin = ndimage.uniform_filter1d(raw, widest, mode="reflect").max() / weight
         box = min(widest, _COUNTS_TO_SMOOTH / max(per_bin, 1e-9))
-        return cls(raw, weight, int(box) // 2 * 2 + 1)
+        return cls(raw, weight, int(box) // 2 * 2 + 1, ideal)
 
     @classmethod
-    def triangle(cls, delta: Floats, half_base: float, period: float | None, total: float) -> "Background":
-        """Wrapped with a `period`, the triangles of neighbouring periods overlap."""
-        shifts = (-period, 0, period) if period else (0,)
-        shape = np.sum([np.maximum(0, 1 - abs(delta + shift) / half_base) for shift in shifts], axis=0)
-        return cls(shape * max(total, 1) / max(shape.sum(), 1e-9), _NOISELESS, 1)
+    def noiseless(cls, ideal: Floats, total: float) -> "Background":
+        return cls(ideal * max(total, 1) / max(ideal.sum(), 1e-9), _NOISELESS, 1, ideal)
 
     def smooth(self, values: Floats) -> Floats:
         return np.asarray(ndimage.uniform_filter1d(values, self.box, mode="reflect"))
@@ -49,7 +53,9 @@ class Background:
     @cached_property
     def sidebands(self) -> NDArray[np.bool_]:
         """The bins that may set the scale."""
-        return np.asarray(self.shape >= _FOOT * self.shape.max())
+        # A few counts cannot show where the feet are.
+        shape = self.shape if self.raw.sum() > 5 * _COUNTS_TO_SMOOTH * self.weight else self.ideal
+        return np.asarray(shape >= _FOOT * shape.max())
 
     def covariance(self, gradients: Floats) -> Any:
         """Of quantities whose derivatives with respect to `shape` are the rows of `gradients`."""

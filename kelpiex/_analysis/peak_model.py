@@ -100,13 +100,17 @@ class Likelihood:
             self._residuals, inside, self._jacobian, (low, high), x_scale=typical, ftol=1e-9, max_nfev=300
         )
 
-    def fit(self, n_gaussians: int) -> Fit | None:
+    def fit(self, n_gaussians: int, code_bins: float) -> Fit | None:
         """None if it fails. A second Gaussian that the data does not need is left out."""
         bump = self.bump
         under = self.background.shape[bump.start : bump.start + bump.width].sum()
         scale = max(self.counts.sum() - self.in_bump, 1) / max(self.shape.sum() - under, under)
         area = max(self.in_bump - scale * under, 1)
-        best = self._maximise([scale, area, bump.start + bump.width / 2, max(bump.width / 2.8, 0.5)])
+        # Two rings of equal laps give a comb with teeth a code apart. From a narrow start alone,
+        # the fit would settle on one tooth.
+        sigmas = max(bump.width / 2.8, 0.5), max(1.5 * bump.width, code_bins)
+        trials = [self._maximise([scale, area, bump.start + bump.width / 2, sigma]) for sigma in sigmas]
+        best = min(trials, key=lambda trial: (not trial.success, trial.cost))
         if n_gaussians == 2:
             one = best.x
             two = self._maximise([*one[:SIGMA], 0.7 * one[SIGMA], 0.3, 2.5 * one[SIGMA]])

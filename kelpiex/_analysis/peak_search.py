@@ -29,14 +29,19 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
         running = np.concatenate([[0], np.cumsum(values)])
         return np.asarray(running[start + width] - running[start])
 
-    # The peak's own counts raise this scale, which errs on the side of no peak.
-    scale = counts.sum() / background.shape.sum()
     on = in_boxes(counts)
     smoothed, raw = in_boxes(background.shape), in_boxes(background.raw)
-    above = np.flatnonzero((on > 1) & (on > scale * smoothed) & background.sidebands[start + width // 2])
+    # A source that flickers lifts the whole histogram, so the background is scaled to the counts.
+    # Where the box itself is what lifts them, the rest sets the scale, erring on the high side.
+    rest, total = counts.sum() - on, background.shape.sum()
+    by_rest = (rest + 2 * np.sqrt(rest)) / np.maximum(total - smoothed, 1e-12)
+    scale = np.minimum(counts.sum() / total, np.maximum(1, by_rest))
+    above = np.flatnonzero((on > 1) & (on > scale * smoothed))
     if not len(above):
         return Bump(0, 1, 0.0)
-    on, smoothed, raw, start, width = (each[above] for each in (on, smoothed, raw, start, width))
+    on, smoothed, raw, scale, start, width = (
+        each[above] for each in (on, smoothed, raw, scale, start, width)
+    )
 
     # Code times form a comb that smoothing hides. Where the shifted frames have counts enough to
     # show a tooth, a bump must stand out from them as they are.
@@ -44,7 +49,7 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
     ratio = scale * background.weight
     tests = [
         (smoothed * gain / background.weight, ratio / gain),
-        (raw / background.weight, np.full(len(on), ratio)),
+        (raw / background.weight, ratio),
     ]
     strengths = [_likelihood_ratio(on, *test) for test in tests]
     use_raw = (tests[1][0] >= _FEW) & (strengths[1] < strengths[0])

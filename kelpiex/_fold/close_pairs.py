@@ -47,7 +47,7 @@ class ClosePairs:
 
     def summing(self) -> Summing:
         # A task has far fewer than 2**32 pairs of frames.
-        counts = np.zeros(tuple(self.sizes.values()), np.uint32)
+        counts = np.zeros(2 * self.sizes["pair"], np.uint32)
         frame_pairs, untimed = np.zeros(2, np.int64), np.zeros(1, np.int64)
         seen = np.zeros(MAX_CODE + 1, np.int64)
         lags = np.arange(1, self.max_lag + 1)

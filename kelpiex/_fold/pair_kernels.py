@@ -6,6 +6,8 @@ from numpy import int32, uint32, uint64
 
 from kelpiex._fold.kernels import Array, kernel
 
+_BATCH = 4096
+
 
 @kernel
 def timed_hits(
@@ -33,34 +35,35 @@ def timed_hits(
 def add_close_pairs(
     starts: Array, pixels: Array, times: Array, n_own: int, max_lag: int, window: int, counts: Array
 ) -> None:
-    """`counts` is (2, pair): in one frame, and 1 to `max_lag` frames apart.
+    """`counts` is flat (2, pair): in one frame, and 1 to `max_lag` frames apart.
 
-    The hits that can partner a hit follow it in the list. Vector code flags the close ones, so
-    that the branching part sees only those.
+    The hits that can partner a hit follow it in the list. Vector code flags the close ones, 64 at
+    a time, so that the branching part sees only those. Unsigned indices spare a test for negatives.
     """
-    flags = np.zeros(64, np.uint8)
-    groups = flags.view(uint64)
-    # Vector code runs in whole blocks of 64, past the last partner; the surplus flags are masked.
     padded = np.zeros(len(times) + 64, int32)
     padded[: len(times)] = times
-    span = uint32(2 * window)
+    span, n_pairs = uint32(2 * window), len(counts) // 2
+    # `counts` is larger than the cache. Added in batches, its misses overlap, which doubles the speed.
+    cells, n = np.empty(_BATCH + 64, uint32), 0
     for frame in range(n_own):
         next_frame, stop = starts[frame + 1], starts[min(frame + max_lag + 1, len(starts) - 1)]
         for hit in range(starts[frame], next_frame):
             own, earliest = np.int64(pixels[hit]), int32(times[hit] - window)
             for first in range(hit + 1, stop, 64):
-                block = padded[first : first + 64]
+                close = uint64(0)
                 for i in range(64):
-                    flags[i] = uint32(block[i] - earliest) <= span
-                bits = uint64(0)
-                for group in range(8):
-                    # The product gathers the low bits of eight bytes in the top byte.
-                    bits |= ((groups[group] * uint64(0x0102040810204080)) >> uint64(56)) << uint64(8 * group)
-                bits &= ~uint64(0) >> uint64(max(0, first + 64 - stop))
-                while bits:
-                    partner = first + np.int64(trailing_zeros(bits))  # type: ignore[call-arg]
-                    bits &= bits - uint64(1)
+                    close |= uint64(uint32(padded[uint64(first + i)] - earliest) <= span) << uint64(i)
+                close &= ~uint64(0) >> uint64(max(0, first + 64 - stop))
+                while close:
+                    partner = first + np.int64(trailing_zeros(close))  # type: ignore[call-arg]
+                    close &= close - uint64(1)
                     other = np.int64(pixels[uint64(partner)])
                     low, high = min(own, other), max(own, other)
-                    pair = uint64((high * (high - 1) >> 1) + low) * uint64(low != high)
-                    counts[uint64(partner >= next_frame), pair] += uint32(low != high)
+                    cells[uint64(n)] = (high * (high - 1) >> 1) + low + n_pairs * (partner >= next_frame)
+                    n += low != high
+                if n >= _BATCH:
+                    for k in range(n):
+                        counts[cells[k]] += 1
+                    n = 0
+    for k in range(n):
+        counts[cells[k]] += 1

@@ -17,6 +17,7 @@ import kelpiex as kx
 from kelpiex._layout.results import RESULTS
 from kelpiex._plot.style import NO_DATA
 from kelpiex._plot.views import VIEWS, named_views
+from kelpiex._report.page import write_report
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -250,7 +251,7 @@ def test_a_pixel_shows_its_own_dnl_and_the_codes_their_sum(results):
     pixel = results["calibrate_tdc"].sel(row=3, col=4)
     for view in ("dnl", "inl"):
         expected = pixel[view].dropna("code")
-        np.testing.assert_allclose(line(drawn(pixel, view=view), "median"), [expected.code, expected])
+        np.testing.assert_allclose(line(drawn(pixel, view=view), "mean"), [expected.code, expected])
     histogram = results["code_histogram"]
     codes, hits = drawn(histogram).lines[0].get_xydata().T
     assert hits.sum() == histogram.code_counts.sum()
@@ -362,6 +363,22 @@ def test_xarray_labels_every_variable(results, name):
         labels = [figure.axes[0].get_xlabel(), *(ax.get_ylabel() for ax in figure.axes)]
         expected = [labelled_as(fields[each]) for each in (*values.dims[::-1], key)]
         assert [" ".join(label.split()) for label in labels] == expected
+
+
+def test_xarray_labels_a_frame_of_a_run(raw):
+    figure = Figure()
+    kx.open_run(raw, prefix="SPDC").time_series.isel(frame=0).plot(ax=figure.add_subplot())
+    assert [ax.get_ylabel() for ax in figure.axes] == ["row [pixel]", "TDC code"]
+
+
+def test_the_report_draws_every_kind(results, tmp_path):
+    kx.save(tmp_path / "all.h5", results)
+    page = write_report(tmp_path).read_text("utf-8")
+    assert "cannot be drawn" not in page
+    assert set(re.findall("<figcaption>(.*?)</figcaption>", page)) >= {
+        *("Hitmap", "Drift", "Cross-talk", "Code histogram", "DNL", "Coincidence peak"),
+        *("Peak centres: per_pair", "Pixel pairs", "Full sensor"),
+    }
 
 
 def test_the_manual_lists_every_view():

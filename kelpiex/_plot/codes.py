@@ -55,7 +55,7 @@ def _pixels(values: xr.DataArray) -> str:
 
 
 def _over_pixels(ax: Axes, values: xr.DataArray, ylabel: str) -> str:
-    """One pixel's curve, or the median of many inside the band that holds 90 % of them."""
+    """One pixel's curve, or the mean of many inside the band that holds 90 % of them."""
     along = values.dims[-1]
     values = values.sortby(along)
     table = values.values.reshape(-1, values.sizes[along])
@@ -65,18 +65,19 @@ def _over_pixels(ax: Axes, values: xr.DataArray, ylabel: str) -> str:
         finish_chart(ax, _CODE, ylabel)
         return ""
     x, table = values[along].values[seen], table[:, seen]
-    low, median, high = np.nanpercentile(table, [5, 50, 95], axis=0)
+    # Not the median: with few hits most codes of a pixel are empty, and it would be -1 throughout.
+    mean, (low, high) = np.nanmean(table, axis=0), np.nanpercentile(table, [5, 95], axis=0)
     if len(table) > 1:
         ax.fill_between(x, low, high, step="mid", color=BLUE, alpha=0.3, linewidth=0, label="90 % of pixels")
     if len(x) > _MOST_STEPS:
-        ax.plot(x, median, ".", color=BLUE, markersize=2.5, label="median")
+        ax.plot(x, mean, ".", color=BLUE, markersize=2.5, label="mean")
     else:
-        ax.plot(x, median, drawstyle="steps-mid", color=BLUE, label="median")
+        ax.plot(x, mean, drawstyle="steps-mid", color=BLUE, label="mean")
     ax.axhline(0, color=GREY, linewidth=0.8)
     ax.margins(x=0)
     headroom(ax, 0.1)
     finish_chart(ax, _CODE, ylabel, ncols=2, markerscale=3)
-    return f"{short(np.sqrt(np.nanmean(table**2)))} codes rms in {_pixels(values)}"
+    return f"{short(np.sqrt(np.nanmean(table**2)))} codes rms in {_pixels(values)}, counting noise included"
 
 
 def dnl(ax: Axes, result: xr.Dataset) -> Caption:
@@ -107,8 +108,8 @@ def taps(ax: Axes, result: xr.Dataset) -> Caption:
 def lap_map(ax: Axes, result: xr.Dataset) -> Caption:
     laps = observed(result, "lap")
     draw_map(ax, laps, log=False)
-    mean, spread = float(laps.mean()), float(laps.std())
-    return Caption("Lap time", f"mean {mean:.2f} ps, {spread / mean:.2%} rms" if mean > 0 else "")
+    mean = float(laps.mean())
+    return Caption("Lap time", f"mean {mean:.2f} ps, {float(laps.std()) / mean:.2%} rms" if mean > 0 else "")
 
 
 def delay_map(ax: Axes, result: xr.Dataset) -> Caption:

@@ -166,6 +166,18 @@ def test_background_and_residual_follow_their_formulas(pairs):
     np.testing.assert_allclose(result.residual_error**2, counts[0] + (scale**2 * counts[1:]).sum(axis=0) / 25)
 
 
+def test_a_huge_histogram_is_shared_read_only_instead_of_copied(pairs, monkeypatch):
+    expected = kx.coincidences(pairs, A, B).compute()
+    monkeypatch.setattr("kelpiex._analysis.measurement.READ_ONLY_BYTES", 1_000_000)
+    lazy = kx.coincidences(pairs, A, B).persist()
+    xr.testing.assert_identical(lazy.compute(), expected)
+    with pytest.raises(ValueError, match="read-only"):
+        lazy.counts.values[0] = 0
+    for derived in ((lazy.counts + 1).data.compute(), lazy.compute().counts.copy().data):
+        assert type(derived) is np.ndarray
+        assert derived.flags.writeable
+
+
 def test_lags_without_frames_do_not_dilute_the_background(pairs):
     result = kx.coincidences(pairs.isel(frame=slice(None, None, 2)), A, B, max_lag=2, bin_s=5e-9).compute()
     np.testing.assert_allclose(result.background, result.counts.sel(lag=2) * 300 / 298)

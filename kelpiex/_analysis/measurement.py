@@ -13,6 +13,7 @@ import xarray as xr
 from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
+from numpy.typing import NDArray
 
 from kelpiex._analysis.frames import Frames
 from kelpiex._fold.accumulators import Accumulator
@@ -21,6 +22,9 @@ from kelpiex._fold.tally import Totals, as_dataset, merge, packed
 from kelpiex._layout.labelled import labelled, variable
 from kelpiex._layout.results import RESULTS
 from kelpiex._layout.spec import Field
+
+
+READ_ONLY_BYTES = 200_000_000
 
 
 class FrameSum(NamedTuple):
@@ -95,7 +99,26 @@ def _finish(finish: Callable[..., Mapping[str, Any]], fields: Mapping[str, Field
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
         values = finish(*sums)
-    return {name: np.asarray(variable(spec, values[name]).data, spec.dtype) for name, spec in fields.items()}
+    arrays = {
+        name: np.asarray(variable(spec, values[name]).data, spec.dtype) for name, spec in fields.items()
+    }
+    return {name: _ReadOnly.of(a) if a.nbytes > READ_ONLY_BYTES else a for name, a in arrays.items()}
+
+
+class _ReadOnly(np.ndarray):
+    """Dask copies a computed chunk in case someone writes to it. This one is shared instead.
+
+    For a calibrated histogram of 256 pairs, the copy would take the process past 1 GB.
+    """
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "_ReadOnly":
+        view = array.view(cls)
+        view.flags.writeable = False
+        return view
+
+    def copy(self, order: Any = "C") -> Any:
+        return np.array(self, order=order, copy=True if self.flags.writeable else None)
 
 
 def _graph(name: str, layer: dict[Any, Any], inputs: Sequence[Any]) -> HighLevelGraph:

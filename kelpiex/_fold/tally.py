@@ -8,6 +8,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+# An event weighs more than its bytes: lists of them pile up across tasks, and each is added again.
+_EVENT_WEIGHT = 32
+
 
 class Tally:
     """Counts in the cells of an array, which are addressed by their flat index.
@@ -37,7 +40,7 @@ class Tally:
     def count(self, cells: NDArray[np.integer]) -> "Tally":
         """Adds one for each index. The array must not change afterwards."""
         self._events.append(cells)
-        return self._hold(4 * cells.nbytes)
+        return self._hold(_EVENT_WEIGHT * len(cells))
 
     def _hold(self, weight: int) -> "Tally":
         self._held += weight
@@ -61,8 +64,9 @@ class Tally:
         """Ends the counting, and leaves few and small arrays to be kept or sent."""
         if self._dense is not None:
             self._spans, self._dense = [(0, self._dense[: self._extent])], None
-        if len(self._events) > 1:
-            self._events = [np.concatenate(self._events)]
+        if self._events:
+            narrow = np.min_scalar_type(self._cells)
+            self._events = [np.concatenate(self._events, dtype=narrow, casting="unsafe")]
         return self
 
     @classmethod

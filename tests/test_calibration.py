@@ -161,7 +161,6 @@ def test_taps_correct_a_slight_step_that_dense_refuses():
         (None, {"order": "gray"}, "order is"),
         (lambda h: h * 0, {}, "no pixel has"),
         (lambda h: h / 7, {}, "whole numbers"),
-        (lambda h: h + 1, {}, "code 0"),
         (lambda h: h.isel(row=0), {}, "dims"),
         (lambda h: h.assign_coords(code=h.code).isel(code=slice(0, None, 2)), {}, "code axis"),
         (lambda h: h.assign_coords(shutter_s=50e-9), {}, "shutter is shorter"),
@@ -172,6 +171,19 @@ def test_taps_correct_a_slight_step_that_dense_refuses():
 def test_bad_input_is_refused(flat, change, options, message):
     with pytest.raises(kx.KelpieError, match=message):
         calibrate(change(flat[0]) if change else flat[0], **options)
+
+
+def test_empty_frames_at_code_0_are_left_out(flat):
+    calibration = calibrate(flat[0].where(flat[0].code > 0, 10**6), model="dense")
+    xr.testing.assert_equal(calibration.code_time, calibrate(flat[0], model="dense").code_time)
+    assert "code 0" in calibration.notes
+
+
+def test_the_stated_clock_replaces_that_of_the_run():
+    run = run_of(np.random.default_rng(0).integers(1, 1336, (2, 2, 5000)), clock_period_s=20e-9)
+    assert float(calibrate(run).lap.mean()) == pytest.approx(8e5 / 1335, abs=1)
+    with pytest.raises(kx.KelpieError, match="clock that was used"):
+        kx.calibrate_tdc(run)
 
 
 def test_a_histogram_cut_by_max_code_is_refused():

@@ -108,8 +108,9 @@ def test_the_fit_does_not_settle_on_one_tooth_of_a_comb(tmp_path, bin_s):
     assert_near(fit, sigma=np.sqrt(0.8**2 + 1 / 12) * CODE_PS, n_coincidences=400)
 
 
-def test_a_peak_without_accidentals_is_fitted():
-    fit = kx.fit_peak(histogram(run_with(150, occupancy=0), window_s=50e-9))
+@pytest.mark.parametrize("window_s", [50e-9, None])  # the whole period adds pairs across a clock edge
+def test_a_peak_without_accidentals_is_fitted(window_s):
+    fit = kx.fit_peak(histogram(run_with(150, occupancy=0), window_s=window_s))
     assert_near(fit, centre=20 * CODE_PS, sigma=8 * CODE_PS, n_coincidences=150)
 
 

@@ -88,6 +88,8 @@ def calibrate_tdc(
             f"With {np.median(hits[alive]):,.0f} hits in the median pixel, its times are uncertain by up to "
             f"{typical_ps:,.0f} ps. Take more frames."
         )
+    if histogram["code"].values[0] == 0 and (histogram.code_counts[..., 0] > 0).any():
+        notes.append("The entries at code 0 are left out, since a hit has a code above 0.")
     if favoured not in (order, "undecided"):
         notes.append(
             f"The codes are taken in {order} order, but the histogram's edge favours {favoured} order."
@@ -113,9 +115,9 @@ def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
             "calibrate_tdc needs a run of timestamps, or a Dataset with code_counts (row, col, code)."
         )
     if "code_counts" not in data:
-        # With the clock, the code axis is no longer than it needs to be.
-        unknown = clock_period_s and not np.any(data.get("clock_period_s", np.nan) > 0)
-        data = code_histogram(data.assign_coords(clock_period_s=clock_period_s) if unknown else data)
+        # The clock sets the length of the code axis. Mixed clocks stay, to be refused.
+        restate = clock_period_s and len(np.unique(data.get("clock_period_s", 0))) == 1
+        data = code_histogram(data.assign_coords(clock_period_s=clock_period_s) if restate else data)
     name = data.attrs.get("run", "The Dataset")
     if set(data.code_counts.dims) != set(_DIMS):
         raise KelpieError(
@@ -159,11 +161,7 @@ class _Measured:
         ):
             raise KelpieError(f"{name}: code_counts must be whole numbers of hits. Pass them unscaled.")
         counts = np.pad(values.astype(np.int64), [(0, 0), (int(histogram["code"].values[0]), 0)])
-        if counts[:, 0].any():
-            raise KelpieError(
-                f"{name}: code_counts has entries at code 0, which is no hit. "
-                "Index it by code, and set code 0 to zero."
-            )
+        counts[:, 0] = 0
         period_s = clock_period_s or float(histogram.get("clock_period_s", np.nan))
         if math.isnan(period_s):
             span_s = code_span_s(counts.sum(axis=0))

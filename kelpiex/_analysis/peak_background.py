@@ -60,4 +60,6 @@ class Background:
     def covariance(self, gradients: Floats) -> Any:
         """Of quantities whose derivatives with respect to `shape` are the rows of `gradients`."""
         by_raw = self.smooth(gradients)  # a running mean is its own transpose
-        return (by_raw * self.weight * self.shape) @ by_raw.T
+        rows = np.atleast_2d(by_raw)
+        # Not a matrix product, whose threads cost more than they save at this size.
+        return np.einsum("ib,jb->ij", rows * self.weight * self.shape, rows).squeeze()

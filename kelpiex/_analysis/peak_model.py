@@ -97,7 +97,7 @@ class Likelihood:
         inside = np.clip(start, low, high)
         typical = np.array([*inside[:CENTRE], inside[SIGMA], *inside[SIGMA:]])
         return optimize.least_squares(
-            self._residuals, inside, self._jacobian, (low, high), x_scale=typical, ftol=1e-9, max_nfev=300
+            self._residuals, inside, self._jacobian, (low, high), x_scale=typical, ftol=1e-7, max_nfev=300
         )
 
     def fit(self, n_gaussians: int, code_bins: float) -> Fit | None:

@@ -32,10 +32,13 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
     on = in_boxes(counts)
     smoothed, raw = in_boxes(background.shape), in_boxes(background.raw)
     # A source that flickers lifts the whole histogram, so the background is scaled to the counts.
-    # Where the box itself is what lifts them, the rest sets the scale, erring on the high side.
-    rest, total = counts.sum() - on, background.shape.sum()
-    by_rest = (rest + 2 * np.sqrt(rest)) / np.maximum(total - smoothed, 1e-12)
-    scale = np.minimum(counts.sum() / total, np.maximum(1, by_rest))
+    # Where the box itself is what lifts them, the sidebands set the scale, erring on the high side.
+    rest, rest_shape = (
+        each.sum() - in_boxes(each)
+        for each in (counts * background.sidebands, background.shape * background.sidebands)
+    )
+    by_rest = (rest + 2 * np.sqrt(rest)) / np.maximum(rest_shape, 1e-12)
+    scale = np.minimum(counts.sum() / background.shape.sum(), np.maximum(1, by_rest))
     above = np.flatnonzero((on > 1) & (on > scale * smoothed))
     if not len(above):
         return Bump(0, 1, 0.0)

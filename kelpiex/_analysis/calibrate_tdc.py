@@ -9,7 +9,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._analysis import flatness
-from kelpiex._analysis.checks import _in_a_handful
+from kelpiex._analysis.checks import in_a_handful
 from kelpiex._analysis.clock import LONGEST_PERIOD_S, TOLERANCE, code_span_s, require_codes_fit_clock
 from kelpiex._analysis.code_density import Density, whole_laps
 from kelpiex._analysis.code_histogram import code_histogram
@@ -210,7 +210,7 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         "their codes run past the histogram's last code",
         "State the clock that was used, or raise max_code.",
     )
-    drop(_in_a_handful(measured.counts), "their TDC never stopped", "Check the reference clock.")
+    drop(in_a_handful(measured.counts), "their TDC never stopped", "Check the reference clock.")
     uneven = flatness.uneven_pixels(density, period_s) & alive
     judged = alive if uneven.sum() > alive.sum() / 2 else alive & ~uneven
     occupancy = hits / measured.n_frames

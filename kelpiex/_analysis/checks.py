@@ -42,7 +42,7 @@ class Sums:
     @cached_property
     def stuck(self) -> NDArray[np.bool_]:
         assert self.codes is not None
-        return np.asarray((self.codes.sum(axis=1) >= _PIXEL_HITS) & _in_a_handful(self.codes))
+        return np.asarray((self.codes.sum(axis=1) >= _PIXEL_HITS) & in_a_handful(self.codes))
 
     @cached_property
     def dispersion(self) -> NDArray[np.float64]:
@@ -56,7 +56,7 @@ class Sums:
         )
 
 
-def _in_a_handful(codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+def in_a_handful(codes: NDArray[np.int64]) -> NDArray[np.bool_]:
     top = np.partition(codes, -_STUCK_CODES, axis=-1)[..., -_STUCK_CODES:]
     return np.asarray(top.sum(axis=-1) >= _STUCK_SHARE * codes.sum(axis=-1))
 
@@ -131,7 +131,7 @@ def tdc_stuck(sums: Sums) -> Finding:
     cause = "The TDC never stopped: a handful of codes hold nearly all hits"
     # A few stuck pixels fire in every frame and can outnumber the rest, so the rest is judged alone.
     rest = sums.codes[~sums.stuck].sum(axis=0)
-    if sums.stuck.mean() > 0.5 or (rest.sum() >= MIN_HITS and _in_a_handful(rest)):
+    if sums.stuck.mean() > 0.5 or (rest.sum() >= MIN_HITS and in_a_handful(rest)):
         return "fail", f"{cause} of the run. Its times mean nothing; check the reference clock."
     if sums.stuck.any():
         return "fail", f"{cause} in {sums.names(sums.stuck)}. Mask them."

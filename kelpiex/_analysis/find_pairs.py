@@ -13,11 +13,11 @@ from kelpiex._analysis.code_times import CodeTimes, code_times
 from kelpiex._analysis.coincidences import DEFAULT_WINDOW_S
 from kelpiex._analysis.frames import frames_of
 from kelpiex._analysis.hitmap import hit_sum, without_masked
+from kelpiex._analysis.measurement import totals_of
 from kelpiex._analysis.pair_sums import close_pair_sum
 from kelpiex._analysis.significance import log_chance, require_significance, sigmas
 from kelpiex._errors import KelpieError
 from kelpiex._fold.close_pairs import pair_number, pair_pixels
-from kelpiex._fold.graph import fold
 from kelpiex._layout.labelled import labelled
 from kelpiex._limits import seconds, whole_number
 from kelpiex._raw.frame import SIDE
@@ -77,11 +77,7 @@ def find_pairs(
         )
 
     sums = [hit_sum(frames), close_pair_sum(frames, times, used, window_s, max_lag)]
-    if frames.whole_run:
-        totals = fold(frames.whole_run.run, [each.accumulator for each in sums])
-    else:
-        totals = [each.expression() for each in sums]
-    singles, close = dask.compute(*totals)
+    singles, close = dask.compute(*totals_of(frames, sums))
     if not close.frame_pairs.values[1]:
         raise KelpieError(
             f"{frames.name}: no two frames of one file are within {max_lag} of each other, so accidentals "

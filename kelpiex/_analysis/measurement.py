@@ -46,6 +46,12 @@ class Measurement:
     notes: Sequence[str] = field(default_factory=tuple)
 
 
+def totals_of(frames: Frames, sums: Sequence[FrameSum]) -> list[Delayed]:
+    if frames.whole_run:
+        return fold(frames.whole_run.run, [each.accumulator for each in sums])
+    return [each.expression() for each in sums]
+
+
 def evaluate(frames: Frames, measurements: Sequence[Measurement]) -> list[xr.Dataset]:
     """The lazy results. Equal sums are made once, and on a whole run all come from one read."""
     tokens = [[tokenize(each.accumulator) for each in measurement.sums] for measurement in measurements]
@@ -54,11 +60,7 @@ def evaluate(frames: Frames, measurements: Sequence[Measurement]) -> list[xr.Dat
         for measurement, its_tokens in zip(measurements, tokens, strict=True)
         for token, each in zip(its_tokens, measurement.sums, strict=True)
     }
-    if frames.whole_run:
-        totals = fold(frames.whole_run.run, [each.accumulator for each in distinct.values()])
-    else:
-        totals = [each.expression() for each in distinct.values()]
-    total_of = dict(zip(distinct, totals, strict=True))
+    total_of = dict(zip(distinct, totals_of(frames, list(distinct.values())), strict=True))
 
     results = []
     for measurement, its_tokens in zip(measurements, tokens, strict=True):

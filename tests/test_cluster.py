@@ -9,10 +9,11 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import dask
 import psutil
 import pytest
 from click.testing import CliRunner
-from distributed import Client, LocalCluster, WorkerPlugin
+from distributed import Client, LocalCluster, SchedulerPlugin, WorkerPlugin
 
 import kelpiex as kx
 from kelpiex._cli import main
@@ -123,6 +124,24 @@ def test_a_scheduler_that_is_not_running_gives_a_clear_error(cli, campaign, tmp_
         done = cli("reprocess", campaign[0], "--out", tmp_path, "--scheduler", address, "--wait", "1s")
     assert done.exit_code == 1
     assert f"Cannot connect to the scheduler at {address}" in done.stderr
+
+
+def test_a_scheduler_lost_mid_run_gives_a_clear_error_and_blames_no_run(cli, tmp_path):
+    add_run(tmp_path / "raw", "DCR_S0C")
+    local = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    impatient = dask.config.set({"distributed.comm.timeouts.connect": "2s"})
+    with impatient, LocalCluster(n_workers=1, **local) as cluster:
+        cluster.scheduler.add_plugin(ClosesOnWork())
+        flags = ("--scheduler", cluster.scheduler_address, "--wait", "1s")
+        done = cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", *flags)
+    assert done.exit_code == 1
+    assert "Lost the scheduler" in done.stderr
+    assert "DCR_S0C" not in done.stderr
+
+
+class ClosesOnWork(SchedulerPlugin):
+    def update_graph(self, scheduler, **details):
+        scheduler.loop.add_callback(scheduler.close)
 
 
 def slurm_flags(folder, **table):

@@ -1,5 +1,7 @@
 """What `kelpiex reprocess` makes of a folder."""
 
+import os
+import sys
 import threading
 
 import numpy as np
@@ -120,6 +122,16 @@ def test_names_that_differ_only_in_case_stay_apart(cli, raw, out):
     assert len({name.lower() for name in results_in(out)}) == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_no_valid_text_is_processed_once_and_printed_harmlessly(cli, raw, out):
+    naive.write_run(raw / "\x1b[31m", os.fsdecode(b"caf\xe9_S0C"), (1,))
+    first, second = (cli("reprocess", raw, "--out", out) for _ in range(2))
+    assert "1 done" in first.stdout
+    assert "1 skipped" in second.stdout
+    assert "\x1b" not in first.stdout + first.stderr
+    assert len(kx.load_catalog(out)) == 1
+
+
 def test_a_flag_that_overrules_the_record_is_noted(cli, raw, out):
     add_run(raw, "DCR_S0C")
     done = cli("reprocess", raw, "--out", out, "--shutter", "200ns")
@@ -167,6 +179,7 @@ def test_compression_shrinks_a_code_histogram(cli, raw, out):
         (["--program", "S9C"], "no program"),
         (["--prefix", "other"], "none of the runs"),
         (["--workers", "2", "--cluster", "slurm"], "only one"),
+        (["--scheduler", ""], "an address"),
         (["--jobs", "2"], "--cluster"),
     ],
 )

@@ -1,6 +1,7 @@
 """`kelpiex reprocess` redoes what changed, and nothing else."""
 
 import os
+import shutil
 import signal
 import sys
 
@@ -178,13 +179,15 @@ def test_partial_files_of_a_killed_command_are_removed_and_no_others(cli, raw, o
 @posix
 def test_a_killed_command_resumes_where_it_stopped(cli, raw, out, tmp_path):
     add_run(raw / "a", "SHORT_S0C")
-    add_long_run(raw / "b", "LONG_S0C", 100, 2**13)
+    add_long_run(raw / "b", "LONG_S0C", 100, 2**20)  # 200 GB, so that the kill surely comes first
     with process("reprocess", raw, "--out", out) as command:
         wait_until(lambda: results_in(out) or command.poll() is not None)
         command.send_signal(signal.SIGKILL)
         command.wait()
     finished = identities(out)
     assert list(finished) == ["a/SHORT_S0C.h5"]
+    shutil.rmtree(raw / "b")
+    add_run(raw / "b", "LONG_S0C", (1, 2))  # and now short enough to wait for
 
     done = cli("reprocess", raw, "--out", out)
     assert statuses(done.stdout) == {"a/SHORT_S0C.h5": "skipped", "b/LONG_S0C.h5": "done"}

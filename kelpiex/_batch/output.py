@@ -1,5 +1,6 @@
 """The output folder: its lock, its catalogue, and what a killed command left in it."""
 
+import errno
 import os
 import re
 import time
@@ -33,10 +34,12 @@ def locked(out: Path, jobs: Sequence[Job], say: Callable[[str], None]) -> Iterat
             except Timeout:
                 say(f"Another kelpiex reprocess is writing to {out}. Waiting for it to finish.")
                 stack.enter_context(lock.acquire(poll_interval=0.2))
-        except NotImplementedError:
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise KelpieError(
+                    f"Cannot write to {out}: {error.strerror}. Choose another folder."
+                ) from error
             say(f"Warning: the file system of {out} has no locks. Run one command at a time on it.")
-        except OSError as error:
-            raise KelpieError(f"Cannot write to {out}: {error.strerror}. Choose another folder.") from error
         else:
             _remove_partials({out, *(out / job.folder for job in jobs)})
         yield

@@ -12,6 +12,7 @@ from kelpiex._batch.choices import Choices, Recipe
 from kelpiex._batch.job import Inputs, Job
 from kelpiex._batch.patterns import matches, values_in
 from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.catalog import FILENAME
 from kelpiex._raw.listing import Listing, list_folder, list_tree
 from kelpiex._raw.names import NO_INDEX, Name, fold_case
 from kelpiex._raw.programs import EITHER_OF_BOTH
@@ -43,13 +44,10 @@ def plan(root: Path, recipe: Recipe, flags: Choices, wanted: Options) -> list[Jo
     jobs = [job for job in jobs if not job.choices.skip]
     _find_partners(jobs)
 
-    by_folder = defaultdict(list)
-    for job in jobs:
-        by_folder[job.listing.folder].append(job.listing)
-    picked = {id(listing) for listings in by_folder.values() for listing in pick(listings, wanted)}
+    picked = [job for job in jobs if pick([job.listing], wanted)]
     if not picked:
         raise RecipeError(f"--program, --prefix and skip leave none of the runs in {root}. See kelpiex ls.")
-    return [job for job in jobs if id(job.listing) in picked]
+    return picked
 
 
 def _runs(root: Path, recipe: Recipe, flags: Choices) -> Iterator[tuple[str, Listing, Choices]]:
@@ -108,7 +106,7 @@ def _name_results(jobs: list[Job]) -> None:
         for job in jobs
     ]
     sharing = Counter(map(fold_case, stems))
-    used: Counter[str] = Counter()
+    used = Counter([FILENAME.removesuffix(".h5")])
     for job, stem in zip(jobs, stems, strict=True):
         if sharing[fold_case(stem)] > 1 and job.listing.first_index != NO_INDEX:
             stem += f"_{job.listing.first_index}"

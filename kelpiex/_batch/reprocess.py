@@ -1,14 +1,19 @@
 """Drives a campaign: skips what is up to date, computes the rest side by side, keeps the catalogue."""
 
 import os
+import threading
 import time
+import traceback
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import dask
 
 from kelpiex._batch.engine import Engine
 from kelpiex._batch.job import MARK, Job
@@ -22,6 +27,7 @@ from kelpiex._store.catalog import Row
 
 MAX_SIDE_BY_SIDE = 64
 _TICK_S = 0.25
+_GRACE_S = 3.0  # for a result that is being written when the command is stopped
 
 Say = Callable[[str], None]
 # Takes one raw file of each folder, which its workers must be able to see.
@@ -75,6 +81,25 @@ def reprocess(jobs: Sequence[Job], out: Path, start: StartEngine, *, force: bool
     return [campaign.outcomes[job] for job in jobs]
 
 
+def _refuse(*graph: Any, **options: Any) -> None:
+    raise CancelledError
+
+
+def _in_background(work: Callable[[], Row]) -> Future[Row]:
+    """Unlike a pool's, this thread cannot keep an interrupted command waiting for a lost cluster."""
+    future: Future[Row] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the run's arrays
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 class _Campaign:
     def __init__(self, out: Path, catalog: Catalog, say: Say) -> None:
         self.out, self.catalog, self.say = out, catalog, say
@@ -100,22 +125,25 @@ class _Campaign:
 
     def compute(self, jobs: list[Job], start: StartEngine) -> None:
         samples = {job.listing.folder: job.run.files[0].path for job in jobs}
-        drivers = ThreadPoolExecutor(MAX_SIDE_BY_SIDE, "kelpiex-run")
-        with start(list(samples.values())) as engine:
-            total = sum(job.run.n_frames for job in jobs)
+        total = sum(job.run.n_frames for job in jobs)
+        # Once the engine has stopped, Dask would give a run that is under way to its own threads.
+        with dask.config.set(scheduler=_refuse):
             try:
-                with progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0) as bar:
-                    self._drive(deque(jobs), drivers, engine, bar)
+                with (
+                    start(list(samples.values())) as engine,
+                    progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0) as bar,
+                ):
+                    self._drive(deque(jobs), engine, bar)
             finally:
                 self._budget.close()
-                drivers.shutdown(wait=False, cancel_futures=True)
+                wait(self._running, _GRACE_S)
 
-    def _drive(self, waiting: deque[Job], drivers: ThreadPoolExecutor, engine: Engine, bar: Any) -> None:
+    def _drive(self, waiting: deque[Job], engine: Engine, bar: Any) -> None:
         frames_done = 0
         while waiting or self._running:
             while waiting and len(self._running) < min(engine.side_by_side, MAX_SIDE_BY_SIDE):
                 job, reads = waiting.popleft(), Counter[str]()
-                self._running[drivers.submit(self._process, job, reads)] = job, reads
+                self._running[_in_background(partial(self._process, job, reads))] = job, reads
             finished, _ = wait(self._running, _TICK_S, FIRST_COMPLETED)
             engine.check()  # first, since a lost cluster is no fault of a run
             for future in finished:

@@ -69,6 +69,7 @@ def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Groups | None]:
     except KelpieError:
         return "damaged", None
     groups = {str(name): node.to_dataset() for name, node in tree.children.items()}
+    tree.children = {}  # parents and children keep each other, and so their arrays, alive
     if tree.attrs.get("fingerprint") != job.fingerprint:
         return "changed", None
     if tree.attrs.get("checksum") != _checksum(groups):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 
+import dask
 import xarray as xr
 
 import kelpiex as kx
@@ -13,7 +14,7 @@ from kelpiex._analysis.coincidences import Pixels
 from kelpiex._batch.job import Job
 from kelpiex._batch.result_file import Groups
 from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import notes_with
+from kelpiex._layout.labelled import labelled, notes_with
 
 MEMORY_BUDGET = 600_000_000
 # Beside a result there are the sums that it is made of, and a copy for the file.
@@ -78,7 +79,7 @@ def computed(job: Job, budget: MemoryBudget, reads: Counter[str]) -> Iterator[Gr
     reads.update(key[0] for key in graph if isinstance(key, tuple) and key[0].startswith("fold-"))
 
     with budget.room_for(_COPIES * lazy.nbytes + ("time_series" in ds) * _CODE_SUMS_BYTES):
-        groups = {str(name): node.to_dataset() for name, node in lazy.compute().children.items()} | groups
+        groups = _compute(lazy) | groups
         if "coincidences" in groups:
             try:
                 groups["fit_peak"] = kx.fit_peak(groups["coincidences"])
@@ -89,3 +90,17 @@ def computed(job: Job, budget: MemoryBudget, reads: Counter[str]) -> Iterator[Gr
             yield groups
         finally:
             groups.clear()  # the memory must be free when the budget says so
+
+
+def _compute(lazy: xr.DataTree) -> dict[str, xr.Dataset]:
+    """Like `lazy.compute()`, which copies every array, into a tree that only the garbage collector frees."""
+    results = {str(name): node.to_dataset() for name, node in lazy.children.items()}
+    chunks = {
+        name: {key: array.data.to_delayed(optimize_graph=False).item() for key, array in result.items()}
+        for name, result in results.items()
+    }
+    (arrays,) = dask.compute(chunks)
+    return {
+        name: labelled(result.attrs["analysis"], arrays[name] | dict(result.coords), result.attrs)
+        for name, result in results.items()
+    }

@@ -19,7 +19,7 @@ from kelpiex._store.validator import validate
 from kelpiex._store.writer import write_file
 
 Scan = dict[str, float | str]
-CSV_START = "\N{BYTE ORDER MARK}result,folder,prefix,status,".encode()
+_CSV_START = "\N{BYTE ORDER MARK}result,folder,prefix,status,".encode()
 
 
 @dataclass
@@ -105,8 +105,19 @@ def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
+def require_own_csv(path: Path) -> None:
+    if not path.exists():
+        return
+    if path.is_file() and os.access(path, os.R_OK):
+        with open(path, "rb") as stream:
+            if stream.read(len(_CSV_START)) in (_CSV_START, b""):
+                return
+    raise KelpieError(f"{path} is no exported catalogue, and is left alone. Choose another --csv.")
+
+
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """For spreadsheets: without the list of files, which outgrows a cell, and with no formulas."""
+    require_own_csv(path)
     shown = table.drop(columns="files").astype(object).map(_as_text)
     with publishing(path, overwrite=True) as partial:
         shown.to_csv(partial, index=False, encoding="utf-8-sig")

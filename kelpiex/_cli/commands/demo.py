@@ -20,6 +20,7 @@ def demo(folder: Path) -> None:
     from kelpiex._batch.demo import make_campaign
     from kelpiex._report.page import write_report
 
+    folder = folder.expanduser()
     raw, results = folder / "raw", folder / "results"
     click.echo(f"All data of this demo is simulated. Its raw files go to {click.format_filename(raw)}.")
     with usage_errors():

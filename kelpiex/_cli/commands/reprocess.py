@@ -99,7 +99,9 @@ def reprocess(
     from kelpiex._batch.plan import RecipeError, plan
     from kelpiex._batch.recipe import choices_of_flags, read_recipe
     from kelpiex._raw.settings import Options
+    from kelpiex._store.catalog import require_own_csv
 
+    out, csv = out.expanduser(), csv and csv.expanduser()
     where = {name: flags.pop(name) for name in ("workers", "scheduler", "cluster", "jobs", "wait")}
     flags["salvage"] = errors == "salvage"
     given = {_KEYS.get(key, key): v for key, v in flags.items() if v is not False or key == "header"}
@@ -109,7 +111,7 @@ def reprocess(
         document = read_recipe(recipe) if recipe else Recipe()
         start = _engine(document.cluster, out, **where)
         if csv:
-            _require_own_csv(csv)
+            require_own_csv(csv)
     try:
         jobs = plan(root, document, choices, wanted)
     except RecipeError as error:
@@ -130,6 +132,8 @@ def _engine(
 ) -> "StartEngine":
     if sum(each is not None for each in (workers, scheduler, cluster)) > 1:
         raise click.UsageError("Give only one of --workers, --scheduler and --cluster.")
+    if scheduler is not None and not re.fullmatch(r"(\w+://)?\S+:[0-9]{1,5}", scheduler):
+        raise click.UsageError(f"--scheduler is {scheduler!r}. Give an address such as tcp://HOST:8786.")
     if jobs and not cluster:
         raise click.UsageError("--jobs counts the jobs of --cluster. For local processes, use --workers.")
     if workers is None and scheduler is None and cluster is None:
@@ -145,15 +149,6 @@ def _engine(
     else:
         source = clusters.local_processes(workers) if workers else clusters.running_scheduler(str(scheduler))
     return partial(clusters.connected, source, wait_s=source.wait_s if wait is None else wait, say=_say)
-
-
-def _require_own_csv(path: Path) -> None:
-    from kelpiex._store.catalog import CSV_START
-
-    if path.exists():
-        with open(path, "rb") as stream:
-            if stream.read(len(CSV_START)) != CSV_START:
-                raise click.UsageError(f"{path} is no catalogue, and is left alone. Choose another --csv.")
 
 
 def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:

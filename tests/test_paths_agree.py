@@ -239,6 +239,14 @@ def test_a_single_row_column_or_frame(runs):
     np.testing.assert_array_equal(result.hits.sel(row=3), values[3].sum(-1) * (np.arange(32) != 4))
 
 
+@pytest.mark.parametrize("side", [1, 2**14])
+def test_the_accelerator_knows_of_every_pixel_value_whether_it_fired(tmp_path, side):
+    words = (np.arange(2**14) * side).astype(">u4").tobytes()
+    (tmp_path / "all_ORT1.bin").write_bytes(words)
+    hits = kx.hitmap(kx.open_run(tmp_path, nframes=32)).hits
+    np.testing.assert_array_equal(hits, (naive.codes_of(words) > 0).sum(-1))
+
+
 def test_sums_are_exact_past_32_bits():
     counts = dask.array.full((1, 1, 9_000_000), 511, np.int16, chunks=(1, 1, 3_000_000))
     ds = xr.Dataset({"photon_counts": (("row", "col", "frame"), counts)})

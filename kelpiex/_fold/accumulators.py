@@ -68,10 +68,9 @@ class Hits:
             n_frames = n_idle = 0
             while tile and (not by_file or tile.file == file):
                 if self.counts:
-                    kernels.add_counts(tile.own, hits, saturated)
+                    n_idle += kernels.add_counts(tile.own, hits, saturated)
                 else:
-                    kernels.add_fired(tile.own, hits)
-                n_idle += kernels.count_idle(tile.own)
+                    n_idle += kernels.add_fired(tile.own, hits)
                 n_frames += tile.n_own
                 tile = yield None
             observed = np.full(PIXELS, n_frames - n_idle * self.drop_idle)

@@ -19,7 +19,8 @@ from kelpiex._raw.blocks import tiles
 from kelpiex._raw.reader import RawFile
 from kelpiex._raw.run import Run
 
-TILE_FRAMES = 256
+# 2 MB: smaller tiles fit a nearer cache, but lose more than that to threads handing over the GIL.
+TILE_FRAMES = 1024
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19
 TASKS_PER_THREAD = 2

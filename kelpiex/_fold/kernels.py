@@ -57,7 +57,16 @@ def _code(pixel: int32) -> int32:
 
 
 @kernel
-def count_idle(words: Array) -> int:
+def _fired(pixel: int32) -> int32:
+    """`_code(pixel) > 0` in fewer steps: coarse is 2 or more, or it is 1 and fine is 4 to 7."""
+    fours = int32(pixel // LATE_FINE)
+    return int32(
+        (fours >= (2 << COARSE_SHIFT) // LATE_FINE) | (fours == (1 << COARSE_SHIFT) // LATE_FINE + 1)
+    )
+
+
+@kernel
+def _count_idle(words: Array) -> int:
     idle = 0
     used = _swapped(uint32(WORD_MASK))
     for frame in range(len(words)):
@@ -76,35 +85,38 @@ def count_idle(words: Array) -> int:
 
 
 @kernel
-def add_fired(words: Array, hits: Array) -> None:
-    """`hits` is (2, 512), in wire order."""
+def add_fired(words: Array, hits: Array) -> int:
+    """`hits` is (2, 512), in wire order. Returns the idle frames, which saves taking the GIL again."""
     left, right = np.zeros(WORDS, int32), np.zeros(WORDS, int32)
     for frame in range(len(words)):
         line = words[frame]
         for i in range(WORDS):
-            left[i] += int32(_code(_pixel(line[i], 0)) > 0)
-            right[i] += int32(_code(_pixel(line[i], 1)) > 0)
+            left[i] += _fired(_pixel(line[i], 0))
+            right[i] += _fired(_pixel(line[i], 1))
     hits[0] += left
     hits[1] += right
+    return _count_idle(words)
 
 
 @kernel
-def add_counts(words: Array, hits: Array, saturated: Array) -> None:
-    """Both are (2, 512), in wire order."""
+def add_counts(words: Array, hits: Array, saturated: Array) -> int:
+    """Both are (2, 512), in wire order. Returns the idle frames."""
     left, right = np.zeros(WORDS, int32), np.zeros(WORDS, int32)
+    largest = int32(0)
     for frame in range(len(words)):
         line = words[frame]
         for i in range(WORDS):
-            left[i] += int32(_pixel(line[i], 0) >> COUNT_SHIFT)
-            right[i] += int32(_pixel(line[i], 1) >> COUNT_SHIFT)
+            first, second = int32(_pixel(line[i], 0) >> COUNT_SHIFT), int32(_pixel(line[i], 1) >> COUNT_SHIFT)
+            left[i] += first
+            right[i] += second
+            largest = max(largest, max(first, second))
     hits[0] += left
     hits[1] += right
-    # Only a pixel whose sum reaches the limit can have been saturated.
-    for i in range(WORDS):
-        if max(left[i], right[i]) >= SATURATED:
-            for frame in range(len(words)):
-                for side in range(2):
-                    saturated[side, i] += _pixel(words[frame, i], side) >> COUNT_SHIFT == SATURATED
+    for frame in range(len(words) if largest == SATURATED else 0):
+        for side in range(2):
+            for i in range(WORDS):
+                saturated[side, i] += _pixel(words[frame, i], side) >> COUNT_SHIFT == SATURATED
+    return _count_idle(words)
 
 
 @kernel
@@ -132,7 +144,7 @@ def list_hits(words: Array, pixel_of: Array, starts: Array, pixels: Array, codes
         starts[frame] = n
         line = words[frame]
         for i in range(WORDS):
-            flags[i] = int32(_code(_pixel(line[i], 0)) > 0) + 2 * int32(_code(_pixel(line[i], 1)) > 0)
+            flags[i] = _fired(_pixel(line[i], 0)) + 2 * _fired(_pixel(line[i], 1))
         n_occupied = 0
         for group in range(len(groups)):
             occupied[n_occupied] = group

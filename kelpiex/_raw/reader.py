@@ -1,5 +1,6 @@
 """Reads the slots of one file, and only if it is still the file that was opened."""
 
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,10 @@ class RawFile(NamedTuple):
 
 
 def word_buffer(n_frames: int) -> NDArray[np.uint32]:
-    return np.empty((n_frames, WORDS), WIRE_WORD)
+    """Starts on a page, where the system copies from its cache much faster."""
+    memory = np.empty(n_frames * FRAME_BYTES + mmap.PAGESIZE, np.uint8)
+    start = -memory.ctypes.data % mmap.PAGESIZE
+    return memory[start : start + n_frames * FRAME_BYTES].view(WIRE_WORD).reshape(n_frames, WORDS)
 
 
 class SlotReader(NamedTuple):

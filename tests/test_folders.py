@@ -264,6 +264,30 @@ def test_nothing_to_open(tmp_path):
         kx.find_runs(tmp_path / "x")
 
 
+def test_a_folder_that_cannot_be_listed_is_named_and_stops_no_other(tmp_path, monkeypatch):
+    for name in ("open", "private"):
+        naive.write_run(tmp_path / name)
+    scandir = os.scandir
+
+    def as_another_user(path):
+        if path == str(tmp_path / "private"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", as_another_user)
+    with pytest.warns(kx.KelpieWarning, match="private: Permission denied"):
+        assert kx.find_runs(tmp_path).folder.tolist() == [str(tmp_path / "open")]
+
+
+def test_a_name_that_is_not_utf_8(tmp_path, cli):
+    folder = tmp_path / os.fsdecode("měření".encode("cp1250"))
+    data = naive.write_run(folder)
+    assert_hits(opened(folder), data)
+    kx.save(tmp_path / "out.h5", kx.analyse(opened(folder)))
+    assert "m\\udcec" in kx.load(tmp_path / "out.h5")["hitmap"].file_path.values[0]
+    assert cli("ls", tmp_path).exit_code == cli("check", tmp_path).exit_code == 0
+
+
 def test_ls_shows_each_setting_with_its_source(tmp_path, cli):
     naive.write_run(tmp_path / "[bold]day", "DCR_19V_S0C")
     naive.write_metadata(tmp_path / "[bold]day", naive.record("DCR_19V", "S0C", 2, 40, shutter_s=2e-7))

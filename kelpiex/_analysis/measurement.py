@@ -23,7 +23,6 @@ from kelpiex._layout.labelled import labelled, variable
 from kelpiex._layout.results import RESULTS
 from kelpiex._layout.spec import Field
 
-
 READ_ONLY_BYTES = 200_000_000
 
 

@@ -28,6 +28,7 @@ clock = "10MHz"
 find_pairs = true
 """
 
+_REAL_WIDTH = {"jitter_s": 500e-12}  # a real calibrated peak had a sigma of 714 ps
 _ONE_BLOCK = {"n_files": 1, "nframes": BLOCK}
 _DARK = _ONE_BLOCK | {"shutter_s": 100e-6}
 # For each folder: the arguments of `simulate` for each of its runs.
@@ -44,7 +45,10 @@ CAMPAIGN: dict[str, list[dict[str, Any]]] = {
         for direction, chance in (("S0S1", 0.012), ("S0S2", 0.004), ("S0S3", 0.010))
         for kind in ("coinc", "OR")
     ],
-    "pairs": [{"prefix": "SPDC", "program": "ORT", "n_files": 4, "pairs_per_frame": 1.0, "light": 0.01}],
+    "pairs": [
+        {"prefix": "SPDC", "program": "ORT", "n_files": 4, "pairs_per_frame": 1.0, "light": 0.01}
+        | _REAL_WIDTH
+    ],
 }
 
 

@@ -14,8 +14,8 @@ from kelpiex._batch.job import Job
 from kelpiex._batch.result_file import require_ours
 from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import CATALOG, FILENAME
+from kelpiex._layout.spec import storable_text
 from kelpiex._store.catalog import Row, read_catalog, write_catalog
-from kelpiex._store.encoding import storable_text
 
 LOCK = ".kelpiex.lock"
 _PARTIAL = re.compile(r".*\.h5\.[0-9a-f]{12}\.partial", re.DOTALL)

@@ -8,7 +8,7 @@ import xarray as xr
 
 from kelpiex._errors import KelpieError
 from kelpiex._layout.results import RESULTS
-from kelpiex._layout.spec import Field, Format
+from kelpiex._layout.spec import Field, Format, storable_text
 
 
 def variable(field: Field, value: Any) -> xr.Variable:
@@ -18,6 +18,8 @@ def variable(field: Field, value: Any) -> xr.Variable:
     elif value is None:
         value = field.not_given
     data = value if hasattr(value, "dask") else np.asarray(value, field.dtype)
+    if field.type == "text" and isinstance(data, np.ndarray):
+        data = np.array([storable_text(text) for text in data.flat], object).reshape(data.shape)
     dims = (field.leading, *field.dims) if data.ndim > len(field.dims) else field.dims
     # The fast path keeps pandas from turning text into its own string type.
     return xr.Variable(dims, data, field.labels, fastpath=True)

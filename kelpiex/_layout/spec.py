@@ -72,6 +72,11 @@ def parameter(type: Type, long_name: str, units: str | None = None, **more: Any)
     return Field(type, (), long_name, units, role="parameter", **more)
 
 
+def storable_text(text: object) -> str:
+    """A file name need not be valid Unicode, which HDF5 and pandas demand, and HDF5 text ends at a zero."""
+    return str(text).replace("\0", " ").encode(errors="backslashreplace").decode()
+
+
 def close(stored: xr.DataArray, derived: xr.DataArray) -> bool:
     """Whether a stored value is the derived one, wherever that is finite."""
     return bool(((abs(stored - derived) <= 1e-9 * abs(derived)) | ~np.isfinite(derived)).all())

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from kelpiex._errors import KelpieError
-from kelpiex._store.encoding import storable_text
+from kelpiex._layout.spec import storable_text
 
 # These stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLOURS = (

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kelpiex._errors import KelpieError, first_few
+from kelpiex._errors import KelpieError, first_few, warn
 from kelpiex._raw.header import WRITTEN_LENGTH, Header, has_unused_bits_set, parse_header
 from kelpiex._raw.metadata import Metadata, Record
 from kelpiex._raw.names import NO_INDEX, Name, fold_case, is_raw_name, parse_name
@@ -78,11 +78,15 @@ class Listing:
 def list_tree(root: str, options: Options) -> Iterator[Listing]:
     """Every run in `root` and below. Links to folders are followed, each folder once."""
 
-    def refuse(error: OSError) -> None:
-        raise _unlistable(error)
+    root = os.path.abspath(root)
+
+    def pass_over(error: OSError) -> None:
+        if error.filename == root:
+            raise _unlistable(error)
+        warn(f"{_unlistable(error)} Any runs in it are left out.")
 
     visited = set()
-    for folder, subfolders, filenames in os.walk(os.path.abspath(root), onerror=refuse, followlinks=True):
+    for folder, subfolders, filenames in os.walk(root, onerror=pass_over, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:
             subfolders.clear()
             continue

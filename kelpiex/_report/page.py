@@ -14,13 +14,13 @@ import pandas as pd
 
 from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.catalog import CATALOG
+from kelpiex._layout.spec import storable_text
 from kelpiex._progress import progress_bar
 from kelpiex._report.campaign import add_catalog, direction_pictures, scan_pictures
 from kelpiex._report.entries import Entry, entry_name, read_entry
 from kelpiex._report.images import HEIGHT, WIDTH, Picture
 from kelpiex._report.table import columns_of
 from kelpiex._store.catalog import load_catalog
-from kelpiex._store.encoding import storable_text
 from kelpiex._store.publish import publishing
 from kelpiex._store.reader import open_file
 from kelpiex._version import __version__

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._layout.spec import Field
+from kelpiex._layout.spec import Field, storable_text
 
 
 def stored_dtype(field: Field) -> np.dtype[Any]:
@@ -34,11 +34,6 @@ def stored_attrs(field: Field) -> dict[str, Any]:
             "flag_meanings": " ".join(field.type),
         }
     return attrs
-
-
-def storable_text(text: object) -> str:
-    """A file name need not be valid Unicode, and HDF5 text ends at a zero."""
-    return str(text).replace("\0", " ").encode(errors="backslashreplace").decode()
 
 
 def encode(field: Field, values: NDArray[Any]) -> NDArray[Any]:

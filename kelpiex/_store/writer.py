@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.spec import Field, Format, Kind
-from kelpiex._store.encoding import encode, fill_value, storable_text, stored_attrs, stored_dtype
+from kelpiex._layout.spec import Field, Format, Kind, storable_text
+from kelpiex._store.encoding import encode, fill_value, stored_attrs, stored_dtype
 from kelpiex._store.publish import publishing
 from kelpiex._store.validator import problems_of
 from kelpiex._version import __version__

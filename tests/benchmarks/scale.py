@@ -1,7 +1,6 @@
 """Long runs, one huge file, worker processes, start-up and cold files."""
 
 import os
-import pickle
 import tempfile
 import time
 from pathlib import Path
@@ -10,9 +9,8 @@ from statistics import median
 from distributed import Client, LocalCluster
 
 import kelpiex as kx
-from kelpiex._fold.tally import Tally
 from tests.benchmarks import ours, peers
-from tests.benchmarks.data import GROUP_A, GROUP_B, NFRAMES, files_of, link_run, open_run
+from tests.benchmarks.data import NFRAMES, files_of, link_run, open_run
 from tests.benchmarks.process import in_fresh_process
 from tests.benchmarks.speed import make_runs
 
@@ -84,26 +82,6 @@ def workers(run, rounds):
     )
 
 
-def traffic(run):
-    """What the client sends, and what one task returns, with the task size of this machine."""
-    ds = open_run(run)
-    for name, lazy in (
-        ("hitmap", kx.hitmap(ds).hits),
-        ("code histogram", kx.code_histogram(ds).code_counts),
-        ("coincidences", kx.coincidences(ds, GROUP_A, GROUP_B).counts),
-    ):
-        tasks = dict(lazy.data.dask)
-        function, plan = next(task for key, task in tasks.items() if key[0].startswith("fold-"))
-        totals = function(tasks[plan])
-        assert all(isinstance(tally, Tally) for tally in totals[0].values())
-        sent, returned = (len(pickle.dumps(each)) / 1e6 for each in (tasks, totals))
-        yield (
-            f"graph of a {name}, 10,000 files",
-            f"{len(tasks)} tasks, {sent:.2f} MB; {returned:.2f} MB from each read",
-            True,
-        )
-
-
 def start_up(source):
     work = f"ours.four_together({files_of(source)[0]!r})"
     with tempfile.TemporaryDirectory() as cache:
@@ -148,7 +126,6 @@ def report(data: Path, n_files, rounds):
         long_runs(short, long, rounds),
         huge_file(data, source),
         workers(long, rounds),
-        traffic(long),
         start_up(source),
         cold(source),
     ):

@@ -119,7 +119,7 @@ def test_the_accelerator(runs, program, tile, task, workers, pixels, n_masked, d
     masked = mask_of(pixels[6 - n_masked :])
     ds = kx.mask_pixels(ds, masked)
     assert frames_of(ds).whole_run
-    sizes = {"TILE_FRAMES": tile, "MIN_TASK_FRAMES": 1, "MAX_TASK_FRAMES": task}
+    sizes = {"TILE": tile, "MIN_TASK_FRAMES": 1, "MAX_TASK_FRAMES": task}
     with mock.patch.multiple(graph, **sizes), dask.config.set(num_workers=workers):
         expect_maps(ds, values, masked, np.isin(range(TOTAL), IDLE), np.arange(TOTAL) // NFRAMES, drop_idle)
         if program == "ORT":
@@ -265,3 +265,14 @@ def test_a_task_does_not_carry_the_whole_file_list(tmp_path):
             max(len(pickle.dumps(task)) for key, task in tasks.items() if key[0].startswith("fold-"))
         )
     assert sizes[1] < 1.1 * sizes[0] < 6000
+
+
+def test_counts_carry_past_a_byte(tmp_path):
+    pixels = np.zeros((32, 32, 3000), int)
+    pixels[1, 1], pixels[2, 2] = 16 * 10 + 4, 16 * 11 + 4  # codes 76 and 84 in every frame
+    (tmp_path / "steady_ORT1.bin").write_bytes(naive.bytes_of(pixels))
+    whole = kx.open_run(tmp_path, nframes=3000)
+    for ds in (whole, whole.chunk(frame=700)):
+        results = kx.analyse(ds, a=[(1, 1)], b=[(2, 2)], max_lag=1, window_s=1e-9).compute()
+        assert results["code_histogram"].code_counts.values[1, 1, 76] == 3000
+        assert results["coincidences"].counts.values[:, 0, 13 + 8].tolist() == [3000, 2999]

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,14 +24,17 @@ class Tile:
     def __init__(self, words: NDArray[np.uint32], n_own: int, file: int) -> None:
         self.words, self.n_own, self.file = words, n_own, file
         self.own = words[:n_own]
+        self._hits: Any = None  # Python 3.11's cached_property would let one thread in at a time
 
-    @cached_property
+    @property
     def hits(self) -> tuple[NDArray[np.int64], NDArray[np.int16], NDArray[np.int16]]:
         """Where each frame's hits start, and each hit's pixel (row-major) and code."""
-        starts = np.empty(len(self.words) + 1, np.int64)
-        pixels, codes = np.empty((2, len(self.words) * PIXELS), np.int16)
-        n = kernels.list_hits(self.words, _PIXEL_OF, starts, pixels, codes)
-        return starts, pixels[:n], codes[:n]
+        if self._hits is None:
+            starts = np.empty(len(self.words) + 1, np.int64)
+            pixels, codes = np.empty((2, len(self.words) * PIXELS), np.int16)
+            n = kernels.list_hits(self.words, _PIXEL_OF, starts, pixels, codes)
+            self._hits = starts, pixels[:n], codes[:n]
+        return self._hits
 
 
 # A coroutine: it is sent each tile and then None, and answers None with its totals.
@@ -98,15 +100,16 @@ class Codes:
     def summing(self) -> Summing:
         # Code-major, so that the codes which a fast clock never reaches cost no memory.
         # A task has far fewer than 2**32 frames.
-        counts = np.zeros((MAX_CODE + 1) * PIXELS, np.uint32)
+        low, carried = (np.zeros((MAX_CODE + 1) * PIXELS, dtype) for dtype in (np.uint8, np.uint32))
         largest = n_frames = 0
         while tile := (yield None):
             starts, pixels, codes = tile.hits
             n = starts[tile.n_own]
-            largest = max(largest, kernels.add_codes(pixels[:n], codes[:n], counts))
+            largest = max(largest, kernels.add_codes(pixels[:n], codes[:n], low, carried))
             n_frames += tile.n_own
+        reached = slice((largest + 1) * PIXELS)
         yield {
-            "code_counts": Tally({"code": MAX_CODE + 1} | _MAP).add(counts[: (largest + 1) * PIXELS]),
+            "code_counts": Tally({"code": MAX_CODE + 1} | _MAP).add(low[reached] + carried[reached]),
             "n_frames": Tally(_MAP).add(np.full(PIXELS, n_frames)),
         }
 

@@ -15,12 +15,10 @@ from dask.system import CPU_COUNT
 from kelpiex._client import active_client
 from kelpiex._fold.accumulators import Accumulator, Tile
 from kelpiex._fold.tally import Totals, as_dataset, merge, packed
-from kelpiex._raw.blocks import tiles
+from kelpiex._raw.blocks import TILE, tiles
 from kelpiex._raw.reader import RawFile
 from kelpiex._raw.run import Run
 
-# 2 MB: smaller tiles fit a nearer cache, but lose more than that to threads handing over the GIL.
-TILE_FRAMES = 1024
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19
 TASKS_PER_THREAD = 2
@@ -44,7 +42,7 @@ class _Plan:
 def fold(run: Run, accumulators: Sequence[Accumulator]) -> list[Delayed]:
     """Each accumulator's sums as a delayed Dataset, all from one read."""
     per_task = _frames_per_task(run.n_frames)
-    name = f"fold-{tokenize(run.token, list(accumulators), per_task, TILE_FRAMES)}"
+    name = f"fold-{tokenize(run.token, list(accumulators), per_task, TILE)}"
     layer: dict[Any, Any] = {f"plan-{name}": _Plan(accumulators)}
     keys = []
     for number, segments in enumerate(_split(run.files, per_task)):
@@ -100,8 +98,8 @@ def _sum_segments(segments: list[Segment], plan: _Plan) -> list[Totals]:
     for summing in sums:
         next(summing)
     for file, number, start, stop in segments:
-        for first, words in tiles(file, start, stop, tile=TILE_FRAMES, lookahead=lookahead):
-            tile = Tile(words.view(np.uint32), min(TILE_FRAMES, stop - first), number)
+        for first, words in tiles(file, start, stop, tile=TILE, lookahead=lookahead):
+            tile = Tile(words.view(np.uint32), min(TILE, stop - first), number)
             for summing in sums:
                 summing.send(tile)
     return [packed(summing.send(None) or {}) for summing in sums]

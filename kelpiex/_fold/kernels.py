@@ -164,11 +164,25 @@ def list_hits(words: Array, pixel_of: Array, starts: Array, pixels: Array, codes
 
 
 @kernel
-def add_codes(pixels: Array, codes: Array, counts: Array) -> int:
-    """`counts` is flat (code, pixel). Returns the largest code."""
+def _count(cell: int, low: Array, carried: Array) -> None:
+    """A count is `low + carried`. Bytes keep a large histogram in the cache, and rarely carry."""
+    low[cell] += 1
+    if low[cell] == 0:
+        carried[cell] += 256
+
+
+@kernel
+def add_events(cells: Array, low: Array, carried: Array) -> None:
+    for cell in cells:
+        _count(cell, low, carried)
+
+
+@kernel
+def add_codes(pixels: Array, codes: Array, low: Array, carried: Array) -> int:
+    """The cells are flat (code, pixel). Returns the largest code."""
     largest = 0
     for hit in range(len(codes)):
-        counts[codes[hit] * PIXELS + pixels[hit]] += 1
+        _count(codes[hit] * PIXELS + pixels[hit], low, carried)
         largest = max(largest, codes[hit])
     return largest
 

@@ -8,6 +8,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._fold.kernels import add_events
+
 # An event weighs more than its bytes: lists of them pile up across tasks, and each is added again.
 _EVENT_WEIGHT = 32
 
@@ -26,6 +28,7 @@ class Tally:
         self._spans: list[tuple[int, NDArray[np.integer]]] = []
         self._held = 0
         self._dense: NDArray[np.int64] | None = None
+        self._low: NDArray[np.uint8] | None = None  # the part of the events that has not carried
         self._extent = 0
 
     @classmethod
@@ -44,7 +47,9 @@ class Tally:
 
     def _hold(self, weight: int) -> "Tally":
         self._held += weight
-        if self._dense is not None or self._held > 8 * self._cells:
+        if self._held > 8 * self._cells:
+            if self._events and self._low is None:
+                self._low = np.zeros(self._cells, np.uint8)
             self._flush()
         return self
 
@@ -55,15 +60,25 @@ class Tally:
             self._dense[first : first + len(counts)] += counts
             self._extent = max(self._extent, first + len(counts))
         for cells in self._events:
-            np.add.at(self._dense, cells, 1)
             self._extent = self._cells
+            if self._low is None:
+                np.add.at(self._dense, cells, 1)
+            else:
+                add_events(cells, self._low, self._dense)
         self._spans, self._events = [], []
         return self._dense
+
+    def _settled(self) -> NDArray[np.int64]:
+        dense = self._flush()
+        if self._low is not None:
+            dense += self._low
+            self._low = None
+        return dense
 
     def packed(self) -> "Tally":
         """Ends the counting, and leaves few and small arrays to be kept or sent."""
         if self._dense is not None:
-            self._spans, self._dense = [(0, self._dense[: self._extent])], None
+            self._spans, self._dense = [(0, self._settled()[: self._extent])], None
         if self._events:
             narrow = np.min_scalar_type(self._cells)
             self._events = [np.concatenate(self._events, dtype=narrow, casting="unsafe")]
@@ -100,6 +115,6 @@ def as_dataset(parts: Iterable[Totals]) -> xr.Dataset:
     parts = list(parts)
     variables: dict[str, Any] = {}
     for name, first in parts[0].items():
-        dense = Tally._sum([part[name] for part in parts])._flush()
+        dense = Tally._sum([part[name] for part in parts])._settled()
         variables[name] = (tuple(first.sizes), dense.reshape(tuple(first.sizes.values())))
     return xr.Dataset(variables)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from kelpiex._raw.reader import RawFile, word_buffer
 from kelpiex._raw.replay import open_frames
 
-TILE = 128
+# 2 MB: smaller tiles fit a nearer cache, but lose more than that to threads handing over the GIL.
+TILE = 1024
 
 
 def tiles(

@@ -8,7 +8,7 @@ from dapkel.functions import dcr_analysis, delta_t, hitmap_analysis, tdc_calibra
 from dapkel.functions.unpack import unpack as dapkel_unpack
 from dask.system import CPU_COUNT
 
-from kelpiex._fold.graph import TILE_FRAMES
+from kelpiex._raw.blocks import TILE
 from tests.benchmarks.data import CLOCK_PERIOD_S, GROUP_A, GROUP_B, NFRAMES, SHUTTER_S, files_of
 
 
@@ -16,7 +16,7 @@ def bare_read(folder):
     """The frames' bytes into a buffer that stays in the cache, on every core."""
 
     def read(paths):
-        buffer = memoryview(mmap.mmap(-1, TILE_FRAMES * 2048))  # starts on a page, which is faster
+        buffer = memoryview(mmap.mmap(-1, TILE * 2048))  # starts on a page, which is faster
         for path in paths:
             with open(path, "rb", buffering=0) as stream:
                 for left in range(NFRAMES * 2048, 0, -len(buffer)):

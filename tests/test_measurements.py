@@ -60,6 +60,15 @@ def test_dcr_of_timestamps_is_corrected_for_pile_up(tmp_path):
     assert (result.dcr_lower[0, 0] * 8e-6, result.dcr_upper[0, 0] * 8e-6) == pytest.approx(tuple(interval))
 
 
+def test_the_interval_of_timestamps_is_clopper_and_pearsons_at_any_count():
+    hits = np.array([0, 1, 30, 999, 1000, 5000, 10_000, 19_000, 19_001, 20_000])
+    fired = (np.arange(20_000) < hits[:, None]).astype(np.int16)
+    result = kx.dcr(xr.Dataset({"time_series": (("row", "col", "frame"), fired[None])}, {"shutter_s": 1.0}))
+    exact = np.array([stats.binomtest(k, 20_000).proportion_ci(1 - 2 * stats.norm.cdf(-1)) for k in hits])
+    ours = np.stack([result.dcr_lower[0], result.dcr_upper[0]], axis=1)
+    assert (abs(ours - exact) < 0.001 * np.diff(exact) / 2).all()
+
+
 @pytest.mark.parametrize("program", ["S0C", "S0T"])
 def test_the_interval_holds_at_zero_counts_and_few_counts_are_not_hot(tmp_path, program):
     ds, truth = simulated(tmp_path, program=program, shutter_s=100e-9, hot_fraction=0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 from scipy import special
 
 from kelpiex._analysis.frames import Frames, frames_of
@@ -13,6 +14,7 @@ from kelpiex._analysis.measurement import Measurement, evaluate
 from kelpiex._errors import KelpieError
 
 HOT_FACTOR = 10
+_MANY = 1000
 _ONE_SIGMA_TAIL = 0.15865525393145707
 
 
@@ -63,8 +65,8 @@ def finish_dcr(
         # A frame holds one hit or none: binomial errors and the Clopper-Pearson interval.
         misses = n_frames - hits
         error = np.sqrt(hits * misses / n_frames) / live_s
-        lower = special.betaincinv(hits, misses + 1, _ONE_SIGMA_TAIL) * n_frames
-        upper = (special.betaincinv(hits + 1, misses, 1 - _ONE_SIGMA_TAIL) * n_frames).where(misses > 0, hits)
+        lower = hits.copy(data=_binomial_lower_limit(hits.values, n_frames.values))
+        upper = n_frames - _binomial_lower_limit(misses.values, n_frames.values)
         survival = (misses / n_frames).where(misses > 0)
         values |= {
             "dcr_corrected": abs(np.log(survival)) / shutter_s,
@@ -88,6 +90,17 @@ def finish_dcr(
         "mean_dcr": observed.sum() / np.float64(observed.size),
         "hot_fraction": hot.values.sum() / np.float64(observed.size),
     }
+
+
+def _binomial_lower_limit(successes: NDArray[Any], trials: NDArray[Any]) -> NDArray[np.float64]:
+    """Clopper and Pearson's, in counts. It is slow at many, where Wilson's is within 0.001 sigma of it."""
+    shifted = successes - 0.5
+    limit = (successes - np.sqrt(shifted * (1 - shifted / trials) + 0.25)) / (1 + 1 / trials)
+    few = np.minimum(successes, trials - successes) < _MANY
+    limit[few] = trials[few] * special.betaincinv(
+        successes[few], (trials - successes)[few] + 1, _ONE_SIGMA_TAIL
+    )
+    return np.where(successes > 0, limit, 0)
 
 
 def is_hot(rate: xr.Variable, exposure: xr.Variable) -> xr.Variable:

@@ -100,7 +100,8 @@ class Codes:
     def summing(self) -> Summing:
         # Code-major, so that the codes which a fast clock never reaches cost no memory.
         # A task has far fewer than 2**32 frames.
-        low, carried = (np.zeros((MAX_CODE + 1) * PIXELS, dtype) for dtype in (np.uint8, np.uint32))
+        low = np.zeros((MAX_CODE + 1) * PIXELS, np.uint8)
+        carried = np.zeros(len(low), np.uint32)
         largest = n_frames = 0
         while tile := (yield None):
             starts, pixels, codes = tile.hits

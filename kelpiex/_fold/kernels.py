@@ -28,6 +28,8 @@ from kelpiex._raw.frame import (
 )
 
 Array = np.ndarray[Any, Any]
+# A pixel fired if its value is 20 to 23 (coarse 1, fine 4 to 7), or 32 and above (coarse 2 or more).
+_FIRED_GROUPS = 1 << 20 // 4 | 1 << 32 // 4
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,11 +60,8 @@ def _code(pixel: int32) -> int32:
 
 @kernel
 def _fired(pixel: int32) -> int32:
-    """`_code(pixel) > 0` in fewer steps: coarse is 2 or more, or it is 1 and fine is 4 to 7."""
-    fours = int32(pixel // LATE_FINE)
-    return int32(
-        (fours >= (2 << COARSE_SHIFT) // LATE_FINE) | (fours == (1 << COARSE_SHIFT) // LATE_FINE + 1)
-    )
+    """`_code(pixel) > 0` in fewer steps, looked up by group of four values."""
+    return int32((uint32(_FIRED_GROUPS) >> uint32(min(uint32(pixel >> 2), uint32(8)))) & 1)
 
 
 @kernel

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import kelpiex as kx
 from kelpiex._analysis.frames import frames_of
 from kelpiex._fold import graph
+from kelpiex._fold.tally import Tally, as_dataset, merge, packed
 from tests import naive
 
 NFRAMES, N_FILES = 23, 3
@@ -276,3 +277,19 @@ def test_counts_carry_past_a_byte(tmp_path):
         results = kx.analyse(ds, a=[(1, 1)], b=[(2, 2)], max_lag=1, window_s=1e-9).compute()
         assert results["code_histogram"].code_counts.values[1, 1, 76] == 3000
         assert results["coincidences"].counts.values[:, 0, 13 + 8].tolist() == [3000, 2999]
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 34)), max_size=4), min_size=1, max_size=5)
+)
+def test_tallies_widen_their_counters_as_counts_grow(parts):
+    expected, tallies = np.zeros(4, np.int64), []
+    for part in parts:
+        tally = Tally({"cell": 4})
+        for cell, bits in part:
+            tally.add(np.array([2**bits - 1]), cell).count(np.full(300, cell))
+            expected[cell] += 2**bits + 299
+        tallies.append(packed({"counts": tally}))
+    total = as_dataset([merge(*tallies)]).counts
+    assert total.dtype == np.int64
+    assert total.values.tolist() == expected.tolist()

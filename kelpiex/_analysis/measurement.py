@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import getitem
+from operator import call, getitem
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -103,7 +103,9 @@ def _finish(finish: Callable[..., Mapping[str, Any]], fields: Mapping[str, Field
     arrays = {
         name: np.asarray(variable(spec, values[name]).data, spec.dtype) for name, spec in fields.items()
     }
-    return {name: _ReadOnly.of(a) if a.nbytes > READ_ONLY_BYTES else a for name, a in arrays.items()}
+    if sum(array.nbytes for array in arrays.values()) <= READ_ONLY_BYTES:
+        return arrays
+    return {name: _ReadOnly.of(array) for name, array in arrays.items()}
 
 
 class _ReadOnly(np.ndarray):
@@ -128,7 +130,9 @@ def _graph(name: str, layer: dict[Any, Any], inputs: Sequence[Any]) -> HighLevel
 
 def _task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed]) -> Delayed:
     key = f"{name}-{uuid4().hex}"
-    return Delayed(key, _graph(key, {key: (function, *(i.key for i in inputs))}, inputs))
+    # As a second input, the function keeps Dask from fusing this with the sum and holding its parts.
+    layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
+    return Delayed(key, _graph(key, layer, inputs))
 
 
 def gathered(variables: Mapping[str, xr.DataArray]) -> Delayed:
@@ -159,7 +163,7 @@ def sum_blocks(
     name = f"sum-blocks-{uuid4().hex}"
     blocks = [[(a.name, *(0,) * (a.ndim - 1), i) for a in arrays] for i in range(arrays[0].numblocks[-1])]
     layer: dict[Any, Any] = {(name, i): (partial(_packed, kernel), *keys) for i, keys in enumerate(blocks)}
-    keys = add_tree(layer, f"merge-{name}", list(layer), merge)
+    keys = [add_tree(layer, f"merge-{name}", list(layer), merge)]
     if across:
         picked = {(f"edges-{name}", i): (across[0], *keys) for i, keys in enumerate(blocks)}
         layer |= picked | {f"across-{name}": (partial(_packed, across[1]), list(picked))}

@@ -49,22 +49,23 @@ def fold(run: Run, accumulators: Sequence[Accumulator]) -> list[Delayed]:
         keys.append((name, number))
         # Each task carries its own files only.
         layer[keys[-1]] = (partial(_sum_segments, segments), f"plan-{name}")
-    keys = add_tree(layer, f"merge-{name}", keys, _merge_each)
+    root = add_tree(layer, f"merge-{name}", keys, _merge_each)
     for position in range(len(accumulators)):
-        layer[f"total-{position}-{name}"] = (partial(_total, position), *keys)
+        # With a second input Dask does not fuse it with the last merge, whose parts would stay in memory.
+        layer[f"total-{position}-{name}"] = (partial(_total, position), root, f"plan-{name}")
     graph = HighLevelGraph.from_collections(name, layer)
     return [Delayed(f"total-{position}-{name}", graph, layer=name) for position in range(len(accumulators))]
 
 
-def add_tree(layer: dict[Any, Any], name: str, keys: list[Any], combine: Callable[..., Any]) -> list[Any]:
-    """Adds tasks that combine `keys` until a few are left, and returns those."""
+def add_tree(layer: dict[Any, Any], name: str, keys: list[Any], combine: Callable[..., Any]) -> Any:
+    """Adds tasks that combine `keys`, a few at a time, and returns the key of the last."""
     level = 0
-    while len(keys) > FAN_IN:
+    while len(keys) > 1:
         groups = [keys[start : start + FAN_IN] for start in range(0, len(keys), FAN_IN)]
         keys = [(name, level, number) for number in range(len(groups))]
         layer.update((key, (combine, *group)) for key, group in zip(keys, groups, strict=True))
         level += 1
-    return keys
+    return keys[0]
 
 
 def _frames_per_task(n_frames: int) -> int:
@@ -109,5 +110,5 @@ def _merge_each(*parts: list[Totals]) -> list[Totals]:
     return [merge(*totals) for totals in zip(*parts, strict=True)]
 
 
-def _total(position: int, *parts: list[Totals]) -> Any:
-    return as_dataset(part[position] for part in parts)
+def _total(position: int, totals: list[Totals], _: _Plan) -> Any:
+    return as_dataset([totals[position]])

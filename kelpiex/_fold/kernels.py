@@ -163,25 +163,27 @@ def list_hits(words: Array, pixel_of: Array, starts: Array, pixels: Array, codes
 
 
 @kernel
-def _count(cell: int, low: Array, carried: Array) -> None:
-    """A count is `low + carried`. Bytes keep a large histogram in the cache, and rarely carry."""
-    low[cell] += 1
-    if low[cell] == 0:
-        carried[cell] += 256
-
-
-@kernel
-def add_events(cells: Array, low: Array, carried: Array) -> None:
-    for cell in cells:
-        _count(cell, low, carried)
+def add_events(cells: Array, counts: Array, full: int) -> int:
+    """Adds one to each cell, until it meets one that is full. Returns how many it added."""
+    for n, cell in enumerate(cells):
+        if counts[cell] == full:
+            return n
+        counts[cell] += 1
+    return len(cells)
 
 
 @kernel
 def add_codes(pixels: Array, codes: Array, low: Array, carried: Array) -> int:
-    """The cells are flat (code, pixel). Returns the largest code."""
+    """The cells are flat (code, pixel). Returns the largest code.
+
+    A count is `low + carried`. Bytes keep the histogram in the cache, and rarely carry.
+    """
     largest = 0
     for hit in range(len(codes)):
-        _count(codes[hit] * PIXELS + pixels[hit], low, carried)
+        cell = codes[hit] * PIXELS + pixels[hit]
+        low[cell] += 1
+        if low[cell] == 0:
+            carried[cell] += 256
         largest = max(largest, codes[hit])
     return largest
 

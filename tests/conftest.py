@@ -25,6 +25,15 @@ def real_code_density():
     return path
 
 
+@pytest.fixture(autouse=True)
+def default_style():
+    """Importing dapkel changes Matplotlib's."""
+    from matplotlib import style
+
+    with style.context("default"):
+        yield
+
+
 @pytest.fixture
 def cli():
     """Runs a command in this process; the result has exit_code, stdout and stderr."""

@@ -73,8 +73,17 @@ def test_order_is_undecided_when_the_edge_cannot_tell():
     counts[..., 1:1337] = np.random.default_rng(0).poisson(500, (4, 4, 1336))  # ends with a group of four
     bare = xr.Dataset({"code_counts": (("row", "col", "code"), counts)})
     assert calibrate(bare).favoured_order == "undecided"
-    assert calibrate(bare.isel(code=slice(1335))).favoured_order == "undecided"
+    with pytest.warns(kx.KelpieWarning, match="full up to the last code"):
+        assert calibrate(bare.isel(code=slice(1335))).favoured_order == "undecided"
     assert calibrate(code_density(150, side=2, order="linear")[0]).favoured_order == "undecided"
+
+
+def test_a_code_axis_cut_before_the_edge_gives_no_times(flat):
+    with pytest.raises(kx.KelpieError, match="code axis is cut"):
+        calibrate(flat[0].isel(code=slice(1320)))
+    whole, cut = calibrate(flat[0]), calibrate(flat[0].isel(code=slice(1350)))
+    assert "are dead: the code axis is cut" in cut.notes
+    xr.testing.assert_allclose(cut.lap, whole.lap.where(~cut.dead))
 
 
 @pytest.mark.parametrize("order", ["reference", "linear"])

@@ -85,6 +85,21 @@ def test_a_run_that_changes_its_name_is_not_listed_twice(cli, campaign):
     add_run(raw, "B_S0C", (5,), shutter_s=1e-6)
     assert "B_S0C.h5 is out of date" in cli("reprocess", raw, "--out", out).stderr
     assert kx.load_catalog(out).result.tolist() == ["A_S0C.h5", "B_S0C_1.h5", "B_S0C_5.h5", "C_S0C.h5"]
+    cli("report", out)
+    assert (out / "report.html").read_text().count("The catalogue does not list this result") == 1
+
+
+def test_results_of_renamed_files_and_of_another_folder_are_named(cli, campaign):
+    raw, out = campaign
+    (raw / "B_S0C1.bin").rename(raw / "D_S0C1.bin")
+    assert "the raw files of B_S0C.h5 are gone" in cli("reprocess", raw, "--out", out).stderr
+    add_run(raw.parent / "other", "A_S0C")
+    said = cli("reprocess", raw.parent / "other", "--out", out).stderr
+    assert f"held the result of {raw / 'A_S0C1.bin'}, and is replaced" in said
+
+
+def test_a_median_of_few_hits_is_called_coarse(campaign):
+    assert "The median pixel has 0 hits, so median_dcr is coarse" in kx.load_catalog(campaign[1]).notes[0]
 
 
 def test_other_paths_are_refused_by_name(campaign):

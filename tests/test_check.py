@@ -2,6 +2,7 @@ import json
 import os
 import re
 
+import h5py
 import numpy as np
 import pytest
 
@@ -91,6 +92,14 @@ def test_idle_frames(tmp_path, problems):
     assert problems()["idle_frames"].startswith("warn: 1")
 
 
+def test_dropping_frames_that_were_only_dark_is_warned_about(tmp_path):
+    simulate(tmp_path, program="S0T", median_dcr=100, hot_fraction=0)
+    results = kx.analyse(kx.open_run(tmp_path), ["quality"], drop_idle=True).compute()
+    quality = results["quality"].sel(check="idle_frames")
+    assert quality.verdict == "warn"
+    assert "inflates every rate" in quality.message.item()
+
+
 def test_saturated_counters(tmp_path, problems):
     simulate(tmp_path, program="S0C")
     edit(tmp_path / "SIM_S0C1.bin", lambda pixels: pixels[4, 7, 100:101].fill(511 * 32))
@@ -152,3 +161,13 @@ def test_a_results_file_goes_to_the_validator(tmp_path, problems):
     assert problems(path=tmp_path / "out.h5") == {}
     os.truncate(tmp_path / "out.h5", 3000)
     assert "damaged" in problems(path=tmp_path / "out.h5")["layout"]
+
+
+def test_a_changed_number_in_a_result_of_reprocess_is_found(tmp_path, problems, cli):
+    simulate(tmp_path / "raw", program="S0C", nframes=10)
+    cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out")
+    path = tmp_path / "out/SIM_S0C.h5"
+    assert problems(path=path) == {}
+    with h5py.File(path, "r+") as file:
+        file["dcr/dcr_upper"][0, 0] += 1
+    assert "checksum" in problems(path=path)["layout"]

@@ -56,6 +56,23 @@ def test_the_copy_carries_the_settings_and_a_second_run_changes_nothing(raw, tmp
     assert kx.open_run(tmp_path / "out").shutter_s == 8e-6
 
 
+def test_a_flag_that_overrules_the_record_is_said(raw, tmp_path, cli):
+    result = cli("convert", raw, "--out", tmp_path / "out", "--shutter", "1us")
+    assert "although its metadata.json says 8e-06" in result.stderr
+
+
+def test_runs_under_one_name_stay_apart(raw, tmp_path, cli):
+    naive.write_run(raw, numbers=[3])
+    cli("convert", raw, "--out", tmp_path / "out", "--nframes", 30)
+    assert kx.find_runs(tmp_path / "out").shutter_s.isna().tolist() == [False, True]
+
+
+def test_frames_that_a_copy_leaves_out_are_said(tmp_path, cli):
+    kx.simulate(tmp_path / "raw", n_files=1, light=0.02, metadata=False)
+    result = cli("convert", tmp_path / "raw", "--out", tmp_path / "out", "--nframes", 9000)
+    assert "holds 10,000 frames, more than 9,000" in result.stderr
+
+
 def test_never_in_place(raw, tmp_path, cli):
     (tmp_path / "link").symlink_to(raw)
     for source, out in (

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -144,6 +146,12 @@ def test_without_lags_only_the_triangle_serves(run):
     assert_near(kx.fit_peak(result, background="triangle"), sigma=8 * CODE_PS, n_coincidences=2000)
     with pytest.raises(kx.KelpieError, match="needs the clock"):
         kx.fit_peak(histogram(run.drop_vars("clock_period_s")), background="triangle")
+
+
+def test_the_triangle_of_a_wrong_clock_is_refused():
+    run = run_with(0).assign_coords(clock_period_s=500e-9)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(kx.KelpieError, match="clock_period_s"):
+        kx.fit_peak(histogram(run), background="triangle")
 
 
 def test_bad_input_is_refused(run):

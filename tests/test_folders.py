@@ -95,7 +95,8 @@ def test_copies_are_never_pooled_unnoticed(tmp_path, stray):
             ds = opened(source)
         assert_hits(ds, data)
         assert stray in kx.hitmap(ds).attrs["notes"]
-    assert opened(tmp_path / stray).sizes["frame"] == 40
+    with pytest.warns(kx.KelpieWarning, match="named like a copy"):
+        assert opened(tmp_path / stray).sizes["frame"] == 40
 
 
 def test_a_running_record_that_lists_one_file(tmp_path):
@@ -126,6 +127,42 @@ def test_files_that_no_record_names_do_not_borrow_its_shutter(tmp_path):
     naive.write_run(tmp_path, numbers=[1, 2, 3])
     naive.write_metadata(tmp_path, naive.record("SPDC", "ORT", 2, 40))
     assert kx.find_runs(tmp_path).shutter_s.isna().tolist() == [False, True]
+
+
+def test_the_file_at_which_an_acquisition_broke_off_belongs_to_its_run(tmp_path):
+    data = naive.write_run(tmp_path, numbers=[1, 2, 3])
+    os.truncate(tmp_path / "SPDC_ORT3.bin", 10 * 2048)
+    naive.write_metadata(tmp_path, naive.record("SPDC", "ORT", 2, 40, status="aborted", nacq_requested=9))
+    with pytest.raises(kx.KelpieError, match=r"SPDC_ORT3\.bin"):
+        kx.open_run(tmp_path)
+    with pytest.warns(kx.KelpieWarning):
+        assert_hits(kx.open_run(tmp_path, errors="salvage"), data[: 90 * 2048])
+
+
+def test_an_empty_last_file_is_no_run_of_its_own(tmp_path):
+    naive.write_run(tmp_path)
+    (tmp_path / "SPDC_ORT3.bin").touch()
+    naive.write_metadata(tmp_path, naive.record("SPDC", "ORT", 2, 40))
+    with pytest.raises(kx.KelpieError, match=r"SPDC_ORT3\.bin is empty"):
+        kx.open_run(tmp_path)
+
+
+def test_a_record_without_a_tag_is_not_passed_over_in_silence(tmp_path):
+    naive.write_run(tmp_path)
+    naive.write_metadata(tmp_path, naive.record("SPDC", None, 2, 40))
+    with pytest.warns(kx.KelpieWarning, match="has no tag"):
+        assert np.isnan(opened(tmp_path).shutter_s)
+
+
+def test_a_corrected_shutter_moves_the_period_of_long_exposures_only(tmp_path):
+    naive.write_run(tmp_path)
+    naive.write_metadata(tmp_path, naive.record("SPDC", "ORT", 2, 40, firmware_version="long_exposure"))
+    ds = kx.open_run(tmp_path, shutter_s=100e-6)
+    assert ds.frame_period_s.item() == pytest.approx(109e-6)
+    assert "although its metadata.json says 8e-06" in ds.attrs["notes"]
+    naive.write_metadata(tmp_path, naive.record("SPDC", "ORT", 2, 40))
+    with pytest.warns(kx.KelpieWarning, match="longer than the frame_period_s"):
+        kx.open_run(tmp_path, shutter_s=100e-6)
 
 
 def test_another_tools_metadata(tmp_path):

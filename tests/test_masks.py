@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import kelpiex as kx
 
@@ -23,6 +24,15 @@ def test_json_list_and_array_mark_the_same_pixels(dark, tmp_path):
     for bad in (tmp_path / "mask.json", BAD, set(BAD), np.array(BAD), array, array.tolist()):
         np.testing.assert_array_equal(kx.mask_pixels(dark[0], bad).masked, array)
     np.testing.assert_array_equal(kx.mask_pixels(kx.mask_pixels(dark[0], BAD[:1]), BAD[1:]).masked, array)
+
+
+def test_a_mask_adds_to_the_differing_masks_of_joined_runs(dark):
+    halves = dark[0].isel(frame=slice(10)), dark[0].isel(frame=slice(10, 20))
+    joined = xr.concat(
+        map(kx.mask_pixels, halves, (BAD[:1], BAD[1:])), "frame", coords="different", compat="equals"
+    )
+    hits = kx.dcr(kx.mask_pixels(joined, [(0, 0)])).dcr
+    assert np.argwhere(hits.isnull().values).tolist() == [[0, 0], [3, 4], [31, 0]]
 
 
 def test_hot_pixels_saved_as_a_mask_leave_every_statistic(dark, tmp_path):
@@ -59,7 +69,16 @@ def test_a_64x64_list_is_not_guessed_at(dark, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bad", [[(32, 0)], [(1.5, 2)], np.zeros((64, 64), bool), np.ones((32, 32), int), "none.json", None]
+    "bad",
+    [
+        [(32, 0)],
+        [(1.5, 2)],
+        np.zeros((64, 64), bool),
+        xr.DataArray(np.zeros((64, 64), bool), dims=("row", "col")),
+        np.ones((32, 32), int),
+        "none.json",
+        None,
+    ],
 )
 def test_masks_that_cannot_be_meant(dark, bad):
     with pytest.raises(kx.KelpieError, match="mask"):

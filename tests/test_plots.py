@@ -299,6 +299,13 @@ def test_a_name_with_dollars_stays_text(results):
     assert ">Dark count rate: a$x_^$b_S0C<" in svg.getvalue()
 
 
+def test_large_fonts_leave_room_for_the_map(results):
+    with matplotlib.rc_context({"font.size": 30}):
+        figure = kx.plot(results["dcr"])
+        figure.draw_without_rendering()
+    assert figure.axes[0].get_position().width > 0.5
+
+
 def test_a_lazy_tree_is_computed_once(raw):
     lazy, graphs = kx.analyse(kx.open_run(raw, program="S0C")), []
     with Callback(start=graphs.append):

@@ -139,6 +139,7 @@ def test_patterns(pattern, name, expected):
     [
         ("{v}V", "dev/DCR_21.5V_S0C", {"v": 21.5}),
         ("{t}C/{board}_DCR", "cold/-20C/D0_DCR_S0C", {"t": -20, "board": "D0"}),
+        ("{t}C", "20C/DCR_S0C", {"t": 20}),
         ("DCR_{v}V", "DCR_19mV_S0C", {"v": "19m"}),
         ("DCR_{v}V", "OLDDCR_19V_S0C", None),
     ],

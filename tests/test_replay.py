@@ -1,5 +1,6 @@
 """Finding and confirming nframes from the replayed tail."""
 
+import os
 import re
 
 import numpy as np
@@ -90,7 +91,32 @@ def test_a_stated_nframes_that_takes_in_the_replay_is_warned_about(tmp_path):
     write(tmp_path, 1, 10_000)
     with pytest.warns(kx.KelpieWarning, match="holds 10,000 frames, fewer than 16,384.*count twice"):
         kx.open_run(tmp_path, nframes=16_384)
-    assert kx.open_run(tmp_path, nframes=9000).sizes["frame"] == 9000
+
+
+def test_too_small_an_nframes_is_noted_and_from_a_record_warned_about(tmp_path):
+    write(tmp_path, 1, 10_000)
+    ds = kx.open_run(tmp_path, nframes=9000)
+    assert kx.hitmap(ds).n_frames.max().compute() == 9000
+    assert "later frames are left out" in ds.attrs["notes"]
+    naive.write_metadata(tmp_path, naive.record("DCR", "S0C", 1, 9000))
+    with pytest.warns(kx.KelpieWarning, match="holds 10,000 frames, more than 9,000"):
+        kx.open_run(tmp_path)
+
+
+def test_a_stated_nframes_is_confirmed_on_every_file(tmp_path):
+    write(tmp_path, 1, 10_000)
+    write(tmp_path, 2, 9000)
+    with pytest.raises(kx.KelpieError, match=r"DCR_S0C2.bin holds 9,000 frames, fewer than 10,000"):
+        kx.hitmap(kx.open_run(tmp_path, nframes=10_000)).compute()
+
+
+def test_a_file_cut_in_its_second_block_is_salvaged(tmp_path):
+    hits = write(tmp_path, 1, 10_000)
+    write(tmp_path, 2, 10_000)
+    os.truncate(tmp_path / "DCR_S0C2.bin", 9000 * 2048)
+    hits += naive.counts_of((tmp_path / "DCR_S0C2.bin").read_bytes()).sum(-1)
+    with pytest.warns(kx.KelpieWarning, match="DCR_S0C2.bin"):
+        np.testing.assert_array_equal(kx.hitmap(kx.open_run(tmp_path, errors="salvage")).hits, hits)
 
 
 def test_a_file_cut_in_its_tail_loses_nothing(tmp_path):

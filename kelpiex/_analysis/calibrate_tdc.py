@@ -14,8 +14,8 @@ from kelpiex._analysis.clock import LONGEST_PERIOD_S, TOLERANCE, code_span_s, re
 from kelpiex._analysis.code_density import Density, whole_laps
 from kelpiex._analysis.code_histogram import code_histogram
 from kelpiex._analysis.finished import variables_of
-from kelpiex._analysis.tdc_tables import as_calibration, centres, require_order, running_sum, tap_model
-from kelpiex._errors import KelpieError, first_few
+from kelpiex._analysis.tdc_tables import GROUP, as_calibration, centres, require_order, running_sum, tap_model
+from kelpiex._errors import KelpieError, first_few, warn
 from kelpiex._layout.labelled import as_result, notes_with
 from kelpiex._layout.results import FILES, MODELS, SETTINGS
 from kelpiex._limits import seconds
@@ -25,6 +25,7 @@ MIN_PIXEL_HITS = 100
 SHORTEST_PERIOD_S = 5e-9  # eight laps
 _DIMS = ("row", "col", "code")
 _OUTSIDE_SHARE = 0.002
+_TRIMMED_SHARE = 0.01
 _USUAL_LAP = 0.03
 
 
@@ -211,6 +212,13 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         "State the clock that was used, or raise max_code.",
     )
     drop(in_a_handful(measured.counts), "their TDC never stopped", "Check the reference clock.")
+    # An axis that was trimmed to the largest code ends at the edge of a few pixels; an ideal one, of all.
+    groups_past_edge = (measured.counts.shape[1] - 1) // GROUP - 1 - density.edge
+    full_to_the_end = alive & (groups_past_edge <= 0)
+    no_edge = full_to_the_end.any() and (groups_past_edge[alive] <= 1).all()
+    if not no_edge and full_to_the_end.sum() > 2 + _TRIMMED_SHARE * alive.sum():
+        cause = "the code axis is cut before their histogram's edge"
+        drop(full_to_the_end, cause, "Pass every code from 0 past the edge.")
     uneven = flatness.uneven_pixels(density, period_s) & alive
     judged = alive if uneven.sum() > alive.sum() / 2 else alive & ~uneven
     occupancy = hits / measured.n_frames
@@ -228,6 +236,12 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         "State the clock that was used.",
     )
 
+    if no_edge:
+        notes.append(
+            f"{name}: every histogram is full up to the last code, which is taken as the period's end. "
+            "If the code axis was cut, the times are wrong: pass every code past the edge."
+        )
+        warn(notes[-1])
     if abs((usual := np.median(lap[alive])) - 1) > _USUAL_LAP:
         notes.append(f"The laps come out {usual - 1:+.1%} off the usual 599 ps. Check clock_period_s.")
     piled = flatness.pile_up_share(occupancy, period_s, shutter_s) > flatness.limit_share(

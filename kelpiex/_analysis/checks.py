@@ -16,6 +16,7 @@ _STUCK_CODES = TAPS  # a handful: one lap of the ring
 _STUCK_SHARE = 0.9
 _PIXEL_HITS = 30  # fewer say nothing about one pixel
 _SIGMAS = 5
+_INFLATION = 0.01
 
 Finding = tuple[str, str]
 
@@ -31,6 +32,7 @@ class Sums:
     hits: NDArray[np.int64]
     n_frames: NDArray[np.int64]
     idle_frames: int
+    drop_idle: bool
     saturated: NDArray[np.int64] | None  # counts only
     squares: NDArray[np.int64] | None
     codes: NDArray[np.int64] | None  # timestamps only: (pixel, code), up to the largest code seen
@@ -68,10 +70,16 @@ def hits(sums: Sums) -> Finding:
 
 
 def idle_frames(sums: Sums) -> Finding:
-    n_frames = int(sums.n_frames.max())
+    recorded = sums.n_frames + sums.idle_frames * sums.drop_idle
+    n_frames = int(recorded.max())
     # An empty frame may look idle, so as many as the hit rate explains are no problem.
-    expected = n_frames * np.exp(-(sums.hits / sums.n_frames).sum())
+    expected = n_frames * np.exp(-(sums.hits / recorded).sum())
     found = f"{sums.idle_frames:,} of {n_frames:,} frames look idle; the hit rate explains {expected:,.0f}."
+    if sums.drop_idle:
+        if (truly_dark := min(expected, sums.idle_frames)) > _INFLATION * sums.n_frames.max():
+            inflation = 1 + truly_dark / sums.n_frames.max()
+            return "warn", f"{found} Dropping those as well inflates every rate {inflation:.3g} times."
+        return "pass", f"{found} They are left out."
     if sums.idle_frames > 1.05 * expected + _SIGMAS * np.sqrt(expected):
         return "warn", f"{found} They count as live time; drop_idle=True leaves them out. Check nframes too."
     return "pass", found

@@ -29,6 +29,7 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
     Returns:
         A lazy result with `dcr`, `dcr_error`, the exact 68 % interval `dcr_lower` to `dcr_upper`,
         `hot` (above ten times the median), `median_dcr`, `mean_dcr` and `hot_fraction`.
+        The median moves in steps of one hit, so it is coarse where most pixels have few.
         Timestamps add `dcr_corrected`, which allows for the one photon that a frame can hold.
 
     Raises:

@@ -27,6 +27,8 @@ WINDOW_SIGMAS = 4
 _SIDEBAND_SIGMAS = 5
 _RESOLVED_BINS = 0.3
 _POOR_FIT = 1e-4
+_ACCIDENTALS_TO_JUDGE = 200
+_TRIANGLE_TOLERANCE = 0.3  # six standard deviations at that many; real clocks differ by a factor
 
 
 def fit_peak(
@@ -93,6 +95,8 @@ def fit_peak(
         its_remarks = ["No peak was fitted: there are no frames, or no shifted ones"]
         if len(pairs):
             shape = measured = _measured(result, pairs, ideal)
+            if measured and background == "triangle":
+                _require_triangle(result, measured)
             if shape is None or background == "triangle":
                 shape = Background.noiseless(ideal, (measured.raw if measured else counts).sum())
             found, its_remarks = fitter.describe(counts, shape, measured or shape)
@@ -137,6 +141,19 @@ def _usable_pairs(result: xr.Dataset, background: str) -> NDArray[np.bool_]:
             "Use max_lag of 1 or more on consecutive frames, or background='triangle'."
         )
     return np.asarray(observed & has_background)
+
+
+def _require_triangle(result: xr.Dataset, measured: Background) -> None:
+    """Under a triangle of the wrong base, the accidentals themselves would be fitted as a peak."""
+    if measured.raw.sum() < _ACCIDENTALS_TO_JUDGE * measured.weight:
+        return
+    seen, expected = (np.average(abs(result.delta), weights=each) for each in (measured.raw, measured.ideal))
+    if abs(seen / expected - 1) > _TRIANGLE_TOLERANCE:
+        raise KelpieError(
+            f"{result.attrs.get('run', 'The result')}: the accidentals are {seen / expected:.2g} times as "
+            "wide as the triangle of its clock and shutter. Correct clock_period_s or shutter_s, or use "
+            "background='measured'."
+        )
 
 
 def _half_base_ps(result: xr.Dataset) -> float:
@@ -223,7 +240,8 @@ class _Fitter:
             values["p_value"] = special.chdtrc(fit.degrees_of_freedom, fit.chi2)
             if values["p_value"] < _POOR_FIT:
                 remarks.append(
-                    "The model describes the histogram poorly, so the fitted errors may be too small"
+                    "The model describes the histogram poorly, so the fitted errors may be too small. "
+                    "Under a triangle, check clock_period_s too"
                 )
         return values
 

@@ -37,7 +37,8 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
         warn(note)
     masked = variable(PIXELS["masked"], sensor[np.ix_(ds["row"].values, ds["col"].values)])
     if "masked" in ds.coords:
-        masked = (masked | ds.variables["masked"]).copy()
+        before = ds.variables["masked"]  # concat gives different masks a frame dimension
+        masked = (masked | before.any(set(before.dims) - {"row", "col"}).compute()).copy()
         masked.attrs = PIXELS["masked"].labels
     return ds.assign_coords(masked=masked).assign_attrs(notes=notes_with(ds, *notes))
 
@@ -53,6 +54,11 @@ def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:
                 f"The {n_ignored} entries of the 64x64 list in {bad} are not used; its 32x32 list is."
             )
     elif isinstance(bad, xr.DataArray) and bad.dtype == bool and set(bad.dims) == {"row", "col"}:
+        if any((bad[dim].values >= SIDE).any() for dim in bad.dims):
+            raise KelpieError(
+                f"The mask has rows or columns past {SIDE - 1}, as a map of single SPADs has. "
+                "Give one flag for each of 32 x 32 pixels, such as the hot of this run's own DCR."
+            )
         rows, cols = np.nonzero(bad.transpose("row", "col").values)
         pixels = pixel_list("The mask", zip(bad["row"].values[rows], bad["col"].values[cols], strict=True))
     elif _is_boolean(bad):

@@ -118,8 +118,8 @@ def _require_other_frames(results: list[xr.Dataset]) -> list[str]:
             for other, other_start, other_last in spans[path] if path else ():
                 if other != number and start <= other_last and other_start <= last:
                     raise KelpieError(
-                        f"Two results hold frames {max(start, other_start)} to {min(last, other_last)} "
-                        f"of {path}, which would count twice. Pool each stretch of a file once."
+                        f"Two results draw on frames {max(start, other_start)} to {min(last, other_last)} "
+                        f"of {path}, so some may count twice. Pool each stretch of a file once."
                     )
             spans[path].append((number, start, last))
     return ["Some results name no files, so frames that they share would count twice."] if "" in spans else []

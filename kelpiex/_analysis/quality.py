@@ -52,7 +52,8 @@ def plan_quality(frames: Frames, *, drop_idle: bool = False) -> Measurement:
     else:
         second = FrameSum(partial(_squares, frames), SquaredCounts())
     findings = file_findings(note for run in frames.files.runs for note in run.notes)
-    finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=frames.settings)
+    settings = frames.settings | {"drop_idle": drop_idle}
+    finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings)
     return Measurement(
         "quality",
         [hit_sum(frames, drop_idle=drop_idle), second],
@@ -90,6 +91,7 @@ def _finish(
         hits=maps["hits"].values[observed],
         n_frames=maps["n_frames"].values[observed],
         idle_frames=int(maps["idle_frames"]),
+        drop_idle=settings["drop_idle"],
         saturated=maps["saturated_frames"].values[observed] if codes is None else None,
         squares=second.squares.values[observed] if codes is None else None,
         codes=codes,

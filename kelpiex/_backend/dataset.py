@@ -41,7 +41,8 @@ def origin_of(file_id: int) -> tuple[Run, str] | None:
 def open_source(source: Any, options: Options) -> Run:
     run = resolve(find_listing(source, options), options)
     for note in run.notes:
-        warn(note.text)
+        if not note.asked_for:
+            warn(note.text)
     return run
 
 

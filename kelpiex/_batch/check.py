@@ -9,11 +9,12 @@ from kelpiex._analysis.checks import DATA_CHECKS, Finding
 from kelpiex._analysis.masks import mask_pixels
 from kelpiex._analysis.quality import file_findings
 from kelpiex._backend.open_run import chunked_dataset
+from kelpiex._batch.result_file import checksum_problems
 from kelpiex._errors import KelpieError
 from kelpiex._raw.blocks import tiles
 from kelpiex._raw.listing import Listing
 from kelpiex._raw.reader import RawFile, open_slots
-from kelpiex._raw.replay import BLOCK, contradiction
+from kelpiex._raw.replay import contradiction
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Note, Options
 from kelpiex._store.validator import problems_of
@@ -24,7 +25,8 @@ def check_run(listing: Listing, options: Options, mask: Any = None) -> dict[str,
     try:
         run = resolve(listing, replace(options, salvage=True))
         notes = [note for note in run.notes if note.topic != "tail"]
-        notes += [Note("tail", f"{file.path} {cause}.") for file in run.files if (cause := _tail(file))]
+        causes = {file.path: _tail(file, inferred=listing.settings.nframes is None) for file in run.files}
+        notes += [Note("tail", f"{path} {cause}.") for path, cause in causes.items() if cause]
         # The tails are judged above, so reading need not stop at one.
         run = replace(run, files=tuple(file._replace(replay_from=None) for file in run.files))
         return file_findings(notes) | {"checksum": _checksums(listing, run)} | _data_findings(run, mask)
@@ -34,7 +36,7 @@ def check_run(listing: Listing, options: Options, mask: Any = None) -> dict[str,
 
 def check_stored(path: str) -> dict[str, Finding]:
     try:
-        problems = problems_of(path)
+        problems = problems_of(path) or checksum_problems(path)
     except KelpieError as error:
         problems = [str(error)]
     return {"layout": ("fail", "\n".join(problems)) if problems else ("pass", "The file is valid.")}
@@ -47,11 +49,10 @@ def frames_checksum(file: RawFile) -> int:
     return checksum
 
 
-def _tail(file: RawFile) -> str | None:
-    if file.slots > BLOCK > file.nframes:
-        return f"has {file.slots:,} slots, more than one block, but nframes is {file.nframes:,}"
+def _tail(file: RawFile, *, inferred: bool) -> str | None:
+    # Only an inferred nframes has a range, whose end is `replay_from`.
     with open_slots(file) as reader:
-        return contradiction(reader, file.nframes, file.replay_from or file.nframes)
+        return contradiction(reader, (inferred and file.replay_from) or file.nframes)
 
 
 def _checksums(listing: Listing, run: Run) -> Finding:

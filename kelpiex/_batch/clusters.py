@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -36,7 +38,7 @@ class Source:
 
 
 def local_processes(n_workers: int) -> Source:
-    def start() -> LocalCluster:
+    def cluster() -> LocalCluster:
         return LocalCluster(
             n_workers=n_workers,
             threads_per_worker=1,
@@ -48,7 +50,30 @@ def local_processes(n_workers: int) -> Source:
             memory_limit=None,  # an equal share would starve the one that holds a large result
         )
 
+    @contextmanager
+    def start() -> Iterator[LocalCluster]:
+        with ExitStack() as stack:
+            with _ctrl_c_deferred():
+                started = stack.enter_context(cluster())
+            yield started
+
     return Source("the local processes", start, "Try fewer --workers, or none.")
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """A cluster that is half started cannot be stopped cleanly, and starting takes only seconds."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pressed = threading.Event()
+    before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if pressed.is_set():
+            raise KeyboardInterrupt
 
 
 def running_scheduler(address: str) -> Source:

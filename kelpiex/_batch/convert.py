@@ -13,7 +13,7 @@ from kelpiex._raw.frame import FRAME_BYTES
 from kelpiex._raw.header import RUN_ID_BYTES, WRITTEN_LENGTH, Header, pack_header
 from kelpiex._raw.listing import Entry, Listing
 from kelpiex._raw.reader import RawFile, open_slots
-from kelpiex._raw.replay import contradiction
+from kelpiex._raw.replay import replay_taken_in
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options
 from kelpiex._store.publish import publishing
@@ -52,7 +52,7 @@ def convert_run(listing: Listing, options: Options, folder: Path, run_number: in
 
 def _require_no_replay(file: RawFile) -> None:
     with open_slots(file) as reader:
-        if cause := contradiction(reader, file.nframes, None):
+        if cause := replay_taken_in(reader, file.nframes):
             raise KelpieError(f"{file.path} {cause}. Pass the right --nframes.")
 
 

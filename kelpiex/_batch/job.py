@@ -1,7 +1,6 @@
 """One run of a campaign, with all that decides its result."""
 
 import hashlib
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -106,20 +105,8 @@ class Job:
     def dataset(self) -> xr.Dataset:
         ds = chunked_dataset(self.run)
         mask, notes = self.inputs.mask(self.choices)
-        ds = ds.assign_attrs(notes=notes_with(ds, *notes, *self._overruled))
+        ds = ds.assign_attrs(notes=notes_with(ds, *notes))
         return kx.mask_pixels(ds, mask) if mask.any() else ds
-
-    @cached_property
-    def _overruled(self) -> list[str]:
-        """One flag or default reaches every run, also those whose own records say otherwise."""
-        stated = self.options.settings.given()
-        said = (each for entry in self.listing.entries for each in entry.statements(self.options).items())
-        return [
-            f"{name} is {stated[name]:g} as given, although the run's {source} says {value:g}."
-            for source, settings in dict.fromkeys(said)
-            for name, value in settings.given().items()
-            if value and not math.isclose(stated.get(name, value), value, rel_tol=1e-6)
-        ]
 
     @property
     def analyses(self) -> list[str]:
@@ -176,7 +163,7 @@ class Job:
     def _frames_identity(self) -> tuple[object, ...]:
         run, (mask, mask_notes) = self.run, self.inputs.mask(self.choices)
         stated = run.program, tuple(run.settings), run.run_id, run.start_time
-        return run.token, stated, run.notes, self._overruled, np.flatnonzero(mask).tolist(), mask_notes
+        return run.token, stated, run.notes, np.flatnonzero(mask).tolist(), mask_notes
 
     @cached_property
     def fingerprint(self) -> str:

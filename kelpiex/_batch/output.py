@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from kelpiex._batch.job import Job
 from kelpiex._batch.result_file import require_ours
-from kelpiex._errors import KelpieError
+from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.catalog import CATALOG, FILENAME
 from kelpiex._layout.spec import storable_text
 from kelpiex._store.catalog import Row, read_catalog, write_catalog
@@ -71,19 +71,31 @@ class Catalog:
     def lists(self, job: Job) -> bool:
         return storable_text(job.result) in self._done_before
 
-    def forget_others(self, jobs: Sequence[Job]) -> None:
+    def review(self, jobs: Sequence[Job]) -> None:
         """Rows of runs outside this command stay, unless they are gone or would count files twice."""
-        results = {storable_text(job.result) for job in jobs}
+        by_result = {storable_text(job.result): job for job in jobs}
         paths = {storable_text(path) for job in jobs for path in job.paths}
-        for name in self._rows.keys() - results:
-            row = self._rows[name]
+        orphans = []
+        for name, row in list(self._rows.items()):
+            path = self._out / name
+            has_result, has_raw = os.path.exists(path), any(map(os.path.exists, row.files))
             superseded = not paths.isdisjoint(row.files)
-            subject = self._out / name if row["status"] == "done" else row.files[0]
-            if superseded and os.path.exists(self._out / name):
-                self._say(f"Warning: {self._out / name} is out of date: its run has another name. Delete it.")
-            if superseded or not os.path.exists(subject):
+            if name in by_result:
+                if has_result and has_raw and not superseded:
+                    self._say(f"Warning: {path} held the result of {row.files[0]}, and is replaced.")
+            elif superseded or not (has_result if row["status"] == "done" else has_raw):
+                if superseded and has_result:
+                    self._say(f"Warning: {path} is out of date: its run has another name. Delete it.")
                 del self._rows[name]
                 self._unwritten = True
+            elif not has_raw:
+                orphans.append(name)
+        if orphans:
+            self._say(
+                f"Warning: the raw files of {first_few(sorted(orphans), 3)} are gone, and these results "
+                "stay in the catalogue. If the files were only renamed, delete the results, or those runs "
+                "are listed twice."
+            )
 
     def add(self, row: Row) -> None:
         self._rows[storable_text(row["result"])] = row

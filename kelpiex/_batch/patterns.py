@@ -22,13 +22,17 @@ def placeholders(template: str) -> list[str]:
 
 
 def values_in(name: str, template: str) -> dict[str, float | str] | None:
-    """Fits a template such as `DCR_{bias_v}V` to whole words of the name; the last fit counts."""
+    """Fits a template such as `DCR_{bias_v}V` to whole words of the name.
+
+    The last fit that gives numbers counts, else the last: `{temp}C` also fits the program `S0C`.
+    """
     literals = _PLACEHOLDER.split(unicodedata.normalize("NFC", template))[::2]
     words = "([^/_ ]+)".join(map(re.escape, literals))
     fits = list(re.finditer(rf"(?<![^/_ ]){words}(?![^/_ ])", unicodedata.normalize("NFC", name), re.I))
     if not fits:
         return None
-    return dict(zip(placeholders(template), map(_number_or_text, fits[-1].groups()), strict=True))
+    best = max(reversed(fits), key=lambda fit: all(map(_NUMBER.fullmatch, fit.groups())))
+    return dict(zip(placeholders(template), map(_number_or_text, best.groups()), strict=True))
 
 
 def _number_or_text(word: str) -> float | str:

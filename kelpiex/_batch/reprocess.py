@@ -70,7 +70,7 @@ def reprocess(jobs: Sequence[Job], out: Path, start: StartEngine, *, force: bool
     with locked(out, jobs, say), warnings.catch_warnings():
         warnings.simplefilter("ignore", KelpieWarning)  # each is a note too, which is said with its run
         campaign = _Campaign(out, Catalog(out, say), say)
-        campaign.catalog.forget_others(jobs)
+        campaign.catalog.review(jobs)
         try:
             with progress_bar("Comparing", len(jobs), "run", iterable=jobs) as each:
                 to_do = [job for job in each if not campaign.settled(job, force)]

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -13,6 +14,7 @@ import xarray as xr
 from kelpiex._batch.job import MARK, Job
 from kelpiex._errors import KelpieError
 from kelpiex._layout.results import RESULTS
+from kelpiex._store.reader import open_file
 from kelpiex._store.results import load
 from kelpiex._store.writer import write_file
 
@@ -65,16 +67,30 @@ def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Groups | None]:
     if not require_ours(path, MARK, listed=listed):
         return "new", None
     try:
-        tree = load(path)
+        attrs, groups = _read(path)
     except KelpieError:
         return "damaged", None
+    if attrs.get("fingerprint") != job.fingerprint:
+        return "changed", None
+    if attrs.get("checksum") != _checksum(groups):
+        return "damaged", None
+    return ("up to date" if attrs.get("scan") == json.dumps(job.scan) else "new scan variables"), groups
+
+
+def checksum_problems(path: str) -> list[str]:
+    """Of a valid file of ours. Only the results of `reprocess` have a checksum."""
+    with open_file(path) as (file, _):
+        stated = file.attrs.get("checksum")
+    if stated is None or stated == _checksum(_read(Path(path))[1]):
+        return []
+    return ["Its numbers do not match its checksum: it was changed or damaged. Run kelpiex reprocess again."]
+
+
+def _read(path: Path) -> tuple[Mapping[Any, Any], Groups]:
+    tree = load(path)
     groups = {str(name): node.to_dataset() for name, node in tree.children.items()}
     tree.children = {}  # parents and children keep each other, and so their arrays, alive
-    if tree.attrs.get("fingerprint") != job.fingerprint:
-        return "changed", None
-    if tree.attrs.get("checksum") != _checksum(groups):
-        return "damaged", None
-    return ("up to date" if tree.attrs.get("scan") == json.dumps(job.scan) else "new scan variables"), groups
+    return tree.attrs, groups
 
 
 def _checksum(groups: Groups) -> str:

@@ -155,7 +155,10 @@ def _pyplot() -> Any:
 def _new_axes(n_panels: int) -> list[Axes]:
     n_cols = n_panels if n_panels < 3 else 2 if n_panels < 5 else 3
     n_rows = math.ceil(n_panels / n_cols)
-    figure = _pyplot().figure(figsize=np.multiply(_PANEL_INCHES, (n_cols, n_rows)), layout="constrained")
+    pyplot = _pyplot()
+    # The figure grows with the user's font. Importing dapkel, for one, triples it.
+    inches = np.multiply(_PANEL_INCHES, (n_cols, n_rows)) * max(1, pyplot.rcParams["font.size"] / 10)
+    figure = pyplot.figure(figsize=inches, layout="constrained")
     figure.get_layout_engine().set(w_pad=_PAD_INCHES, h_pad=_PAD_INCHES)
     if n_panels == 1:
         return [figure.add_subplot()]

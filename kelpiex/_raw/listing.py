@@ -40,10 +40,12 @@ class Entry(NamedTuple):
 
     def statements(self, options: Options) -> dict[str, Settings]:
         """Settings by source, the strongest first."""
+        header = self.header.settings if self.header else Settings()
+        shutter_s = options.settings.shutter_s or header.shutter_s
         return {
             "argument": options.settings,
-            "header": self.header.settings if self.header else Settings(),
-            "metadata.json": self.record.settings if self.record else Settings(),
+            "header": header,
+            "metadata.json": self.record.settings_under(shutter_s) if self.record else Settings(),
         }
 
 
@@ -141,6 +143,9 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
                     f"Skipped {first_few(skipped)} in {folder}: named like a copy or a macOS resource file."
                 )
                 listing.notes.append(Note("strays", f"{text} Rename what is data of its own."))
+            if (lone := listing.entries[0]).name.stray:
+                text = f"{lone.file.path} is named like a copy or a macOS resource file."
+                listing.notes.append(Note("strays", f"{text} Beside its original, its frames count twice."))
             listings.append(listing)
     return sorted(listings, key=lambda listing: (fold_case(listing.stem), listing.first_index))
 
@@ -150,15 +155,15 @@ def _numbers(entries: list[Entry]) -> set[int]:
 
 
 def _inspect(path: str, name: Name, metadata: Metadata, header_option: bool | None) -> Entry:
-    record = metadata.record_of(name)
     try:
         with open(path, "rb", buffering=0) as stream:
             status = os.fstat(stream.fileno())
             start = stream.read(WRITTEN_LENGTH)
     except OSError as error:
         problem = f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
-        return Entry(RawFile(path, 0, 0), name, None, record, problem)
+        return Entry(RawFile(path, 0, 0), name, None, metadata.record_of(name, 0), problem)
     file = RawFile(path, status.st_size, status.st_mtime_ns)
+    record = metadata.record_of(name, file.size)
     try:
         header = parse_header(path, start, file.size, expected=header_option) if start else None
     except KelpieError as error:
@@ -170,13 +175,17 @@ def _inspect(path: str, name: Name, metadata: Metadata, header_option: bool | No
 
 def _split_by_settings(folder: str, entries: list[Entry], options: Options) -> list[Listing]:
     groups: dict[Settings, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        by_setting = zip(*entry.statements(options).values(), strict=True)
-        strongest = [next((value for value in values if value is not None), None) for values in by_setting]
-        groups[Settings(*strongest)].append(entry)
+    settings = None
+    for entry in sorted(entries, key=lambda entry: entry.name.number):
+        # An empty file that nothing describes is no run of its own: it goes with the file before it.
+        if settings is None or entry.file.size or entry.record:
+            by_setting = zip(*entry.statements(options).values(), strict=True)
+            settings = Settings(*(next((v for v in values if v is not None), None) for values in by_setting))
+        groups[settings].append(entry)
 
     # Headerless files join headered ones that only add to what they say. Files with and without
-    # a record stay apart: the record names its files, so the others are another acquisition.
+    # a record stay apart: the record names its files, so the others are another acquisition. So do
+    # converted files, which have a checksum, and whose headers say all that is known of them.
     notes: dict[Settings, list[Note]] = defaultdict(list)
     for settings in sorted(groups, key=lambda settings: len(settings.given())):
         hosts = [
@@ -184,7 +193,7 @@ def _split_by_settings(folder: str, entries: list[Entry], options: Options) -> l
             for other, members in groups.items()
             if settings.given().items() < other.given().items() and any(entry.header for entry in members)
         ]
-        if len(hosts) == 1:
+        if len(hosts) == 1 and not any(entry.header and entry.header.checksum for entry in groups[settings]):
             guests = groups.pop(settings)
             groups[hosts[0]] += guests
             notes[hosts[0]] += notes[settings] + _assumptions(guests, settings, hosts[0])

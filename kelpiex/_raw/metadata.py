@@ -1,16 +1,18 @@
 """The acquisition program's `metadata.json`."""
 
 import json
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kelpiex._raw.names import Name, fold_case
+from kelpiex._raw.frame import FRAME_BYTES
+from kelpiex._raw.names import Name, fold_case, parse_name
 from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings
 
 FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
@@ -74,6 +76,18 @@ class Record(BaseModel):
         frame_period_s = self.frame_acq_time_s or nominal.get(_word(self.firmware_version))
         return Settings(self.nframes or None, shutter_s, frame_period_s, None, self.bias_voltage_v)
 
+    def settings_under(self, shutter_s: float | None) -> Settings:
+        """Long exposures last as long as the shutter, also where the user corrects that."""
+        is_long = _word(self.firmware_version) == "long_exposure"
+        if is_long and shutter_s and not math.isclose(shutter_s, self.settings.shutter_s or 0, rel_tol=1e-6):
+            return self.settings._replace(frame_period_s=shutter_s + READOUT_S)
+        return self.settings
+
+    def names(self, number: int, size: int) -> bool:
+        """The file at which an acquisition broke off is there in part, but was never counted."""
+        in_part = size < max(self.nframes or 0, 1) * FRAME_BYTES
+        return number in self.numbers or (number == self.numbers.stop and in_part and self.unfinished)
+
     @cached_property
     def start_time(self) -> int | None:
         if self.started_utc is None:
@@ -89,15 +103,20 @@ def _word(text: str | None) -> str:
 class Metadata:
     """The records of one folder. What cannot be used becomes a note, since raw data cannot be mended."""
 
-    def __init__(self, folder: str, filenames: Iterable[str]) -> None:
+    def __init__(self, folder: str, filenames: Collection[str]) -> None:
+        self._filenames = filenames
         self.notes: list[Note] = []
         self._records: dict[str, list[Record]] = defaultdict(list)
         for filename in sorted((name for name in filenames if name.lower() in FILENAMES), key=str.lower):
             self._read(os.path.join(folder, filename))
 
-    def record_of(self, name: Name) -> Record | None:
+    def record_of(self, name: Name, size: int) -> Record | None:
         records = self._records.get(fold_case(name.stem), [])
-        return next((record for record in reversed(records) if name.number in record.numbers), None)
+        return next((record for record in reversed(records) if record.names(name.number, size)), None)
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return {fold_case(parse_name(filename).stem) for filename in self._filenames}
 
     def _read(self, path: str) -> None:
         try:
@@ -127,8 +146,10 @@ class Metadata:
             usable = (Record.model_fields.keys() & fields.keys()) - set(invalid)
             record = Record.model_validate({key: fields[key] for key in usable})
         stem = Name((record.filename_prefix or "").strip(), (record.tag or "").strip(), 0).stem
-        if not stem:
-            return self._note(f"{where} has neither filename_prefix nor tag, and is ignored.")
+        # Without a prefix or a tag it names untagged or unprefixed files, if the folder has such.
+        missing = [key for key in ("filename_prefix", "tag") if not getattr(record, key)]
+        if missing and fold_case(stem) not in self._stems:
+            return self._note(f"{where} has no {' or '.join(missing)}, so it names no files and is ignored.")
         self._records[fold_case(stem)].append(record)
         return None
 

@@ -20,7 +20,7 @@ class RawFile(NamedTuple):
     mtime_ns: int
     offset: int = 0  # where the frames start
     nframes: int = 0
-    # Where nframes was not stated for this file: the slot from which it must be a replay.
+    # The slot from which the file must be a replay; None where its tail is not to be confirmed.
     replay_from: int | None = None
 
     @property

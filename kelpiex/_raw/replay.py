@@ -46,13 +46,25 @@ def infer_nframes(files: Sequence[RawFile]) -> FrameRange:
     return FrameRange(low, high, replayed=high < slots)
 
 
-def contradiction(reader: SlotReader, nframes: int, replay_from: int | None) -> str | None:
-    """How the tail contradicts `nframes`, if it does. It reads a few slots unless the data is dark."""
+def contradiction(reader: SlotReader, replay_from: int) -> str | None:
+    """How the tail contradicts the file's `nframes`. It reads a few slots unless the data is dark."""
+    return frames_left_out(reader, replay_from) or replay_taken_in(reader, reader.file.nframes)
+
+
+def frames_left_out(reader: SlotReader, nframes: int) -> str | None:
+    """How the file shows that it holds more frames than `nframes`, if it does."""
     slots = reader.file.slots
-    if nframes < BLOCK:
+    if slots > BLOCK > nframes:
+        return f"has {slots:,} slots, more than one block, but nframes is {nframes:,}"
+    if BLOCK <= nframes < slots and not _tail_matches(reader, nframes):
+        return f"holds {_matches_from(reader, nframes, slots):,} frames, more than {nframes:,}"
+    return None
+
+
+def replay_taken_in(reader: SlotReader, nframes: int) -> str | None:
+    """How the file shows that `nframes` reaches into its replay, if it does."""
+    if not BLOCK < nframes <= reader.file.slots:
         return None
-    if replay_from is not None and not _tail_matches(reader, replay_from):
-        return f"holds {_matches_from(reader, replay_from, slots):,} frames, more than {nframes:,}"
     start = _matches_from(reader, max(BLOCK, nframes - BLOCK), nframes)
     if _evidence(reader, start, nframes, _LONGEST_STEP).sum() >= PROOF_BITS:
         return f"holds {start:,} frames, fewer than {nframes:,}; its later slots replay earlier ones"
@@ -61,11 +73,11 @@ def contradiction(reader: SlotReader, nframes: int, replay_from: int | None) -> 
 
 @contextmanager
 def open_frames(file: RawFile) -> Iterator[SlotReader]:
-    """Opens a file for its frames, after confirming an `nframes` that came from other files."""
+    """Opens a file for its frames, after confirming an `nframes` that was tried on other files only."""
     with open_slots(file) as reader:
-        if file.replay_from is not None and (cause := contradiction(reader, file.nframes, file.replay_from)):
+        if file.replay_from is not None and (cause := contradiction(reader, file.replay_from)):
             raise KelpieError(
-                f"{file.path} {cause}. The run's nframes came from its other files, so these are different "
+                f"{file.path} {cause}. That nframes fits another file of the run, so these are different "
                 "acquisitions under one name. Open each as a list of files, or pass the smallest nframes."
             )
         yield reader

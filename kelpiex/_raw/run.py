@@ -1,6 +1,7 @@
 """Turns a listing into a run that can be read: which frames of which files count."""
 
 import hashlib
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from kelpiex._raw.frame import FRAME_BYTES
 from kelpiex._raw.listing import Entry, Listing
 from kelpiex._raw.names import NO_INDEX
 from kelpiex._raw.reader import RawFile, open_slots
-from kelpiex._raw.replay import BLOCK, contradiction, infer_nframes
+from kelpiex._raw.replay import BLOCK, frames_left_out, infer_nframes, replay_taken_in
 from kelpiex._raw.settings import Note, Options, Settings
 
 
@@ -49,8 +50,8 @@ class _Findings:
     def damage(self) -> list[str]:
         return [note.damage for note in self.notes if note.damage]
 
-    def note(self, topic: str, text: str) -> None:
-        self.notes.append(Note(topic, text))
+    def note(self, topic: str, text: str, *, asked_for: bool = False) -> None:
+        self.notes.append(Note(topic, text, asked_for=asked_for))
 
     def damaged(self, topic: str, cause: str, salvaged: str) -> None:
         self.notes.append(Note(topic, f"{cause} {salvaged}", cause))
@@ -67,10 +68,11 @@ def resolve(listing: Listing, options: Options) -> Run:
 
     sources = _sources(entries, options)
     nframes, replay_from = listing.settings.nframes, listing.settings.nframes
+    _note_overruled(entries, options, name, findings)
     if nframes is None:
         nframes, replay_from, sources["nframes"] = _unstated_nframes(entries, name, findings)
-    else:
-        _look_at_stated_nframes(entries, nframes, sources["nframes"], findings)
+    elif _takes_in_replay(entries, nframes, sources["nframes"], findings):
+        replay_from = None  # it has been said, and reading goes on as asked
     files = tuple(
         _frames_of(entry, nframes, replay_from, sources["nframes"], options, findings) for entry in entries
     )
@@ -81,6 +83,7 @@ def resolve(listing: Listing, options: Options) -> Run:
         )
 
     _note_doubts(entries, findings)
+    _note_long_shutter(listing.settings, name, findings)
     return Run(
         name=name,
         program=options.read_as or listing.program or options.program,
@@ -110,11 +113,15 @@ def _readable(entries: list[Entry], findings: _Findings) -> list[Entry]:
     return kept
 
 
+def _one_of_each_kind(entries: list[Entry]) -> list[Entry]:
+    return list({(e.header and e.header.settings, id(e.record)): e for e in entries}.values())
+
+
 def _sources(entries: list[Entry], options: Options) -> dict[str, str]:
-    kinds = {(entry.header and entry.header.settings, id(entry.record)): entry for entry in entries}
+    kinds = _one_of_each_kind(entries)
     sources: dict[str, str] = {}
     for source in ("argument", "header", "metadata.json"):
-        for entry in kinds.values():
+        for entry in kinds:
             sources = dict.fromkeys(entry.statements(options)[source].given(), source) | sources
     if options.read_as or (options.program and not entries[0].program):
         sources["program"] = "argument"
@@ -143,12 +150,29 @@ def _unstated_nframes(entries: list[Entry], name: str, findings: _Findings) -> t
     return found.nframes, found.high, "replay" if found.replayed else "file size"
 
 
-def _look_at_stated_nframes(entries: list[Entry], nframes: int, source: str, findings: _Findings) -> None:
+def _takes_in_replay(entries: list[Entry], nframes: int, source: str, findings: _Findings) -> bool:
+    """Compares a stated nframes with the tail of the largest file."""
     file = max((entry.file for entry in entries), key=lambda file: file.slots)
-    if BLOCK < nframes <= file.slots:
-        with open_slots(file) as reader:
-            if cause := contradiction(reader, nframes, None):
-                findings.note("tail", f"{file.path} {cause}. They count twice: correct nframes ({source}).")
+    if file.slots <= BLOCK:
+        return False
+    with open_slots(file) as reader:
+        if cause := replay_taken_in(reader, nframes):
+            findings.note("tail", f"{file.path} {cause}. They count twice: correct nframes ({source}).")
+        elif left_out := frames_left_out(reader, nframes):
+            text = f"{file.path} {left_out} ({source}). Its later frames are left out."
+            findings.note("tail", text, asked_for=source == "argument")
+    return bool(cause)
+
+
+def _note_overruled(entries: list[Entry], options: Options, name: str, findings: _Findings) -> None:
+    """One flag or default reaches every run, also those whose own records say otherwise."""
+    stated = options.settings.given()
+    said = (each for entry in _one_of_each_kind(entries) for each in entry.statements(options).items())
+    for source, settings in dict.fromkeys(said):
+        for key, value in settings.given().items():
+            if value and not math.isclose(stated.get(key, value), value, rel_tol=1e-6):
+                text = f"{name}: {key} is {stated[key]:g} as given, although its {source} says {value:g}."
+                findings.note("metadata", text, asked_for=True)
 
 
 def _frames_of(
@@ -172,8 +196,11 @@ def _frames_of(
             f"{file.path} ends {spare_bytes} bytes into a slot, after its {nframes:,} frames, which are kept."
         )
         findings.note("file_sizes", text)
-    unconfirmed = not is_stated and file.slots > BLOCK
-    return file._replace(nframes=min(nframes, file.slots), replay_from=replay_from if unconfirmed else None)
+    if file.slots <= BLOCK:
+        replay_from = None
+    elif is_stated and replay_from:
+        replay_from = file.slots  # reading fewer frames than there are gives no wrong number
+    return file._replace(nframes=min(nframes, file.slots), replay_from=replay_from)
 
 
 def _note_numbering(listing: Listing, name: str, findings: _Findings) -> None:
@@ -197,6 +224,15 @@ def _note_numbering(listing: Listing, name: str, findings: _Findings) -> None:
             gaps.append(str(before + 1) if after == before + 2 else f"{before + 1} to {after - 1}")
     if gaps:
         findings.note("numbering", f"{name}: the numbering has a gap. Missing: {first_few(gaps)}.")
+
+
+def _note_long_shutter(settings: Settings, name: str, findings: _Findings) -> None:
+    if settings.shutter_s and settings.frame_period_s and settings.shutter_s > settings.frame_period_s:
+        findings.note(
+            "metadata",
+            f"{name}: shutter_s is {settings.shutter_s:g}, longer than the frame_period_s of "
+            f"{settings.frame_period_s:g}. One of them is wrong, and so are the rates that use it.",
+        )
 
 
 def _note_doubts(entries: list[Entry], findings: _Findings) -> None:

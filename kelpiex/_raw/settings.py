@@ -41,6 +41,7 @@ class Note(NamedTuple):
     topic: str
     text: str
     damage: str = ""  # the cause alone, where only errors="salvage" gets past it
+    asked_for: bool = False  # it follows from an argument, so the library records it without a warning
 
 
 @dataclass(frozen=True)

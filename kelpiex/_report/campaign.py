@@ -35,6 +35,7 @@ def add_catalog(
             )
             continue
         entries[key].scan = {name: given[name] for name in variables if name in given}
+        entries[key].unlisted = False
 
 
 def scan_pictures(runs: pd.DataFrame) -> list[Picture]:

@@ -46,6 +46,7 @@ class Entry:
     checks: list[tuple[str, str, str]] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     crosstalk: list[xr.Dataset] = field(default_factory=list)  # the pooled values alone
+    unlisted: bool = False  # a result of reprocess that no catalogue names
 
 
 def entry_name(relative: str) -> str:
@@ -54,8 +55,9 @@ def entry_name(relative: str) -> str:
 
 def read_entry(path: Path, name: str) -> Entry:
     """One file at a time is in memory; only text and images are kept."""
-    results = {str(group): node.to_dataset() for group, node in load(path).children.items()}
-    entry = Entry(name, values=_values(list(results.values())))
+    tree = load(path)
+    results = {str(group): node.to_dataset() for group, node in tree.children.items()}
+    entry = Entry(name, values=_values(list(results.values())), unlisted="fingerprint" in tree.attrs)
     entry.source = ", ".join(dict.fromkeys(filter(None, (r.attrs.get("run") for r in results.values()))))
     lines = (line for result in results.values() for line in result.attrs.get("notes", "").splitlines())
     entry.notes = list(dict.fromkeys(filter(None, lines)))

@@ -4,6 +4,7 @@ import base64
 import io
 from typing import Any, NamedTuple
 
+from matplotlib import style
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
@@ -21,6 +22,7 @@ class Picture(NamedTuple):
     uri: str
 
 
+@style.context("default")  # the sizes here are fixed, so a user's large fonts would not fit
 def picture(caption: str, result: Any, **options: Any) -> Picture:
     """Without pyplot, so that no window opens and no figure is kept."""
     figure = Figure((WIDTH / _DPI, HEIGHT / _DPI), _DPI, facecolor="white")

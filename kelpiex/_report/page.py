@@ -56,6 +56,9 @@ def write_report(results_dir: Path, *, out: Path | None = None) -> Path:
         add_catalog(runs, PurePosixPath(relative).parent, entries, problems)
         scans += scan_pictures(runs)
     scans += direction_pictures(entries)
+    for entry in entries.values():
+        if catalogs and entry.unlisted:
+            entry.notes.insert(0, "The catalogue does not list this result, so it may be out of date.")
 
     for problem in problems.values():
         warn(f"Left out of the report: {problem}")

@@ -21,8 +21,9 @@ _MAP = {"row": SIDE, "col": SIDE}
 class Tile:
     """The frames that are in the cache now: `n_own` to sum, then those that lags look ahead to."""
 
-    def __init__(self, words: NDArray[np.uint32], n_own: int, file: int) -> None:
+    def __init__(self, words: NDArray[np.uint32], n_own: int, file: int, room: NDArray[np.int16]) -> None:
         self.words, self.n_own, self.file = words, n_own, file
+        self._room = room  # for the list of hits; the next tile reuses it
         self.own = words[:n_own]
         self._hits: Any = None  # Python 3.11's cached_property would let one thread in at a time
 
@@ -31,7 +32,7 @@ class Tile:
         """Where each frame's hits start, and each hit's pixel (row-major) and code."""
         if self._hits is None:
             starts = np.empty(len(self.words) + 1, np.int64)
-            pixels, codes = np.empty((2, len(self.words) * PIXELS), np.int16)
+            pixels, codes = self._room
             n = kernels.list_hits(self.words, _PIXEL_OF, starts, pixels, codes)
             self._hits = starts, pixels[:n], codes[:n]
         return self._hits

@@ -16,7 +16,8 @@ from kelpiex._client import active_client
 from kelpiex._fold.accumulators import Accumulator, Tile
 from kelpiex._fold.tally import Totals, as_dataset, merge, packed
 from kelpiex._raw.blocks import TILE, tiles
-from kelpiex._raw.reader import RawFile
+from kelpiex._raw.frame import PIXELS
+from kelpiex._raw.reader import RawFile, word_buffer
 from kelpiex._raw.run import Run
 
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
@@ -98,9 +99,12 @@ def _sum_segments(segments: list[Segment], plan: _Plan) -> list[Totals]:
     sums = [accumulator.summing() for accumulator in plan.accumulators]
     for summing in sums:
         next(summing)
+    # Once for all files: a Dask worker returns freed memory to the system, and fresh pages are slow.
+    buffer = word_buffer(TILE + lookahead)
+    room = np.empty((2, len(buffer) * PIXELS), np.int16)
     for file, number, start, stop in segments:
-        for first, words in tiles(file, start, stop, tile=TILE, lookahead=lookahead):
-            tile = Tile(words.view(np.uint32), min(TILE, stop - first), number)
+        for first, words in tiles(file, start, stop, lookahead=lookahead, buffer=buffer):
+            tile = Tile(words.view(np.uint32), min(TILE, stop - first), number, room)
             for summing in sums:
                 summing.send(tile)
     return [packed(summing.send(None) or {}) for summing in sums]

@@ -13,13 +13,16 @@ TILE = 1024
 
 
 def tiles(
-    file: RawFile, start: int, stop: int, *, tile: int = TILE, lookahead: int = 0
+    file: RawFile, start: int, stop: int, *, lookahead: int = 0, buffer: NDArray[np.uint32] | None = None
 ) -> Iterator[tuple[int, NDArray[np.uint32]]]:
     """Yields each tile's first frame and its words, in a buffer that the next tile reuses.
 
-    The words go on for `lookahead` frames past the tile, as far as the file has frames.
+    The words go on for `lookahead` frames past the tile, as far as the file has frames. A
+    `buffer` holds both, and so sets the tile's length.
     """
-    buffer = word_buffer(min(tile, stop - start) + lookahead)
+    if buffer is None:
+        buffer = word_buffer(min(TILE, max(stop - start, 1)) + lookahead)
+    tile = len(buffer) - lookahead
     with open_frames(file) as reader:
         for first in range(start, stop, tile):
             last = min(min(first + tile, stop) + lookahead, file.nframes)

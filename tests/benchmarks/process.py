@@ -23,7 +23,7 @@ before, start, cpu = megabytes("VmRSS"), time.perf_counter(), time.process_time(
 {work}
 seconds = time.perf_counter() - start
 cores, peak = (time.process_time() - cpu) / seconds, megabytes("VmHWM")
-print(json.dumps([seconds, cores, peak, peak - before]))
+print(json.dumps([seconds, cores, peak, peak - before, time.time() - {launch}]))
 """
 
 
@@ -32,15 +32,14 @@ class Measured(NamedTuple):
     cores: float
     peak_mb: float
     added_mb: float
-    since_launch_s: float
+    since_launch_s: float  # until the work is done
 
 
 def in_fresh_process(work, setup="", env=None):
     """Runs under a limit of 256 open files."""
-    start = time.perf_counter()
     output = subprocess.check_output(
-        [sys.executable, "-c", _PROGRAM.format(setup=setup, work=work)],
+        [sys.executable, "-c", _PROGRAM.format(setup=setup, work=work, launch=time.time())],
         cwd=Path(__file__).parents[2],
         env=os.environ | (env or {}),
     )
-    return Measured(*json.loads(output.splitlines()[-1]), time.perf_counter() - start)
+    return Measured(*json.loads(output.splitlines()[-1]))

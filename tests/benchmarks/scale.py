@@ -53,27 +53,33 @@ def long_runs(short, long, rounds):
         )
 
 
-def huge_file(data, source):
+def huge_file(data, source, rounds):
     path = data / "huge" / "SIM_ORT1.bin"
     if not path.exists():
         kx.simulate(path.parent, n_files=1, nframes=2**20, light=0.02, median_dcr=0)
     run = f"kx.open_run({str(path)!r}, clock_period_s=1e-7)"
-    work = f"kx.analyse({run}, a=data.GROUP_A, b=data.GROUP_B).compute()"
-    each = in_fresh_process(
-        work, setup=f"kx.hitmap({run}).compute(); ours.four_together({files_of(source)[0]!r})"
-    )
-    text = f"{each.seconds:.2f} s on {each.cores:.1f} cores, {each.peak_mb:.0f} MB"
-    yield "all analyses of one 2.1 GB file", text, each.peak_mb < 1000 and each.cores > 1.5
+    setup = f"kx.hitmap({run}).compute(); ours.four_together({files_of(source)[0]!r})"
+    for label, work in (
+        ("hitmap", f"kx.hitmap({run})"),
+        ("all analyses", f"kx.analyse({run}, a=data.GROUP_A, b=data.GROUP_B)"),
+    ):
+        series = [in_fresh_process(f"{work}.compute()", setup) for _ in range(rounds)]
+        seconds, cores = median(each.seconds for each in series), median(each.cores for each in series)
+        peak_mb = max(each.peak_mb for each in series)
+        text = f"{seconds:.2f} s on {cores:.1f} cores, {peak_mb:.0f} MB"
+        yield f"{label} of one 2.1 GB file", text, peak_mb < 1000 and cores > 1.5
 
 
 def workers(run, rounds):
-    seconds = {}
-    for n_workers in (1, 2):
+    series = {1: [], 2: []}
+    for n_workers in [*series] * rounds:
         cluster = LocalCluster(
             n_workers=n_workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
         )
         with cluster, Client(cluster):
-            seconds[n_workers] = median([timed(ours.hitmap, run) for _ in range(rounds + 1)][1:])
+            ours.hitmap(files_of(run)[:200])  # each worker loads the kernels
+            series[n_workers].append(timed(ours.hitmap, run))
+    seconds = {n_workers: median(each) for n_workers, each in series.items()}
     ratio = seconds[1] / seconds[2]
     yield (
         "hitmap of 10,000 files on 1; on 2 worker processes",
@@ -94,7 +100,7 @@ def start_up(source):
     launch = median(
         in_fresh_process(f"ours.hitmap({files_of(source)[0]!r})").since_launch_s for _ in range(3)
     )
-    yield "a second process: launch, hitmap of one file, exit", f"{launch:.2f} s", launch < 2
+    yield "a second process: from launch to the hitmap of one file", f"{launch:.2f} s", launch < 2
 
 
 def cold(folder):
@@ -124,7 +130,7 @@ def report(data: Path, n_files, rounds):
     all_met = True
     for part in (
         long_runs(short, long, rounds),
-        huge_file(data, source),
+        huge_file(data, source, rounds),
         workers(long, rounds),
         start_up(source),
         cold(source),

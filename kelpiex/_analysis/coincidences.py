@@ -251,9 +251,8 @@ def subtract_background(sums: xr.Dataset) -> dict[str, Any]:
     background, residual, error = (np.empty(counts.shape[1:]) for _ in range(3))
     # Pair by pair, each histogram is read once and no second array of all counts is needed.
     for pair in range(counts.shape[1]):
-        background[pair], variance = np.einsum(
-            "wl,ld->wd", [weight[:, pair], weight[:, pair] ** 2], counts[1:, pair]
-        )
+        shifted = counts[1:, pair].astype(np.float64)  # einsum's own casting is slower
+        background[pair], variance = np.einsum("wl,ld->wd", [weight[:, pair], weight[:, pair] ** 2], shifted)
         if not usable[:, pair].any():
             background[pair] = variance[:] = np.nan
         residual[pair] = counts[0, pair] - background[pair]

@@ -12,7 +12,7 @@ from tests.benchmarks import scale, speed
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(["speed", "scale"]))
-@click.option("--data", type=click.Path(path_type=Path), help="Keeps the simulated files (13 GB) here.")
+@click.option("--data", type=click.Path(path_type=Path), help="Keeps the simulated files (12 GB) here.")
 @click.option("--files", default=100, show_default=True, help="Files of 10,000 frames in each run.")
 @click.option("--rounds", default=3, show_default=True, help="How often dapkel does each piece of work.")
 def main(parts, data, files, rounds):

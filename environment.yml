@@ -5,7 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - click>=8.2
+  - click>=8.2.1
   - dask-core>=2025.5.1
   - dask-jobqueue>=0.9
   - distributed>=2025.5.1

@@ -75,6 +75,18 @@ def test_any_indexing_of_the_lazy_array(tmp_path_factory, row, col, frame):
     np.testing.assert_array_equal(ds.frame_in_file, (np.arange(80) % 40)[frame])
 
 
+@settings(max_examples=60)
+@given(data=st.data())
+def test_selections_that_dask_fuses_into_the_read(tmp_path_factory, data):
+    folder = tmp_path_factory.getbasetemp() / "fused"
+    expected = xr.DataArray(naive.codes_of(naive.write_run(folder)), dims=("row", "col", "frame"))
+    array = kx.open_run(folder, nframes=40).time_series
+    for _ in range(2):
+        selection = {dim: data.draw(indexers(size)) for dim, size in expected.sizes.items() if size}
+        array, expected = array.isel(selection), expected.isel(selection)
+    assert np.array_equal(array.values, expected.values)
+
+
 def test_two_far_frames_read_two_slots(run, slots_read):
     assert xr.open_dataset(run[0][0]).time_series.isel(frame=[0, 11]).values.shape == (32, 32, 2)
     assert sum(slots_read) == 2

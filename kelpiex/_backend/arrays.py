@@ -22,6 +22,7 @@ Indexer = int | slice | NDArray[np.integer]
 # so it stands first and is refused on their behalf.
 FRAME_LABELS: dict[FrameLabel, str] = {"idle": "bool", "file_id": "int64", "frame_in_file": "int64"}
 CHUNK_FRAMES = 16_384
+_SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one by one
 
 
 class RunIndex:
@@ -78,6 +79,12 @@ class RunArray:
             range(size)[k] if isinstance(k, slice) else np.atleast_1d(k) % size
             for k, size in zip(key, self.shape, strict=True)
         )
+        if (
+            isinstance(frames, range)
+            and 1 < frames.step < _SEEK_STEP
+            and 0 < len(frames) <= CHUNK_FRAMES // frames.step + 1
+        ):
+            return self[*key[:-1], slice(frames[0], frames[-1] + 1)][..., :: frames.step].copy("K")
         shape = (len(frames), *map(len, pixels))
         if len(frames) > CHUNK_FRAMES:
             require_memory(

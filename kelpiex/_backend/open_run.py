@@ -79,7 +79,6 @@ def _chunked(array: RunArray) -> da.Array:
         name=f"{array.name}-{tokenize(run.token, run.program, tuple(run.settings))}",
         meta=np.empty((0,) * array.ndim, array.dtype),
         asarray=False,
-        fancy=False,
     )
 
 

@@ -8,28 +8,28 @@ from kelpiex._version import __version__
 
 # Every xarray user imports this package through its entry point, so the rest loads on first use.
 _MODULES = {
-    "analyse": "_analysis.analyse",
-    "average_calibrations": "_analysis.average_calibrations",
-    "calibrate_delays": "_analysis.calibrate_delays",
-    "calibrate_tdc": "_analysis.calibrate_tdc",
-    "code_histogram": "_analysis.code_histogram",
-    "coincidences": "_analysis.coincidences",
-    "crosstalk": "_analysis.crosstalk",
-    "dcr": "_analysis.dcr",
-    "find_pairs": "_analysis.find_pairs",
+    "analyse": "_engine.analyse",
+    "average_calibrations": "_timing.average_calibrations",
+    "calibrate_delays": "_timing.calibrate_delays",
+    "calibrate_tdc": "_timing.calibrate_tdc",
+    "code_histogram": "_measurements.code_histogram",
+    "coincidences": "_measurements.coincidences",
+    "crosstalk": "_measurements.crosstalk",
+    "dcr": "_measurements.dcr",
+    "find_pairs": "_measurements.pairs.find_pairs",
     "find_runs": "_backend.find_runs",
-    "fit_peak": "_analysis.fit_peak",
-    "full_sensor": "_analysis.full_sensor",
-    "hitmap": "_analysis.hitmap",
+    "fit_peak": "_timing.peak.fit_peak",
+    "full_sensor": "_measurements.full_sensor",
+    "hitmap": "_measurements.hitmap",
     "load": "_store.results",
-    "load_calibration": "_store.calibration",
+    "load_calibration": "_timing.load_calibration",
     "load_catalog": "_store.catalog",
-    "mask_pixels": "_analysis.masks",
+    "mask_pixels": "_backend.masks",
     "open_run": "_backend.open_run",
-    "pair_groups": "_analysis.pair_groups",
+    "pair_groups": "_measurements.pairs.pair_groups",
     "plot": "_plot.plot",
-    "pool": "_analysis.pool",
-    "rebin": "_analysis.rebin",
+    "pool": "_engine.pool",
+    "rebin": "_measurements.rebin",
     "save": "_store.results",
     "save_mask": "_store.masks",
     "simulate": "_simulator.simulate",
@@ -38,33 +38,33 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from kelpiex._analysis.analyse import analyse as analyse
-    from kelpiex._analysis.average_calibrations import average_calibrations as average_calibrations
-    from kelpiex._analysis.calibrate_delays import calibrate_delays as calibrate_delays
-    from kelpiex._analysis.calibrate_tdc import calibrate_tdc as calibrate_tdc
-    from kelpiex._analysis.code_histogram import code_histogram as code_histogram
-    from kelpiex._analysis.coincidences import coincidences as coincidences
-    from kelpiex._analysis.crosstalk import crosstalk as crosstalk
-    from kelpiex._analysis.dcr import dcr as dcr
-    from kelpiex._analysis.find_pairs import find_pairs as find_pairs
-    from kelpiex._analysis.fit_peak import fit_peak as fit_peak
-    from kelpiex._analysis.full_sensor import full_sensor as full_sensor
-    from kelpiex._analysis.hitmap import hitmap as hitmap
-    from kelpiex._analysis.masks import mask_pixels as mask_pixels
-    from kelpiex._analysis.pair_groups import pair_groups as pair_groups
-    from kelpiex._analysis.pool import pool as pool
-    from kelpiex._analysis.rebin import rebin as rebin
     from kelpiex._backend.find_runs import find_runs as find_runs
+    from kelpiex._backend.masks import mask_pixels as mask_pixels
     from kelpiex._backend.open_run import open_run as open_run
+    from kelpiex._engine.analyse import analyse as analyse
+    from kelpiex._engine.pool import pool as pool
+    from kelpiex._measurements.code_histogram import code_histogram as code_histogram
+    from kelpiex._measurements.coincidences import coincidences as coincidences
+    from kelpiex._measurements.crosstalk import crosstalk as crosstalk
+    from kelpiex._measurements.dcr import dcr as dcr
+    from kelpiex._measurements.full_sensor import full_sensor as full_sensor
+    from kelpiex._measurements.hitmap import hitmap as hitmap
+    from kelpiex._measurements.pairs.find_pairs import find_pairs as find_pairs
+    from kelpiex._measurements.pairs.pair_groups import pair_groups as pair_groups
+    from kelpiex._measurements.rebin import rebin as rebin
     from kelpiex._plot.plot import plot as plot
     from kelpiex._raw.unpack import unpack as unpack
     from kelpiex._simulator.simulate import simulate as simulate
-    from kelpiex._store.calibration import load_calibration as load_calibration
     from kelpiex._store.catalog import load_catalog as load_catalog
     from kelpiex._store.masks import save_mask as save_mask
     from kelpiex._store.results import load as load
     from kelpiex._store.results import save as save
     from kelpiex._store.validator import validate as validate
+    from kelpiex._timing.average_calibrations import average_calibrations as average_calibrations
+    from kelpiex._timing.calibrate_delays import calibrate_delays as calibrate_delays
+    from kelpiex._timing.calibrate_tdc import calibrate_tdc as calibrate_tdc
+    from kelpiex._timing.load_calibration import load_calibration as load_calibration
+    from kelpiex._timing.peak.fit_peak import fit_peak as fit_peak
 
 __all__ = ["KelpieError", "KelpieWarning", "__version__"]
 __all__ += _MODULES

@@ -6,9 +6,9 @@ from typing import Any
 
 import xarray as xr
 
-from kelpiex._analysis.quality import worst
 from kelpiex._errors import KelpieError
 from kelpiex._layout.results import SETTINGS
+from kelpiex._measurements.quality.quality import worst
 from kelpiex._plot.style import number
 from kelpiex._plot.views import named_views
 from kelpiex._report.images import Picture, picture

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._analysis.masks import sensor_mask
+from kelpiex._backend.masks import sensor_mask
 from kelpiex._layout.labelled import as_result
 from kelpiex._raw.masks import mask_text
 from kelpiex._store.publish import publishing

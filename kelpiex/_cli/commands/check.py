@@ -26,9 +26,9 @@ def check(path: str, mask: str | None, as_json: bool, **keywords: Any) -> None:
     """
     import h5py
 
-    from kelpiex._analysis.masks import sensor_mask
-    from kelpiex._analysis.quality import worst
-    from kelpiex._batch.check import check_run, check_stored
+    from kelpiex._backend.masks import sensor_mask
+    from kelpiex._campaign.check import check_run, check_stored
+    from kelpiex._measurements.quality.quality import worst
     from kelpiex._raw.settings import Options
     from kelpiex._raw.source import find_listings
 

@@ -27,7 +27,7 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
     Example:
       kelpiex convert demo/raw/pairs --out converted --clock 10MHz
     """
-    from kelpiex._batch.convert import convert_run, require_separate
+    from kelpiex._campaign.convert import convert_run, require_separate
     from kelpiex._progress import progress_bar
     from kelpiex._raw.settings import Options
     from kelpiex._raw.source import find_listings

@@ -17,7 +17,7 @@ def demo(folder: Path) -> None:
     Example:
       kelpiex demo demo
     """
-    from kelpiex._batch.demo import make_campaign
+    from kelpiex._campaign.demo import make_campaign
     from kelpiex._report.page import write_report
 
     folder = folder.expanduser()

@@ -17,9 +17,9 @@ from kelpiex._cli.options import Seconds, run_options, salvage_option, usage_err
 from kelpiex._cli.table import print_table
 
 if TYPE_CHECKING:
-    from kelpiex._batch.choices import BatchJobs
-    from kelpiex._batch.job import Job
-    from kelpiex._batch.reprocess import StartEngine
+    from kelpiex._campaign.job import Job
+    from kelpiex._campaign.recipes.choices import BatchJobs
+    from kelpiex._campaign.reprocess import StartEngine
 
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _BLOCK = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?,([0-9]{1,2})(?:-([0-9]{1,2}))?")
@@ -95,9 +95,9 @@ def reprocess(
       kelpiex reprocess raw --out results --clock 10MHz --a 8-9,8-9 --b 21-23,21-23
       kelpiex reprocess raw --out results --recipe recipe.toml --cluster slurm --jobs 10
     """
-    from kelpiex._batch.choices import Recipe
-    from kelpiex._batch.plan import RecipeError, plan
-    from kelpiex._batch.recipe import choices_of_flags, read_recipe
+    from kelpiex._campaign.plan import RecipeError, plan
+    from kelpiex._campaign.recipes.choices import Recipe
+    from kelpiex._campaign.recipes.recipe import choices_of_flags, read_recipe
     from kelpiex._raw.settings import Options
     from kelpiex._store.catalog import require_own_csv
 
@@ -137,11 +137,11 @@ def _engine(
     if jobs and not cluster:
         raise click.UsageError("--jobs counts the jobs of --cluster. For local processes, use --workers.")
     if workers is None and scheduler is None and cluster is None:
-        from kelpiex._batch.engine import threads
+        from kelpiex._campaign.workers.engine import threads
 
         return lambda samples: threads()
 
-    from kelpiex._batch import batch_system, clusters
+    from kelpiex._campaign.workers import batch_system, clusters
 
     if cluster:
         batch = batch.model_copy(update={"jobs": jobs or batch.jobs})
@@ -152,8 +152,8 @@ def _engine(
 
 
 def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
-    from kelpiex._batch.reprocess import dry_run
-    from kelpiex._batch.tables import PLAN_COLUMNS, plan_cells
+    from kelpiex._campaign.reprocess import dry_run
+    from kelpiex._campaign.tables import PLAN_COLUMNS, plan_cells
 
     steps = dry_run(jobs, out, force=force, say=_say)
     for job, action, _ in steps:
@@ -165,8 +165,8 @@ def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
 
 
 def _run(jobs: "list[Job]", out: Path, start: "StartEngine", force: bool, csv: Path | None) -> bool:
-    from kelpiex._batch import reprocess as campaign
-    from kelpiex._batch.tables import OUTCOME_COLUMNS, outcome_cells, tally
+    from kelpiex._campaign import reprocess as campaign
+    from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally
     from kelpiex._store.catalog import load_catalog, write_csv
 
     with _terminating_like_ctrl_c():

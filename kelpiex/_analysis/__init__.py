@@ -1,1 +1,0 @@
-"""The measurements, one a file."""

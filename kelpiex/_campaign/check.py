@@ -1,0 +1,81 @@
+"""Every check on a run, also those that need a look at each file."""
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from kelpiex._backend.masks import mask_pixels
+from kelpiex._backend.open_run import chunked_dataset
+from kelpiex._campaign.result_file import checksum_problems
+from kelpiex._engine.analyse import analyse
+from kelpiex._errors import KelpieError
+from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding
+from kelpiex._measurements.quality.quality import file_findings
+from kelpiex._raw.blocks import tiles
+from kelpiex._raw.listing import Listing
+from kelpiex._raw.reader import RawFile, open_slots
+from kelpiex._raw.replay import contradiction
+from kelpiex._raw.run import Run, resolve
+from kelpiex._raw.settings import Note, Options
+from kelpiex._store.validator import problems_of
+
+
+def check_run(listing: Listing, options: Options, mask: Any = None) -> dict[str, Finding]:
+    """Goes on past damage, so that one problem hides no other."""
+    try:
+        run = resolve(listing, replace(options, salvage=True))
+        notes = [note for note in run.notes if note.topic != "tail"]
+        causes = {file.path: _tail(file, inferred=listing.settings.nframes is None) for file in run.files}
+        notes += [Note("tail", f"{path} {cause}.") for path, cause in causes.items() if cause]
+        # The tails are judged above, so reading need not stop at one.
+        run = replace(run, files=tuple(file._replace(replay_from=None) for file in run.files))
+        return file_findings(notes) | {"checksum": _checksums(listing, run)} | _data_findings(run, mask)
+    except KelpieError as error:
+        return {"readable": ("fail", str(error))}
+
+
+def check_stored(path: str) -> dict[str, Finding]:
+    try:
+        problems = problems_of(path) or checksum_problems(path)
+    except KelpieError as error:
+        problems = [str(error)]
+    return {"layout": ("fail", "\n".join(problems)) if problems else ("pass", "The file is valid.")}
+
+
+def frames_checksum(file: RawFile) -> int:
+    checksum = 0
+    for _, words in tiles(file, 0, file.nframes):
+        checksum = zlib.crc32(words.data, checksum)
+    return checksum
+
+
+def _tail(file: RawFile, *, inferred: bool) -> str | None:
+    # Only an inferred nframes has a range, whose end is `replay_from`.
+    with open_slots(file) as reader:
+        return contradiction(reader, (inferred and file.replay_from) or file.nframes)
+
+
+def _checksums(listing: Listing, run: Run) -> Finding:
+    stated = {entry.file.path: entry.header.checksum for entry in listing.entries if entry.header}
+    files = [file._replace(nframes=file.slots) for file in run.files if stated.get(file.path)]
+    if not files:
+        return "skip", "No file has a checksum."
+    if changed := [file.path for file in files if frames_checksum(file) != stated[file.path]]:
+        return "fail", "\n".join(f"{path} does not match its checksum. Copy it again." for path in changed)
+    return "pass", f"{len(files)} files match their checksums."
+
+
+def _data_findings(run: Run, mask: Any) -> dict[str, Finding]:
+    if run.program is None:
+        unknown = (
+            "The names do not say which program wrote the files, so no frames are checked. Pass --program."
+        )
+        return dict.fromkeys(DATA_CHECKS, ("skip", "The program is unknown.")) | {
+            "program": ("warn", unknown)
+        }
+    ds = chunked_dataset(run)
+    quality = (
+        analyse(ds if mask is None else mask_pixels(ds, mask), ["quality"]).compute()["quality"].to_dataset()
+    )
+    found = zip(quality["check"].values, quality["verdict"].values, quality["message"].values, strict=True)
+    return {check: (verdict, message) for check, verdict, message in found if check in DATA_CHECKS}

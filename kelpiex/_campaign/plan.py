@@ -1,0 +1,128 @@
+"""From a folder, a recipe and flags to one job for each run. No frames are analysed here."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache, reduce
+from pathlib import Path
+
+from kelpiex._campaign.job import Inputs, Job
+from kelpiex._campaign.recipes.choices import Choices, Recipe
+from kelpiex._campaign.recipes.patterns import matches, values_in
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.catalog import FILENAME
+from kelpiex._raw.listing import Listing, list_folder, list_tree
+from kelpiex._raw.names import NO_INDEX, Name, fold_case
+from kelpiex._raw.programs import EITHER_OF_BOTH
+from kelpiex._raw.settings import Options
+from kelpiex._raw.source import pick
+
+
+class RecipeError(KelpieError):
+    """The recipe or the flags do not fit the campaign: a mistake of usage, not one in the data."""
+
+
+def plan(root: Path, recipe: Recipe, flags: Choices, wanted: Options) -> list[Job]:
+    """`wanted` picks runs by program and prefix. Names and partners do not depend on it."""
+    inputs = Inputs()
+    try:
+        for choices in (recipe.defaults, *recipe.runs, flags):
+            inputs.read(recipe.defaults.overridden_by(choices))
+    except KelpieError as error:
+        raise RecipeError(str(error)) from error
+
+    jobs = [
+        Job(name, listing, choices, choices.options(wanted.program), inputs)
+        for name, listing, choices in _runs(root, recipe, flags)
+    ]
+    if not jobs:
+        raise KelpieError(f"{root} holds no raw .bin files, nor do the folders below it. Check the path.")
+    _require_fit(recipe, jobs)
+    _name_results(jobs)
+    jobs = [job for job in jobs if not job.choices.skip]
+    _find_partners(jobs)
+
+    picked = [job for job in jobs if pick([job.listing], wanted)]
+    if not picked:
+        raise RecipeError(f"--program, --prefix and skip leave none of the runs in {root}. See kelpiex ls.")
+    return picked
+
+
+def _runs(root: Path, recipe: Recipe, flags: Choices) -> Iterator[tuple[str, Listing, Choices]]:
+    """Settings decide which files are one run, so a folder is listed again under those of a rule."""
+    general = _grouping(recipe.defaults.overridden_by(flags))
+    listed_with = cache(list_folder)
+    taken: set[str] = set()
+    for first in list_tree(str(root), general):
+        name = Path(os.path.relpath(first.folder, root), first.stem or "run").as_posix()
+        rules = [rule for rule in recipe.runs if matches(rule.match, name)]
+        choices = reduce(Choices.overridden_by, [*rules, flags], recipe.defaults)
+        own = _grouping(choices)
+        paths = {entry.file.path for entry in first.entries}
+        for listing in [first] if own == general else listed_with(first.folder, own):
+            if any(e.file.path in paths and e.file.path not in taken for e in listing.entries):
+                taken.update(entry.file.path for entry in listing.entries)
+                yield name, listing, choices
+
+
+def _grouping(choices: Choices) -> Options:
+    return replace(choices.options(), read_as=None, salvage=False)
+
+
+def _require_fit(recipe: Recipe, jobs: list[Job]) -> None:
+    names = list(dict.fromkeys(job.name for job in jobs))
+    problems = []
+    for table in (recipe.defaults, *recipe.runs):
+        pattern = getattr(table, "match", "*")
+        matched = [name for name in names if matches(pattern, name)]
+        if not matched:
+            like = first_few(get_close_matches(pattern, names, 3, 0))
+            problems.append(f"The recipe's match = {pattern!r} matches no run. Runs have names like {like}.")
+        elif table.scan_from_name and not any(values_in(name, table.scan_from_name) for name in matched):
+            problems.append(
+                f"The recipe's scan_from_name = {table.scan_from_name!r} fits none of "
+                f"{first_few(matched, 3)}. It must cover whole words of the name."
+            )
+    for job in jobs:
+        a, b = job.choices.a, job.choices.b
+        if (a is None) != (b is None):
+            problems.append("Coincidences need both groups of pixels. Give a and b (--a and --b).")
+        elif a and b and job.choices.pairing == "all" and (shared := set(a) & set(b)):
+            problems.append(f"Both a and b hold {first_few(sorted(shared))}. Leave each out of one group.")
+        elif a and b and job.choices.pairing == "one_to_one" and len(a) != len(b):
+            problems.append(f"a has {len(a)} pixels and b has {len(b)}. one_to_one needs as many in each.")
+    if problems:
+        raise RecipeError("\n".join(dict.fromkeys(problems)))
+
+
+def _name_results(jobs: list[Job]) -> None:
+    """Names stay distinct on a file system that ignores case."""
+    stems = [
+        (job.folder / Name(job.listing.prefix, job.listing.program or job.program, NO_INDEX).stem).as_posix()
+        if job.listing.stem or job.program
+        else job.name
+        for job in jobs
+    ]
+    sharing = Counter(map(fold_case, stems))
+    used = Counter([FILENAME.removesuffix(".h5")])
+    for job, stem in zip(jobs, stems, strict=True):
+        if sharing[fold_case(stem)] > 1 and job.listing.first_index != NO_INDEX:
+            stem += f"_{job.listing.first_index}"
+        used[fold_case(stem)] += 1
+        count = used[fold_case(stem)]
+        job.result = f"{stem}.h5" if count == 1 else f"{stem}-{count}.h5"
+
+
+def _find_partners(jobs: list[Job]) -> None:
+    by_name = defaultdict(list)
+    for job in jobs:
+        by_name[job.listing.folder, fold_case(job.listing.prefix), job.program].append(job)
+    for job in jobs:
+        if job.program in EITHER_OF_BOTH:
+            found = by_name[job.listing.folder, fold_case(job.listing.prefix), EITHER_OF_BOTH[job.program]]
+            for setting in ("bias_voltage_v", "shutter_s"):
+                own = getattr(job.listing.settings, setting)
+                found = [each for each in found if getattr(each.listing.settings, setting) == own] or found
+            job.partners = found

@@ -1,0 +1,179 @@
+"""What a user can choose for a run, in a recipe or by flags, and for the jobs of a cluster."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from dask.utils import parse_bytes
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from kelpiex._campaign.recipes.patterns import placeholders
+from kelpiex._errors import KelpieError
+from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
+from kelpiex._limits import seconds
+from kelpiex._measurements.coincidences import MAX_LAG
+from kelpiex._raw.masks import pixel_list
+from kelpiex._raw.programs import require_program
+from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Options
+from kelpiex._units import parse_seconds
+
+Analysis = Literal["hitmap", "quality", "dcr", "crosstalk", "code_histogram", "drift", "coincidences"]
+MAX_PLACEHOLDERS = 6
+
+
+def _checked(check: Any) -> BeforeValidator:
+    """Lets pydantic collect our own refusals with its own."""
+
+    def validator(value: Any, info: ValidationInfo) -> Any:
+        try:
+            return check(value, info)
+        except (KelpieError, OverflowError) as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validator)
+
+
+def _time(value: Any, info: ValidationInfo, *, limits: tuple[float, float], period: bool = False) -> float:
+    number = parse_seconds(value, period=period) if isinstance(value, str) else value
+    return seconds("it", number, *limits)
+
+
+def _pixels(value: Any, info: ValidationInfo) -> list[tuple[int, int]]:
+    return [(row, col) for row, col in pixel_list("it", value).tolist()]
+
+
+def _path(value: Any, info: ValidationInfo) -> Path | None:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError('Give a path in quotes, or "" for none.')
+    folder = (info.context or {}).get("folder", "")
+    return Path(folder, os.path.expanduser(value.replace("\\", "/"))) if value else None
+
+
+def _mask(value: Any, info: ValidationInfo) -> Any:
+    return _pixels(value, info) if isinstance(value, list) else _path(value, info)
+
+
+def _scan_name(name: str) -> str:
+    if not name.isidentifier():
+        raise ValueError(f"{name!r} cannot name a scan variable. Use letters, digits and underscores.")
+    if name in COLUMNS or name in LIST_COLUMNS:
+        raise ValueError(f"The catalogue has a column {name} already. Choose another name, such as bias_v.")
+    return name
+
+
+def _scan_value(value: Any, info: ValidationInfo) -> float | str:
+    if isinstance(value, str) or (type(value) in (int, float) and abs(value) < 1e300):
+        return value if isinstance(value, str) else float(value)
+    raise ValueError("Give a finite number, or text in quotes.")
+
+
+def _template(template: str) -> str:
+    names = [_scan_name(name) for name in placeholders(template)]
+    if template and (not 0 < len(set(names)) == len(names) <= MAX_PLACEHOLDERS or "}{" in template):
+        raise ValueError(
+            f"Name 1 to {MAX_PLACEHOLDERS} different variables in braces, with text between them, "
+            'as in "DCR_{bias_v}V".'
+        )
+    return template
+
+
+def _memory(text: str) -> str:
+    if parse_bytes(text) < 10**8:
+        raise ValueError('Give the memory of a job with its unit, such as "8GB".')
+    return text
+
+
+_Program = Annotated[str, _checked(lambda value, info: require_program("it", value))]
+_Pixels = Annotated[list[tuple[int, int]], _checked(_pixels), Field(min_length=1)]
+_Word = Annotated[str, Field(pattern=r"^\w[\w.,:@-]*$")]  # goes into a job script as it is
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class Choices(_Table):
+    """Each field is a key of a recipe. None means not given."""
+
+    skip: bool = False
+    read_as: _Program | None = None
+    nframes: Annotated[int, Field(ge=1, le=MAX_NFRAMES)] | None = None
+    shutter: Annotated[float | None, _checked(partial(_time, limits=SECONDS_RANGE["shutter_s"]))] = None
+    frame_period: Annotated[
+        float | None, _checked(partial(_time, limits=SECONDS_RANGE["frame_period_s"], period=True))
+    ] = None
+    clock: Annotated[
+        float | None, _checked(partial(_time, limits=SECONDS_RANGE["clock_period_s"], period=True))
+    ] = None
+    header: bool | None = None
+    salvage: bool = False
+    drop_idle: bool = False
+    mask: Annotated[Path | list[tuple[int, int]] | None, _checked(_mask)] = None
+    analyses: list[Analysis] | None = None
+    compress: bool = False
+
+    a: _Pixels | None = None
+    b: _Pixels | None = None
+    find_pairs: bool = False
+    calibration: Annotated[Path | None, _checked(_path)] = None
+    pairing: Literal["all", "one_to_one"] = "all"
+    max_lag: Annotated[int, Field(ge=0, le=MAX_LAG)] = 8
+    window: Annotated[float | None, _checked(partial(_time, limits=(0, 1e-3)))] = None
+    bin: Annotated[float | None, _checked(partial(_time, limits=(1e-13, 1e-3)))] = None
+    wrap: bool = False
+
+    scan: dict[Annotated[str, AfterValidator(_scan_name)], Annotated[float | str, _checked(_scan_value)]] = {}
+    scan_from_name: Annotated[str, AfterValidator(_template)] = ""
+
+    def overridden_by(self, other: "Choices") -> Self:
+        """Scan variables add up; any other key that `other` gives replaces this one's."""
+        given = {key: getattr(other, key) for key in other.model_fields_set & Choices.model_fields.keys()}
+        return self.model_copy(update=given | {"scan": self.scan | other.scan})
+
+    def options(self, program: str | None = None) -> Options:
+        return Options.of(
+            program=program,
+            read_as=self.read_as,
+            nframes=self.nframes,
+            shutter_s=self.shutter,
+            frame_period_s=self.frame_period,
+            clock_period_s=self.clock,
+            header=self.header,
+            errors="salvage" if self.salvage else "raise",
+        )
+
+    def coincidence_options(self) -> dict[str, Any]:
+        return {
+            "pairing": self.pairing,
+            "max_lag": self.max_lag,
+            "window_s": self.window,
+            "bin_s": self.bin,
+            "wrap": self.wrap,
+        }
+
+
+class Rule(Choices):
+    match: Annotated[str, Field(min_length=1)]
+
+
+class BatchJobs(_Table):
+    """The `[cluster]` table. What it leaves out comes from dask-jobqueue's own configuration."""
+
+    jobs: Annotated[int, Field(ge=1, le=10_000)] = 1
+    cores: Annotated[int, Field(ge=1, le=4096)] = 1
+    processes: Annotated[int, Field(ge=1, le=4096)] = 1
+    memory: Annotated[str, Field(pattern=r"^[0-9.]+ ?[A-Za-z]+$"), AfterValidator(_memory)] | None = None
+    walltime: Annotated[str, Field(pattern=r"^[0-9][0-9:-]*$")] | None = None
+    queue: _Word | None = None
+    account: _Word | None = None
+    interface: _Word | None = None
+    host: _Word | None = None
+    directives: list[Annotated[str, Field(pattern=r"^-[^\r\n]*$")]] | None = None
+    prologue: list[str] | None = None
+
+
+class Recipe(_Table):
+    defaults: Choices = Choices()
+    runs: list[Rule] = []
+    cluster: BatchJobs = BatchJobs()

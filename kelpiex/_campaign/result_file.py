@@ -1,0 +1,103 @@
+"""Publishes the result of a job, and tells what a file in its place is."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import xarray as xr
+
+from kelpiex._campaign.job import MARK, Job
+from kelpiex._errors import KelpieError
+from kelpiex._layout.results import RESULTS
+from kelpiex._store.reader import open_file
+from kelpiex._store.results import load
+from kelpiex._store.writer import write_file
+
+Groups = Mapping[str, xr.Dataset]
+# What is left of a result that has lost its mark: HDF5's signature, or a dataset of our layout.
+_TRACES = (b"\x89HDF\r\n\x1a\n", b"file_first_frame")
+_HEAD_BYTES = 2**16
+
+
+def publish(path: Path, job: Job, groups: Groups, *, listed: bool) -> None:
+    # Asked again, since hours may have passed.
+    overwrite = require_ours(path, MARK, listed=listed)
+    attrs = {"fingerprint": job.fingerprint, "checksum": _checksum(groups), "scan": json.dumps(job.scan)}
+    write_file(path, RESULTS, groups, overwrite=overwrite, compress=job.choices.compress, attrs=attrs)
+
+
+def require_ours(path: Path, mark: str, *, listed: bool = False) -> bool:
+    """Whether a file is there. It may be damaged, but must bear the `mark` or hold nothing.
+
+    `listed` says that the catalogue has a result of ours at this path.
+    """
+    if not os.path.lexists(path):
+        return False
+    try:
+        if path.is_file() and _is_ours(path, mark, listed):
+            return True
+    except OSError as error:
+        raise KelpieError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    raise KelpieError(
+        f"{path} was not written by kelpiex reprocess, or is damaged past recognition, so it is left "
+        "alone. Move it away, or choose another output folder."
+    )
+
+
+def _is_ours(path: Path, mark: str, listed: bool) -> bool:
+    with open(path, "rb") as stream:
+        head = stream.read(_HEAD_BYTES)
+        try:
+            with h5py.File(stream, "r") as file:
+                return any(str(file.attrs.get(key)).startswith(mark) for key in ("fingerprint", "format"))
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError):
+            if mark.encode() in head or (listed and any(trace in head for trace in _TRACES)):
+                return True
+        stream.seek(0)  # a power cut leaves files that are empty, or all zeros
+        return not any(block.strip(b"\0") for block in iter(lambda: stream.read(_HEAD_BYTES), b""))
+
+
+def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Groups | None]:
+    """Why the job must be done, or else the result that it already has."""
+    if not require_ours(path, MARK, listed=listed):
+        return "new", None
+    try:
+        attrs, groups = _read(path)
+    except KelpieError:
+        return "damaged", None
+    if attrs.get("fingerprint") != job.fingerprint:
+        return "changed", None
+    if attrs.get("checksum") != _checksum(groups):
+        return "damaged", None
+    return ("up to date" if attrs.get("scan") == json.dumps(job.scan) else "new scan variables"), groups
+
+
+def checksum_problems(path: str) -> list[str]:
+    """Of a valid file of ours. Only the results of `reprocess` have a checksum."""
+    with open_file(path) as (file, _):
+        stated = file.attrs.get("checksum")
+    if stated is None or stated == _checksum(_read(Path(path))[1]):
+        return []
+    return ["Its numbers do not match its checksum: it was changed or damaged. Run kelpiex reprocess again."]
+
+
+def _read(path: Path) -> tuple[Mapping[Any, Any], Groups]:
+    tree = load(path)
+    groups = {str(name): node.to_dataset() for name, node in tree.children.items()}
+    tree.children = {}  # parents and children keep each other, and so their arrays, alive
+    return tree.attrs, groups
+
+
+def _checksum(groups: Groups) -> str:
+    """The validator reads only a part of each array, and not every number has a relation to break."""
+    crc = 0
+    for _, result in sorted(groups.items()):
+        for name in sorted(map(str, result.variables)):
+            if result.variables[name].dtype.kind in "biuf":
+                crc = zlib.crc32(np.ascontiguousarray(result.variables[name].values).data, crc)
+    return f"crc32:{crc:08x}"

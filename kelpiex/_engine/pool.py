@@ -1,0 +1,140 @@
+"""Adds up the results of runs that were taken alike."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from kelpiex._engine.finished import (
+    computed,
+    joint_attrs,
+    joint_provenance,
+    listed,
+    names_of,
+    require_same,
+    variables_of,
+)
+from kelpiex._errors import KelpieError
+from kelpiex._layout.labelled import labelled
+from kelpiex._layout.results import FILES, RESULTS
+from kelpiex._measurements.coincidences import subtract_background
+from kelpiex._measurements.crosstalk import finish_crosstalk
+from kelpiex._measurements.dcr import finish_dcr
+from kelpiex._measurements.hitmap import finish_hitmap
+
+_KINDS = ("hitmap", "dcr", "crosstalk", "code_histogram", "coincidences")
+_MAY_DIFFER = ("run_number", "start_time")
+_MAIN_SUM = {"crosstalk": "either_hits", "code_histogram": "code_counts", "coincidences": "counts"}
+_NO_ACCIDENT = 30  # two runs with this many occupied cells are not equal by chance
+
+
+def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """Add up the counts and frames of several results, and derive rates and errors from the sums.
+
+    Args:
+        results: Fresh or loaded results of one of `hitmap`, `dcr`, `crosstalk`, `code_histogram`
+            and `coincidences`, with the same settings, options and axes. Hitmaps by file are
+            joined along `file`.
+
+    Returns:
+        A computed result of the same analysis, as if the runs had been one. A pixel that only some
+        results mask keeps the frames of the others.
+
+    Raises:
+        KelpieError: The results differ in a setting, an option or an axis, or share frames.
+    """
+    each = listed(results, "pool", *_KINDS)
+    first, kind = each[0], each[0].attrs["analysis"]
+    fields = RESULTS.kinds[kind].fields
+    _require_alike(each, kind)
+    notes = _require_other_frames(each)
+    each = computed(each)
+    _refuse_copies(each, _MAIN_SUM.get(kind, "hits"))
+
+    data = [name for name, field in fields.items() if field.role == "data" and name in first]
+    sums = xr.Dataset({name: _added(each, name) for name in data if fields[name].type == "int64"})
+    values: dict[str, Any] = variables_of(first, fields) | joint_provenance(each)
+    if "masked" in fields:
+        n_masked = _added(each, "masked")
+        values["masked"] = xr.DataArray(n_masked == len(each))
+        if partly := int(((n_masked > 0) & (n_masked < len(each))).sum()):
+            notes.append(f"{partly} pixels are masked in some results, and have the frames of the others.")
+    # A pixel without frames divides by zero, and rightly becomes NaN.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        derived = _derived(kind, sums, first, values.get("masked"))
+    return labelled(kind, values | {name: derived[name] for name in data}, joint_attrs(each, *notes))
+
+
+def _added(results: list[xr.Dataset], name: str) -> xr.Variable:
+    parts = [result.variables[name] for result in results]
+    if "file" in parts[0].dims:
+        return xr.Variable.concat(parts, "file")
+    return sum(parts[1:], parts[0].astype(np.int64))
+
+
+def _derived(kind: str, sums: xr.Dataset, first: xr.Dataset, masked: Any) -> Mapping[Any, Any]:
+    if kind == "hitmap":
+        return finish_hitmap(sums, masked=masked, frame_period_s=float(first.frame_period_s))
+    if kind == "dcr":
+        return finish_dcr(
+            sums, masked=masked, shutter_s=float(first.shutter_s), timestamps="dcr_corrected" in first
+        )
+    if kind == "crosstalk":
+        shutters_s = [float(first.shutter_s), float(first.either_shutter_s)]
+        return finish_crosstalk(sums, masked=masked.variable, shutters_s=shutters_s)
+    return subtract_background(sums) if kind == "coincidences" else sums
+
+
+def _require_alike(results: list[xr.Dataset], kind: str) -> None:
+    first, fields = results[0], RESULTS.kinds[kind].fields
+    parameters = [
+        name for name, field in fields.items() if field.role == "parameter" and name not in _MAY_DIFFER
+    ]
+    require_same(results, parameters, "Pool runs that were taken and analysed alike.")
+    for name, field in fields.items():
+        is_axis = field.role == "coordinate" and name not in (*FILES, "masked")
+        for other in results[1:]:
+            if (
+                (name in first) != (name in other)
+                or (name in first and set(first[name].dims) != set(other[name].dims))
+                or (is_axis and not np.array_equal(first[name], other[name]))
+            ):
+                raise KelpieError(
+                    f"{names_of([first, other])} do not go together: they differ in {name}. "
+                    "Analyse them with the same pixels and options."
+                )
+
+
+def _require_other_frames(results: list[xr.Dataset]) -> list[str]:
+    spans: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    for number, result in enumerate(results):
+        columns = (
+            result[name].values.tolist() for name in ("file_path", "file_first_frame", "file_last_frame")
+        )
+        for path, start, last in zip(*columns, strict=True):
+            for other, other_start, other_last in spans[path] if path else ():
+                if other != number and start <= other_last and other_start <= last:
+                    raise KelpieError(
+                        f"Two results draw on frames {max(start, other_start)} to {min(last, other_last)} "
+                        f"of {path}, so some may count twice. Pool each stretch of a file once."
+                    )
+            spans[path].append((number, start, last))
+    return ["Some results name no files, so frames that they share would count twice."] if "" in spans else []
+
+
+def _refuse_copies(results: list[xr.Dataset], name: str) -> None:
+    """A copied or moved folder has other paths, but gives the very same counts."""
+    seen: dict[bytes, xr.Dataset] = {}
+    for result in results:
+        counts = np.ascontiguousarray(result[name].transpose(*results[0][name].dims))
+        if np.count_nonzero(counts) < _NO_ACCIDENT:
+            continue
+        if (key := hashlib.sha256(counts.data).digest()) in seen:
+            raise KelpieError(
+                f"{names_of([seen[key], result])} have the very same {name}, so one is a copy of the other "
+                "and would count twice. Pool it once."
+            )
+        seen[key] = result

@@ -1,1 +1,0 @@
-"""The compiled accelerator for sums over the frames of a whole run."""

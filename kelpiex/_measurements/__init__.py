@@ -1,0 +1,1 @@
+"""One file a measurement, or a folder where it needs several."""

@@ -1,0 +1,261 @@
+"""Time differences between pixels, in the same frame and in shifted frames."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._engine.accumulators import Differences
+from kelpiex._engine.frames import Frames, frames_of
+from kelpiex._engine.lags import HitList, Partners, frames_observed, sum_over_lags
+from kelpiex._engine.measurement import FrameSum, Measurement, evaluate
+from kelpiex._engine.tally import Tally, Totals
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._limits import require_memory, seconds, whole_number
+from kelpiex._measurements.code_histogram import require_codes
+from kelpiex._measurements.common.clock import require_codes_fit_clock
+from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS
+from kelpiex._raw.masks import pixel_list
+
+MAX_LAG = 1000
+DEFAULT_WINDOW_S = 100e-9
+DEFAULT_CALIBRATED_BIN_S = 10e-12
+
+Pixels = Sequence[tuple[int, int]]
+
+
+def coincidences(
+    ds: xr.Dataset,
+    a: Pixels,
+    b: Pixels,
+    *,
+    pairing: str = "all",
+    max_lag: int = 8,
+    window_s: float | None = None,
+    bin_s: float | None = None,
+    wrap: bool = False,
+    calibration: xr.Dataset | None = None,
+) -> xr.Dataset:
+    """Histogram `t_B - t_A` for pairs of pixels, and subtract the accidentals.
+
+    Lag k pairs A in a frame with B k frames later in the same file, so it holds accidentals only.
+    The background is the mean over lags 1 to `max_lag`, each scaled to the frames of lag 0.
+
+    Args:
+        ds: A run of a timestamp program.
+        a: The (row, col) of the pixels of group A.
+        b: Those of group B.
+        pairing: `"all"` pairs each A (outer) with each B (inner); `"one_to_one"` pairs them in order.
+        max_lag: The last lag, up to 1000.
+        window_s: The largest difference to keep. By default the clock period (half of it with
+            `wrap`), or 100 ns when that is unknown.
+        bin_s: The bin width. Uncalibrated, it is the nearest odd number of codes of 74.9 ps, by
+            default one. Calibrated, it is 10 ps by default.
+        wrap: Takes differences modulo the clock period, which keeps pairs that straddle a clock edge.
+        calibration: A TDC calibration. Without one, each code is 74.9 ps.
+
+    Returns:
+        A lazy result with `counts` (lag, pair, delta), `n_frames` and `outside` (lag, pair), and
+        `background`, `residual` and `residual_error` (pair, delta). `delta` is in ps.
+    """
+    frames = frames_of(ds)
+    options = {"window_s": window_s, "bin_s": bin_s, "wrap": wrap, "calibration": calibration}
+    return evaluate(frames, [plan_coincidences(frames, a, b, pairing=pairing, max_lag=max_lag, **options)])[0]  # type: ignore[arg-type]
+
+
+def plan_coincidences(
+    frames: Frames,
+    a: Pixels,
+    b: Pixels,
+    *,
+    pairing: str = "all",
+    max_lag: int = 8,
+    window_s: float | None = None,
+    bin_s: float | None = None,
+    wrap: bool = False,
+    calibration: xr.Dataset | None = None,
+) -> Measurement:
+    frames.require_timestamps("a coincidence histogram")
+    max_lag = whole_number("max_lag", max_lag, 0, MAX_LAG)
+    pair_a, pair_b = _pairs(pixel_list("a", a), pixel_list("b", b), pairing)
+    times = code_times(calibration, frames)
+    if wrap and not times.clock_period_s:
+        raise KelpieError(
+            f"{frames.name}: wrap needs the clock. Open the run with clock_period_s= (--clock)."
+        )
+    period_ps = times.clock_period_s * 1e12 if wrap and times.clock_period_s else 0.0
+    width_ps, half, notes = _bins(window_s, bin_s, period_ps, times)
+    require_memory(
+        8 * (2 * (max_lag + 1) + 3) * len(pair_a) * (2 * half + 1),
+        f"A histogram of {len(pair_a):,} pairs, {max_lag + 1} lags and {2 * half + 1:,} bins",
+        "Use fewer pairs or lags, a narrower window_s or a wider bin_s; kx.find_pairs searches all pairs.",
+    )
+
+    flat_a, flat_b = _positions(frames, pair_a), _positions(frames, pair_b)
+    _refuse_repeats(pair_a, flat_a, flat_b)
+    (pixels_a, of_a), (pixels_b, of_b) = (np.unique(flat, return_inverse=True) for flat in (flat_a, flat_b))
+    masked = frames.masked.values.ravel()
+    counted = ~(masked[flat_a] | masked[flat_b])
+    pair_of = np.full((len(pixels_a), len(pixels_b)), -1, np.int32)
+    pair_of[of_a[counted], of_b[counted]] = np.flatnonzero(counted)
+    if not counted.all():
+        notes.append(f"{(~counted).sum()} of {len(counted)} pairs hold a masked pixel, and have no frames.")
+    notes += times.notes_on(np.union1d(pixels_a, pixels_b))
+
+    # Uncalibrated times stay in whole codes, so that no rounding can move a difference to the next bin.
+    width = width_ps if times.calibrated else float(round(width_ps / times.unit_ps))
+    tables = times.of(pixels_a), times.of(pixels_b)
+    spec = Differences(
+        pixels_a, pixels_b, *tables, pair_of, len(pair_a), max_lag, width, half, period_ps / times.unit_ps
+    )
+    expression = partial(
+        sum_over_lags, frames, np.concatenate([pixels_a, pixels_b]), max_lag, partial(_count, spec)
+    )
+    clock = times.clock_to_confirm(wrap=wrap)
+    coords = {
+        "lag": np.arange(max_lag + 1),
+        "pair": np.arange(len(pair_a)),
+        "delta": width_ps * np.arange(-half, half + 1),
+        **dict(zip(("row_a", "col_a", "row_b", "col_b"), (*pair_a.T, *pair_b.T), strict=True)),
+        **{
+            "window_s": half * width_ps / 1e12,
+            "bin_s": width_ps / 1e12,
+            "wrap": bool(wrap),
+            "pairing": pairing,
+        },
+    }
+    finish = partial(_finish, name=frames.name, clock=clock, shutter_s=frames.settings["shutter_s"])
+    return Measurement(
+        "coincidences", [FrameSum(expression, spec)], finish, coords | times.parameters, notes=notes
+    )
+
+
+def _pairs(
+    a: NDArray[np.int64], b: NDArray[np.int64], pairing: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    if not len(a) or not len(b):
+        raise KelpieError("a and b each need at least one pixel. kx.find_pairs can find them.")
+    if pairing == "all":
+        require_memory(128 * len(a) * len(b), f"A list of {len(a) * len(b):,} pairs", "Name each pixel once.")
+        return a.repeat(len(b), axis=0), np.tile(b, (len(a), 1))
+    if pairing != "one_to_one":
+        raise KelpieError(f"pairing is {pairing!r}. Use 'all' or 'one_to_one'.")
+    if len(a) != len(b):
+        raise KelpieError(f"a has {len(a)} pixels and b has {len(b)}. one_to_one needs as many in each.")
+    return a, b
+
+
+def _positions(frames: Frames, pixels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """From sensor coordinates to flat positions in what is left of the sensor."""
+    matches = [pixels[:, [axis]] == frames.ds[dim].values for axis, dim in enumerate(("row", "col"))]
+    absent = ~(matches[0].any(axis=1) & matches[1].any(axis=1))
+    if absent.any():
+        names = first_few([tuple(pixel) for pixel in np.unique(pixels[absent], axis=0).tolist()])
+        raise KelpieError(
+            f"{frames.name}: the selection does not hold {names}. Select those rows and columns."
+        )
+    return np.asarray(matches[0].argmax(axis=1) * frames.ds.sizes["col"] + matches[1].argmax(axis=1))
+
+
+def _refuse_repeats(pair_a: NDArray[np.int64], flat_a: NDArray[np.int64], flat_b: NDArray[np.int64]) -> None:
+    if (same := flat_a == flat_b).any():
+        raise KelpieError(
+            f"Pixel {tuple(pair_a[same][0].tolist())} is in both a and b. Paired with itself it gives a "
+            "false peak at zero; leave it out of one group."
+        )
+    if len(np.unique(flat_a << 32 | flat_b)) < len(flat_a):
+        raise KelpieError("a and b name a pair twice, which would count it twice. Name each pixel once.")
+
+
+def _bins(
+    window_s: float | None, bin_s: float | None, period_ps: float, times: CodeTimes
+) -> tuple[float, int, list[str]]:
+    """The width in ps, the number of bins on each side of zero, and notes."""
+    notes = []
+    if times.calibrated:
+        width_ps = round(
+            seconds("bin_s", DEFAULT_CALIBRATED_BIN_S if bin_s is None else bin_s, 1e-13, 1e-3) * 1e12, 9
+        )
+    else:
+        codes = 1 if bin_s is None else seconds("bin_s", bin_s, 1e-13, 1e-3) * 1e12 / NOMINAL_CODE_PS
+        # With an even or fractional number of codes, bins would hold unequal shares: a false ripple.
+        odd = 2 * math.floor(codes / 2) + 1
+        width_ps = odd * NOMINAL_CODE_PS
+        if not math.isclose(codes, odd, rel_tol=0.01):
+            notes.append(f"bin_s is {width_ps:g} ps: the nearest odd number of codes, {odd}.")
+    if window_s is None:
+        window_s = times.clock_period_s or DEFAULT_WINDOW_S
+    window_ps = seconds("window_s", window_s, 0, 1e-3) * 1e12
+    if period_ps and window_ps >= period_ps / 2:
+        return width_ps, math.floor(period_ps / 2 / width_ps + 0.5), notes
+    return width_ps, math.floor(window_ps / width_ps + 1e-9), notes
+
+
+def _count(spec: Differences, values: NDArray[Any], partners: Partners) -> Totals:
+    """The definition of the counts, for one block of the pixels of A followed by those of B."""
+    values_a, values_b = np.split(values, [len(spec.pixels_a)], axis=1)
+    hits_a, hits_b = HitList.of(values_a), HitList.of(values_b)
+    time_a, time_b = _times(spec.times_a, hits_a), _times(spec.times_b, hits_b)
+    counts = Tally(spec.sizes)
+    n_frames, outside = np.zeros((2, spec.max_lag + 1, spec.n_pairs), np.int64)
+    counted = spec.pair_of >= 0
+    for lag, (earlier, later) in enumerate(partners):
+        n_frames[lag, spec.pair_of[counted]] = frames_observed(values_a, values_b, earlier, later)[counted]
+        for i, j in hits_a.join(hits_b, earlier, later):
+            pair = spec.pair_of[hits_a.pixel[i], hits_b.pixel[j]].astype(np.int64)
+            delta = (time_b[j] - time_a[i])[pair >= 0]
+            pair = pair[pair >= 0]
+            if spec.period:
+                delta -= spec.period * np.floor(delta / spec.period + 0.5)
+            offset = np.floor(delta / spec.width + 0.5)
+            inside = np.abs(offset) <= spec.half
+            row = lag * spec.n_pairs + pair[inside]
+            counts.count(row * spec.sizes["delta"] + spec.half + offset[inside].astype(np.int64))
+            outside[lag] += np.bincount(pair[~inside], minlength=spec.n_pairs)
+
+    # Lag 0 lists the frames that are this call's own.
+    codes = values[partners[0][0]]
+    return {
+        "counts": counts,
+        "n_frames": Tally.of(n_frames, "lag", "pair"),
+        "outside": Tally.of(outside, "lag", "pair"),
+        "codes_seen": Tally({"code": MAX_CODE + 1}).count(codes[codes > 0].astype(np.int64)),
+    }
+
+
+def _times(table: NDArray[np.float64], hits: HitList) -> NDArray[np.float64]:
+    require_codes(hits.code)
+    return table[np.minimum(hits.pixel, len(table) - 1), hits.code]
+
+
+def _finish(
+    sums: xr.Dataset, *, name: str, clock: tuple[float, str] | None, shutter_s: float | None
+) -> dict[str, Any]:
+    if clock:
+        require_codes_fit_clock(sums.codes_seen.values, *clock, name=name, shutter_s=shutter_s)
+    return subtract_background(sums)
+
+
+def subtract_background(sums: xr.Dataset) -> dict[str, Any]:
+    """From `counts`, `n_frames` and `outside` to all the variables of the result."""
+    n_frames = sums.n_frames.transpose("lag", "pair").values
+    counts = sums.counts.transpose("lag", "pair", "delta").values
+    # A lag without frames, as after taking every second frame, is no estimate of the background.
+    usable = n_frames[1:] > 0
+    weight = np.where(usable, n_frames[0] / n_frames[1:] / usable.sum(axis=0), 0)
+    background, residual, error = (np.empty(counts.shape[1:]) for _ in range(3))
+    # Pair by pair, each histogram is read once and no second array of all counts is needed.
+    for pair in range(counts.shape[1]):
+        shifted = counts[1:, pair].astype(np.float64)  # einsum's own casting is slower
+        background[pair], variance = np.einsum("wl,ld->wd", [weight[:, pair], weight[:, pair] ** 2], shifted)
+        if not usable[:, pair].any():
+            background[pair] = variance[:] = np.nan
+        residual[pair] = counts[0, pair] - background[pair]
+        error[pair] = np.sqrt(counts[0, pair] + variance)
+    derived = {"background": background, "residual": residual, "residual_error": error}
+    return {"counts": counts, "n_frames": n_frames, "outside": sums.outside} | derived

@@ -1,0 +1,108 @@
+"""The time of each code of each pixel, with or without a calibration."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._engine.frames import Frames
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.labelled import as_result
+from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
+
+
+@dataclass(frozen=True, eq=False)
+class CodeTimes:
+    """Pixels are flat positions in the Dataset's rows and columns."""
+
+    frames: Frames
+    table: NDArray[np.float64] | None  # (pixel, code) in ps; None without a calibration
+    model: str | None
+    clock_period_s: float | None  # the run's, else that of a dense table
+    parameters: dict[str, Any]  # what a result records of the calibration
+    notes: tuple[str, ...] = ()
+
+    @property
+    def calibrated(self) -> bool:
+        return self.table is not None
+
+    @property
+    def unit_ps(self) -> float:
+        return 1.0 if self.calibrated else NOMINAL_CODE_PS
+
+    def of(self, pixels: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Times (pixel, code) for all codes, NaN where there is none. Uncalibrated, one row serves all."""
+        codes = np.arange(MAX_CODE + 1)
+        if self.table is None:
+            return codes[None].astype(np.float64)
+        known = self.table[pixels, : len(codes)]
+        times = np.full((len(pixels), len(codes)), np.nan)
+        times[:, : known.shape[1]] = known
+        if self.model == "taps":
+            # The ring goes on turning, so a slower clock only adds laps.
+            laps, tap = np.divmod(codes[known.shape[1] :] - 1, TAPS)
+            lap_ps = known[:, [1 + TAPS]] - known[:, [1]]
+            times[:, known.shape[1] :] = known[:, 1 + tap] + laps * lap_ps
+        return times
+
+    def notes_on(self, pixels: NDArray[np.int64]) -> list[str]:
+        if self.table is None:
+            return []
+        rows, cols = np.divmod(pixels[np.isnan(self.table[pixels]).all(axis=1)], self.frames.ds.sizes["col"])
+        dead = list(
+            zip(
+                self.frames.ds["row"].values[rows].tolist(),
+                self.frames.ds["col"].values[cols].tolist(),
+                strict=True,
+            )
+        )
+        lost = (
+            [f"The calibration has no times for {first_few(dead)}; their hits are left out."] if dead else []
+        )
+        return [*self.notes, *lost]
+
+    def clock_to_confirm(self, *, wrap: bool) -> tuple[float, str] | None:
+        """The clock period that the result rests on, and whose it is, for `require_codes_fit_clock`."""
+        if self.clock_period_s and self.model == "dense":
+            return self.clock_period_s, "the clock of the dense calibration"
+        return (self.clock_period_s, "its clock_period_s") if wrap and self.clock_period_s else None
+
+
+def code_times(calibration: xr.Dataset | None, frames: Frames) -> CodeTimes:
+    clock_period_s = frames.settings["clock_period_s"]
+    if calibration is None:
+        return CodeTimes(frames, None, None, clock_period_s, {})
+    calibration = as_result(calibration, "calibrate_tdc")
+    model, own_clock_s = calibration.model.item(), float(calibration.clock_period_s)
+    if model == "dense":
+        if clock_period_s and not math.isclose(clock_period_s, own_clock_s, rel_tol=1e-3):
+            raise KelpieError(
+                f"{frames.name} has a clock period of {clock_period_s * 1e9:g} ns, and the dense calibration "
+                f"fits {own_clock_s * 1e9:g} ns only. One of model='taps' fits any clock; use that."
+            )
+        clock_period_s = own_clock_s
+    code_time = calibration.code_time.transpose("row", "col", "code").reset_coords(drop=True)
+    if (
+        not np.array_equal(code_time.code, np.arange(code_time.sizes["code"]))
+        or code_time.sizes["code"] <= 1 + TAPS
+    ):
+        raise KelpieError("The calibration's code axis is cut. Pass it with all its codes, from 0.")
+    table = code_time.reindex(row=frames.ds["row"].values, col=frames.ds["col"].values, copy=False).values
+    parameters = {
+        "calibration_id": calibration_id(calibration),
+        "calibration_model": model,
+        "calibration_order": calibration.order.item(),
+        "clock_period_s": clock_period_s,
+    }
+    notes = tuple(f"Calibration: {line}" for line in calibration.attrs.get("notes", "").splitlines())
+    return CodeTimes(frames, table.reshape(-1, table.shape[-1]), model, clock_period_s, parameters, notes)
+
+
+def calibration_id(calibration: xr.Dataset) -> str:
+    """Changes whenever a time of the table does."""
+    times = np.ascontiguousarray(calibration.code_time.transpose("row", "col", "code"), np.float64)
+    return hashlib.sha256(times.data).hexdigest()[:16]

@@ -1,0 +1,120 @@
+"""Cross-talk between the SPADs of a macropixel, from a "both" run and an "either" run."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from kelpiex._engine.measurement import Measurement, gathered, lazy_result
+from kelpiex._errors import KelpieError
+from kelpiex._layout.labelled import as_result, notes_with
+from kelpiex._layout.results import FILES, SETTINGS
+from kelpiex._measurements.dcr import is_hot
+from kelpiex._measurements.hitmap import hitmap
+from kelpiex._raw.programs import EITHER_OF_BOTH
+
+
+def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) -> xr.Dataset:
+    """Divide the rate at which both SPADs fired by the rate at which either did.
+
+    Each run is normalised by its own exposure: frames times shutter, or frames alone when neither
+    shutter is known. The ratio includes accidental coincidences, which grow with the dark rate.
+
+    Args:
+        both: A `coincS0S1`, `coincS0S2` or `coincS0S3` run, or its hitmap.
+        either: The `ORS0S1`, `ORS0S2` or `ORS0S3` run of the same direction, or its hitmap.
+        drop_idle: Leaves idle frames out of the exposures. Most dark "both" frames may look idle.
+
+    Returns:
+        A lazy result with `crosstalk` and `crosstalk_error` (NaN without "either" counts), `hot`,
+        and `pooled_crosstalk` over the pixels that are not hot, with its error.
+
+    Raises:
+        KelpieError: The runs are no pair, or only one of their shutters is known.
+    """
+    top, bottom = _hitmap_of(both, drop_idle), _hitmap_of(either, drop_idle)
+    _require_pair(top, bottom)
+    shutters = [float(each.shutter_s) or np.nan for each in (top, bottom)]
+    sums = {
+        f"{role}_{name}": each[source]
+        for role, each in (("both", top), ("either", bottom))
+        for name, source in (("hits", "hits"), ("frames", "n_frames"))
+    }
+    masked = top.masked.variable | bottom.masked.variable
+    coords = {"row": top.row, "col": top.col, "masked": masked, "drop_idle": top.drop_idle}
+    coords |= {"shutter_s": shutters[0], "either_shutter_s": shutters[1]}
+    files = {name: np.concatenate([top[name].values, bottom[name].values]) for name in FILES}
+    provenance = {name: top[name] for name in SETTINGS} | files | {"file": np.arange(len(files["file"]))}
+
+    finish = partial(finish_crosstalk, masked=masked, shutters_s=shutters)
+    notes = notes_with(top, bottom.attrs["notes"]).splitlines()
+    notes = [note for note in notes if not note.startswith("frame_period_s")]  # about the hitmaps' rate
+    if np.isnan(shutters[0]):
+        notes.append("Neither shutter is known, so they are assumed to be equal.")
+    attrs = top.attrs | {"notes": "\n".join(notes)}
+    return lazy_result(Measurement("crosstalk", [], finish, coords), [gathered(sums)], provenance, attrs)
+
+
+def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:
+    if "analysis" not in getattr(data, "attrs", {}) and not isinstance(data, xr.DataTree):
+        return hitmap(data, drop_idle=drop_idle)
+    result = as_result(data, "hitmap")
+    if "file" in result.hits.dims or bool(result.drop_idle) != drop_idle:
+        raise KelpieError(
+            f"crosstalk needs a hitmap with by_file=False and drop_idle={drop_idle}. Pass the run."
+        )
+    return result
+
+
+def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
+    names = f"{both.attrs.get('run', 'both')} and {either.attrs.get('run', 'either')}"
+    programs = both.program.item(), either.program.item()
+    if (
+        "occupancy" in both
+        or "occupancy" in either
+        or (any(programs) and programs not in EITHER_OF_BOTH.items())
+    ):
+        raise KelpieError(
+            f"{names} are no cross-talk pair: both= holds {programs[0]!r} and either= holds {programs[1]!r}. "
+            "Pass coincS0S1 as both= with ORS0S1 as either=, and likewise for S0S2 and S0S3."
+        )
+    if bool(both.shutter_s > 0) != bool(either.shutter_s > 0):
+        raise KelpieError(
+            f"{names}: shutter_s is known for only one of them. Open both with their shutter_s."
+        )
+    if abs(float(both.bias_voltage_v) - float(either.bias_voltage_v)) > 0:
+        raise KelpieError(f"{names} were taken at different bias voltages. Use two runs at the same one.")
+    if not all(np.array_equal(both[dim], either[dim]) for dim in ("row", "col")):
+        raise KelpieError(f"{names} hold different pixels. Select the same rows and columns of both.")
+
+
+def finish_crosstalk(sums: xr.Dataset, *, masked: xr.Variable, shutters_s: list[float]) -> dict[str, Any]:
+    values = {str(name): sums.variables[name] * ~masked for name in sums.data_vars}
+    both, either = values["both_hits"], values["either_hits"]
+    observed = (values["both_frames"] > 0) & (values["either_frames"] > 0)
+    both_exposure, either_exposure = (
+        values[f"{role}_frames"].where(observed) * (1 if np.isnan(shutter_s) else shutter_s)
+        for role, shutter_s in zip(("both", "either"), shutters_s, strict=True)
+    )
+    both_rate, either_rate = both / both_exposure, either / either_exposure
+    both_variance, either_variance = both_rate / both_exposure, either_rate / either_exposure
+    hot = is_hot(either_rate, either_exposure)
+
+    def ratio(top: Any, top_variance: Any, bottom: Any, bottom_variance: Any) -> tuple[Any, Any]:
+        bottom = bottom.where(bottom > 0)
+        return top / bottom, np.sqrt(top_variance + (top / bottom) ** 2 * bottom_variance) / bottom
+
+    # No "both" count is not a certain zero: it gets the error of one count.
+    one_count = 1 / both_exposure**2
+    each, each_error = ratio(both_rate, np.maximum(both_variance, one_count), either_rate, either_variance)
+    total = [term.where(~hot).sum() for term in (both_rate, both_variance, either_rate, either_variance)]
+    total[1] = np.maximum(total[1], one_count.fillna(0).max())
+    pooled, pooled_error = ratio(*total)
+    return values | {
+        "crosstalk": each,
+        "crosstalk_error": each_error,
+        "pooled_crosstalk": pooled,
+        "pooled_crosstalk_error": pooled_error,
+        "hot": hot,
+    }

@@ -1,0 +1,1 @@
+"""Measurements over all pairs of pixels."""

@@ -1,0 +1,191 @@
+"""Small named checks on the sums of one read. Each gives a verdict and says what it found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._errors import first_few
+from kelpiex._measurements.common.clock import LONGEST_PERIOD_S, MIN_HITS, clock_contradiction, code_span_s
+from kelpiex._raw.frame import SATURATED, TAPS
+
+PILE_UP_OCCUPANCY = 0.1  # a pixel then misses one photon in twenty
+_STUCK_CODES = TAPS  # a handful: one lap of the ring
+_STUCK_SHARE = 0.9
+_PIXEL_HITS = 30  # fewer say nothing about one pixel
+_SIGMAS = 5
+_INFLATION = 0.01
+
+Finding = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Of the pixels that were observed, along the first axis."""
+
+    pixels: list[tuple[int, int]]
+    program: str | None
+    shutter_s: float | None
+    clock_period_s: float | None
+    hits: NDArray[np.int64]
+    n_frames: NDArray[np.int64]
+    idle_frames: int
+    drop_idle: bool
+    saturated: NDArray[np.int64] | None  # counts only
+    squares: NDArray[np.int64] | None
+    codes: NDArray[np.int64] | None  # timestamps only: (pixel, code), up to the largest code seen
+
+    def names(self, flagged: NDArray[np.bool_]) -> str:
+        pixels = [self.pixels[i] for i in np.flatnonzero(flagged)]
+        return f"{len(pixels)} of {len(flagged)} pixels: {first_few(pixels)}"
+
+    @cached_property
+    def stuck(self) -> NDArray[np.bool_]:
+        assert self.codes is not None
+        return np.asarray((self.codes.sum(axis=1) >= _PIXEL_HITS) & in_a_handful(self.codes))
+
+    @cached_property
+    def dispersion(self) -> NDArray[np.float64]:
+        """Variance over mean of the counts in a frame: 1 for Poisson counts."""
+        assert self.squares is not None
+        return np.asarray(
+            (self.squares - self.hits * (self.hits / self.n_frames))
+            / self.hits
+            * self.n_frames
+            / (self.n_frames - 1)
+        )
+
+
+def in_a_handful(codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+    top = np.partition(codes, -_STUCK_CODES, axis=-1)[..., -_STUCK_CODES:]
+    return np.asarray(top.sum(axis=-1) >= _STUCK_SHARE * codes.sum(axis=-1))
+
+
+def hits(sums: Sums) -> Finding:
+    if not sums.hits.any():
+        return "fail", "No pixel has a hit. Check the bias, the shutter and the mask."
+    return "pass", f"{sums.hits.sum():,} hits."
+
+
+def idle_frames(sums: Sums) -> Finding:
+    recorded = sums.n_frames + sums.idle_frames * sums.drop_idle
+    n_frames = int(recorded.max())
+    # An empty frame may look idle, so as many as the hit rate explains are no problem.
+    expected = n_frames * np.exp(-(sums.hits / recorded).sum())
+    found = f"{sums.idle_frames:,} of {n_frames:,} frames look idle; the hit rate explains {expected:,.0f}."
+    if sums.drop_idle:
+        if (truly_dark := min(expected, sums.idle_frames)) > _INFLATION * sums.n_frames.max():
+            inflation = 1 + truly_dark / sums.n_frames.max()
+            return "warn", f"{found} Dropping those as well inflates every rate {inflation:.3g} times."
+        return "pass", f"{found} They are left out."
+    if sums.idle_frames > 1.05 * expected + _SIGMAS * np.sqrt(expected):
+        return "warn", f"{found} They count as live time; drop_idle=True leaves them out. Check nframes too."
+    return "pass", found
+
+
+def saturation(sums: Sums) -> Finding:
+    if sums.saturated is None:
+        return "skip", "Timestamps do not saturate."
+    if sums.saturated.any():
+        where = sums.names(sums.saturated > 0)
+        return (
+            "fail",
+            f"The counter reached {SATURATED} in {where}. Their counts are too low; shorten the shutter.",
+        )
+    return "pass", "No counter saturated."
+
+
+def pile_up(sums: Sums) -> Finding:
+    if sums.codes is None:
+        return "skip", "Counts do not pile up."
+    occupancy = sums.hits / sums.n_frames
+    busy = occupancy > PILE_UP_OCCUPANCY
+    # A few hot pixels are normal, and so is a bright spot; they are named but do not fail the run.
+    verdict = "fail" if occupancy.mean() > PILE_UP_OCCUPANCY else "warn" if occupancy.max() > 0.5 else "pass"
+    if busy.any():
+        return verdict, (
+            f"Occupancy is above {PILE_UP_OCCUPANCY:.0%}, up to {occupancy.max():.0%}, "
+            f"in {sums.names(busy)}. They miss later photons; use dcr_corrected or a shorter shutter."
+        )
+    return verdict, f"Occupancy is at most {occupancy.max():.1%}."
+
+
+def poisson(sums: Sums) -> Finding:
+    if sums.squares is None:
+        return "skip", "Timestamps hold no counts."
+    judged = (sums.hits >= _PIXEL_HITS) & (sums.n_frames >= _PIXEL_HITS)
+    if not judged.any():
+        return "skip", "Too few counts to tell."
+    # Afterpulsing and cross-talk add a little, and so does one double count among few.
+    slack = 0.5 + _SIGMAS * np.sqrt(2 / sums.n_frames) + 10 / sums.hits
+    odd = judged & (abs(sums.dispersion - 1) > slack)
+    found = f"The median variance over mean is {np.median(sums.dispersion[judged]):.2f}, and 1 is Poisson."
+    if odd.any():
+        verdict = "fail" if odd.sum() > judged.sum() / 2 else "warn"
+        return (
+            verdict,
+            f"{found} It is far off in {sums.names(odd)}. Look for blinking, unsteady light or idle frames.",
+        )
+    return "pass", found
+
+
+def tdc_stuck(sums: Sums) -> Finding:
+    if sums.codes is None:
+        return "skip", "Counts use no TDC."
+    if sums.codes.sum() < MIN_HITS:
+        return "skip", "Too few hits to tell."
+    cause = "The TDC never stopped: a handful of codes hold nearly all hits"
+    # A few stuck pixels fire in every frame and can outnumber the rest, so the rest is judged alone.
+    rest = sums.codes[~sums.stuck].sum(axis=0)
+    if sums.stuck.mean() > 0.5 or (rest.sum() >= MIN_HITS and in_a_handful(rest)):
+        return "fail", f"{cause} of the run. Its times mean nothing; check the reference clock."
+    if sums.stuck.any():
+        return "fail", f"{cause} in {sums.names(sums.stuck)}. Mask them."
+    return "pass", "The codes are spread in every pixel with enough hits."
+
+
+def clock(sums: Sums) -> Finding:
+    if sums.codes is None:
+        return "skip", "Counts use no clock."
+    pooled = sums.codes[~sums.stuck].sum(axis=0)
+    span_s = code_span_s(pooled)
+    if span_s is None:
+        return "skip", "Too few hits to tell."
+    if not sums.clock_period_s:
+        return "skip", f"No clock is stated. The codes reach about {span_s * 1e9:.3g} ns."
+    if cause := clock_contradiction(pooled, sums.clock_period_s, sums.shutter_s):
+        return "fail", f"The stated clock is contradicted: {cause}. Correct clock_period_s."
+    if sums.clock_period_s > LONGEST_PERIOD_S:
+        return (
+            "warn",
+            "The clock is so slow that the counter wraps, so times are ambiguous. Use 2 MHz or more.",
+        )
+    return "pass", f"The codes reach about {span_s * 1e9:.3g} ns, as the stated clock allows."
+
+
+def program(sums: Sums) -> Finding:
+    if sums.hits.sum() < MIN_HITS:
+        return "skip", "Too few hits to tell."
+    if sums.codes is not None:
+        # A count of n, read as a time, is code 16 n - 8, give or take its five low bits.
+        like_counts = np.maximum(sums.codes[:, 8::16].sum(axis=1), sums.codes[:, :48].sum(axis=1))
+        lit = sums.hits > 0
+        wrong, other = bool(np.median(like_counts[lit] / sums.hits[lit]) > _STUCK_SHARE), "counts"
+    else:
+        # A time, read as a count, is a sixteenth of its code: rare and large.
+        lit = sums.hits > 0
+        wrong, other = bool(np.median(sums.dispersion[lit]) > 5), "timestamps"
+    if wrong:
+        return (
+            "fail",
+            f"The data looks like {other}, which {sums.program} does not record. Check, and use read_as=.",
+        )
+    return "pass", f"The data looks like that of {sums.program}."
+
+
+DATA_CHECKS: dict[str, Callable[[Sums], Finding]] = {
+    check.__name__: check
+    for check in (hits, idle_frames, saturation, pile_up, poisson, tdc_stuck, clock, program)
+}

@@ -1,0 +1,107 @@
+"""The verdicts on a run: what opening it found, and what one read of its frames shows."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.delayed import Delayed
+
+from kelpiex._engine.accumulators import SquaredCounts
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.measurement import FrameSum, Measurement, gathered
+from kelpiex._layout.results import VERDICTS
+from kelpiex._measurements.code_histogram import code_sum
+from kelpiex._measurements.hitmap import hit_sum, without_masked
+from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
+from kelpiex._raw.frame import TAPS
+from kelpiex._raw.settings import Note
+
+# For each topic of the notes: the verdict on a note, and what it means that there is none.
+FILE_CHECKS = {
+    "file_sizes": ("warn", "Every file holds all its frames."),
+    "numbering": ("fail", "No gaps or duplicates."),
+    "strays": ("warn", "No copies or resource files."),
+    "header": ("warn", "Every file starts with a valid header or a frame."),
+    "metadata": ("warn", "Nothing in metadata.json is in doubt."),
+    "nframes": ("warn", "nframes is stated, or exact from the replay."),
+    "tail": ("fail", "No tail that was looked at contradicts nframes."),
+}
+
+
+def file_findings(notes: Iterable[Note]) -> dict[str, Finding]:
+    notes = list(notes)
+    findings = {}
+    for check, (verdict, all_well) in FILE_CHECKS.items():
+        found = [note for note in notes if note.topic == check]
+        verdict = "fail" if any(note.damage for note in found) else verdict
+        findings[check] = (verdict, "\n".join(note.text for note in found)) if found else ("pass", all_well)
+    return findings
+
+
+def worst(verdicts: Iterable[str]) -> str:
+    """A skipped check does not count against a run."""
+    return max(("pass" if verdict == "skip" else verdict for verdict in verdicts), key=VERDICTS.index)
+
+
+def plan_quality(frames: Frames, *, drop_idle: bool = False) -> Measurement:
+    """Shares its sums with the hitmap and the code histogram, so that it adds little to their read."""
+    if frames.is_timestamps:
+        second = code_sum(frames)
+    else:
+        second = FrameSum(partial(_squares, frames), SquaredCounts())
+    findings = file_findings(note for run in frames.files.runs for note in run.notes)
+    settings = frames.settings | {"drop_idle": drop_idle}
+    finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings)
+    return Measurement(
+        "quality",
+        [hit_sum(frames, drop_idle=drop_idle), second],
+        finish,
+        frames.pixels | {"check": [*FILE_CHECKS, *DATA_CHECKS]},
+        optional=["timestamps"] if frames.is_timestamps else [],
+    )
+
+
+def _squares(frames: Frames) -> Delayed:
+    return gathered({"squares": (frames.data.fillna(0).astype(np.int64) ** 2).sum("frame")})
+
+
+def _finish(
+    first: xr.Dataset,
+    second: xr.Dataset,
+    *,
+    findings: dict[str, Finding],
+    pixels: dict[str, Any],
+    settings: dict[str, Any],
+) -> dict[str, Any]:
+    maps = without_masked(first, pixels["masked"])
+    observed = maps["n_frames"].values > 0
+    rows, cols = np.nonzero(observed)
+    codes = None
+    if "code_counts" in second:
+        counts = second.code_counts.transpose("row", "col", "code").values
+        last = np.flatnonzero(counts.any(axis=(0, 1))).max(initial=TAPS)
+        codes = counts[..., : last + 1][observed]
+    sums = Sums(
+        pixels=list(zip(pixels["row"][rows].tolist(), pixels["col"][cols].tolist(), strict=True)),
+        program=settings["program"],
+        shutter_s=settings["shutter_s"],
+        clock_period_s=settings["clock_period_s"],
+        hits=maps["hits"].values[observed],
+        n_frames=maps["n_frames"].values[observed],
+        idle_frames=int(maps["idle_frames"]),
+        drop_idle=settings["drop_idle"],
+        saturated=maps["saturated_frames"].values[observed] if codes is None else None,
+        squares=second.squares.values[observed] if codes is None else None,
+        codes=codes,
+    )
+    nothing = ("skip", "No pixel was observed.")
+    findings = findings | {
+        name: check(sums) if observed.any() else nothing for name, check in DATA_CHECKS.items()
+    }
+    stuck = np.zeros(observed.shape, bool)
+    if codes is not None:
+        stuck[observed] = sums.stuck
+    verdicts, messages = zip(*findings.values(), strict=True)
+    return {"verdict": verdicts, "message": messages, "stuck": stuck}

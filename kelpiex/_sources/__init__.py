@@ -1,0 +1,1 @@
+"""Tiles of frames from raw files or array blocks, and selections of them."""

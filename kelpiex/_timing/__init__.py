@@ -1,0 +1,1 @@
+"""TDC calibration, pixel delays and peak fits."""

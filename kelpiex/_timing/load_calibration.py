@@ -1,0 +1,148 @@
+"""Loads a TDC calibration: one of ours, or a table of dapkel's."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.labelled import as_result
+from kelpiex._limits import seconds
+from kelpiex._measurements.common.clock import clock_contradiction
+from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
+from kelpiex._store.results import load
+from kelpiex._timing.tdc_tables import DEFAULT_CODES, as_calibration, centres, require_order, tap_model
+
+_LAP_TOLERANCE = 0.2
+_ROUNDING_PS = 1e-3
+
+
+def load_calibration(
+    path: str | os.PathLike[str], *, clock_period_s: float | None = None, order: str | None = None
+) -> xr.Dataset:
+    """Load a TDC calibration for `coincidences` and `find_pairs`.
+
+    Args:
+        path: A results file that holds one calibration, or a `.npy` table of dapkel's in ps:
+            the times of all codes, (32, 32, codes), or the widths of the taps, (32, 32, 8).
+        clock_period_s: The clock that the calibration is wanted for. A dense one of another clock
+            is refused.
+        order: The code order to give a `.npy` table: `"reference"`, as dapkel has it and by
+            default, or `"linear"`. A results file has its own.
+
+    Returns:
+        A calibration, as from `calibrate_tdc`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise KelpieError(f"load_calibration needs the path of a file, not a {type(path).__name__}.")
+    if order is not None:
+        require_order(order)
+    if clock_period_s is not None:
+        clock_period_s = seconds("clock_period_s", clock_period_s, 1e-9, 1e-3)
+    is_table = os.fspath(path).lower().endswith(".npy")
+    calibration = _from_table(path, order or "reference") if is_table else _from_results(path)
+    if order not in (None, calibration.order.item()):
+        raise KelpieError(
+            f"{path} was calibrated in {calibration.order.item()} order. "
+            f"Run calibrate_tdc with order={order!r}."
+        )
+    own_s = float(calibration.clock_period_s)
+    if (
+        clock_period_s
+        and calibration.model == "dense"
+        and not math.isclose(clock_period_s, own_s, rel_tol=1e-3)
+    ):
+        raise KelpieError(
+            f"{path} is a dense table for a clock period of {own_s * 1e9:g} ns, "
+            f"not {clock_period_s * 1e9:g} ns. A calibration of model='taps' fits any clock; use that."
+        )
+    return calibration
+
+
+def _from_results(path: str | os.PathLike[str]) -> xr.Dataset:
+    groups = load(path).children
+    found = [name for name, group in groups.items() if group.attrs["analysis"] == "calibrate_tdc"]
+    if len(found) != 1:
+        raise KelpieError(
+            f"{path} holds {len(found)} calibrations among its groups ({first_few(list(groups))}). "
+            "Save one calibration to a file of its own."
+        )
+    return as_result(groups[found[0]])
+
+
+def _read_table(path: str | os.PathLike[str]) -> NDArray[np.float64]:
+    try:
+        # Mapped, so that the shape is checked before anything is read. It never unpickles.
+        table = np.lib.format.open_memmap(os.path.expanduser(path), mode="r")
+    except OSError as error:
+        raise KelpieError(
+            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from error
+    except (ValueError, EOFError) as error:
+        raise KelpieError(f"{path} is damaged or is no array of numbers ({error}). Save it again.") from error
+    n_codes = table.shape[-1] if table.ndim == 3 and table.shape[:2] == (SIDE, SIDE) else 0
+    if table.dtype.kind not in "fiu" or not (n_codes == TAPS or 2 * TAPS < n_codes <= MAX_CODE + 2 * TAPS):
+        raise KelpieError(
+            f"{path} holds {table.dtype} of the shape {table.shape}. "
+            f"Give a table of numbers of the shape ({SIDE}, {SIDE}, codes) or ({SIDE}, {SIDE}, {TAPS})."
+        )
+    return np.array(table, np.float64)
+
+
+def _from_table(path: str | os.PathLike[str], order: str) -> xr.Dataset:
+    table = _read_table(path)
+    dead = np.asarray(~np.isfinite(table).all(axis=-1) | ~table.any(axis=-1))
+    if dead.all():
+        raise KelpieError(f"{path} holds no times: every pixel is zero or NaN. Calibrate again.")
+    table[dead] = np.nan
+    notes = []
+    if table.shape[-1] == TAPS:
+        values = _from_widths(path, table, dead, order)
+        notes.append("The table is read as the widths in ps of the taps, by code modulo 8.")
+    else:
+        values = _from_times(path, table, dead, order)
+        notes.append(f"The clock period, {values['clock_period_s'] * 1e9:g} ns, is the table's largest time.")
+    if dead.any():
+        notes.append(f"{dead.sum()} pixels have no times in the table.")
+    source = {"file": [0], "file_path": [os.path.abspath(os.path.expanduser(path))]}
+    source |= {name: [-1] for name in ("file_frames", "file_first_frame", "file_last_frame")}
+    attrs = {"run": os.path.basename(path), "notes": "\n".join(notes)}
+    return as_calibration(values | source | {"order": order}, attrs)
+
+
+def _from_widths(
+    path: object, table: NDArray[np.float64], dead: NDArray[np.bool_], order: str
+) -> dict[str, Any]:
+    lap_ps = np.median(table[~dead].sum(axis=-1))
+    if (table < 0).any() or abs(lap_ps / (TAPS * NOMINAL_CODE_PS) - 1) > _LAP_TOLERANCE:
+        raise KelpieError(
+            f"{path} does not hold tap widths in ps: they must be positive and add up to about "
+            f"{TAPS * NOMINAL_CODE_PS:.0f} a pixel, and add up to {lap_ps:.4g}. Check the file and its unit."
+        )
+    return tap_model(table, DEFAULT_CODES, order)
+
+
+def _from_times(
+    path: object, table: NDArray[np.float64], dead: NDArray[np.bool_], order: str
+) -> dict[str, Any]:
+    steps = np.diff(table[~dead], axis=-1)
+    period_s = round(table[~dead].max()) / 1e12
+    if (steps < -_ROUNDING_PS).any() or period_s <= 0 or not steps.any():
+        raise KelpieError(f"{path} is no table of times in ps: they must rise with the code. Check the file.")
+    shares = steps.sum(axis=0) / steps.sum()
+    if cause := clock_contradiction(np.rint(1e9 * shares).astype(np.int64), period_s, None):
+        raise KelpieError(f"{path} was made with the wrong clock, or is not in ps: {cause}. Calibrate again.")
+    if order == "linear":
+        # Each time is the middle of its code, so each end is the last end mirrored in it.
+        signs = (-1) ** np.arange(table.shape[-1])
+        widths = np.diff(2 * signs * np.cumsum(signs * table, axis=-1), axis=-1, prepend=0)
+        if (widths < -_ROUNDING_PS).any():
+            raise KelpieError(
+                f"{path}: the times are not the middles of their codes, so they cannot be reordered. "
+                "Run calibrate_tdc with order='linear'."
+            )
+        table = centres(widths, order)
+    return {"code_time": table, "model": "dense", "clock_period_s": period_s}

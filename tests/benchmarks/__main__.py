@@ -1,17 +1,18 @@
 import platform
 import tempfile
 from contextlib import ExitStack
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
 import click
 from dask.system import CPU_COUNT
 
-from tests.benchmarks import scale, speed
+PARTS = ("speed", "scale")
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(["speed", "scale"]))
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--data", type=click.Path(path_type=Path), help="Keeps the simulated files (12 GB) here.")
 @click.option("--files", default=100, show_default=True, help="Files of 10,000 frames in each run.")
 @click.option("--rounds", default=3, show_default=True, help="How often dapkel does each piece of work.")
@@ -22,9 +23,7 @@ def main(parts, data, files, rounds):
     with ExitStack() as stack:
         data = (data or Path(stack.enter_context(tempfile.TemporaryDirectory()))).absolute()
         met = [
-            part.report(data, files, rounds)
-            for name, part in (("speed", speed), ("scale", scale))
-            if name in parts or not parts
+            import_module(f"tests.benchmarks.{name}").report(data, files, rounds) for name in parts or PARTS
         ]
     raise SystemExit(not all(met))
 

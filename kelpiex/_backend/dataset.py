@@ -9,7 +9,7 @@ import xarray as xr
 from kelpiex._backend.arrays import FRAME_LABELS, RunArray, RunIndex
 from kelpiex._errors import warn
 from kelpiex._layout.labelled import variable
-from kelpiex._layout.results import PIXELS, SETTINGS
+from kelpiex._layout.shared import PIXELS, SETTINGS
 from kelpiex._raw.frame import SIDE, Field
 from kelpiex._raw.programs import field_of
 from kelpiex._raw.run import Run, resolve

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.labelled import notes_with, variable
-from kelpiex._layout.results import PIXELS
+from kelpiex._layout.shared import PIXELS
 from kelpiex._raw.frame import SIDE
 from kelpiex._raw.masks import pixel_list, read_mask
 

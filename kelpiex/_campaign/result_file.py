@@ -13,7 +13,7 @@ import xarray as xr
 
 from kelpiex._campaign.job import MARK, Job
 from kelpiex._errors import KelpieError
-from kelpiex._layout.results import RESULTS
+from kelpiex._store.layout import RESULTS
 from kelpiex._store.reader import open_file
 from kelpiex._store.results import load
 from kelpiex._store.writer import write_file

@@ -6,7 +6,7 @@ import numpy as np
 
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.result_file import Groups
-from kelpiex._layout.results import SETTINGS
+from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.quality.checks import DATA_CHECKS
 from kelpiex._measurements.quality.quality import worst
 from kelpiex._raw.programs import EITHER_OF_BOTH

@@ -12,6 +12,7 @@ import xarray as xr
 import kelpiex as kx
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.result_file import Groups
+from kelpiex._engine.registry import KINDS
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled, notes_with
 from kelpiex._measurements.coincidences import Pixels
@@ -101,6 +102,6 @@ def _compute(lazy: xr.DataTree) -> dict[str, xr.Dataset]:
     }
     (arrays,) = dask.compute(chunks)
     return {
-        name: labelled(result.attrs["analysis"], arrays[name] | dict(result.coords), result.attrs)
+        name: labelled(KINDS[result.attrs["analysis"]], arrays[name] | dict(result.coords), result.attrs)
         for name, result in results.items()
     }

@@ -1,21 +1,18 @@
 """Several measurements from one read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import xarray as xr
 
+from kelpiex._engine import registry
+from kelpiex._engine.finished import computed
 from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.measurement import Measurement, evaluate
+from kelpiex._engine.kind import Kind
+from kelpiex._engine.measurement import evaluate, planned, require_needs
 from kelpiex._errors import KelpieError
-from kelpiex._measurements.code_histogram import plan_code_histogram
-from kelpiex._measurements.coincidences import Pixels, plan_coincidences
-from kelpiex._measurements.crosstalk import crosstalk
-from kelpiex._measurements.dcr import plan_dcr
-from kelpiex._measurements.hitmap import plan_hitmap
-from kelpiex._measurements.quality.quality import plan_quality
 
-ANALYSES = ("hitmap", "dcr", "crosstalk", "code_histogram", "coincidences", "drift", "quality")
+Options = Mapping[str, Any]
 
 
 def analyse(
@@ -23,64 +20,97 @@ def analyse(
     analyses: Sequence[str] | None = None,
     *,
     either: xr.Dataset | None = None,
-    a: Pixels | None = None,
-    b: Pixels | None = None,
+    a: Sequence[tuple[int, int]] | None = None,
+    b: Sequence[tuple[int, int]] | None = None,
     drop_idle: bool = False,
-    **coincidence_options: Any,
+    options: Mapping[str, Options] | None = None,
+    **keywords: Any,
 ) -> xr.DataTree:
     """Run several analyses in one read of the files.
 
     Args:
         ds: A run.
-        analyses: Any of `"hitmap"`, `"dcr"`, `"crosstalk"`, `"code_histogram"`, `"coincidences"`,
-            `"drift"` (the hitmap by file) and `"quality"` (the verdicts of `kelpiex check`). By
-            default, all but `"drift"` that the run and the other arguments allow.
+        analyses: The names of the measurements' functions, such as `"dcr"` or `"find_pairs"`; `"drift"`,
+            the hitmap by file; and `"quality"`, the verdicts of `kelpiex check`. By default, those of
+            hitmap, DCR, cross-talk, code histogram, coincidences and quality that the run and the
+            other arguments allow.
         either: The partner of a "both" run, for cross-talk.
         a: The pixels of group A, for coincidences.
         b: Those of group B.
         drop_idle: Leaves idle frames out of the live time.
-        **coincidence_options: The other options of `coincidences`.
+        options: Options for one analysis alone, as in `{"find_pairs": {"max_lag": 2}}`.
+        **keywords: Other options. Each goes to all the analyses that take it.
 
     Returns:
-        A lazy DataTree with one result for each analysis. Its `compute()` is the one read.
+        A lazy DataTree with one result for each analysis. Its `compute()` is the one read. With an
+        analysis that is never lazy, such as `"find_pairs"`, the tree is computed at once.
+
+    Examples:
+        >>> run = kx.open_run("demo/raw/dark", program="S0C")
+        >>> list(kx.analyse(run).compute())
+        ['hitmap', 'dcr', 'quality']
     """
-    frames = frames_of(ds)
-    if (a is None) != (b is None) or (coincidence_options and a is None):
-        raise KelpieError("Coincidences need both groups of pixels. Pass a= and b=.")
+    frames, known = frames_of(ds), registry.analyses()
+    named = {"either": either, "a": a, "b": b, "drop_idle": drop_idle}
+    keywords |= {name: value for name, value in named.items() if value is not None}
+    own = {name: dict(its) for name, its in (options or {}).items()}
+    _require_known("analyse", keywords, [key for kind in known.values() for key in kind.options])
+    for name, its in own.items():
+        _require_known("options", [name], list(known))
+        _require_known(name, its, list(known[name].options))
+    given = {name: _shared_with(kind, keywords) | own.get(name, {}) for name, kind in known.items()}
     if analyses is None:
-        analyses = suitable(frames, has_partner=either is not None, has_groups=a is not None)
-    analyses = list(dict.fromkeys([analyses] if isinstance(analyses, str) else analyses))
-    if not analyses or not set(analyses) <= set(ANALYSES):
-        raise KelpieError(f"analyses is {analyses}. Choose from {', '.join(ANALYSES)}.")
-    if "crosstalk" in analyses and either is None:
-        raise KelpieError(f"{frames.name}: cross-talk needs the partner run. Pass it as either=.")
+        analyses = _by_default(frames, given, keywords, own)
+    names = list(dict.fromkeys([analyses] if isinstance(analyses, str) else analyses))
+    if not names or not all(isinstance(name, str) and name in known for name in names):
+        raise KelpieError(f"analyses is {names}. Choose from {', '.join(known)}.")
 
-    plans: dict[str, Callable[[], Measurement]] = {
-        "hitmap": lambda: plan_hitmap(frames, drop_idle=drop_idle),
-        "dcr": lambda: plan_dcr(frames, drop_idle=drop_idle),
-        "crosstalk": lambda: plan_hitmap(frames, drop_idle=drop_idle),
-        "code_histogram": lambda: plan_code_histogram(frames),
-        "coincidences": lambda: plan_coincidences(frames, _given(a), _given(b), **coincidence_options),
-        "drift": lambda: plan_hitmap(frames, by_file=True, drop_idle=drop_idle),
-        "quality": lambda: plan_quality(frames, drop_idle=drop_idle),
-    }
-    results = dict(zip(analyses, evaluate(frames, [plans[name]() for name in analyses]), strict=True))
-    if "crosstalk" in results and either is not None:
-        results["crosstalk"] = crosstalk(both=results["crosstalk"], either=either, drop_idle=drop_idle)
-    return xr.DataTree.from_dict(results)
+    kinds = {name: known[name] for name in names}
+    while lacking := {kind.follows for kind in kinds.values() if kind.follows} - kinds.keys():
+        kinds = {name: known[name] for name in sorted(lacking)} | kinds
+    results = _results(frames, kinds, given)
+    return xr.DataTree.from_dict({name: results[name] for name in names})
 
 
-def _given(pixels: Pixels | None) -> Pixels:
-    return [] if pixels is None else pixels
+def _require_known(taker: str, names: Any, known: list[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise KelpieError(f"{taker} takes no {unknown[0]!r}. Choose from {', '.join(dict.fromkeys(known))}.")
 
 
-def suitable(frames: Frames, *, has_partner: bool, has_groups: bool) -> list[str]:
-    allowed = {
-        "hitmap": True,
-        "dcr": bool(frames.settings["shutter_s"]),
-        "crosstalk": has_partner,
-        "code_histogram": frames.is_timestamps,
-        "coincidences": has_groups,
-        "quality": True,
-    }
-    return [name for name, suits in allowed.items() if suits]
+def _shared_with(kind: Kind, keywords: Options) -> dict[str, Any]:
+    """The window of a histogram is not that of the fit which follows it."""
+    taken = registry.analyses()[kind.follows].options if kind.follows else {}
+    return {key: value for key, value in keywords.items() if key in kind.options and key not in taken}
+
+
+def _by_default(frames: Frames, given: Mapping[str, Options], keywords: Options, own: Options) -> list[str]:
+    names = []
+    for name, kind in registry.analyses().items():
+        run = frames.situation(given[name], named=False)
+        if name in own or (kind.by_default(run) and not kind.needs(run)):
+            names.append(name)
+    if unused := [key for key in keywords if not any(key in given[name] for name in names)]:
+        takers = [kind for kind in registry.analyses().values() if unused[0] in kind.options]
+        require_needs(takers[0], frames, given[takers[0].analysis])
+        raise KelpieError(
+            f"{frames.name}: no analysis that runs by default takes {unused[0]}. "
+            f"Name {' or '.join(kind.analysis for kind in takers)} in analyses."
+        )
+    return names
+
+
+def _results(
+    frames: Frames, kinds: Mapping[str, Kind], given: Mapping[str, Options]
+) -> dict[str, xr.Dataset]:
+    plans = {name: (kind, planned(kind, frames, given[name])) for name, kind in kinds.items() if kind.plan}
+    following = [(name, kind) for name, kind in kinds.items() if not kind.plan]
+    for name, kind in following:
+        require_needs(kind, frames, given[name])
+    results = dict(zip(plans, evaluate(frames, list(plans.values())), strict=True))
+    if not all(kind.lazy for kind in kinds.values()):
+        results = dict(zip(results, computed(list(results.values())), strict=True))
+    for name, kind in sorted(following, key=lambda item: item[1].rank):
+        assert kind.make
+        assert kind.follows
+        results[name] = kind.make(results[kind.follows], **given[name])
+    return results

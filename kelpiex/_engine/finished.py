@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kelpiex._engine.registry import KINDS
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import as_result, notes_with
-from kelpiex._layout.results import FILES, RESULTS, SETTINGS
+from kelpiex._layout.shared import FILES, SETTINGS
 
 
 def coincidence_histogram(coincidences: object) -> xr.Dataset:
@@ -59,7 +60,7 @@ def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
             f"{function} needs results of one analysis, and got {' and '.join(analyses) or 'none'}. "
             "Pass those of one."
         )
-    fields = RESULTS.kinds[analyses[0]].fields
+    fields = KINDS[analyses[0]].fields
     for each in found:
         for name, field in fields.items():
             dims = set(each.variables[name].dims) - {field.leading} if name in each.variables else None

@@ -1,5 +1,6 @@
 """What every measurement needs to know about the Dataset that it was given."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,10 @@ from kelpiex._backend.arrays import CHUNK_FRAMES, FRAME_LABELS, RunIndex
 from kelpiex._backend.dataset import DIMS, settings_of
 from kelpiex._backend.open_run import untouched_index
 from kelpiex._engine.files import FileTable, table_of_chunks, table_of_run
+from kelpiex._engine.kind import Situation
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import notes_with
-from kelpiex._layout.results import SETTINGS
+from kelpiex._layout.shared import SETTINGS
 from kelpiex._raw.programs import field_of, require_program
 
 _FIELDS = ("time_series", "photon_counts")
@@ -63,6 +65,10 @@ class Frames:
     def pixels(self) -> dict[str, Any]:
         """The coordinates of a result that is a map."""
         return {"row": self.ds["row"].values, "col": self.ds["col"].values, "masked": self.masked}
+
+    def situation(self, given: Collection[str], *, named: bool) -> Situation:
+        program, n_files = self.settings["program"], len(self.files.ids)
+        return Situation(program, self.is_timestamps, self.settings, n_files, given, named)
 
     def require_timestamps(self, what: str) -> None:
         if not self.is_timestamps:

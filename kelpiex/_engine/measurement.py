@@ -1,7 +1,7 @@
 """The shape of every measurement: exact sums over frames, then labelled arithmetic on them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from operator import call, getitem
 from typing import Any, NamedTuple
@@ -16,11 +16,14 @@ from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from kelpiex._engine.accumulators import Accumulator
-from kelpiex._engine.frames import Frames
+from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._engine.graph import add_tree, fold
+from kelpiex._engine.kind import Kind
+from kelpiex._engine.registry import KINDS
 from kelpiex._engine.tally import Totals, as_dataset, merge, packed
+from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled, variable
-from kelpiex._layout.results import RESULTS
+from kelpiex._layout.shared import FILES
 from kelpiex._layout.spec import Field
 
 READ_ONLY_BYTES = 200_000_000
@@ -34,15 +37,41 @@ class FrameSum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Measurement:
-    kind: str
+class Plan:
+    """How one result comes from the frames."""
+
     sums: Sequence[FrameSum]
-    # Takes one computed Dataset for each sum, and gives the result's variables.
-    finish: Callable[..., Mapping[str, Any]]
     coords: Mapping[str, Any]  # with the parameters
+    # From one Dataset of totals for each sum to the variables that `derive` starts from.
+    collect: Callable[..., Mapping[Any, Any]] = lambda totals: totals
     optional: Collection[str] = ()  # the labels of the layout's optional fields that it gives
     leading: str | None = None
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
+
+
+def measure(kind: Kind, ds: xr.Dataset, **options: Any) -> xr.Dataset:
+    frames = frames_of(ds)
+    return evaluate(frames, [(kind, planned(kind, frames, options))])[0]
+
+
+def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
+    require_needs(kind, frames, options)
+    assert kind.plan
+    plan: Plan = kind.plan(frames, **options)
+    return plan
+
+
+def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
+    if lack := kind.needs(frames.situation(options, named=True)):
+        raise KelpieError(f"{frames.name}: {lack}")
+
+
+def derived(kind: Kind, values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Only the axes are coordinates for `derive`, since arithmetic compares coordinates at each step."""
+    if kind.derive is None:
+        return dict(values)
+    variables = {name: variable(kind.fields[name], value) for name, value in values.items()}
+    return dict(kind.derive(xr.Dataset(variables)).variables)
 
 
 def totals_of(frames: Frames, sums: Sequence[FrameSum]) -> list[Delayed]:
@@ -51,55 +80,53 @@ def totals_of(frames: Frames, sums: Sequence[FrameSum]) -> list[Delayed]:
     return [each.expression() for each in sums]
 
 
-def evaluate(frames: Frames, measurements: Sequence[Measurement]) -> list[xr.Dataset]:
+def evaluate(frames: Frames, plans: Sequence[tuple[Kind, Plan]]) -> list[xr.Dataset]:
     """The lazy results. Equal sums are made once, and on a whole run all come from one read."""
-    tokens = [[tokenize(each.accumulator) for each in measurement.sums] for measurement in measurements]
+    tokens = [[tokenize(each.accumulator) for each in plan.sums] for _, plan in plans]
     distinct = {
         token: each
-        for measurement, its_tokens in zip(measurements, tokens, strict=True)
-        for token, each in zip(its_tokens, measurement.sums, strict=True)
+        for (_, plan), its_tokens in zip(plans, tokens, strict=True)
+        for token, each in zip(its_tokens, plan.sums, strict=True)
     }
     total_of = dict(zip(distinct, totals_of(frames, list(distinct.values())), strict=True))
 
     results = []
-    for measurement, its_tokens in zip(measurements, tokens, strict=True):
-        notes = "\n".join(filter(None, [frames.attrs["notes"], *measurement.notes]))
+    for (kind, plan), its_tokens in zip(plans, tokens, strict=True):
+        notes = "\n".join(filter(None, [frames.attrs["notes"], *plan.notes]))
         provenance = frames.settings | frames.files.coords
         inputs = [total_of[token] for token in its_tokens]
-        results.append(lazy_result(measurement, inputs, provenance, frames.attrs | {"notes": notes}))
+        results.append(lazy_result(kind, plan, inputs, provenance, frames.attrs | {"notes": notes}))
     return results
 
 
 def lazy_result(
-    measurement: Measurement,
-    inputs: Sequence[Delayed],
-    provenance: Mapping[str, Any],
-    attrs: Mapping[str, str],
+    kind: Kind, plan: Plan, inputs: Sequence[Delayed], provenance: Mapping[str, Any], attrs: Mapping[str, str]
 ) -> xr.Dataset:
-    """Runs `finish` in one task: as separate Dask operations it would cost more than a short run."""
-    coords = {**provenance, **measurement.coords}
+    """Derives in one task: as separate Dask operations it would cost more than a short run."""
+    coords = {**provenance, **plan.coords}
     fields = {
         name: spec
-        for name, spec in RESULTS.kinds[measurement.kind].fields.items()
-        if spec.role == "data" and spec.optional in (None, *measurement.optional)
+        for name, spec in kind.fields.items()
+        if spec.role == "data" and spec.optional in (None, *plan.optional)
     }
-    finished = _task(measurement.kind, partial(_finish, measurement.finish, fields), inputs)
+    known = {name: value for name, value in coords.items() if name not in FILES}
+    finished = _task(kind.name, partial(_finish, kind.name, plan.collect, known, fields), inputs)
     variables = {}
     for name, spec in fields.items():
-        dims = (
-            (spec.leading, *spec.dims) if spec.leading and spec.leading == measurement.leading else spec.dims
-        )
+        dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
         chunks = tuple((len(coords[dim]),) for dim in dims)
         label = f"{name}-{finished.key}"
         graph = _graph(label, {(label, *(0,) * len(dims)): (getitem, finished.key, name)}, [finished])
         variables[name] = da.Array(graph, label, chunks, meta=np.empty((0,) * len(dims), spec.dtype))
-    return labelled(measurement.kind, variables | coords, attrs)
+    return labelled(kind, variables | coords, attrs)
 
 
-def _finish(finish: Callable[..., Mapping[str, Any]], fields: Mapping[str, Field], *sums: xr.Dataset) -> Any:
+def _finish(
+    kind: str, collect: Callable[..., Any], known: dict[str, Any], fields: Mapping[str, Field], *sums: Any
+) -> Any:
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
-        values = finish(*sums)
+        values = derived(KINDS[kind], known | dict(collect(*sums)))
     arrays = {
         name: np.asarray(variable(spec, values[name]).data, spec.dtype) for name, spec in fields.items()
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from kelpiex._engine.finished import (
     computed,
@@ -17,17 +18,13 @@ from kelpiex._engine.finished import (
     require_same,
     variables_of,
 )
+from kelpiex._engine.measurement import derived
+from kelpiex._engine.registry import KINDS
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled
-from kelpiex._layout.results import FILES, RESULTS
-from kelpiex._measurements.coincidences import subtract_background
-from kelpiex._measurements.crosstalk import finish_crosstalk
-from kelpiex._measurements.dcr import finish_dcr
-from kelpiex._measurements.hitmap import finish_hitmap
+from kelpiex._layout.shared import FILES
 
-_KINDS = ("hitmap", "dcr", "crosstalk", "code_histogram", "coincidences")
 _MAY_DIFFER = ("run_number", "start_time")
-_MAIN_SUM = {"crosstalk": "either_hits", "code_histogram": "code_counts", "coincidences": "counts"}
 _NO_ACCIDENT = 30  # two runs with this many occupied cells are not equal by chance
 
 
@@ -46,17 +43,17 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
     Raises:
         KelpieError: The results differ in a setting, an option or an axis, or share frames.
     """
-    each = listed(results, "pool", *_KINDS)
-    first, kind = each[0], each[0].attrs["analysis"]
-    fields = RESULTS.kinds[kind].fields
-    _require_alike(each, kind)
+    each = listed(results, "pool", *(name for name, kind in KINDS.items() if kind.derive))
+    first, kind = each[0], KINDS[each[0].attrs["analysis"]]
+    fields = kind.fields
+    _require_alike(each, kind.name)
     notes = _require_other_frames(each)
     each = computed(each)
-    _refuse_copies(each, _MAIN_SUM.get(kind, "hits"))
+    added = [name for name, field in fields.items() if field.adds and name in first]
+    _refuse_copies(each, added)
 
-    data = [name for name, field in fields.items() if field.role == "data" and name in first]
-    sums = xr.Dataset({name: _added(each, name) for name in data if fields[name].type == "int64"})
-    values: dict[str, Any] = variables_of(first, fields) | joint_provenance(each)
+    values: dict[str, Any] = variables_of(first, [name for name in fields if fields[name].role != "data"])
+    values |= joint_provenance(each) | {name: _added(each, name) for name in added}
     if "masked" in fields:
         n_masked = _added(each, "masked")
         values["masked"] = xr.DataArray(n_masked == len(each))
@@ -64,8 +61,10 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
             notes.append(f"{partly} pixels are masked in some results, and have the frames of the others.")
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
-        derived = _derived(kind, sums, first, values.get("masked"))
-    return labelled(kind, values | {name: derived[name] for name in data}, joint_attrs(each, *notes))
+        values = derived(kind, values)
+    return labelled(
+        kind, {name: values[name] for name in values if name in first.variables}, joint_attrs(each, *notes)
+    )
 
 
 def _added(results: list[xr.Dataset], name: str) -> xr.Variable:
@@ -75,21 +74,8 @@ def _added(results: list[xr.Dataset], name: str) -> xr.Variable:
     return sum(parts[1:], parts[0].astype(np.int64))
 
 
-def _derived(kind: str, sums: xr.Dataset, first: xr.Dataset, masked: Any) -> Mapping[Any, Any]:
-    if kind == "hitmap":
-        return finish_hitmap(sums, masked=masked, frame_period_s=float(first.frame_period_s))
-    if kind == "dcr":
-        return finish_dcr(
-            sums, masked=masked, shutter_s=float(first.shutter_s), timestamps="dcr_corrected" in first
-        )
-    if kind == "crosstalk":
-        shutters_s = [float(first.shutter_s), float(first.either_shutter_s)]
-        return finish_crosstalk(sums, masked=masked.variable, shutters_s=shutters_s)
-    return subtract_background(sums) if kind == "coincidences" else sums
-
-
 def _require_alike(results: list[xr.Dataset], kind: str) -> None:
-    first, fields = results[0], RESULTS.kinds[kind].fields
+    first, fields = results[0], KINDS[kind].fields
     parameters = [
         name for name, field in fields.items() if field.role == "parameter" and name not in _MAY_DIFFER
     ]
@@ -125,16 +111,23 @@ def _require_other_frames(results: list[xr.Dataset]) -> list[str]:
     return ["Some results name no files, so frames that they share would count twice."] if "" in spans else []
 
 
-def _refuse_copies(results: list[xr.Dataset], name: str) -> None:
+def _n_telling(counts: NDArray[np.int64]) -> int:
+    """The cells that are occupied, or else those that differ from the next, whichever are fewer."""
+    flat = counts.ravel()
+    return min(np.count_nonzero(flat), np.count_nonzero(flat[1:] != flat[:-1]))
+
+
+def _refuse_copies(results: list[xr.Dataset], names: list[str]) -> None:
     """A copied or moved folder has other paths, but gives the very same counts."""
     seen: dict[bytes, xr.Dataset] = {}
     for result in results:
-        counts = np.ascontiguousarray(result[name].transpose(*results[0][name].dims))
-        if np.count_nonzero(counts) < _NO_ACCIDENT:
+        sums = [np.ascontiguousarray(result[name].transpose(*results[0][name].dims)) for name in names]
+        # Numbers of frames are one value in nearly all cells, and tell nothing.
+        if max(_n_telling(counts) for counts in sums) < _NO_ACCIDENT:
             continue
-        if (key := hashlib.sha256(counts.data).digest()) in seen:
+        if (key := b"".join(hashlib.sha256(counts.data).digest() for counts in sums)) in seen:
             raise KelpieError(
-                f"{names_of([seen[key], result])} have the very same {name}, so one is a copy of the other "
+                f"{names_of([seen[key], result])} have the very same counts, so one is a copy of the other "
                 "and would count twice. Pool it once."
             )
         seen[key] = result

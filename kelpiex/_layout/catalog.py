@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from kelpiex._layout.results import SETTINGS, VERDICTS
-from kelpiex._layout.spec import Field, Format, Kind
+from kelpiex._layout.shared import SETTINGS, VERDICTS
+from kelpiex._layout.spec import Field, Format, Layout
 
 RUN = ("run",)
 FILENAME = "catalog.h5"
@@ -55,7 +55,8 @@ _OFFSETS = {
     for rows in RAGGED
 }
 
-RUNS = Kind(
+RUNS = Layout(
+    "runs",
     COLUMNS | {name: field for fields in RAGGED.values() for name, field in fields.items()} | _OFFSETS,
     {
         "a run has an error text exactly when it failed": lambda r: (

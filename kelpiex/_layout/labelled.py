@@ -7,8 +7,7 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.results import RESULTS
-from kelpiex._layout.spec import Field, Format, storable_text
+from kelpiex._layout.spec import Field, Layout, storable_text
 
 
 def variable(field: Field, value: Any) -> xr.Variable:
@@ -25,17 +24,15 @@ def variable(field: Field, value: Any) -> xr.Variable:
     return xr.Variable(dims, data, field.labels, fastpath=True)
 
 
-def labelled(
-    kind: str, values: Mapping[str, Any], attrs: Mapping[str, str], format: Format = RESULTS
-) -> xr.Dataset:
+def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, str]) -> xr.Dataset:
     """Required parameters that `values` leaves out are marked as not given."""
-    fields = format.kinds[kind].fields
+    fields = kind.fields
     unstated = {name: None for name, f in fields.items() if f.role == "parameter" and not f.optional}
     variables = {name: variable(fields[name], value) for name, value in (unstated | dict(values)).items()}
     return xr.Dataset(
         {name: value for name, value in variables.items() if fields[name].role == "data"},
         {name: value for name, value in variables.items() if fields[name].role != "data"},
-        {**attrs, "analysis": kind},
+        {**attrs, "analysis": kind.name},
     )
 
 
@@ -47,7 +44,7 @@ def as_result(result: object, *kinds: str) -> xr.Dataset:
         ]
         result = (children[0] if len(children) == 1 else result).to_dataset()
     found = result.attrs.get("analysis") if isinstance(result, xr.Dataset) else None
-    if not isinstance(result, xr.Dataset) or found not in (kinds or RESULTS.kinds):
+    if not isinstance(result, xr.Dataset) or not found or (kinds and found not in kinds):
         raise KelpieError(
             f"Expected a result of {' or '.join(kinds) or 'a kelpiex analysis'}, but got "
             f"{f'one of {found}' if found else f'a plain {type(result).__name__}'}. "

@@ -27,6 +27,7 @@ class Field:
     optional: str | None = None  # fields of one label are all there or all absent
     leading: str | None = None  # a dimension that may stand before `dims`
     offsets: tuple[str, str] | None = None  # the dimensions of the records and of their flat rows
+    adds: bool = False  # over runs, so that pooling sums it
     attrs: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -46,10 +47,11 @@ class Field:
         return f"{PARAMETERS}/{name}" if self.role == "parameter" else name
 
 
-@dataclass(frozen=True)
-class Kind:
+@dataclass(frozen=True, eq=False)
+class Layout:
     """One sort of group, such as a hitmap. A relation is a statement and its test."""
 
+    name: str
     fields: Mapping[str, Field]
     relations: Mapping[str, Callable[[xr.Dataset], Any]] = field(default_factory=dict)
     appended: bool = False
@@ -59,7 +61,7 @@ class Kind:
 class Format:
     name: str
     version: int
-    kinds: Mapping[str, Kind]
+    kinds: Mapping[str, Layout]
 
 
 def coordinate(

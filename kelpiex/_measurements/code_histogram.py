@@ -9,12 +9,23 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.accumulators import Codes
-from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.measurement import FrameSum, Measurement, evaluate, sum_blocks
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.kind import Kind, View, has_timestamps
+from kelpiex._engine.measurement import FrameSum, Plan, measure, sum_blocks
+from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError
+from kelpiex._layout.shared import (
+    CODE,
+    HITS,
+    MAP,
+    PIXELS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import Field
 from kelpiex._limits import whole_number
 from kelpiex._measurements.hitmap import without_masked
+from kelpiex._plot import codes
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
 
 # The fastest rings and their stray hits reach 4 % past the nominal last code.
@@ -33,18 +44,16 @@ def code_histogram(ds: xr.Dataset, *, max_code: int | None = None) -> xr.Dataset
         A lazy result with `code_counts` (row, col, code), from code 0, which is always empty;
         `outside`, the hits above `max_code`; and `n_frames`.
     """
-    frames = frames_of(ds)
-    return evaluate(frames, [plan_code_histogram(frames, max_code=max_code)])[0]
+    return measure(CODE_HISTOGRAM, ds, max_code=max_code)
 
 
-def plan_code_histogram(frames: Frames, *, max_code: int | None = None) -> Measurement:
+def _plan(frames: Frames, *, max_code: int | None = None) -> Plan:
     frames.require_timestamps("a code histogram")
     max_code = _clock_range(frames) if max_code is None else whole_number("max_code", max_code, 1, MAX_CODE)
-    return Measurement(
-        "code_histogram",
+    return Plan(
         [code_sum(frames)],
-        partial(_finish, max_code=max_code, masked=frames.masked),
         frames.pixels | {"code": np.arange(max_code + 1)},
+        partial(_finish, max_code=max_code, masked=frames.masked),
     )
 
 
@@ -66,10 +75,10 @@ def code_sum(frames: Frames) -> FrameSum:
     return FrameSum(lambda: sum_blocks(_count_codes, [frames.data.data]), Codes())
 
 
-def require_codes(codes: NDArray[np.int64]) -> None:
-    if codes.max(initial=0) > MAX_CODE:
+def require_codes(code: NDArray[np.int64]) -> None:
+    if code.max(initial=0) > MAX_CODE:
         raise KelpieError(
-            f"time_series holds {codes.max()}, above the largest code, {MAX_CODE}. Pass TDC codes."
+            f"time_series holds {code.max()}, above the largest code, {MAX_CODE}. Pass TDC codes."
         )
 
 
@@ -87,3 +96,30 @@ def _count_codes(block: NDArray[Any]) -> Totals:
         "code_counts": Tally({"code": MAX_CODE + 1} | pixels).count(code * n_pixels + pixel),
         "n_frames": Tally(pixels).add(block.shape[-1] - unobserved),
     }
+
+
+CODE_HISTOGRAM = register(
+    Kind(
+        name="code_histogram",
+        rank=30,
+        fields={
+            "code_counts": Field("int64", (*MAP, "code"), "hits", adds=True),
+            "outside": Field("int64", MAP, "hits above the largest code", adds=True),
+            "n_frames": HITS["n_frames"],
+        }
+        | CODE
+        | PIXELS
+        | PROVENANCE,
+        relations={
+            "code_counts are not negative": lambda r: (r.code_counts >= 0).all(),
+            "a pixel has at most one hit a frame": lambda r: (
+                r.code_counts.sum("code") + r.outside <= r.n_frames
+            ).all(),
+        },
+        plan=_plan,
+        derive=lambda r: r,
+        suits=has_timestamps,
+        by_default=has_timestamps,
+        views={"histogram": View(codes.code_histogram, "Code histogram")},
+    )
+)

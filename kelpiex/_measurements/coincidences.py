@@ -10,15 +10,25 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.accumulators import Differences
-from kelpiex._engine.frames import Frames, frames_of
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.kind import Kind, Situation, has_timestamps
 from kelpiex._engine.lags import HitList, Partners, frames_observed, sum_over_lags
-from kelpiex._engine.measurement import FrameSum, Measurement, evaluate
+from kelpiex._engine.measurement import FrameSum, Plan, measure
+from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.shared import (
+    CALIBRATION_USED,
+    DELTA,
+    PAIRS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import Field, close, coordinate, parameter
 from kelpiex._limits import require_memory, seconds, whole_number
 from kelpiex._measurements.code_histogram import require_codes
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._plot.peak import TIME_DIFFERENCE_VIEWS
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS
 from kelpiex._raw.masks import pixel_list
 
@@ -63,23 +73,22 @@ def coincidences(
         A lazy result with `counts` (lag, pair, delta), `n_frames` and `outside` (lag, pair), and
         `background`, `residual` and `residual_error` (pair, delta). `delta` is in ps.
     """
-    frames = frames_of(ds)
     options = {"window_s": window_s, "bin_s": bin_s, "wrap": wrap, "calibration": calibration}
-    return evaluate(frames, [plan_coincidences(frames, a, b, pairing=pairing, max_lag=max_lag, **options)])[0]  # type: ignore[arg-type]
+    return measure(COINCIDENCES, ds, a=a, b=b, pairing=pairing, max_lag=max_lag, **options)
 
 
-def plan_coincidences(
+def _plan(
     frames: Frames,
+    *,
     a: Pixels,
     b: Pixels,
-    *,
     pairing: str = "all",
     max_lag: int = 8,
     window_s: float | None = None,
     bin_s: float | None = None,
     wrap: bool = False,
     calibration: xr.Dataset | None = None,
-) -> Measurement:
+) -> Plan:
     frames.require_timestamps("a coincidence histogram")
     max_lag = whole_number("max_lag", max_lag, 0, MAX_LAG)
     pair_a, pair_b = _pairs(pixel_list("a", a), pixel_list("b", b), pairing)
@@ -129,10 +138,8 @@ def plan_coincidences(
             "pairing": pairing,
         },
     }
-    finish = partial(_finish, name=frames.name, clock=clock, shutter_s=frames.settings["shutter_s"])
-    return Measurement(
-        "coincidences", [FrameSum(expression, spec)], finish, coords | times.parameters, notes=notes
-    )
+    collect = partial(_collect, name=frames.name, clock=clock, shutter_s=frames.settings["shutter_s"])
+    return Plan([FrameSum(expression, spec)], coords | times.parameters, collect, notes=notes)
 
 
 def _pairs(
@@ -233,16 +240,15 @@ def _times(table: NDArray[np.float64], hits: HitList) -> NDArray[np.float64]:
     return table[np.minimum(hits.pixel, len(table) - 1), hits.code]
 
 
-def _finish(
+def _collect(
     sums: xr.Dataset, *, name: str, clock: tuple[float, str] | None, shutter_s: float | None
-) -> dict[str, Any]:
+) -> xr.Dataset:
     if clock:
         require_codes_fit_clock(sums.codes_seen.values, *clock, name=name, shutter_s=shutter_s)
-    return subtract_background(sums)
+    return sums.drop_vars("codes_seen")
 
 
-def subtract_background(sums: xr.Dataset) -> dict[str, Any]:
-    """From `counts`, `n_frames` and `outside` to all the variables of the result."""
+def subtract_background(sums: xr.Dataset) -> xr.Dataset:
     n_frames = sums.n_frames.transpose("lag", "pair").values
     counts = sums.counts.transpose("lag", "pair", "delta").values
     # A lag without frames, as after taking every second frame, is no estimate of the background.
@@ -258,4 +264,60 @@ def subtract_background(sums: xr.Dataset) -> dict[str, Any]:
         residual[pair] = counts[0, pair] - background[pair]
         error[pair] = np.sqrt(counts[0, pair] + variance)
     derived = {"background": background, "residual": residual, "residual_error": error}
-    return {"counts": counts, "n_frames": n_frames, "outside": sums.outside} | derived
+    return sums.assign({name: (("pair", "delta"), values) for name, values in derived.items()})
+
+
+def needs_groups(run: Situation) -> str | None:
+    if "a" in run.given and "b" in run.given:
+        return None
+    if run.campaign:
+        return "there are no pixel groups. Give a and b, or find_pairs."
+    return "Coincidences need both groups of pixels. Pass a= and b=."
+
+
+COINCIDENCES = register(
+    Kind(
+        name="coincidences",
+        rank=60,
+        fields={
+            "counts": Field("int64", ("lag", "pair", "delta"), "time differences", adds=True),
+            "n_frames": Field("int64", ("lag", "pair"), "frame pairs observed", adds=True),
+            "outside": Field(
+                "int64", ("lag", "pair"), "differences outside the window or the calibration", adds=True
+            ),
+            "background": Field("float64", ("pair", "delta"), "accidentals from shifted frames"),
+            "residual": Field("float64", ("pair", "delta"), "coincidences above accidentals"),
+            "residual_error": Field("float64", ("pair", "delta"), "error of the residual"),
+            "lag": coordinate(
+                "int64", ("lag",), "frame lag", attrs={"convention": "B is this many frames after A"}
+            ),
+            "window_s": parameter("float64", "largest bin centre", "s"),
+            "bin_s": parameter("float64", "bin width", "s"),
+            "wrap": parameter("bool", "differences are modulo the clock period"),
+            "pairing": parameter(("all", "one_to_one"), "pairing"),
+        }
+        | PAIRS
+        | DELTA
+        | CALIBRATION_USED
+        | PROVENANCE,
+        relations={
+            "counts are not negative": lambda r: (r.counts >= 0).all(),
+            "a pair has at most one difference a frame": lambda r: (
+                r.counts.sum("delta") + r.outside <= r.n_frames
+            ).all(),
+            "residual is lag 0 less the background": lambda r: close(
+                r.residual, r.counts.isel(lag=0) - r.background
+            ),
+        },
+        plan=_plan,
+        derive=subtract_background,
+        suits=has_timestamps,
+        by_default=lambda run: (
+            "a" in run.given or "b" in run.given or (run.campaign and "calibration" in run.given)
+        ),
+        needs=needs_groups,
+        recipe_keys={"window_s": "window", "bin_s": "bin"}
+        | {key: key for key in ("a", "b", "pairing", "max_lag", "wrap", "calibration")},
+        views=TIME_DIFFERENCE_VIEWS,
+    )
+)

@@ -1,17 +1,27 @@
 """Cross-talk between the SPADs of a macropixel, from a "both" run and an "either" run."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from kelpiex._engine.measurement import Measurement, gathered, lazy_result
+from kelpiex._engine.kind import Headline, Kind, View
+from kelpiex._engine.measurement import Plan, gathered, lazy_result
+from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import as_result, notes_with
-from kelpiex._layout.results import FILES, SETTINGS
+from kelpiex._layout.shared import (
+    FILES,
+    HITS,
+    MAP,
+    PIXELS,
+    PROVENANCE,
+    SETTINGS,
+)
+from kelpiex._layout.spec import Field, close, parameter
 from kelpiex._measurements.dcr import is_hot
-from kelpiex._measurements.hitmap import hitmap
+from kelpiex._measurements.hitmap import NO_RATE, hitmap
+from kelpiex._plot import maps
 from kelpiex._raw.programs import EITHER_OF_BOTH
 
 
@@ -47,13 +57,12 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
     files = {name: np.concatenate([top[name].values, bottom[name].values]) for name in FILES}
     provenance = {name: top[name] for name in SETTINGS} | files | {"file": np.arange(len(files["file"]))}
 
-    finish = partial(finish_crosstalk, masked=masked, shutters_s=shutters)
     notes = notes_with(top, bottom.attrs["notes"]).splitlines()
-    notes = [note for note in notes if not note.startswith("frame_period_s")]  # about the hitmaps' rate
+    notes = [note for note in notes if note != NO_RATE]
     if np.isnan(shutters[0]):
         notes.append("Neither shutter is known, so they are assumed to be equal.")
     attrs = top.attrs | {"notes": "\n".join(notes)}
-    return lazy_result(Measurement("crosstalk", [], finish, coords), [gathered(sums)], provenance, attrs)
+    return lazy_result(CROSSTALK, Plan([], coords), [gathered(sums)], provenance, attrs)
 
 
 def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:
@@ -89,8 +98,9 @@ def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
         raise KelpieError(f"{names} hold different pixels. Select the same rows and columns of both.")
 
 
-def finish_crosstalk(sums: xr.Dataset, *, masked: xr.Variable, shutters_s: list[float]) -> dict[str, Any]:
-    values = {str(name): sums.variables[name] * ~masked for name in sums.data_vars}
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    values = {name: r[name].variable * ~r.masked.variable for name, f in CROSSTALK.fields.items() if f.adds}
+    shutters_s = float(r.shutter_s), float(r.either_shutter_s)
     both, either = values["both_hits"], values["either_hits"]
     observed = (values["both_frames"] > 0) & (values["either_frames"] > 0)
     both_exposure, either_exposure = (
@@ -105,16 +115,61 @@ def finish_crosstalk(sums: xr.Dataset, *, masked: xr.Variable, shutters_s: list[
         bottom = bottom.where(bottom > 0)
         return top / bottom, np.sqrt(top_variance + (top / bottom) ** 2 * bottom_variance) / bottom
 
-    # No "both" count is not a certain zero: it gets the error of one count.
+    # Where the "both" count is zero, the error is that of one count.
     one_count = 1 / both_exposure**2
     each, each_error = ratio(both_rate, np.maximum(both_variance, one_count), either_rate, either_variance)
     total = [term.where(~hot).sum() for term in (both_rate, both_variance, either_rate, either_variance)]
     total[1] = np.maximum(total[1], one_count.fillna(0).max())
     pooled, pooled_error = ratio(*total)
-    return values | {
-        "crosstalk": each,
-        "crosstalk_error": each_error,
-        "pooled_crosstalk": pooled,
-        "pooled_crosstalk_error": pooled_error,
-        "hot": hot,
-    }
+    return r.assign(values).assign(
+        crosstalk=each,
+        crosstalk_error=each_error,
+        pooled_crosstalk=pooled,
+        pooled_crosstalk_error=pooled_error,
+        hot=hot,
+    )
+
+
+def _of_hitmap(both: xr.Dataset, *, either: xr.Dataset) -> xr.Dataset:
+    return crosstalk(both=both, either=either, drop_idle=bool(both.drop_idle))
+
+
+CROSSTALK = register(
+    Kind(
+        name="crosstalk",
+        rank=20,
+        fields={
+            "crosstalk": Field("float64", MAP, "cross-talk probability"),
+            "crosstalk_error": Field("float64", MAP, "error of the cross-talk probability"),
+            "pooled_crosstalk": Field("float64", (), "cross-talk probability without hot pixels"),
+            "pooled_crosstalk_error": Field("float64", (), "error of the pooled probability"),
+            "hot": Field("bool", MAP, "hot pixel"),
+            "both_hits": Field("int64", MAP, "counts of both SPADs", adds=True),
+            "both_frames": Field("int64", MAP, "frames of the 'both' run", adds=True),
+            "either_hits": Field("int64", MAP, "counts of either SPAD", adds=True),
+            "either_frames": Field("int64", MAP, "frames of the 'either' run", adds=True),
+            "either_shutter_s": parameter("float64", "open shutter time of the 'either' run", "s"),
+            "drop_idle": HITS["drop_idle"],
+        }
+        | PIXELS
+        | PROVENANCE,
+        relations={
+            "crosstalk is the ratio of the two rates": lambda r: close(
+                r.crosstalk,
+                (r.both_hits / r.both_frames / r.shutter_s.fillna(1))
+                / (r.either_hits / r.either_frames / r.either_shutter_s.fillna(1)),
+            )
+        },
+        follows="hitmap",
+        make=_of_hitmap,
+        derive=_derive,
+        suits=lambda run: run.program in EITHER_OF_BOTH,
+        by_default=lambda run: run.campaign or "either" in run.given,
+        needs=lambda run: (
+            None if "either" in run.given else "cross-talk needs the partner run. Pass it as either=."
+        ),
+        partner=("either", EITHER_OF_BOTH),
+        views={"map": View(maps.crosstalk_map, "Cross-talk")},
+        headlines={"crosstalk": Headline("pooled_crosstalk", "Cross-talk", percent=True, scanned=True)},
+    )
+)

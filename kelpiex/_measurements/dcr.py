@@ -8,12 +8,22 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy import special
 
-from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.measurement import Measurement, evaluate
-from kelpiex._errors import KelpieError
-from kelpiex._measurements.hitmap import hit_sum, without_masked
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.kind import Headline, Kind, Situation, View, always
+from kelpiex._engine.measurement import Plan, measure
+from kelpiex._engine.registry import register
+from kelpiex._layout.shared import (
+    HITS,
+    MAP,
+    PIXELS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import Field, close
+from kelpiex._measurements.hitmap import HITMAP, hit_sum, without_masked
+from kelpiex._plot import maps, rates
 
 HOT_FACTOR = 10
+NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."
 _MANY = 1000
 _ONE_SIGMA_TAIL = 0.15865525393145707
 
@@ -35,62 +45,55 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
     Raises:
         KelpieError: `shutter_s` is unknown or 0.
     """
-    frames = frames_of(ds)
-    return evaluate(frames, [plan_dcr(frames, drop_idle=drop_idle)])[0]
+    return measure(DCR, ds, drop_idle=drop_idle)
 
 
-def plan_dcr(frames: Frames, *, drop_idle: bool = False) -> Measurement:
-    shutter_s = frames.settings["shutter_s"]
-    if not (shutter_s and shutter_s > 0):
-        raise KelpieError(
-            f"{frames.name}: shutter_s is unknown or 0, so there is no live time for a dark count rate. "
-            "Open the run with shutter_s= (--shutter)."
-        )
-    return Measurement(
-        "dcr",
+def _needs(run: Situation) -> str | None:
+    return None if (run.settings["shutter_s"] or 0) > 0 else NO_SHUTTER
+
+
+def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
+    return Plan(
         [hit_sum(frames, drop_idle=drop_idle)],
-        partial(finish_dcr, masked=frames.masked, shutter_s=shutter_s, timestamps=frames.is_timestamps),
         frames.pixels | {"drop_idle": drop_idle},
+        partial(without_masked, masked=frames.masked),
         optional=["timestamps" if frames.is_timestamps else "counts"],
     )
 
 
-def finish_dcr(
-    sums: xr.Dataset, *, masked: xr.DataArray, shutter_s: float, timestamps: bool
-) -> dict[str, Any]:
-    values: dict[str, Any] = without_masked(sums, masked)
-    hits, n_frames = values["hits"], values["n_frames"].where(values["n_frames"] > 0)
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    # As Variables, they need no aligning at each step, which would take as long as reading ten files.
+    hits, shutter_s = r.hits.variable, float(r.shutter_s)
+    n_frames = r.n_frames.variable.where(r.n_frames.variable > 0)
     live_s = n_frames * shutter_s
-    rate = hits / live_s
-    if timestamps:
-        # A frame holds one hit or none: binomial errors and the Clopper-Pearson interval.
+    rate = corrected = hits / live_s
+    if "saturated_frames" in r:
+        # Counts have Poisson errors and the Garwood interval.
+        error = np.sqrt(hits) / live_s
+        lower = special.gammaincinv(hits, _ONE_SIGMA_TAIL)
+        upper = special.gammaincinv(hits + 1, 1 - _ONE_SIGMA_TAIL)
+    else:
+        # A frame holds one timestamp or none: binomial errors and the Clopper-Pearson interval.
         misses = n_frames - hits
         error = np.sqrt(hits * misses / n_frames) / live_s
         lower = hits.copy(data=_binomial_lower_limit(hits.values, n_frames.values))
         upper = n_frames - _binomial_lower_limit(misses.values, n_frames.values)
         survival = (misses / n_frames).where(misses > 0)
-        values |= {
-            "dcr_corrected": abs(np.log(survival)) / shutter_s,
-            "dcr_corrected_error": error / survival,
-        }
-    else:
-        # Poisson errors and the Garwood interval.
-        error = np.sqrt(hits) / live_s
-        lower = special.gammaincinv(hits, _ONE_SIGMA_TAIL)
-        upper = special.gammaincinv(hits + 1, 1 - _ONE_SIGMA_TAIL)
+        corrected = abs(np.log(survival)) / shutter_s
+        r = r.assign(dcr_corrected=corrected, dcr_corrected_error=error / survival)
 
     observed = rate.values[~np.isnan(rate.values)]
-    hot = is_hot(values.get("dcr_corrected", rate).fillna(rate * np.inf), live_s)
-    return values | {
-        "dcr": rate,
-        "dcr_error": error,
-        "dcr_lower": lower.where(hits > 0, 0) / live_s,
-        "dcr_upper": upper / live_s,
-        "hot": hot,
-        "median_dcr": np.median(observed) if observed.size else np.nan,
-        "mean_dcr": observed.sum() / np.float64(observed.size),
-        "hot_fraction": hot.values.sum() / np.float64(observed.size),
-    }
+    hot = is_hot(corrected.fillna(rate * np.inf), live_s)
+    return r.assign(
+        dcr=rate,
+        dcr_error=error,
+        dcr_lower=lower.where(hits > 0, 0) / live_s,
+        dcr_upper=upper / live_s,
+        hot=hot,
+        median_dcr=np.median(observed) if observed.size else np.nan,
+        mean_dcr=observed.sum() / np.float64(observed.size),
+        hot_fraction=hot.values.sum() / np.float64(observed.size),
+    )
 
 
 def _binomial_lower_limit(successes: NDArray[Any], trials: NDArray[Any]) -> NDArray[np.float64]:
@@ -109,3 +112,51 @@ def is_hot(rate: xr.Variable, exposure: xr.Variable) -> xr.Variable:
     observed = rate.values[~np.isnan(rate.values)]
     median = np.median(observed) if observed.size else np.nan
     return (rate > HOT_FACTOR * median) & (rate * exposure > HOT_FACTOR)
+
+
+DCR = register(
+    Kind(
+        name="dcr",
+        rank=10,
+        fields=HITS
+        | {
+            "dcr": Field("float64", MAP, "dark count rate", "1/s"),
+            "dcr_error": Field("float64", MAP, "error of the dark count rate", "1/s"),
+            "dcr_lower": Field("float64", MAP, "lower end of the 68 % interval", "1/s"),
+            "dcr_upper": Field("float64", MAP, "upper end of the 68 % interval", "1/s"),
+            "dcr_corrected": Field(
+                "float64", MAP, "dark count rate without pile-up", "1/s", optional="timestamps"
+            ),
+            "dcr_corrected_error": Field(
+                "float64", MAP, "error of the corrected rate", "1/s", optional="timestamps"
+            ),
+            "hot": Field("bool", MAP, "hot pixel"),
+            "median_dcr": Field("float64", (), "median dark count rate", "1/s"),
+            "mean_dcr": Field("float64", (), "mean dark count rate", "1/s"),
+            "hot_fraction": Field("float64", (), "share of hot pixels"),
+        }
+        | PIXELS
+        | PROVENANCE,
+        relations={
+            "hits and n_frames are not negative": HITMAP.relations["hits and n_frames are not negative"],
+            "dcr is hits / (n_frames * shutter_s)": lambda r: close(
+                r.dcr, r.hits / (r.n_frames * r.shutter_s)
+            ),
+            "dcr lies in its interval": lambda r: not ((r.dcr < r.dcr_lower) | (r.dcr > r.dcr_upper)).any(),
+        },
+        plan=_plan,
+        derive=_derive,
+        by_default=always,
+        needs=_needs,
+        recipe_keys={"drop_idle": "drop_idle"},
+        views={
+            "map": View(maps.dcr_map, "Dark count rate"),
+            "distribution": View(rates.dcr_distribution, "Dark count rate, sorted"),
+        },
+        headlines={
+            "median_dcr": Headline("median_dcr", "Median DCR", scanned=True),
+            "mean_dcr": Headline("mean_dcr", "Mean DCR"),
+            "hot_fraction": Headline("hot_fraction", "Hot", percent=True),
+        },
+    )
+)

@@ -1,6 +1,7 @@
 """The 64 x 64 map of single SPADs, from the results of several runs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,19 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.finished import computed, distinct, joint_attrs, joint_provenance, listed, require_same
+from kelpiex._engine.kind import Kind, View
+from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled
-from kelpiex._layout.results import FULL_SENSOR
-from kelpiex._measurements.dcr import is_hot
+from kelpiex._layout.shared import (
+    MAP,
+    PIXELS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import coordinate, parameter
+from kelpiex._measurements.crosstalk import CROSSTALK
+from kelpiex._measurements.dcr import DCR, is_hot
+from kelpiex._measurements.hitmap import HITMAP
 from kelpiex._raw.frame import SIDE
 from kelpiex._raw.programs import EITHER_OF_BOTH, SPAD_CELLS
 
@@ -72,7 +82,7 @@ def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.
     if len(distinct(each, "shutter_s")) > 1:
         notes.append("The runs have different shutters; each is normalised by its own.")
     values |= {"row": np.arange(2 * SIDE), "col": np.arange(2 * SIDE), "quantity": quantity}
-    return labelled("full_sensor", values | joint_provenance(each), joint_attrs(each, *notes))
+    return labelled(FULL_SENSOR, values | joint_provenance(each), joint_attrs(each, *notes))
 
 
 def _cells(sensor: NDArray[Any], spad: int) -> NDArray[Any]:
@@ -122,3 +132,37 @@ def _fill_first_spad(crosstalk: NDArray[np.float64], error: NDArray[np.float64])
     n_directions = np.where(n_directions > 0, n_directions, np.nan)
     _cells(crosstalk, 0)[:] = np.nansum(values, axis=0) / n_directions
     _cells(error, 0)[:] = np.sqrt(np.nansum(errors**2, axis=0)) / n_directions
+
+
+def _draw_map(ax: Any, result: xr.Dataset, *, log: bool | None = None) -> Any:
+    made_of = next((kind for kind in (DCR, CROSSTALK) if kind.name in result), HITMAP)
+    return made_of.views["map"].draw(ax, result, log=log)
+
+
+# Counts are floats here, since a SPAD that was not measured is NaN.
+FULL_SENSOR = register(
+    Kind(
+        name="full_sensor",
+        fields={
+            name: replace(kind.fields[name], type="float64", leading=None, adds=False, optional=label)
+            for label, kind, names in (
+                ("hitmap", HITMAP, ("hits", "n_frames", "hits_per_frame", "rate")),
+                ("dcr", DCR, ("dcr", "dcr_error", "dcr_lower", "dcr_upper")),
+                ("dcr_timestamps", DCR, ("dcr_corrected", "dcr_corrected_error")),
+                ("crosstalk", CROSSTALK, ("crosstalk", "crosstalk_error")),
+            )
+            for name in names
+        }
+        | {name: replace(DCR.fields[name], optional="dcr") for name in ("hot", "median_dcr", "mean_dcr")}
+        | {
+            "spad": coordinate("int64", MAP, "number of the SPAD in its macropixel"),
+            "quantity": parameter(("hitmap", "dcr", "crosstalk"), "analysis that the map is made of"),
+        }
+        | PIXELS
+        | PROVENANCE,
+        views={
+            "map": View(_draw_map, "Full sensor"),
+            "distribution": View(DCR.views["distribution"].draw, suits=lambda result: "dcr" in result),
+        },
+    )
+)

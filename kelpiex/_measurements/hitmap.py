@@ -1,5 +1,6 @@
 """Hits in each pixel."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,24 @@ from dask.delayed import Delayed
 from numpy.typing import NDArray
 
 from kelpiex._engine.accumulators import Hits
-from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.measurement import FrameSum, Measurement, evaluate, gathered, sum_blocks
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.kind import Kind, Situation, View, always
+from kelpiex._engine.measurement import FrameSum, Plan, gathered, measure, sum_blocks
+from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError
+from kelpiex._layout.shared import (
+    HITS,
+    MAP,
+    PIXELS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import Field, close
+from kelpiex._plot import maps, rates
 from kelpiex._raw.frame import SATURATED
+
+NO_RATE = "frame_period_s is unknown, so rate is NaN."
+MAX_DRIFT_FILES = 1000  # 40 kB each
 
 
 def hitmap(ds: xr.Dataset, *, by_file: bool = False, drop_idle: bool = False) -> xr.Dataset:
@@ -30,27 +44,23 @@ def hitmap(ds: xr.Dataset, *, by_file: bool = False, drop_idle: bool = False) ->
         second of camera time; NaN without `frame_period_s`). Timestamps add `occupancy`, and
         counts `saturated_frames`.
     """
-    frames = frames_of(ds)
-    return evaluate(frames, [plan_hitmap(frames, by_file=by_file, drop_idle=drop_idle)])[0]
+    return measure(HITMAP, ds, by_file=by_file, drop_idle=drop_idle)
 
 
-def plan_hitmap(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -> Measurement:
-    period = frames.settings["frame_period_s"]
-    return Measurement(
-        "hitmap",
+def _plan(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -> Plan:
+    return Plan(
         [hit_sum(frames, by_file=by_file, drop_idle=drop_idle)],
-        partial(finish_hitmap, masked=frames.masked, frame_period_s=period or np.nan),
         frames.pixels | {"drop_idle": drop_idle},
+        partial(without_masked, masked=frames.masked),
         optional=["timestamps" if frames.is_timestamps else "counts"],
         leading="file" if by_file else None,
-        notes=[] if period else ["frame_period_s is unknown, so rate is NaN."],
+        notes=[] if frames.settings["frame_period_s"] else [NO_RATE],
     )
 
 
-def finish_hitmap(sums: xr.Dataset, *, masked: xr.DataArray, frame_period_s: float) -> dict[str, Any]:
-    values = without_masked(sums, masked)
-    per_frame = values["hits"] / values["n_frames"]
-    return values | {"hits_per_frame": per_frame, "occupancy": per_frame, "rate": per_frame / frame_period_s}
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    per_frame = r.hits / r.n_frames
+    return r.assign(hits_per_frame=per_frame, occupancy=per_frame, rate=per_frame / r.frame_period_s)
 
 
 def without_masked(sums: xr.Dataset, masked: xr.DataArray) -> dict[str, xr.Variable]:
@@ -103,3 +113,68 @@ def _sum_by_file(
             sums = np.asarray(block.sum(axis=-1, dtype=np.int64, where=file_id == each))
             totals[name].add(sums, files.get_loc(each) * sums.size)
     return totals
+
+
+def _by_file(fields: dict[str, Field]) -> dict[str, Field]:
+    return {name: replace(f, leading="file") if f.role == "data" else f for name, f in fields.items()}
+
+
+def _is_by_file(result: xr.Dataset) -> bool:
+    return "hits" in result and "file" in result["hits"].dims
+
+
+def _plan_drift(frames: Frames, *, drop_idle: bool = False) -> Plan:
+    return _plan(frames, by_file=True, drop_idle=drop_idle)
+
+
+def _too_long_for_drift(run: Situation) -> str | None:
+    too_long = run.n_files > MAX_DRIFT_FILES and not run.named
+    return f"the run has over {MAX_DRIFT_FILES:,} files. Name it in analyses to get it." if too_long else None
+
+
+HITMAP = register(
+    Kind(
+        name="hitmap",
+        rank=0,
+        fields=_by_file(
+            HITS
+            | {
+                "rate": Field("float64", MAP, "hit rate in camera time", "1/s"),
+                "hits_per_frame": Field("float64", MAP, "hits per frame"),
+                "occupancy": Field("float64", MAP, "occupancy", optional="timestamps"),
+            }
+        )
+        | PIXELS
+        | PROVENANCE,
+        relations={
+            "hits and n_frames are not negative": lambda r: (r.hits >= 0).all() and (r.n_frames >= 0).all(),
+            "hits_per_frame is hits / n_frames": lambda r: close(r.hits_per_frame, r.hits / r.n_frames),
+            "rate is hits / (n_frames * frame_period_s)": lambda r: close(
+                r.rate, r.hits / (r.n_frames * r.frame_period_s)
+            ),
+        },
+        plan=_plan,
+        derive=_derive,
+        by_default=always,
+        required=True,
+        recipe_keys={"drop_idle": "drop_idle"},
+        views={
+            "drift": View(rates.drift, "Drift", _is_by_file),
+            "map": View(maps.hitmap, "Hitmap"),
+            "blinking": View(rates.blinking, suits=_is_by_file),
+        },
+    )
+)
+
+
+register(
+    replace(
+        HITMAP,
+        alias="drift",
+        rank=50,
+        plan=_plan_drift,
+        required=False,
+        by_default=lambda run: run.campaign and run.n_files > 1,
+        needs=_too_long_for_drift,
+    )
+)

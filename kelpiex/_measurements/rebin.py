@@ -8,9 +8,8 @@ import xarray as xr
 from kelpiex._engine.finished import coincidence_histogram, variables_of
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled, notes_with
-from kelpiex._layout.results import COINCIDENCES
 from kelpiex._limits import seconds
-from kelpiex._measurements.coincidences import subtract_background
+from kelpiex._measurements.coincidences import COINCIDENCES, subtract_background
 
 
 def rebin(
@@ -75,11 +74,11 @@ def rebin(
         }
     )
     with np.errstate(divide="ignore", invalid="ignore"):
-        values = subtract_background(sums)
+        values = variables_of(subtract_background(sums), COINCIDENCES.fields)
     bins = {
         "delta": width_ps * np.arange(-half, half + 1),
         "bin_s": width_ps / 1e12,
         "window_s": half * width_ps / 1e12,
     }
     attrs = result.attrs | {"notes": notes_with(result, *notes)}
-    return labelled("coincidences", variables_of(result, COINCIDENCES.fields) | values | bins, attrs)
+    return labelled(COINCIDENCES, variables_of(result, COINCIDENCES.fields) | values | bins, attrs)

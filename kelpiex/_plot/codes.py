@@ -1,10 +1,11 @@
 """The TDC: how often each code came, and how far the codes are from even."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 
 from kelpiex._plot.maps import draw_map, observed
 from kelpiex._plot.style import (
@@ -20,6 +21,9 @@ from kelpiex._plot.style import (
     variable,
     with_dims,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _CODE = "TDC code"
 _MOST_STEPS = 200  # more would run together, since neighbouring taps differ

@@ -1,10 +1,12 @@
 """Cross-talk by direction inside a macropixel, and by offset between macropixels."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 
 from kelpiex._plot.maps import draw_map, in_percent
 from kelpiex._plot.style import (
@@ -19,6 +21,9 @@ from kelpiex._plot.style import (
     with_dims,
     with_error,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _DIRECTIONS = {"coincS0S1": "horizontal\nS0S1", "coincS0S3": "vertical\nS0S3", "coincS0S2": "diagonal\nS0S2"}
 _CERTAIN_SIGMAS = 3

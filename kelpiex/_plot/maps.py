@@ -1,10 +1,11 @@
 """Values on the sensor."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import xarray as xr
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
 from numpy.typing import NDArray
 
 from kelpiex._errors import KelpieError
@@ -24,6 +25,10 @@ from kelpiex._plot.style import (
     with_error,
 )
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Normalize
+
 _LARGEST_SIDE = 1024
 # Beyond this many times the median, a linear scale would show the hot pixels and nothing else.
 _LINEAR_RANGE = 10
@@ -32,6 +37,9 @@ _EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max"
 
 def draw_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None, clip: bool = False) -> None:
     """`log=None` chooses by the range. `clip` ends a linear scale at the 1st and 99th percentile."""
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm
+
     grid = on_grid(values)
     data = np.where(np.isfinite(grid.values), grid.values, np.nan)
     observed = data[np.isfinite(data)]
@@ -84,6 +92,8 @@ def on_grid(values: xr.DataArray) -> xr.DataArray:
 
 
 def _scale(observed: NDArray[np.float64], log: bool | None, clip: bool) -> Normalize:
+    from matplotlib.colors import LogNorm, Normalize
+
     positive = observed[observed > 0]
     if log is None:
         log = bool(

@@ -1,15 +1,22 @@
 """What the search over all pixel pairs found."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 
 from kelpiex._plot.maps import draw_map, observed
 from kelpiex._plot.style import RED, Caption, variable
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 
 def on_hitmap(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    from matplotlib.collections import LineCollection
+
     draw_map(ax, observed(result, "hits"), log=log)
     a, b = (
         np.column_stack([np.ravel(variable(result, f"{dim}_{side}")) for dim in ("col", "row")])

@@ -1,14 +1,16 @@
 """Histograms of time differences, with their accidentals and fit."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from scipy.ndimage import uniform_filter1d
 
+from kelpiex._engine.kind import View
 from kelpiex._errors import KelpieError
 from kelpiex._limits import seconds
 from kelpiex._plot.style import (
@@ -30,6 +32,9 @@ from kelpiex._plot.style import (
     with_dims,
     with_error,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_BINS = 160
 _FEWEST_BINS = 25
@@ -53,7 +58,7 @@ class Histogram:
     def delta_ns(self) -> NDArray[np.float64]:
         return self.index * self.bin_ps / PS_PER_NS
 
-    def merged(self, factor: int, low_ps: float, high_ps: float) -> "Histogram":
+    def merged(self, factor: int, low_ps: float, high_ps: float) -> Histogram:
         """Sums of an odd number of bins, zero at a centre. A sum that lacks a bin would be a false dip."""
         index, group, size = np.unique(
             (self.index + factor // 2) // factor, return_inverse=True, return_counts=True
@@ -261,3 +266,11 @@ def centres(ax: Axes, result: xr.Dataset) -> Caption:
     finish_chart(ax, "pixel pair", label_of(centre))
     spread = f", {short(float(centre.std()))} ps rms" if found > 1 else ""
     return Caption("Peak centres", f"peaks in {found:,} of {centre.size:,} pairs{spread}")
+
+
+TIME_DIFFERENCE_VIEWS = {
+    "peak": View(peak, "Coincidences"),
+    "counts": View(counts),
+    "residual": View(residual),
+    "window": View(whole_window),
+}

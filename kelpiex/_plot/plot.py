@@ -19,7 +19,7 @@ from kelpiex._plot.maps import array_map
 from kelpiex._plot.notebook import show_once
 from kelpiex._plot.scan import scan
 from kelpiex._plot.style import GREY, Caption, literal, run_name
-from kelpiex._plot.views import View, views_of
+from kelpiex._plot.views import Draw, views_of
 
 _PANEL_INCHES = (5.4, 4.2)
 _PAD_INCHES = 0.08
@@ -28,7 +28,7 @@ _MOST_PANELS = 24
 
 class _Panel(NamedTuple):
     view: str
-    draw: View
+    draw: Draw
     data: Any
 
 
@@ -97,7 +97,7 @@ def plot(
 
 
 def _panels(result: Any, view: str | None) -> list[_Panel]:
-    views: dict[str, View]
+    views: dict[str, Draw]
     if isinstance(result, xr.DataTree) and len(result.children) > 1:
         if view is not None or len(result.children) > _MOST_PANELS:
             raise KelpieError(

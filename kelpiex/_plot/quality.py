@@ -1,12 +1,16 @@
 """The verdicts of the checks."""
 
+from __future__ import annotations
+
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
-from matplotlib.axes import Axes
 
 from kelpiex._plot.style import GREEN, GREY, ORANGE, RED, Caption, literal, variable, with_dims
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _COLOURS = {"pass": GREEN, "warn": ORANGE, "fail": RED}
 

@@ -1,10 +1,11 @@
 """Rates over the pixels, and over the files of a run."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 
 from kelpiex._plot.maps import dcr_summary, observed
 from kelpiex._plot.style import (
@@ -23,6 +24,9 @@ from kelpiex._plot.style import (
     whole_ticks,
     with_dims,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_MARKERS = 100
 

@@ -1,13 +1,18 @@
 """A figure of the catalogue against a setting."""
 
+from __future__ import annotations
+
 from itertools import cycle
+from typing import TYPE_CHECKING
 
 import pandas as pd
-from matplotlib.axes import Axes
 
 from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import COLUMNS
 from kelpiex._plot.style import COLOURS, Caption, capitalised, finish_chart, literal, log_y, say
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 FIGURES = ("median_dcr", "crosstalk", "peak_sigma", "car")
 _SETTINGS = ("shutter_s", "clock_period_s")

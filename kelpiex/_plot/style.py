@@ -1,17 +1,20 @@
 """Colours, labels and axes that all views share. Nothing here touches `rcParams`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
-from matplotlib import ticker
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 
 from kelpiex._errors import KelpieError
 from kelpiex._layout.spec import storable_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
 
 # These stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = COLOURS = (
@@ -123,6 +126,8 @@ def with_dims(values: xr.DataArray, *dims: str) -> xr.DataArray:
 
 def label_log_axis(axis: Axis, low: float, high: float) -> None:
     """Plain numbers, and enough of them when the range is under a decade or two."""
+    from matplotlib import ticker
+
     decades = np.log10(high / low)
     if decades < 1:
         axis.set_major_locator(ticker.MaxNLocator(5))
@@ -140,6 +145,8 @@ def log_y(ax: Axes) -> None:
 
 
 def whole_ticks(axis: Axis) -> None:
+    from matplotlib import ticker
+
     axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 

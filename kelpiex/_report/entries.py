@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.results import SETTINGS
+from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.quality.quality import worst
 from kelpiex._plot.style import number
 from kelpiex._plot.views import named_views

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.catalog import CATALOG, COLUMNS, FILENAME, RAGGED
+from kelpiex._layout.catalog import CATALOG, COLUMNS, FILENAME, RAGGED, RUNS
 from kelpiex._layout.labelled import labelled
 from kelpiex._store.publish import publishing
 from kelpiex._store.reader import open_file, read_group
@@ -50,7 +50,7 @@ def write_catalog(path: Path, rows: Sequence[Row]) -> None:
         values[f"{dim}_offsets"] = np.cumsum([0] + [len(each[dim]) for each in lists])
         for position, name in enumerate(fields):
             values[name] = [entry[position] for each in lists for entry in each[dim]]
-    write_file(path, CATALOG, {"runs": labelled("runs", values, {}, CATALOG)}, overwrite=True)
+    write_file(path, CATALOG, {"runs": labelled(RUNS, values, {})}, overwrite=True)
 
 
 def read_catalog(path: Path) -> list[Row]:

@@ -12,9 +12,9 @@ import xarray as xr
 from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import CATALOG
 from kelpiex._layout.labelled import labelled
-from kelpiex._layout.results import RESULTS
 from kelpiex._layout.spec import Field, Format
 from kelpiex._store.encoding import decode
+from kelpiex._store.layout import RESULTS
 
 FORMATS = {format.name: format for format in (RESULTS, CATALOG)}
 
@@ -79,4 +79,4 @@ def read_group(
         if (dataset := group.get(field.path(name))) is not None:
             selection = tuple(slice((head or {}).get(dim)) for dim in dims_of(field, dataset))
             values[name] = decode(field, dataset, selection)
-    return labelled(kind, values, text_attrs(group), format)
+    return labelled(format.kinds[kind], values, text_attrs(group))

@@ -7,8 +7,8 @@ import xarray as xr
 
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import as_result
-from kelpiex._layout.results import RESULTS
 from kelpiex._limits import require_memory
+from kelpiex._store.layout import RESULTS
 from kelpiex._store.publish import refuse_existing
 from kelpiex._store.reader import known_groups, open_file, read_group, text_attrs
 from kelpiex._store.validator import validate

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.spec import Field, Format, Kind
+from kelpiex._layout.spec import Field, Format, Layout
 from kelpiex._store.encoding import stored_dtype
 from kelpiex._store.reader import dims_of, known_groups, open_file, read_group, text_attrs
 
@@ -69,7 +69,7 @@ def _group_problems(group: h5py.Group, kind: str, format: Format) -> list[str]:
         ]
 
 
-def _missing(group: h5py.Group, layout: Kind) -> Iterator[str]:
+def _missing(group: h5py.Group, layout: Layout) -> Iterator[str]:
     together: dict[str | None, list[str]] = defaultdict(list)
     for name, field in layout.fields.items():
         together[field.optional].append(field.path(name))

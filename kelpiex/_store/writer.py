@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.spec import Field, Format, Kind, storable_text
+from kelpiex._layout.spec import Field, Format, Layout, storable_text
 from kelpiex._store.encoding import encode, fill_value, stored_attrs, stored_dtype
 from kelpiex._store.publish import publishing
 from kelpiex._store.validator import problems_of
@@ -51,7 +51,7 @@ def write_file(
             )
 
 
-def _write_group(group: h5py.Group, kind: Kind, ds: xr.Dataset, compress: bool, failure: str) -> None:
+def _write_group(group: h5py.Group, kind: Layout, ds: xr.Dataset, compress: bool, failure: str) -> None:
     if unknown := [str(name) for name in ds.variables if name not in kind.fields]:
         raise KelpieError(f"{failure}: the layout has no {', '.join(unknown)}. Drop them, or use to_netcdf.")
     group.attrs.update({key: storable_text(text) for key, text in ds.attrs.items() if isinstance(text, str)})

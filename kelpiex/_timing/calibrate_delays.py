@@ -11,10 +11,10 @@ from scipy.sparse import csgraph
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import as_result, labelled, notes_with
-from kelpiex._layout.results import CALIBRATE_TDC
 from kelpiex._measurements.common.code_times import calibration_id
 from kelpiex._raw.frame import SIDE
 from kelpiex._timing.peak.fit_peak import fit_peak
+from kelpiex._timing.tdc_tables import CALIBRATE_TDC
 
 _POOR_FIT = 1e-4
 
@@ -96,7 +96,7 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
     values["code_time"] = calibration.code_time.values - step[..., None]
-    return labelled("calibrate_tdc", values, calibration.attrs | {"notes": notes_with(calibration, *notes)})
+    return labelled(CALIBRATE_TDC, values, calibration.attrs | {"notes": notes_with(calibration, *notes)})
 
 
 def _solve(ends: NDArray[np.intp], centres: Any, errors: Any) -> tuple[Any, Any, Any, float]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError, first_few, warn
 from kelpiex._layout.labelled import as_result, notes_with
-from kelpiex._layout.results import FILES, MODELS, SETTINGS
+from kelpiex._layout.shared import FILES, MODELS, SETTINGS
 from kelpiex._limits import seconds
 from kelpiex._measurements.code_histogram import code_histogram
 from kelpiex._measurements.common.clock import (

@@ -7,9 +7,21 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._engine.kind import Kind, View
+from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled
-from kelpiex._layout.results import FILES, ORDERS
+from kelpiex._layout.shared import (
+    CODE,
+    FILES,
+    MAP,
+    MODELS,
+    ORDERS,
+    PIXELS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import Field, coordinate, parameter
+from kelpiex._plot import codes as drawn
 from kelpiex._raw.frame import TAPS
 
 GROUP = TAPS // 2  # the two orders differ within each group of this many codes, from code 1
@@ -60,4 +72,45 @@ def as_calibration(values: Mapping[str, Any], attrs: Mapping[str, str]) -> xr.Da
     defaults = {"row": rows, "col": cols, "code": codes, "favoured_order": "undecided"}
     dead = {"dead": np.isnan(values["code_time"]).all(axis=-1)}
     no_files: dict[str, Any] = {name: [] for name in FILES}
-    return labelled("calibrate_tdc", defaults | no_files | dict(values) | dead, attrs)
+    return labelled(CALIBRATE_TDC, defaults | no_files | dict(values) | dead, attrs)
+
+
+CALIBRATE_TDC = register(
+    Kind(
+        name="calibrate_tdc",
+        fields={
+            "code_time": Field("float64", (*MAP, "code"), "time of the code, less the pixel's delay", "ps"),
+            "dead": Field("bool", MAP, "pixel without times"),
+            "favoured_order": Field(
+                (*ORDERS, "undecided"), (), "code order that the histogram's edge favours"
+            ),
+            "tap_width": Field("float64", (*MAP, "tap"), "width of the tap", "ps", optional="taps"),
+            "lap": Field("float64", MAP, "time of one lap of the ring", "ps", optional="taps"),
+            "tap": coordinate("int64", ("tap",), "code modulo 8", optional="taps"),
+            "hits": Field("int64", MAP, "hits", optional="measured"),
+            "dnl": Field("float64", (*MAP, "code"), "width over the mean width, less 1", optional="measured"),
+            "inl": Field("float64", (*MAP, "code"), "running sum of the DNL, in codes", optional="measured"),
+            "delay": Field("float64", MAP, "delay of the pixel", "ps", optional="delays"),
+            "delay_error": Field("float64", MAP, "error of the delay", "ps", optional="delays"),
+            "delay_group": Field("int64", MAP, "set of pixels that pairs connect, or -1", optional="delays"),
+            "model": parameter(MODELS, "model"),
+            "order": parameter(ORDERS, "code order"),
+        }
+        | CODE
+        | {dim: PIXELS[dim] for dim in MAP}
+        | PROVENANCE,
+        relations={
+            "dead pixels, and no others, have no times": lambda r: (
+                r.code_time.isnull().all("code") == r.dead
+            ).all()
+        },
+        views={
+            "dnl": View(drawn.dnl, "DNL", lambda result: "dnl" in result),
+            "inl": View(drawn.inl, "INL", lambda result: "inl" in result),
+            "taps": View(drawn.taps, suits=lambda result: "tap_width" in result),
+            "lap": View(drawn.lap_map, suits=lambda result: "lap" in result),
+            "delay": View(drawn.delay_map, "Pixel delays", lambda result: "delay" in result),
+            "times": View(drawn.code_times, "Code times"),
+        },
+    )
+)

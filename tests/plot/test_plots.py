@@ -14,10 +14,10 @@ from matplotlib.colors import LogNorm, to_rgba
 from matplotlib.figure import Figure
 
 import kelpiex as kx
-from kelpiex._layout.results import RESULTS
 from kelpiex._plot.style import NO_DATA
-from kelpiex._plot.views import VIEWS, named_views
+from kelpiex._plot.views import named_views
 from kelpiex._report.page import write_report
+from kelpiex._store.layout import RESULTS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -394,4 +394,5 @@ def test_the_manual_lists_every_view():
     for first, view in re.findall(r"^\|(.*?)\| `\"(\w+)\"` \|", page, re.M):
         kinds = re.findall(r"`(\w+)`", first) or kinds
         listed |= {(kind, view) for kind in kinds}
-    assert listed == {(kind, view) for kind, views in VIEWS.items() for view in views}
+    kinds = {name: kind for name, kind in RESULTS.kinds.items() if name != "full_sensor"}
+    assert listed == {(name, view) for name, kind in kinds.items() for view in kind.views}

@@ -10,7 +10,8 @@ import numpy as np
 
 import kelpiex as kx
 from kelpiex._layout.catalog import CATALOG
-from kelpiex._layout.results import FILES, RESULTS, SETTINGS
+from kelpiex._layout.shared import FILES, SETTINGS
+from kelpiex._store.layout import RESULTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "results-format.md"
 MARK = "<!-- The tables below are written by `python -m tests.store.test_formats`. -->\n"

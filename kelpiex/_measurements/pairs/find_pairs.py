@@ -9,9 +9,20 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.frames import frames_of
+from kelpiex._engine.kind import Kind, View
 from kelpiex._engine.measurement import totals_of
+from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled
+from kelpiex._layout.shared import (
+    CALIBRATION_USED,
+    HITS,
+    PAIR,
+    PAIRS,
+    PIXELS,
+    PROVENANCE,
+)
+from kelpiex._layout.spec import Field, close, coordinate, parameter
 from kelpiex._limits import seconds, whole_number
 from kelpiex._measurements.coincidences import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.clock import require_codes_fit_clock
@@ -20,6 +31,8 @@ from kelpiex._measurements.common.significance import log_chance, require_signif
 from kelpiex._measurements.hitmap import hit_sum, without_masked
 from kelpiex._measurements.pairs.close_pairs import pair_number, pair_pixels
 from kelpiex._measurements.pairs.pair_sums import close_pair_sum
+from kelpiex._plot.crosstalk import by_offset
+from kelpiex._plot.pairs import on_hitmap
 from kelpiex._raw.frame import SIDE
 
 MAX_LAG = 100
@@ -131,9 +144,7 @@ def find_pairs(
         "crosstalk_radius": radius,
     }
     provenance = frames.pixels | frames.settings | frames.files.coords | times.parameters
-    return labelled(
-        "find_pairs", values | provenance, frames.attrs | {"notes": "\n".join(filter(None, notes))}
-    )
+    return labelled(FIND_PAIRS, values | provenance, frames.attrs | {"notes": "\n".join(filter(None, notes))})
 
 
 def _default_window_s(times: CodeTimes) -> float:
@@ -215,3 +226,38 @@ def _crosstalk_by_offset(
         "row_offset": offsets,
         "col_offset": offsets,
     }
+
+
+_OFFSETS = ("row_offset", "col_offset")
+
+FIND_PAIRS = register(
+    Kind(
+        name="find_pairs",
+        rank=55,
+        fields={
+            "counts": Field("int64", PAIR, "coincidences in the same frame"),
+            "accidentals": Field("float64", PAIR, "accidentals from shifted frames"),
+            "excess": Field("float64", PAIR, "coincidences above accidentals"),
+            "excess_error": Field("float64", PAIR, "error of the excess"),
+            "significance": Field("float64", PAIR, "significance in sigmas, allowing for the search"),
+            "n_tested": Field("int64", (), "pixel pairs tested"),
+            "n_crosstalk_pairs": Field("int64", (), "significant pairs of neighbours, which are not listed"),
+            "hits": HITS["hits"],
+            "n_frames": HITS["n_frames"],
+            "crosstalk": Field("float64", _OFFSETS, "chance that a hit fires the pixel at this offset"),
+            "crosstalk_error": Field("float64", _OFFSETS, "error of the cross-talk probability"),
+            "row_offset": coordinate("int64", _OFFSETS[:1], "row offset", "pixel"),
+            "col_offset": coordinate("int64", _OFFSETS[1:], "column offset", "pixel"),
+            "window_s": parameter("float64", "largest time difference", "s"),
+            "max_lag": parameter("int64", "last frame lag"),
+            "min_significance": parameter("float64", "least significance of a listed pair"),
+            "crosstalk_radius": parameter("int64", "largest offset that counts as cross-talk", "pixel"),
+        }
+        | PAIRS
+        | PIXELS
+        | CALIBRATION_USED
+        | PROVENANCE,
+        relations={"excess is counts less accidentals": lambda r: close(r.excess, r.counts - r.accidentals)},
+        views={"pairs": View(on_hitmap, "Pixel pairs"), "crosstalk": View(by_offset, "Cross-talk by offset")},
+    )
+)

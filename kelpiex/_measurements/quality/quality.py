@@ -10,11 +10,20 @@ from dask.delayed import Delayed
 
 from kelpiex._engine.accumulators import SquaredCounts
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.measurement import FrameSum, Measurement, gathered
-from kelpiex._layout.results import VERDICTS
+from kelpiex._engine.kind import Kind, View, always
+from kelpiex._engine.measurement import FrameSum, Plan, gathered
+from kelpiex._engine.registry import register
+from kelpiex._layout.shared import (
+    MAP,
+    PIXELS,
+    PROVENANCE,
+    VERDICTS,
+)
+from kelpiex._layout.spec import Field, coordinate
 from kelpiex._measurements.code_histogram import code_sum
 from kelpiex._measurements.hitmap import hit_sum, without_masked
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
+from kelpiex._plot.quality import verdicts as draw_verdicts
 from kelpiex._raw.frame import TAPS
 from kelpiex._raw.settings import Note
 
@@ -45,7 +54,7 @@ def worst(verdicts: Iterable[str]) -> str:
     return max(("pass" if verdict == "skip" else verdict for verdict in verdicts), key=VERDICTS.index)
 
 
-def plan_quality(frames: Frames, *, drop_idle: bool = False) -> Measurement:
+def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     """Shares its sums with the hitmap and the code histogram, so that it adds little to their read."""
     if frames.is_timestamps:
         second = code_sum(frames)
@@ -54,11 +63,10 @@ def plan_quality(frames: Frames, *, drop_idle: bool = False) -> Measurement:
     findings = file_findings(note for run in frames.files.runs for note in run.notes)
     settings = frames.settings | {"drop_idle": drop_idle}
     finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings)
-    return Measurement(
-        "quality",
+    return Plan(
         [hit_sum(frames, drop_idle=drop_idle), second],
-        finish,
         frames.pixels | {"check": [*FILE_CHECKS, *DATA_CHECKS]},
+        finish,
         optional=["timestamps"] if frames.is_timestamps else [],
     )
 
@@ -105,3 +113,24 @@ def _finish(
         stuck[observed] = sums.stuck
     verdicts, messages = zip(*findings.values(), strict=True)
     return {"verdict": verdicts, "message": messages, "stuck": stuck}
+
+
+QUALITY = register(
+    Kind(
+        name="quality",
+        rank=1000,
+        fields={
+            "check": coordinate("text", ("check",), "check"),
+            "verdict": Field(VERDICTS, ("check",), "verdict"),
+            "message": Field("text", ("check",), "what the check found"),
+            "stuck": Field("bool", MAP, "pixel whose TDC never stopped", optional="timestamps"),
+        }
+        | PIXELS
+        | PROVENANCE,
+        plan=_plan,
+        by_default=always,
+        required=True,
+        recipe_keys={"drop_idle": "drop_idle"},
+        views={"verdicts": View(draw_verdicts)},
+    )
+)

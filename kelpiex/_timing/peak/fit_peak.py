@@ -1,7 +1,7 @@
 """The position, width and size of the coincidence peak."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,24 @@ from numpy.typing import NDArray
 from scipy import optimize, special
 
 from kelpiex._engine.finished import coincidence_histogram, variables_of
+from kelpiex._engine.kind import Headline, Kind, View, has_timestamps
+from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import labelled, notes_with
-from kelpiex._layout.results import BACKGROUNDS, CALIBRATION_USED, DELTA, FILES, FIT_PEAK, PAIRS, SETTINGS
+from kelpiex._layout.shared import (
+    CALIBRATION_USED,
+    DELTA,
+    FILES,
+    PAIRS,
+    PROVENANCE,
+    SETTINGS,
+    with_error,
+)
+from kelpiex._layout.spec import Field, parameter
 from kelpiex._limits import seconds, whole_number
-from kelpiex._measurements.coincidences import DEFAULT_WINDOW_S
+from kelpiex._measurements.coincidences import COINCIDENCES, DEFAULT_WINDOW_S
 from kelpiex._measurements.common.significance import require_significance
+from kelpiex._plot.peak import TIME_DIFFERENCE_VIEWS, centres, peak
 from kelpiex._raw.frame import NOMINAL_CODE_PS
 from kelpiex._timing.peak import peak_model
 from kelpiex._timing.peak.peak_background import Background, Floats, triangle
@@ -31,6 +43,7 @@ from kelpiex._timing.peak.peak_model import (
 )
 from kelpiex._timing.peak.peak_search import strongest_bump
 
+BACKGROUNDS = ("measured", "triangle")
 MIN_BINS = 9
 WINDOW_SIGMAS = 4
 _SIDEBAND_SIGMAS = 5
@@ -124,7 +137,7 @@ def fit_peak(
         )
     kept = variables_of(result, PAIRS, DELTA, CALIBRATION_USED, SETTINGS, FILES, ("bin_s", "wrap"))
     return labelled(
-        "fit_peak",
+        FIT_PEAK,
         {name: value if per_pair else value[0] for name, value in values.items()}
         | kept
         | {"background_model": background},
@@ -216,8 +229,8 @@ class _Fitter:
             centre_ps = values["centre"] if centre_ps is None else centre_ps
             window_ps = WINDOW_SIGMAS * widest_ps if window_ps is None else window_ps
             values["background"] = fit.values[SCALE] * background.shape
-            peak = peak_model.peak_in(np.arange(len(counts) + 1.0), fit.values)[0]
-            values["model"] = values["background"] + peak
+            on_top = peak_model.peak_in(np.arange(len(counts) + 1.0), fit.values)[0]
+            values["model"] = values["background"] + on_top
         else:
             scale = counts[sidebands].sum() / background.shape[sidebands].sum()
             values["background"] = scale * background.shape
@@ -290,3 +303,66 @@ class _Fitter:
             return values
         car_error = np.sqrt(max(on, 1) + (on / accidentals) ** 2 * variance) / accidentals
         return values | {"car": on / accidentals - 1, "car_error": car_error}
+
+
+_PEAK = (
+    {
+        "peak_found": Field("bool", (), "a significant peak was fitted"),
+        "significance": Field("float64", (), "significance in sigmas, allowing for the search"),
+    }
+    | with_error("centre", "centre", "ps")
+    | with_error("sigma", "standard deviation", "ps")
+    | with_error("fwhm", "full width at half maximum", "ps")
+    | with_error("area", "area of the fitted peak")
+    | with_error("sigma_wide", "standard deviation of the wide Gaussian", "ps", optional="two_gaussians")
+    | with_error("wide_share", "wide Gaussian's share of the area", optional="two_gaussians")
+    | with_error("background_scale", "scale of the background")
+    | with_error("n_coincidences", "excess in the coincidence window")
+    | with_error("car", "ratio of excess to accidentals")
+    | {
+        "window_start": Field("float64", (), "start of the coincidence window", "ps"),
+        "window_stop": Field("float64", (), "end of the coincidence window", "ps"),
+        "reduced_chi2": Field("float64", (), "chi-square over its degrees of freedom"),
+        "p_value": Field("float64", (), "chance of a worse fit"),
+        "counts": Field("int64", ("delta",), "time differences in the same frame"),
+        "background": Field("float64", ("delta",), "fitted accidentals"),
+        "model": Field("float64", ("delta",), "fitted peak and accidentals"),
+    }
+)
+
+FIT_PEAK = register(
+    Kind(
+        name="fit_peak",
+        rank=70,
+        fields={name: replace(f, leading="pair") for name, f in _PEAK.items()}
+        | {
+            "background_model": parameter(BACKGROUNDS, "shape of the background"),
+            "bin_s": COINCIDENCES.fields["bin_s"],
+            "wrap": COINCIDENCES.fields["wrap"],
+        }
+        | PAIRS
+        | DELTA
+        | CALIBRATION_USED
+        | PROVENANCE,
+        relations={
+            "a centre is given where a peak was found": lambda r: (r.centre.notnull() == r.peak_found).all()
+        },
+        follows="coincidences",
+        make=fit_peak,
+        lazy=False,
+        suits=has_timestamps,
+        by_default=lambda run: run.campaign,
+        views={
+            "centres": View(
+                centres, "Peak centres", lambda result: "centre" in result and "pair" in result["centre"].dims
+            )
+        }
+        | TIME_DIFFERENCE_VIEWS
+        | {"peak": View(peak, "Coincidence peak")},
+        headlines={
+            "n_coincidences": Headline("n_coincidences", "Coincidences"),
+            "peak_sigma": Headline("sigma", "Peak sigma", scanned=True),
+            "car": Headline("car", "CAR", scanned=True),
+        },
+    )
+)

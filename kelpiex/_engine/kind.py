@@ -1,0 +1,92 @@
+"""A measurement as one object. The engine, the store, the plots and the campaign read nothing else."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import xarray as xr
+
+from kelpiex._layout.spec import Layout
+
+
+class Situation(NamedTuple):
+    """What decides whether an analysis is run. It is known without reading a frame."""
+
+    program: str | None
+    timestamps: bool
+    settings: Mapping[str, Any]  # None where not given
+    n_files: int
+    given: Collection[str]  # the keywords that have a value
+    named: bool = False  # the user asked for this analysis
+    campaign: bool = False  # `reprocess` runs more unasked than `analyse` does
+
+
+def always(_: object) -> bool:
+    return True
+
+
+def never(_: object) -> bool:
+    return False
+
+
+def has_timestamps(run: Situation) -> bool:
+    return run.timestamps
+
+
+class View(NamedTuple):
+    """`draw(ax, result)` gives a `Caption`. Its keywords are the options of `plot` that it accepts."""
+
+    draw: Callable[..., Any]
+    caption: str = ""  # in the report, which leaves out a view without one
+    suits: Callable[[xr.Dataset], bool] = always
+
+
+class Headline(NamedTuple):
+    """A scalar that stands in the catalogue and the report, with its `_error` if the result has one."""
+
+    variable: str
+    heading: str
+    percent: bool = False
+    scanned: bool = False  # the report draws it against the settings that vary
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Kind(Layout):
+    """`plan` or `make` says how `analyse` and `reprocess` get it. A kind with neither is only stored."""
+
+    version: int = 1  # raised when its numbers are corrected, so that campaigns redo it
+    rank: int = 100  # analyses and groups are listed by rank, then by name
+    alias: str = ""  # the name of the analysis, for a second way to make another kind's result
+
+    plan: Callable[..., Any] | None = None  # (frames, *, options) -> Plan
+    make: Callable[..., xr.Dataset] | None = None  # (the result that it follows, else the run, *, options)
+    follows: str | None = None
+    lazy: bool = True  # False where the shape of the result depends on the data
+    # From the variables that add up, and the parameters, to the whole result. With it, a kind pools.
+    derive: Callable[[xr.Dataset], xr.Dataset] | None = None
+
+    suits: Callable[[Situation], bool] = always  # a campaign leaves it out of other runs without a word
+    by_default: Callable[[Situation], bool] = never
+    required: bool = False  # every result of a campaign has it
+    needs: Callable[[Situation], str | None] = lambda run: None  # what is lacking, and the remedy
+
+    # Every keyword can be set under a recipe's [options.NAME]. These also have a key that kinds share.
+    recipe_keys: Mapping[str, str] = field(default_factory=dict)
+    partner: tuple[str, Mapping[str, str]] | None = None  # a keyword that takes a run, and its program
+    provides: tuple[tuple[str, ...], Callable[[xr.Dataset], Any]] | None = None  # keywords for other kinds
+
+    views: Mapping[str, View] = field(default_factory=dict)  # the first that suits is the default
+    headlines: Mapping[str, Headline] = field(default_factory=dict)  # by the catalogue's column
+
+    @property
+    def analysis(self) -> str:
+        return self.alias or self.name
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The keywords, with their defaults. A required one has `inspect.Parameter.empty`."""
+        function = self.plan or self.make
+        keywords = list(inspect.signature(function).parameters.values())[1:] if function else []
+        return {each.name: each.default for each in keywords if each.kind != each.VAR_KEYWORD}

@@ -1,0 +1,49 @@
+"""Every kind of result. A measurement's file registers its own."""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
+
+from kelpiex._engine.kind import Kind
+
+_PACKAGES = ("kelpiex._measurements", "kelpiex._timing")
+_registered: dict[str, Kind] = {}
+
+
+def register(kind: Kind) -> Kind:
+    _registered[kind.analysis] = kind
+    return kind
+
+
+@cache
+def _all() -> list[Kind]:
+    for package in map(import_module, _PACKAGES):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            import_module(module.name)
+    return sorted(_registered.values(), key=lambda kind: (kind.rank, kind.analysis))
+
+
+def analyses() -> dict[str, Kind]:
+    """What `analyse` and a recipe can name."""
+    return {kind.analysis: kind for kind in _all() if kind.plan or kind.make}
+
+
+class _Kinds(Mapping[str, Kind]):
+    """By the `analysis` attribute of their results. One that is imported already needs no other."""
+
+    def __getitem__(self, name: str) -> Kind:
+        if name not in _registered:
+            _all()
+        if _registered[name].alias:
+            raise KeyError(name)
+        return _registered[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (kind.name for kind in _all() if not kind.alias)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+KINDS = _Kinds()

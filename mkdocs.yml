@@ -27,6 +27,7 @@ nav:
   - pairs.md
   - plots.md
   - cluster.md
+  - batch-systems.md
   - from-dapkel.md
   - raw-format.md
   - results-format.md

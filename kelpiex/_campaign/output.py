@@ -16,6 +16,7 @@ from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.catalog import CATALOG, FILENAME
 from kelpiex._layout.spec import storable_text
 from kelpiex._store.catalog import Row, read_catalog, write_catalog
+from kelpiex._store.publish import FileInUse
 
 LOCK = ".kelpiex.lock"
 _PARTIAL = re.compile(r".*\.h5\.[0-9a-f]{12}\.partial", re.DOTALL)
@@ -105,6 +106,10 @@ class Catalog:
         """A catalogue of a million files takes seconds, so it is due only a tenth of the time."""
         start = time.monotonic()
         if self._unwritten and (not only_if_due or start >= self._next_write):
-            write_catalog(self._out / FILENAME, [self._rows[name] for name in sorted(self._rows)])
-            self._unwritten = False
+            try:
+                write_catalog(self._out / FILENAME, [self._rows[name] for name in sorted(self._rows)])
+                self._unwritten = False
+            except FileInUse as error:
+                if not only_if_due:
+                    raise FileInUse(f"{error} The results are kept, and will not be redone.") from error
             self._next_write = start + (time.monotonic() - start) / _WRITING_SHARE

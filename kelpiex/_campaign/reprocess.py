@@ -1,14 +1,12 @@
 """Drives a campaign: skips what is up to date, computes the rest side by side, keeps the catalogue."""
 
 import os
-import threading
 import time
-import traceback
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +20,13 @@ from kelpiex._campaign.rows import done_row, failed_row
 from kelpiex._campaign.work import MemoryBudget, computed
 from kelpiex._campaign.workers.engine import Engine
 from kelpiex._errors import KelpieError, KelpieWarning
+from kelpiex._interrupts import Background
 from kelpiex._progress import progress_bar
 from kelpiex._store.catalog import Row
+from kelpiex._store.publish import DiskFull
 
 MAX_SIDE_BY_SIDE = 64
 _TICK_S = 0.25
-_GRACE_S = 3.0  # for a result that is being written when the command is stopped
 
 Say = Callable[[str], None]
 # Takes one raw file of each folder, which its workers must be able to see.
@@ -76,28 +75,16 @@ def reprocess(jobs: Sequence[Job], out: Path, start: StartEngine, *, force: bool
                 to_do = [job for job in each if not campaign.settled(job, force)]
             if to_do:
                 campaign.compute(to_do, start)
-        finally:
-            campaign.catalog.write()
+        except BaseException:
+            with suppress(KelpieError):  # the first cause is the one to tell
+                campaign.catalog.write()
+            raise
+        campaign.catalog.write()
     return [campaign.outcomes[job] for job in jobs]
 
 
 def _refuse(*graph: Any, **options: Any) -> None:
     raise CancelledError
-
-
-def _in_background(work: Callable[[], Row]) -> Future[Row]:
-    """Unlike a pool's, this thread cannot keep an interrupted command waiting for a lost cluster."""
-    future: Future[Row] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the run's arrays
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class _Campaign:
@@ -130,20 +117,20 @@ class _Campaign:
         with dask.config.set(scheduler=_refuse):
             try:
                 with (
+                    Background() as background,
                     start(list(samples.values())) as engine,
                     progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0) as bar,
                 ):
-                    self._drive(deque(jobs), engine, bar)
+                    self._drive(deque(jobs), engine, background, bar)
             finally:
                 self._budget.close()
-                wait(self._running, _GRACE_S)
 
-    def _drive(self, waiting: deque[Job], engine: Engine, bar: Any) -> None:
+    def _drive(self, waiting: deque[Job], engine: Engine, background: Background, bar: Any) -> None:
         frames_done = 0
         while waiting or self._running:
             while waiting and len(self._running) < min(engine.side_by_side, MAX_SIDE_BY_SIDE):
                 job, reads = waiting.popleft(), Counter[str]()
-                self._running[_in_background(partial(self._process, job, reads))] = job, reads
+                self._running[background.submit(partial(self._process, job, reads))] = job, reads
             finished, _ = wait(self._running, _TICK_S, FIRST_COMPLETED)
             engine.check()  # first, since a lost cluster is no fault of a run
             for future in finished:
@@ -178,6 +165,8 @@ class _Campaign:
             self.say(f"Warning: {job.result.removesuffix('.h5')}: {line}")
 
     def _fail(self, job: Job, error: Exception) -> None:
+        if isinstance(error, DiskFull):
+            raise error
         text = str(error) if isinstance(error, KelpieError) else f"{type(error).__name__}: {error}"
         path = self.out / job.result
         if os.path.exists(path) and str(path) not in text:

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 import h5py
-import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
 from kelpiex._layout.spec import Field, Format, Layout, storable_text
 from kelpiex._store.encoding import encode, fill_value, stored_attrs, stored_dtype
+from kelpiex._store.hdf5 import fill, new_hdf5
 from kelpiex._store.publish import publishing
 from kelpiex._store.validator import problems_of
 from kelpiex._version import __version__
@@ -39,8 +39,7 @@ def write_file(
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
     }
     with publishing(path, overwrite=overwrite) as partial:
-        # Through a Python file, HDF5 takes no lock, which some network drives would refuse.
-        with open(partial, "x+b") as stream, h5py.File(stream, "w", track_order=True) as file:
+        with new_hdf5(partial, track_order=True) as file:
             file.attrs.update(root)
             for name, ds in groups.items():
                 kind = format.kinds[ds.attrs["analysis"]]
@@ -108,7 +107,6 @@ def _create(
     if compress and values.size > 1 and values.dtype != object:
         options |= {"compression": "gzip", "compression_opts": 1, "shuffle": True}
     dataset = group.create_dataset(path, values.shape, **options)
-    if values.size:
-        dataset[...] = np.asarray(values, order="C")
+    fill(dataset, values)
     dataset.attrs.update(stored_attrs(field))
     return dataset

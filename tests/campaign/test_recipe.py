@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kelpiex as kx
-from kelpiex._campaign.recipes.choices import BatchJobs, Recipe, Rule
+from kelpiex._campaign.recipes.choices import Recipe, Rule
 from kelpiex._campaign.recipes.patterns import matches, values_in
 from kelpiex._campaign.recipes.recipe import read_recipe
+from kelpiex._campaign.workers.batch_jobs import BatchJobs
 from tests.campaigns import add_run, results_in
 
 REPOSITORY = Path(__file__).parents[2]
@@ -166,5 +167,7 @@ def test_any_value_is_accepted_or_refused_in_words(tmp_path, table, data):
 
 
 def test_the_manual_lists_every_key():
-    page = (REPOSITORY / "docs" / "cluster.md").read_text()
+    page = "".join(
+        (REPOSITORY / "docs" / name).read_text("utf-8") for name in ("cluster.md", "batch-systems.md")
+    )
     assert [key for key in (*Rule.model_fields, *BatchJobs.model_fields) if f"`{key}`" not in page] == []

@@ -1,14 +1,14 @@
-"""What a user can choose for a run, in a recipe or by flags, and for the jobs of a cluster."""
+"""What a user can choose for a run, in a recipe or by flags."""
 
 import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from dask.utils import parse_bytes
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from kelpiex._campaign.recipes.patterns import placeholders
+from kelpiex._campaign.workers.batch_jobs import BatchJobs
 from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
 from kelpiex._limits import seconds
@@ -20,6 +20,7 @@ from kelpiex._units import parse_seconds
 
 Analysis = Literal["hitmap", "quality", "dcr", "crosstalk", "code_histogram", "drift", "coincidences"]
 MAX_PLACEHOLDERS = 6
+SINGLE_QUOTES = r"Between double quotes a backslash is an escape. Use single quotes, as in 'C:\Users\me'."
 
 
 def _checked(check: Any) -> BeforeValidator:
@@ -46,6 +47,8 @@ def _pixels(value: Any, info: ValidationInfo) -> list[tuple[int, int]]:
 def _path(value: Any, info: ValidationInfo) -> Path | None:
     if not isinstance(value, str) or "\0" in value:
         raise ValueError('Give a path in quotes, or "" for none.')
+    if not set(value).isdisjoint("\b\t\n\f\r"):
+        raise ValueError(f"{value!r} is no path. {SINGLE_QUOTES}")
     folder = (info.context or {}).get("folder", "")
     return Path(folder, os.path.expanduser(value.replace("\\", "/"))) if value else None
 
@@ -78,15 +81,8 @@ def _template(template: str) -> str:
     return template
 
 
-def _memory(text: str) -> str:
-    if parse_bytes(text) < 10**8:
-        raise ValueError('Give the memory of a job with its unit, such as "8GB".')
-    return text
-
-
 _Program = Annotated[str, _checked(lambda value, info: require_program("it", value))]
 _Pixels = Annotated[list[tuple[int, int]], _checked(_pixels), Field(min_length=1)]
-_Word = Annotated[str, Field(pattern=r"^\w[\w.,:@-]*$")]  # goes into a job script as it is
 
 
 class _Table(BaseModel):
@@ -155,22 +151,6 @@ class Choices(_Table):
 
 class Rule(Choices):
     match: Annotated[str, Field(min_length=1)]
-
-
-class BatchJobs(_Table):
-    """The `[cluster]` table. What it leaves out comes from dask-jobqueue's own configuration."""
-
-    jobs: Annotated[int, Field(ge=1, le=10_000)] = 1
-    cores: Annotated[int, Field(ge=1, le=4096)] = 1
-    processes: Annotated[int, Field(ge=1, le=4096)] = 1
-    memory: Annotated[str, Field(pattern=r"^[0-9.]+ ?[A-Za-z]+$"), AfterValidator(_memory)] | None = None
-    walltime: Annotated[str, Field(pattern=r"^[0-9][0-9:-]*$")] | None = None
-    queue: _Word | None = None
-    account: _Word | None = None
-    interface: _Word | None = None
-    host: _Word | None = None
-    directives: list[Annotated[str, Field(pattern=r"^-[^\r\n]*$")]] | None = None
-    prologue: list[str] | None = None
 
 
 class Recipe(_Table):

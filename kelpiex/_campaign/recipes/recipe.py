@@ -1,6 +1,7 @@
 """Reads a recipe, and names every mistake in it."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -9,7 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kelpiex._campaign.recipes.choices import BatchJobs, Choices, Recipe, Rule
+from kelpiex._campaign.recipes.choices import SINGLE_QUOTES, Choices, Recipe, Rule
+from kelpiex._campaign.workers.batch_jobs import BatchJobs
 from kelpiex._errors import KelpieError, first_few
 
 MAX_BYTES = 10_000_000
@@ -25,7 +27,9 @@ def read_recipe(path: Path) -> Recipe:
         is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         document = tomllib.loads(content.decode("utf-16" if is_wide else "utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        raise KelpieError(f"Cannot read the recipe {path}: {error}. It must be TOML in UTF-8.") from error
+        is_escape = isinstance(error, tomllib.TOMLDecodeError) and re.search(rb'"[^"\n]*\\', content)
+        remedy = "It must be TOML in UTF-8." + (f" {SINGLE_QUOTES}" if is_escape else "")
+        raise KelpieError(f"Cannot read the recipe {path}: {error}. {remedy}") from error
     try:
         return Recipe.model_validate(document, context={"folder": path.absolute().parent})
     except ValidationError as error:

@@ -19,7 +19,7 @@ from uuid import uuid4
 import dask
 from distributed import Status
 
-from kelpiex._campaign.recipes.choices import BatchJobs
+from kelpiex._campaign.workers.batch_jobs import BatchJobs
 from kelpiex._campaign.workers.clusters import LOOPBACK, NO_DASHBOARD, Source
 from kelpiex._errors import KelpieError
 

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,6 +13,7 @@ from distributed import Client, LocalCluster
 from kelpiex._campaign.workers.engine import Engine
 from kelpiex._campaign.workers.probe import probe
 from kelpiex._errors import KelpieError, first_few
+from kelpiex._interrupts import uninterrupted
 from kelpiex._version import __version__
 
 LOOPBACK = "127.0.0.1"
@@ -53,27 +52,12 @@ def local_processes(n_workers: int) -> Source:
     @contextmanager
     def start() -> Iterator[LocalCluster]:
         with ExitStack() as stack:
-            with _ctrl_c_deferred():
+            # A cluster that is half started cannot be stopped cleanly, and starting takes only seconds.
+            with uninterrupted():
                 started = stack.enter_context(cluster())
             yield started
 
     return Source("the local processes", start, "Try fewer --workers, or none.")
-
-
-@contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """A cluster that is half started cannot be stopped cleanly, and starting takes only seconds."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pressed = threading.Event()
-    before = signal.signal(signal.SIGINT, lambda *_: pressed.set())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-        if pressed.is_set():
-            raise KeyboardInterrupt
 
 
 def running_scheduler(address: str) -> Source:

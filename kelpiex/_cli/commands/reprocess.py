@@ -1,11 +1,7 @@
 """`kelpiex reprocess`."""
 
 import re
-import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -15,11 +11,12 @@ import click
 
 from kelpiex._cli.options import Seconds, run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table
+from kelpiex._interrupts import signals_as_ctrl_c
 
 if TYPE_CHECKING:
     from kelpiex._campaign.job import Job
-    from kelpiex._campaign.recipes.choices import BatchJobs
     from kelpiex._campaign.reprocess import StartEngine
+    from kelpiex._campaign.workers.batch_jobs import BatchJobs
 
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _BLOCK = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?,([0-9]{1,2})(?:-([0-9]{1,2}))?")
@@ -169,26 +166,13 @@ def _run(jobs: "list[Job]", out: Path, start: "StartEngine", force: bool, csv: P
     from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally
     from kelpiex._store.catalog import load_catalog, write_csv
 
-    with _terminating_like_ctrl_c():
+    with signals_as_ctrl_c():
         outcomes = campaign.reprocess(jobs, out, start, force=force, say=_say)
     print_table(OUTCOME_COLUMNS, map(outcome_cells, outcomes))
     click.echo(f"{tally(outcomes)} Results are in {click.format_filename(out)}.")
     if csv:
         write_csv(csv, load_catalog(out))
     return all(outcome.status != "failed" for outcome in outcomes)
-
-
-@contextmanager
-def _terminating_like_ctrl_c() -> Iterator[None]:
-    """`kill` and `scancel` must cancel the workers' jobs too."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _say(text: str) -> None:

@@ -1,0 +1,132 @@
+"""Stops work cleanly: on a signal, and in the threads that a command leaves behind."""
+
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self, TypeVar
+
+_T = TypeVar("_T")
+# `kill` or `scancel`, a dropped SSH connection, and Ctrl-Break on Windows.
+_LIKE_CTRL_C = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+
+
+class _ThisThread(threading.local):
+    background: "Background | None" = None
+    pending: list[BaseException] | None = None
+
+
+_this = _ThisThread()
+
+
+@contextmanager
+def _handling(numbers: list[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def signals_as_ctrl_c() -> Iterator[None]:
+    """The first raises KeyboardInterrupt. A hang-up comes twice, and must not cut the tidying short."""
+    seen: list[int] = []
+
+    def interrupt(number: int, frame: Any) -> None:
+        seen.append(number)
+        if len(seen) == 1:
+            raise KeyboardInterrupt
+
+    # What `nohup` ignores stays ignored.
+    with _handling([each for each in _LIKE_CTRL_C if signal.getsignal(each) == signal.SIG_DFL], interrupt):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[list[BaseException]]:
+    """Holds Ctrl-C back until `stop_if_asked` or the block's end. So are errors added to the list."""
+    if _this.pending is not None:
+        yield _this.pending
+        return
+    pending: list[BaseException] = []
+    handlers: dict[int, Any] = {each: signal.getsignal(each) for each in (signal.SIGINT, *_LIKE_CTRL_C)}
+
+    def hold(number: int, frame: Any) -> None:
+        try:
+            handlers[number](number, frame)
+        except BaseException as error:
+            pending.append(error)
+
+    try:
+        _this.pending = pending
+        with _handling([number for number, handler in handlers.items() if callable(handler)], hold):
+            yield pending
+    finally:
+        _this.pending = None
+        if pending:
+            raise pending[0]
+
+
+def stop_if_asked() -> None:
+    """Call it between the steps of long work on a file."""
+    if _this.pending:
+        raise _this.pending[0]
+    if _this.background and _this.background.abandoned:
+        raise CancelledError
+
+
+@contextmanager
+def awaited() -> Iterator[None]:
+    """A command does not end while one of its background threads is in this block.
+
+    Python would kill the thread there, which leaves a partial file, or h5py's lock held for ever.
+    """
+    with _this.background.awaiting() if _this.background else ExitStack():
+        yield
+
+
+class Background:
+    """Threads that, unlike a pool's, cannot keep an interrupted command waiting for a lost cluster."""
+
+    def __init__(self) -> None:
+        self.abandoned = False
+        self._n_awaited = 0
+        self._changed = threading.Condition()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with uninterrupted(), self._changed:
+            self.abandoned = True
+            self._changed.wait_for(lambda: not self._n_awaited)
+
+    def submit(self, work: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            _this.background = self
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the run's arrays
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    @contextmanager
+    def awaiting(self) -> Iterator[None]:
+        with self._changed:
+            if self.abandoned:
+                raise CancelledError
+            self._n_awaited += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._n_awaited -= 1
+                self._changed.notify_all()

@@ -21,6 +21,7 @@ dependencies:
   - psutil>=6.1
   - pydantic>=2.9
   - pytest>=8.3
+  - pytest-xdist>=3.6.1
   - rich>=13.9
   - scipy>=1.14.1
   - tqdm>=4.66.5

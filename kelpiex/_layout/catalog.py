@@ -9,6 +9,7 @@ RUN = ("run",)
 FILENAME = "catalog.h5"
 STATUSES = ("done", "failed")
 
+# Every catalogue has these. Any further headline is a column that describes itself: see `Column`.
 COLUMNS = {
     "result": Field("text", RUN, "results file, relative to the catalogue"),
     "folder": Field("text", RUN, "folder, relative to the root"),
@@ -65,5 +66,7 @@ RUNS = Layout(
     },
     appended=True,
 )
+# No further column can have one of these names.
+RESERVED = {*RUNS.fields, *LIST_COLUMNS, *(dim for field in RUNS.fields.values() for dim in field.dims)}
 
 CATALOG = Format("kelpiex-catalog", version=1, kinds={"runs": RUNS})

@@ -7,12 +7,15 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-# A tuple of labels is an HDF5 enum. "time" is datetime64 in memory and ISO 8601 text in a file.
-Type = Literal["int64", "float64", "bool", "text", "time"] | tuple[str, ...]
+# NumPy's name of a number or "bool"; "text"; "time", which is datetime64 in memory and ISO 8601 text in a
+# file; or a tuple of labels, which is an HDF5 enum.
+Type = str | tuple[str, ...]
 PARAMETERS = "parameters"
 
-_NOT_GIVEN = {"int64": -1, "float64": np.nan, "bool": False, "time": np.datetime64("NaT", "ns")}
-_IN_MEMORY = {"int64": "int64", "float64": "float64", "bool": "bool", "time": "datetime64[ns]"}
+# Only the results of users' measurements have this attribute.
+MEASUREMENT_VERSION = "measurement_version"
+
+_NOT_GIVEN = {"i": -1, "u": 0, "f": np.nan, "c": np.nan, "b": False, "M": np.datetime64("NaT", "ns"), "O": ""}
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,13 @@ class Field:
     @property
     def dtype(self) -> np.dtype[Any]:
         """In memory, where text and enum labels are Python strings."""
-        return np.dtype(_IN_MEMORY.get(str(self.type), object))
+        if isinstance(self.type, tuple) or self.type == "text":
+            return np.dtype(object)
+        return np.dtype("datetime64[ns]" if self.type == "time" else self.type)
 
     @property
     def not_given(self) -> Any:
-        return _NOT_GIVEN.get(str(self.type), "")
+        return _NOT_GIVEN[self.dtype.kind]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -62,6 +67,11 @@ class Format:
     name: str
     version: int
     kinds: Mapping[str, Layout]
+
+    def kind_of(self, attrs: Mapping[Any, Any]) -> Layout | None:
+        """By a group's attributes. A user's measurement stays one if a later kind takes its name."""
+        name = attrs.get("analysis")
+        return self.kinds.get(name) if isinstance(name, str) and MEASUREMENT_VERSION not in attrs else None
 
 
 def coordinate(

@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.catalog import CATALOG, COLUMNS, FILENAME, RAGGED, RUNS
+from kelpiex._layout.catalog import CATALOG, COLUMNS, FILENAME, LIST_COLUMNS, RAGGED, RUNS
 from kelpiex._layout.labelled import labelled
+from kelpiex._store.encoding import decode
+from kelpiex._store.headlines import Column, built_in_columns, free_names
 from kelpiex._store.publish import publishing
-from kelpiex._store.reader import open_file, read_group
+from kelpiex._store.reader import open_file, read_group, text_attrs
 from kelpiex._store.validator import validate
 from kelpiex._store.writer import write_file
 
@@ -28,10 +31,13 @@ class Row:
     files: list[str] = field(default_factory=list)
     hot_pixels: list[tuple[int, int]] = field(default_factory=list)
     scan: Scan = field(default_factory=dict)
+    described: dict[str, Column] = field(default_factory=dict)  # from `headlines`, like their values
 
     def __getitem__(self, name: str) -> Any:
         value = self.columns.get(name)
-        return COLUMNS[name].not_given if value is None else value
+        if value is not None:
+            return value
+        return COLUMNS[name].not_given if name in COLUMNS else np.nan
 
     def ragged(self) -> dict[str, Sequence[tuple[Any, ...]]]:
         """The entries of each list, in the order of its datasets in the layout."""
@@ -50,7 +56,33 @@ def write_catalog(path: Path, rows: Sequence[Row]) -> None:
         values[f"{dim}_offsets"] = np.cumsum([0] + [len(each[dim]) for each in lists])
         for position, name in enumerate(fields):
             values[name] = [entry[position] for each in lists for entry in each[dim]]
-    write_file(path, CATALOG, {"runs": labelled(RUNS, values, {})}, overwrite=True)
+    further = _further_columns(rows)
+    fields = {
+        name: replace(column.field, attrs={**column.field.attrs, "column": own_name})
+        for name, (own_name, column, _) in further.items()
+    }
+    values |= {name: its_values for name, (_, _, its_values) in further.items()}
+    layout = replace(RUNS, fields={**RUNS.fields, **fields})
+    format = replace(CATALOG, kinds={"runs": layout})
+    write_file(path, format, {"runs": labelled(layout, values, {})}, overwrite=True)
+
+
+def _further_columns(rows: Sequence[Row]) -> dict[str, tuple[str, Column, list[Any]]]:
+    """The headlines that the layout does not list: the name in the rows, the labels and the values.
+
+    Values in other units, as another version of a measurement may give, never share a column.
+    """
+    found: dict[tuple[Any, ...], tuple[str, Column, list[Any]]] = {}
+    for number, row in enumerate(rows):
+        for name, column in row.described.items():
+            if name not in COLUMNS:
+                if (key := (name, column.type, column.units)) not in found:
+                    found[key] = name, column, [column.field.not_given] * len(rows)
+                found[key][2][number] = row.columns.get(name, column.field.not_given)
+    named: dict[str, tuple[str, Column, list[Any]]] = {}
+    for each in sorted(found.values(), key=lambda each: each[0]):
+        named[free_names([each[0]], named)[each[0]]] = each
+    return named
 
 
 def read_catalog(path: Path) -> list[Row]:
@@ -59,13 +91,14 @@ def read_catalog(path: Path) -> list[Row]:
         if format is not CATALOG:
             raise KelpieError(f"{path} is a results file, not a catalogue. Read it with kx.load.")
         runs = read_group(file["runs"], "runs", CATALOG)
+        further = _read_further(file["runs"], runs.sizes["run"])
 
     def lists(dim: str) -> list[list[Any]]:
         entries = list(zip(*(runs[name].values.tolist() for name in RAGGED[dim]), strict=True))
         return [entries[start:stop] for start, stop in pairwise(runs[f"{dim}_offsets"].values)]
 
     columns = zip(*(runs[name].values for name in COLUMNS), strict=True)
-    return [
+    rows = [
         Row(
             dict(zip(COLUMNS, values, strict=True)),
             [path for (path,) in files],
@@ -74,6 +107,22 @@ def read_catalog(path: Path) -> list[Row]:
         )
         for values, files, hot_pixels, scan in zip(columns, *map(lists, RAGGED), strict=True)
     ]
+    for name, column, its_values in further:
+        for row, value in zip(rows, its_values, strict=True):
+            if pd.notna(value) and value != "":
+                row.columns[name], row.described[name] = value, column
+    return rows
+
+
+def _read_further(group: h5py.Group, n_runs: int) -> list[tuple[str, Column, Any]]:
+    further = []
+    for name, dataset in group.items():
+        if "column" in (attrs := text_attrs(dataset)):
+            if getattr(dataset, "shape", None) != (n_runs,):
+                raise ValueError(f"the column {name} does not have one value for each run")
+            column = Column.from_attrs(attrs)
+            further.append((attrs["column"], column, decode(column.field, dataset)))
+    return further
 
 
 def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
@@ -86,6 +135,12 @@ def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
         One row a run, sorted by `result`, the path of its results file within the folder. It has
         the run's `status`, `error`, `verdict`, settings and headline figures, a column for each
         scan variable, and the lists `files` and `hot_pixels`. A number that is not given is missing.
+        Each scalar of your own measurements is a column `<measurement>_<variable>`.
+
+    Examples:
+        >>> runs = kx.load_catalog("demo/results")
+        >>> print(runs.status.unique().tolist(), "median_dcr" in runs)
+        ['done'] True
     """
     file = Path(path).expanduser()
     rows = sorted(read_catalog(file / FILENAME if file.is_dir() else file), key=lambda row: row["result"])
@@ -98,11 +153,34 @@ def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
             table[name] = pd.arrays.IntegerArray(values, values == spec.not_given)
         else:
             table[name] = pd.to_datetime(values, utc=True) if spec.type == "time" else values
-    for name in dict.fromkeys(name for row in rows for name in row.scan):
+    variables = dict.fromkeys(name for row in rows for name in row.scan)
+    further, labels = _further_columns(rows), {}
+    # A scan variable keeps its name, since the recipe may be older than the column.
+    for stored, name in free_names(further, variables).items():
+        _, column, its_values = further[stored]
+        values = np.array(its_values, column.field.dtype)
+        table[name] = pd.to_datetime(values, utc=True) if column.type == "time" else values
+        labels[name] = column._asdict()
+    for name in variables:
         table[name] = [row.scan.get(name, np.nan) for row in rows]
     table["files"] = pd.Series([row.files for row in rows], dtype=object)
     table["hot_pixels"] = pd.Series([row.hot_pixels for row in rows], dtype=object)
-    return pd.DataFrame(table)
+    runs = pd.DataFrame(table)
+    runs.attrs["headlines"] = labels
+    return runs
+
+
+def headline_columns(runs: pd.DataFrame) -> dict[str, Column]:
+    """The labels of the headline columns in a table from `load_catalog`, errors included."""
+    columns = {name: column for name, column in built_in_columns().items() if name in COLUMNS}
+    columns |= {name: Column(**labels) for name, labels in runs.attrs.get("headlines", {}).items()}
+    return {name: column for name, column in columns.items() if name in runs}
+
+
+def scan_variables(runs: pd.DataFrame) -> list[str]:
+    """The columns that a recipe, or the user, added to such a table."""
+    ours = {*COLUMNS, *LIST_COLUMNS, *runs.attrs.get("headlines", {})}
+    return [name for name in runs if name not in ours]
 
 
 def require_own_csv(path: Path) -> None:

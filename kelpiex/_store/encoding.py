@@ -21,7 +21,7 @@ def stored_dtype(field: Field) -> np.dtype[Any]:
 def fill_value(field: Field) -> Any:
     if isinstance(field.type, tuple):
         return -1
-    return field.not_given if field.type in ("int64", "float64") else None
+    return field.not_given if field.dtype.kind in "if" else None
 
 
 def stored_attrs(field: Field) -> dict[str, Any]:

@@ -10,13 +10,10 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.catalog import CATALOG
 from kelpiex._layout.labelled import labelled
 from kelpiex._layout.spec import Field, Format
 from kelpiex._store.encoding import decode
-from kelpiex._store.layout import RESULTS
-
-FORMATS = {format.name: format for format in (RESULTS, CATALOG)}
+from kelpiex._store.layout import FORMATS
 
 
 @contextmanager

@@ -118,9 +118,7 @@ def test_bad_offsets_are_rejected(tmp_path, offsets):
     sizes = {"run": 2, "run_edge": 3}
     values = {name: [field.not_given] * sizes.get(field.dims[0], 3) for name, field in RUNS.fields.items()}
     values |= {name: [0, 1, 3] for name, field in RUNS.fields.items() if field.offsets}
-    writer.write_file(
-        tmp_path / "c.h5", CATALOG, {"runs": labelled("runs", values, {}, CATALOG)}, overwrite=False
-    )
+    writer.write_file(tmp_path / "c.h5", CATALOG, {"runs": labelled(RUNS, values, {})}, overwrite=False)
     with h5py.File(tmp_path / "c.h5", "r+") as file:
         file["runs/file_offsets"][:] = offsets
     with pytest.raises(kx.KelpieError, match="file_offsets has bad offsets"):

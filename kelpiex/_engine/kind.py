@@ -75,6 +75,8 @@ class Kind(Layout):
     # Every keyword can be set under a recipe's [options.NAME]. These also have a key that kinds share.
     recipe_keys: Mapping[str, str] = field(default_factory=dict)
     partner: tuple[str, Mapping[str, str]] | None = None  # a keyword that takes a run, and its program
+    # A recipe can name a run for a keyword that takes a Dataset. These get that run's result of an analysis.
+    takes: Mapping[str, str] = field(default_factory=dict)
     provides: tuple[tuple[str, ...], Callable[[xr.Dataset], Any]] | None = None  # keywords for other kinds
 
     views: Mapping[str, View] = field(default_factory=dict)  # the first that suits is the default

@@ -147,7 +147,7 @@ class Recording:
 
 
 def record(
-    light=Steady(),  # noqa: B008
+    light=Steady(),
     *,
     n_frames=20_000,
     n_files=1,

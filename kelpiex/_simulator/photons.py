@@ -1,6 +1,7 @@
 """The photons of simulated frames, and the values that the pixels record of them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,15 @@ from numpy.typing import NDArray
 
 from kelpiex._raw.frame import PIXELS, SATURATED, SIDE, pixels_from_codes, pixels_from_counts
 from kelpiex._raw.programs import EITHER_OF_BOTH, field_of
+from kelpiex._simulator.beam import Beam
 from kelpiex._simulator.sensor import Sensor
+from kelpiex._simulator.source import Emission, Source
 
 _NEIGHBOURS = ((0, 1), (0, -1), (1, 0), (-1, 0))
+BURST_PIXELS = 468  # as in a garbage frame of a real PF32 camera
+
+# Each avalanche's frame * 1024 + pixel, its time, and n. The n whole pairs come first: all A, then all B.
+Avalanches = tuple[NDArray[np.int64], NDArray[np.float64], int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +34,10 @@ class Scene:
     crosstalk: float
     neighbour_crosstalk: float
     order: str
+    source: Source = field(default_factory=Source)
+    decay_s: NDArray[np.float64] = field(default_factory=lambda: np.zeros(PIXELS))
+    single_photons_per_frame: float = 0.0
+    beam: Beam | None = None
 
     def mean_counts(self) -> NDArray[np.float64]:
         """Uncorrelated events a frame that the program counts in each pixel."""
@@ -40,12 +51,19 @@ class Scene:
             return np.asarray(self.crosstalk * (first + second) + first * second)
         return np.asarray(first + second)
 
-    def record(self, n_frames: int, rng: np.random.Generator) -> tuple[NDArray[np.uint16], dict[str, Any]]:
+    def record(
+        self, n_frames: int, rng: np.random.Generator, bursts: Sequence[int] = ()
+    ) -> tuple[NDArray[np.uint16], dict[str, Any]]:
         """14-bit values (frame, row, col), and their truth: `hits` and the pairs that were recorded."""
-        cell, time_s, n_pairs = self._photons(n_frames, rng)
+        is_plain = self.source.is_steady and self.beam is None and not self.single_photons_per_frame
+        cell, time_s, n_pairs = self._steady(n_frames, rng) if is_plain else self._shaped(n_frames, rng)
+        cell, time_s = self._with_neighbours(cell, time_s, rng)
+        garbage = np.array(
+            [frame * PIXELS + rng.choice(PIXELS, BURST_PIXELS, replace=False) for frame in bursts], np.int64
+        )
         values = np.zeros(n_frames * PIXELS, np.uint16)
         if field_of(self.program) == "photon_counts":
-            fired, counts = np.unique(cell, return_counts=True)
+            fired, counts = np.unique(np.append(cell, garbage), return_counts=True)
             values[fired] = pixels_from_counts(counts)
             hits = np.bincount(fired % PIXELS, np.minimum(counts, SATURATED), PIXELS).astype(np.int64)
             return values.reshape(-1, SIDE, SIDE), {"hits": hits, "pairs_recorded": 0, "pairs_across_edge": 0}
@@ -63,6 +81,12 @@ class Scene:
 
         is_first = np.zeros(len(cell), bool)
         is_first[first] = True
+        for cells in garbage:
+            phase = rng.uniform(0, self.clock_period_s * 1e12, 1)
+            values[cells] = pixels_from_codes(self.sensor.codes(cells[:1] % PIXELS, phase, self.order))
+        if garbage.size:
+            is_first &= ~np.isin(cell, garbage)
+            fired = np.union1d(fired, garbage)
         a, b = slice(0, n_pairs), slice(n_pairs, 2 * n_pairs)
         recorded = is_first[a] & is_first[b]
         return values.reshape(-1, SIDE, SIDE), {
@@ -71,10 +95,8 @@ class Scene:
             "pairs_across_edge": (recorded & (period[a] != period[b])).sum(),
         }
 
-    def _photons(
-        self, n_frames: int, rng: np.random.Generator
-    ) -> tuple[NDArray[np.int64], NDArray[np.float64], int]:
-        """Each avalanche's frame * 1024 + pixel and time. The whole pairs come first: all A, then all B."""
+    def _steady(self, n_frames: int, rng: np.random.Generator) -> Avalanches:
+        """Dark counts, steady light and pairs on spots. A seed's bytes rest on the order of the draws."""
 
         def arrivals(n: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
             return rng.integers(0, n_frames, n) * PIXELS, rng.uniform(0, self.shutter_s, n)
@@ -89,8 +111,44 @@ class Scene:
             np.add.at(singles, spot, emitted * self.efficiency * (1 - self.efficiency) / len(spot))
         pixel = np.repeat(np.arange(PIXELS), rng.poisson(singles))
         frame, time_s = arrivals(len(pixel))
-        cell, time_s = np.concatenate([*cells, frame + pixel]), np.concatenate([*times, time_s])
+        return np.concatenate([*cells, frame + pixel]), np.concatenate([*times, time_s]), n_pairs
 
+    def _shaped(self, n_frames: int, rng: np.random.Generator) -> Avalanches:
+        """Dark counts, and the light of any source."""
+        emission = Emission(self.source, self.shutter_s, n_frames, rng)
+        frame, time_s = emission.independent(self.pairs_per_frame)
+        if self.beam:
+            arms = self.beam.pixels(len(frame), rng)
+        else:
+            arms = np.array([rng.choice(spot, len(frame)) for spot in self.spots])
+        seen = (arms >= 0) & (rng.random(arms.shape) < self.efficiency)
+        whole = seen.all(axis=0) & np.isfinite(emission.in_shutter(time_s))
+        parts = [(frame[whole], arm[whole], time_s[whole]) for arm in arms]
+        parts += [
+            (frame[kept], arm[kept], time_s[kept]) for arm, kept in zip(arms, seen & ~whole, strict=True)
+        ]
+
+        if total := self.light.sum():
+            frame, time_s = (emission.thermal if self.source.coherence_s else emission.independent)(total)
+            pixel = rng.choice(PIXELS, len(frame), p=self.light / total)
+            parts.append((frame, pixel, time_s + rng.exponential(self.decay_s[pixel])))
+        if self.single_photons_per_frame:
+            frame, time_s = emission.one_at_a_time(self.single_photons_per_frame, self.decay_s[0])
+            a, b = (rng.choice(spot, len(frame)) for spot in self.spots)
+            parts.append((frame, np.where(rng.random(len(frame)) < 0.5, a, b), time_s))
+
+        frame, pixel, time_s = (np.concatenate(each) for each in zip(*parts, strict=True))
+        time_s = emission.in_shutter(time_s)
+        is_open = np.isfinite(time_s)
+        dark_cell, dark_time_s, _ = replace(self, light=0 * self.light, pairs_per_frame=0)._steady(
+            n_frames, rng
+        )
+        cell = np.append((frame * PIXELS + pixel)[is_open], dark_cell)
+        return cell, np.append(time_s[is_open], dark_time_s), int(whole.sum())
+
+    def _with_neighbours(
+        self, cell: NDArray[np.int64], time_s: NDArray[np.float64], rng: np.random.Generator
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         cells, times = [cell], [time_s]
         for down, right in _NEIGHBOURS if self.neighbour_crosstalk else ():
             source = np.flatnonzero(rng.random(len(cell)) < self.neighbour_crosstalk)
@@ -100,4 +158,4 @@ class Scene:
             ]
             cells.append(cell[source] + down * SIDE + right)
             times.append(time_s[source])
-        return np.concatenate(cells), np.concatenate(times), n_pairs
+        return np.concatenate(cells), np.concatenate(times)

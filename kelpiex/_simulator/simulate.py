@@ -1,36 +1,27 @@
-"""Writes a simulated run as the camera would: whole blocks, the replayed tail and `metadata.json`."""
+"""`simulate`: from its keywords to a folder of files, and the truth behind them."""
 
-import json
 import math
 import os
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import ConfigDict, Field, SkipValidation, ValidationError, validate_call
+from numpy.typing import ArrayLike
+from pydantic import ValidationError
 
 from kelpiex._errors import KelpieError
 from kelpiex._limits import readable_size
-from kelpiex._raw.frame import FRAME_BYTES, IDLE_WORDS, SIDE, TAPS, WIRE_WORD, WORDS, encode
-from kelpiex._raw.masks import pixel_list
-from kelpiex._raw.metadata import READOUT_S
-from kelpiex._raw.programs import field_of, require_program
+from kelpiex._raw.frame import FRAME_BYTES, SIDE, TAPS
 from kelpiex._raw.replay import BLOCK
+from kelpiex._simulator.files import add_record, write_file
+from kelpiex._simulator.options import Options
 from kelpiex._simulator.photons import Scene
-from kelpiex._simulator.sensor import HOT_FRACTION, MEDIAN_DCR, Sensor
+from kelpiex._simulator.sensor import HOT_FRACTION, MEDIAN_DCR
 
 SPOT_A = ((8, 8), (8, 9), (9, 8), (9, 9))
 SPOT_B = tuple((row, col) for row in (21, 22, 23) for col in (21, 22, 23))
-_PHOTONS_AT_ONCE = 1_000_000
-
-_Count = Annotated[int, Field(ge=0)]
-_Share = Annotated[float, Field(ge=0, le=1)]
-_Time = Annotated[float, Field(gt=0, le=1e-3)]
-_Spread = Annotated[float, Field(ge=0, le=1e-6)]
-_Pixels = SkipValidation[Sequence[tuple[int, int]]]
+_MAP = ("row", "col")
 
 
 def simulate(
@@ -46,7 +37,7 @@ def simulate(
     bias_voltage_v: float | None = 22.0,
     median_dcr: float = MEDIAN_DCR,
     hot_fraction: float = HOT_FRACTION,
-    light: float = 0.0,
+    light: ArrayLike = 0.0,
     pairs_per_frame: float = 0.0,
     efficiency: float = 0.2,
     spot_a: Sequence[tuple[int, int]] = SPOT_A,
@@ -56,6 +47,21 @@ def simulate(
     order: str = "reference",
     crosstalk: float = 0.002,
     neighbour_crosstalk: float = 0.0,
+    pulse_period_s: float | None = None,
+    locked: bool = True,
+    pulse_delay_s: float | None = None,
+    pulse_width_s: float = 20e-12,
+    decay_s: ArrayLike = 0.0,
+    coherence_s: float = 0.0,
+    flicker: float = 0.0,
+    flicker_frames: int = 1,
+    single_photons_per_frame: float = 0.0,
+    bursts: int = 0,
+    pair_field: str | None = None,
+    beam_width: float = 5.0,
+    correlation_width: float = 0.8,
+    beam_centres: ArrayLike = ((15.5, 15.5), (15.5, 15.5)),
+    arm_mask: ArrayLike = 1.0,
     idle_frames: int = 0,
     tail: bool = True,
     metadata: bool = True,
@@ -76,8 +82,8 @@ def simulate(
         bias_voltage_v: Recorded in `metadata.json`; it changes no rate.
         median_dcr: The median dark count rate of one SPAD, in 1/s.
         hot_fraction: The share of SPADs with 10 to 290 times that rate.
-        light: Uncorrelated photons in each pixel and frame.
-        pairs_per_frame: Photon pairs that reach the two spots in a frame.
+        light: Photons in each pixel and frame, as one number or a (32, 32) image.
+        pairs_per_frame: Photon pairs that reach the two spots, or the beam, in a frame.
         efficiency: The chance that a photon of a pair is detected: the heralding efficiency.
         spot_a: The (row, col) over which the first photons spread evenly.
         spot_b: Likewise for the second photons.
@@ -86,6 +92,26 @@ def simulate(
         order: The true order of the codes in time, `"reference"` or `"linear"`.
         crosstalk: The chance that one SPAD fires its partner, in `coinc` programs.
         neighbour_crosstalk: The chance that a hit fires each of the four next macropixels.
+        pulse_period_s: The period of a laser that drives `light`, the pairs and the single photons.
+            Their numbers a frame are then averages over time.
+        locked: Whether the pulses come at the same times in every frame. False is a free-running laser.
+        pulse_delay_s: The time of a locked laser's first pulse; by default a fifth of its period.
+        pulse_width_s: The length of a pulse, rms.
+        decay_s: The lifetime with which `light` and single photons follow a pulse: a number, or for
+            `light` a (32, 32) image.
+        coherence_s: Makes `light` thermal, in one mode for the whole sensor: g2 falls from 2 to 1 in a
+            straight line over this time. With a laser, each pulse is one mode instead.
+        flicker: The rms over the mean of the brightness of a frame. Dark counts do not flicker.
+        flicker_frames: For how many frames the brightness stays the same.
+        single_photons_per_frame: Detected photons of one emitter, split evenly between the two spots. It
+            gives at most one a pulse; without a laser it needs `decay_s`, the width of its dip.
+        bursts: Garbage frames in each file. In one, 468 pixels have the same code, or a count more.
+        pair_field: `"near"` or `"far"` spreads the pairs over a Gaussian beam instead of the spots. In the
+            near field the two photons land together, and in the far field opposite each other.
+        beam_width: The rms radius of the beam along a row or a column, in pixels.
+        correlation_width: The rms of the difference (near field) or sum (far field) of the two positions.
+        beam_centres: The (row, col) of the first and of the second photons' beam.
+        arm_mask: A (32, 32) image of the share of first photons that reach each pixel, for ghost imaging.
         idle_frames: Idle frames at the start of each file.
         tail: False ends each file after its frames, instead of filling the block.
         metadata: False writes no record to `metadata.json`.
@@ -96,10 +122,20 @@ def simulate(
         The truth: `hits` as recorded; `rate`, the uncorrelated events per second of open shutter;
         `tap_width` and `delay` in ps; `pairs_recorded`, the pairs of which both photons came first
         in their pixels; and `pairs_across_edge`, those of them that straddle a clock edge.
+        Where they apply, it also has `pair_rate`, before losses; `width_sum` and `width_minus`, free of
+        pixelation; `pulse_time`; `decay`; `g2` of `light` at zero delay; and `burst_file`, counted from 0,
+        with `burst_frame`.
+
+    Examples:
+        >>> truth = kx.simulate("laser", nframes=100, tail=False, light=0.01, pulse_period_s=25e-9)
+        >>> float(truth.pulse_time)
+        5000.0
+        >>> int(kx.hitmap(kx.open_run("laser")).hits.sum()) == int(truth.hits.sum())
+        True
     """
     arguments = dict(locals())
     try:
-        return _simulate(**arguments)
+        return _simulate(Options(**arguments))
     except ValidationError as error:
         problems = "; ".join(
             f"{each['loc'][0]} is {each['input']!r}: {each['msg']}" for each in error.errors()
@@ -111,116 +147,60 @@ def simulate(
         ) from error
 
 
-@validate_call(config=ConfigDict(allow_inf_nan=False))
-def _simulate(
-    folder: Path,
-    program: str,
-    prefix: Annotated[str, Field(pattern=r"^[^/\\]*$")],
-    n_files: Annotated[int, Field(ge=1)],
-    nframes: Annotated[int, Field(ge=1)],
-    first_index: _Count,
-    shutter_s: _Time,
-    clock_period_s: _Time,
-    bias_voltage_v: float | None,
-    median_dcr: Annotated[float, Field(ge=0, le=1e6)],
-    hot_fraction: _Share,
-    light: Annotated[float, Field(ge=0, le=1000)],
-    pairs_per_frame: Annotated[float, Field(ge=0, le=1000)],
-    efficiency: _Share,
-    spot_a: _Pixels,
-    spot_b: _Pixels,
-    jitter_s: _Spread,
-    delay_rms_s: _Spread,
-    order: Literal["reference", "linear"],
-    crosstalk: _Share,
-    neighbour_crosstalk: _Share,
-    idle_frames: _Count,
-    tail: bool,
-    metadata: bool,
-    sensor_seed: _Count,
-    seed: _Count,
-) -> xr.Dataset:
-    program = require_program("program", program)
-    sensor = Sensor.draw(sensor_seed, median_dcr, hot_fraction, delay_rms_s)
-    a, b = (pixel_list(name, spot).dot([SIDE, 1]) for name, spot in (("spot_a", spot_a), ("spot_b", spot_b)))
-    if not len(a) or not len(b):
-        raise KelpieError("spot_a and spot_b each need a pixel. For no pairs, leave pairs_per_frame at 0.")
-    effects = (efficiency, jitter_s, crosstalk, neighbour_crosstalk, order)
-    scene = Scene(
-        sensor, program, shutter_s, clock_period_s, np.full(SIDE**2, light), pairs_per_frame, (a, b), *effects
-    )
-
-    slots = math.ceil(nframes / BLOCK) * BLOCK if tail else nframes
+def _simulate(run: Options) -> xr.Dataset:
+    scene, folder = run.scene(), run.folder
+    slots = math.ceil(run.nframes / BLOCK) * BLOCK if run.tail else run.nframes
     folder.mkdir(parents=True, exist_ok=True)
-    if (size := n_files * slots * FRAME_BYTES) > shutil.disk_usage(folder).free:
+    if (size := run.n_files * slots * FRAME_BYTES) > shutil.disk_usage(folder).free:
         raise KelpieError(f"{folder} has no room for {readable_size(size)}. Simulate fewer files or frames.")
-    paths = [folder / f"{prefix}_{program}{index}.bin" for index in range(first_index, first_index + n_files)]
+    name = f"{run.prefix}_{scene.program}"
+    paths = [folder / f"{name}{run.first_index + index}.bin" for index in range(run.n_files)]
     if taken := [path for path in paths if path.exists()]:
         raise KelpieError(
             f"{taken[0]} exists, and raw files are never overwritten. Choose another folder or prefix."
         )
-    if metadata:
-        record = {"filename_prefix": prefix, "tag": program, "start_index": first_index, "nframes": nframes}
-        record |= {"n_files_written": n_files, "nacq_requested": n_files, "bias_voltage_v": bias_voltage_v}
-        _add_record(folder / "metadata.json", record, shutter_s)
+    if run.metadata:
+        record = {"filename_prefix": run.prefix, "tag": scene.program, "start_index": run.first_index}
+        record |= {"nframes": run.nframes, "n_files_written": run.n_files, "nacq_requested": run.n_files}
+        add_record(folder / "metadata.json", record | {"bias_voltage_v": run.bias_voltage_v}, run.shutter_s)
 
-    rng = np.random.default_rng([seed, first_index, *f"{prefix}_{program}".encode()])
-    parts = [part for path in paths for part in _write_file(path, scene, nframes, slots, idle_frames, rng)]
+    rng = np.random.default_rng([run.seed, run.first_index, *name.encode()])
+    live = np.arange(run.n_idle, run.nframes)
+    bursts = np.sort([rng.choice(live, run.bursts, replace=False) if run.bursts else live[:0] for _ in paths])
+    parts = [
+        part
+        for path, frames in zip(paths, bursts, strict=True)
+        for part in write_file(path, scene, range(run.n_idle, run.nframes), slots, frames, rng)
+    ]
     totals = {name: sum(part[name] for part in parts) for name in parts[0]}
-    pixels = ("row", "col")
-    return xr.Dataset(
+    sensor = scene.sensor
+    truth = xr.Dataset(
         {
-            "hits": (pixels, np.reshape(totals.pop("hits"), (SIDE, SIDE))),
-            "rate": (pixels, scene.mean_counts().reshape(SIDE, SIDE) / shutter_s, {"units": "1/s"}),
-            "tap_width": ((*pixels, "tap"), sensor.tap_widths_ps.reshape(SIDE, SIDE, TAPS), {"units": "ps"}),
-            "delay": (pixels, sensor.delays_ps.reshape(SIDE, SIDE), {"units": "ps"}),
+            "hits": (_MAP, np.reshape(totals.pop("hits"), (SIDE, SIDE))),
+            "rate": (_MAP, scene.mean_counts().reshape(SIDE, SIDE) / run.shutter_s, {"units": "1/s"}),
+            "tap_width": ((*_MAP, "tap"), sensor.tap_widths_ps.reshape(SIDE, SIDE, TAPS), {"units": "ps"}),
+            "delay": (_MAP, sensor.delays_ps.reshape(SIDE, SIDE), {"units": "ps"}),
             **totals,
         },
         {"row": np.arange(SIDE), "col": np.arange(SIDE), "tap": np.arange(TAPS)},
     )
+    if run.bursts:
+        truth["burst_file"] = "burst", np.arange(run.n_files).repeat(run.bursts)
+        truth["burst_frame"] = "burst", bursts.ravel()
+    return truth.assign(_truth_of_light(scene))
 
 
-def _write_file(
-    path: Path, scene: Scene, nframes: int, slots: int, idle_frames: int, rng: np.random.Generator
-) -> list[dict[str, Any]]:
-    step = int(np.clip(_PHOTONS_AT_ONCE / (1 + scene.mean_counts().sum() + scene.pairs_per_frame), 1, BLOCK))
-    n_idle = min(idle_frames, nframes - 1)
-    truths = []
-    with open(path, "x+b") as stream:
-        stream.write(np.full((n_idle, WORDS), IDLE_WORDS[1], WIRE_WORD).data)
-        for start in range(n_idle, nframes, step):
-            values, truth = scene.record(min(step, nframes - start), rng)
-            stream.write(encode(values).data)
-            truths.append(truth)
-        surplus = (slots - nframes) * FRAME_BYTES
-        stream.seek(max(0, nframes - BLOCK) * FRAME_BYTES)
-        filling = stream.read(surplus) if nframes >= BLOCK else bytes(surplus)
-        stream.seek(0, os.SEEK_END)
-        stream.write(filling)
-    return truths
-
-
-def _add_record(path: Path, record: dict[str, Any], shutter_s: float) -> None:
-    document: Any = {"schema_version": 1, "simulated": True, "runs": []}
-    if path.exists():
-        try:
-            document = json.loads(path.read_bytes())
-        except ValueError:
-            document = None
-        if not isinstance(document, dict) or not document.get("simulated"):
-            raise KelpieError(
-                f"{path} was not written by the simulator, and is left alone. Choose another folder."
-            )
-    short = shutter_s <= READOUT_S
-    document["runs"].append(
-        record
-        | {
-            "status": "completed",
-            "run_id": f"simulated-{len(document['runs']) + 1}",
-            "mode": "count" if field_of(record["tag"]) == "photon_counts" else "timestamp",
-            "open_shutter_time_s": shutter_s,
-            "firmware_version": "short_exposure" if short else "long_exposure",
-            "frame_acq_time_s": READOUT_S if short else shutter_s + READOUT_S,
-        }
-    )
-    path.write_text(json.dumps(document, indent=2), encoding="utf-8")
+def _truth_of_light(scene: Scene) -> dict[str, xr.Variable]:
+    source, truth = scene.source, {}
+    if scene.pairs_per_frame:
+        truth["pair_rate"] = xr.Variable((), scene.pairs_per_frame / scene.shutter_s, {"units": "1/s"})
+    if scene.beam:
+        for name, width in zip(("width_sum", "width_minus"), scene.beam.sum_and_minus_widths, strict=True):
+            truth[name] = xr.Variable((), width, {"units": "pixel"})
+    if source.pulse_period_s and source.locked:
+        truth["pulse_time"] = xr.Variable((), source.pulse_delay_s * 1e12, {"units": "ps"})
+    if scene.decay_s.any():
+        truth["decay"] = xr.Variable(_MAP, scene.decay_s.reshape(SIDE, SIDE) * 1e12, {"units": "ps"})
+    if scene.light.any() and (source.coherence_s or source.flicker):
+        truth["g2"] = xr.Variable((), (1 + source.flicker**2) * (2 if source.coherence_s else 1))
+    return truth

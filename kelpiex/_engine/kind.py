@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import pandas as pd
 import xarray as xr
 
 from kelpiex._layout.spec import Layout
@@ -41,6 +42,7 @@ class View(NamedTuple):
     draw: Callable[..., Any]
     caption: str = ""  # in the report, which leaves out a view without one
     suits: Callable[[xr.Dataset], bool] = always
+    unless: tuple[str, str] | None = None  # a kind and its view, beside which the report leaves this out
 
 
 class Headline(NamedTuple):
@@ -50,6 +52,8 @@ class Headline(NamedTuple):
     heading: str
     percent: bool = False
     scanned: bool = False  # the report draws it against the settings that vary
+    meaning: str = ""  # a sentence that the report puts wherever it shows the value
+    qualifier: Callable[[xr.Dataset], str] = lambda result: ""  # a word beside the value, as "uncalibrated"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -81,6 +85,10 @@ class Kind(Layout):
 
     views: Mapping[str, View] = field(default_factory=dict)  # the first that suits is the default
     headlines: Mapping[str, Headline] = field(default_factory=dict)  # by the catalogue's column
+    title: str = ""  # of its headlines in the report's summary
+    listings: Mapping[str, Callable[[xr.Dataset], pd.DataFrame]] = field(default_factory=dict)  # by caption
+    # The report shows a "dark" kind for dark runs only, and a "lit" kind tells it that a run is none.
+    lighting: Literal["any", "dark", "lit"] = "any"
 
     @property
     def analysis(self) -> str:

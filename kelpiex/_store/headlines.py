@@ -80,7 +80,7 @@ def free_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]
 
 
 def _of_kind(kind: Kind) -> Iterator[tuple[str, str, Column]]:
-    for name, (variable, heading, percent, scanned) in kind.headlines.items():
+    for name, (variable, heading, percent, scanned, *_) in kind.headlines.items():
         field = kind.fields[variable]
         long_name = COLUMNS.get(name, field).long_name
         yield name, variable, Column(long_name, field.units, heading, percent, scanned)

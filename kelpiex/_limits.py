@@ -2,8 +2,6 @@
 
 from numbers import Integral, Real
 
-import psutil
-
 from kelpiex._errors import KelpieError
 
 
@@ -12,10 +10,12 @@ def readable_size(n_bytes: float) -> str:
 
 
 def require_memory(n_bytes: int, what: str, remedy: str) -> None:
-    limit = psutil.virtual_memory().total // 2
+    from distributed.system import MEMORY_LIMIT  # the machine's, or less in a container or a batch job
+
+    limit = MEMORY_LIMIT // 2
     if n_bytes > limit:
         raise KelpieError(
-            f"{what} needs {readable_size(n_bytes)}, more than half of this machine's memory "
+            f"{what} needs {readable_size(n_bytes)}, more than half of the memory at hand "
             f"({readable_size(limit)}). {remedy}"
         )
 

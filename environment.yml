@@ -22,9 +22,9 @@ dependencies:
   - pydantic>=2.9
   - pytest>=8.3
   - pytest-xdist>=3.6.1
-  - rich>=13.9
   - scipy>=1.14.1
   - tqdm>=4.66.5
+  - wcwidth>=0.6
   - xarray>=2025.4
   - pip
   - pip:

@@ -75,13 +75,13 @@ def process(*arguments, module=None, **options):
     command = [sys.executable, *start, *map(str, arguments)]
     # A test runner in the background would pass on that it ignores Ctrl-C.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as child:
+    with subprocess.Popen(command, encoding="utf-8", start_new_session=True, **pipes) as child:
         signal.signal(signal.SIGINT, before)
         try:
             yield child
         finally:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
+                child.kill() if sys.platform == "win32" else os.killpg(child.pid, signal.SIGKILL)
 
 
 def wait_until(condition, patience_s=180):

@@ -1,22 +1,37 @@
 """The `kelpiex` command. Exit status: 0 when all is well, 1 for problems in the data, 2 for usage."""
 
+import io
+import os
 import pkgutil
+import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import click
 
 from kelpiex._cli import commands
+from kelpiex._cli.options import expanded
 from kelpiex._errors import KelpieError, KelpieWarning
+from kelpiex._interrupts import signals_as_ctrl_c
 from kelpiex._version import __version__
 
 INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:  # type: ignore[override]
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # redirected, Windows would use a code page
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        if args is None and os.name == "nt":
+            args = [each for argument in sys.argv[1:] for each in expanded(argument)]
+        return super().main(args, *more, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), signals_as_ctrl_c():
             warnings.simplefilter("default", KelpieWarning)
             warnings.showwarning = _show_warning
             try:
@@ -24,7 +39,8 @@ class _Commands(click.Group):
             except KelpieError as error:
                 raise click.ClickException(str(error)) from error
             except KeyboardInterrupt:
-                click.echo("Interrupted.", err=True)
+                with suppress(OSError):  # after a hang-up, the terminal is gone
+                    click.echo("Interrupted.", err=True)
                 ctx.exit(INTERRUPTED)
 
 

@@ -1,5 +1,7 @@
 """Flags that several commands share."""
 
+import glob
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +19,12 @@ def usage_errors() -> Iterator[None]:
         yield
     except KelpieError as error:
         raise click.UsageError(str(error)) from error
+
+
+def expanded(argument: str) -> list[str]:
+    """What Windows' shells leave to a program. Unlike in Click, `run[1]` is a name and no pattern."""
+    argument = os.path.expandvars(os.path.expanduser(argument))
+    return sorted(glob.glob(argument.replace("[", "[[]"), recursive=True)) or [argument]
 
 
 class Seconds(click.ParamType):

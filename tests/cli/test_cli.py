@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,7 +6,9 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._cli import main
+from kelpiex._cli.options import expanded
 from kelpiex._units import parse_seconds
+from tests.campaigns import add_run, process
 
 
 def test_the_commands():
@@ -70,3 +73,28 @@ def test_simulate_writes_a_run_and_never_over_one(cli, tmp_path):
     ds = kx.open_run(tmp_path)
     assert (ds.program, ds.sizes["frame"], ds.shutter_s) == ("S1C", 150, 2e-6)
     assert "never overwritten" in cli(*arguments).stderr
+
+
+def test_redirected_output_is_utf_8_whatever_the_code_page(tmp_path):
+    add_run(tmp_path / "měření", "DCR_S0C")
+    with process("ls", tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"}) as command:
+        stdout, stderr = command.communicate()
+    assert command.returncode == 0, stderr
+    assert "měření" in stdout
+
+
+def test_brackets_in_an_argument_are_part_of_the_name(tmp_path):
+    add_run(tmp_path / "run[1]", "MEANT_S0C")
+    add_run(tmp_path / "run1", "OTHER_S0C")
+    assert expanded(str(tmp_path / "run[1]" / "*.bin")) == [str(tmp_path / "run[1]" / "MEANT_S0C1.bin")]
+    with process("ls", tmp_path / "run[1]") as command:
+        stdout, _ = command.communicate()
+    assert "MEANT" in stdout
+
+
+@pytest.mark.parametrize("path", [r"C:\Users\me\mask.json", r"D:\masks\D0.json", r"D:\temp\new.json"])
+def test_a_pasted_windows_path_in_a_recipe_gets_a_hint(cli, tmp_path, path):
+    (tmp_path / "recipe.toml").write_text(f'[defaults]\nmask = "{path}"\n')
+    done = cli("reprocess", tmp_path, "--out", tmp_path / "out", "--recipe", tmp_path / "recipe.toml")
+    assert done.exit_code == 2
+    assert "single quotes" in done.stderr

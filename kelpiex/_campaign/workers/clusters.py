@@ -3,11 +3,12 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from dask.typing import Key
 from distributed import Client, LocalCluster
 
 from kelpiex._campaign.workers.engine import Engine
@@ -33,6 +34,7 @@ class Source:
     open: Callable[[], AbstractContextManager[Any]]  # gives what a Client connects to
     remedy: str  # for workers that do not come
     wait_s: float = 60.0
+    tend: Callable[[], None] = lambda: None  # called often while it is open
     hopeless: Callable[[], str | None] = lambda: None  # why none will come any more
 
 
@@ -112,11 +114,16 @@ class _Cluster:
         with self._answering():
             return dict(self._client.run_on_scheduler(_finished_tasks))
 
+    def done_among(self, keys: Collection[Key]) -> set[Key]:
+        with self._answering():
+            return set(self._client.run_on_scheduler(_done_among, set(keys)))
+
     def check(self) -> None:
         with self._answering():
             threads = self._client.nthreads()
             if new := list(threads.keys() - self._examined):
                 self._examine(new)
+        self._source.tend()
         self.n_threads = sum(threads.values())
         if self.n_threads:
             self._last_seen, self._said_waiting = time.monotonic(), False
@@ -162,6 +169,11 @@ class _Cluster:
                     "data under the same path: put it on a shared file system."
                 )
             self._examined.add(worker)
+
+
+def _done_among(keys: set[Key], dask_scheduler: Any) -> set[Key]:
+    tasks = dask_scheduler.tasks
+    return {key for key in keys if key in tasks and tasks[key].state in ("memory", "released")}
 
 
 def _finished_tasks(dask_scheduler: Any) -> dict[str, int]:

@@ -1,12 +1,13 @@
 """Where the tasks of a campaign run. This file has the default: threads of this process."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import dask
 from dask.system import CPU_COUNT
+from dask.typing import Key
 
 
 class Engine(Protocol):
@@ -18,6 +19,9 @@ class Engine(Protocol):
 
     def reads_done(self) -> dict[str, int]:
         """The number of finished tasks under each name that is being computed."""
+
+    def done_among(self, keys: Collection[Key]) -> set[Key]:
+        """Those of these tasks that are finished, in the computations that are under way."""
 
     def check(self) -> None:
         """Raises KelpieError once it can do no more work."""
@@ -46,6 +50,9 @@ class _Threads(ThreadPoolExecutor):
                 if isinstance(key, tuple):
                     done[key[0]] = done.get(key[0], 0) + 1
         return done
+
+    def done_among(self, keys: Collection[Key]) -> set[Key]:
+        return {key for state in list(self._states.values()) for key in state["finished"].intersection(keys)}
 
     def check(self) -> None:
         """Threads do not get lost."""

@@ -8,13 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._errors import first_few
-from kelpiex._measurements.common.clock import LONGEST_PERIOD_S, MIN_HITS, clock_contradiction, code_span_s
+from kelpiex._measurements.common.clock import LONGEST_PERIOD_S, clock_contradiction, code_span_s
+from kelpiex._measurements.common.pulses import (
+    MIN_HITS,
+    PIXEL_HITS,
+    Pulses,
+    has_flanks,
+    in_a_handful,
+    locked_pulses,
+    stuck_pixels,
+)
 from kelpiex._raw.frame import SATURATED, TAPS
 
 PILE_UP_OCCUPANCY = 0.1  # a pixel then misses one photon in twenty
-_STUCK_CODES = TAPS  # a handful: one lap of the ring
-_STUCK_SHARE = 0.9
-_PIXEL_HITS = 30  # fewer say nothing about one pixel
+_NEARLY_ALL = 0.9
 _SIGMAS = 5
 _INFLATION = 0.01
 
@@ -44,7 +51,17 @@ class Sums:
     @cached_property
     def stuck(self) -> NDArray[np.bool_]:
         assert self.codes is not None
-        return np.asarray((self.codes.sum(axis=1) >= _PIXEL_HITS) & in_a_handful(self.codes))
+        return stuck_pixels(self.codes)
+
+    @cached_property
+    def pooled(self) -> NDArray[np.int64]:
+        """A few stuck pixels fire in every frame and can outnumber the rest, so they are left out."""
+        assert self.codes is not None
+        return np.asarray(self.codes[~self.stuck].sum(axis=0))
+
+    @cached_property
+    def pulses(self) -> Pulses | None:
+        return locked_pulses(self.pooled)
 
     @cached_property
     def dispersion(self) -> NDArray[np.float64]:
@@ -56,11 +73,6 @@ class Sums:
             * self.n_frames
             / (self.n_frames - 1)
         )
-
-
-def in_a_handful(codes: NDArray[np.int64]) -> NDArray[np.bool_]:
-    top = np.partition(codes, -_STUCK_CODES, axis=-1)[..., -_STUCK_CODES:]
-    return np.asarray(top.sum(axis=-1) >= _STUCK_SHARE * codes.sum(axis=-1))
 
 
 def hits(sums: Sums) -> Finding:
@@ -115,7 +127,7 @@ def pile_up(sums: Sums) -> Finding:
 def poisson(sums: Sums) -> Finding:
     if sums.squares is None:
         return "skip", "Timestamps hold no counts."
-    judged = (sums.hits >= _PIXEL_HITS) & (sums.n_frames >= _PIXEL_HITS)
+    judged = (sums.hits >= PIXEL_HITS) & (sums.n_frames >= PIXEL_HITS)
     if not judged.any():
         return "skip", "Too few counts to tell."
     # Afterpulsing and cross-talk add a little, and so does one double count among few.
@@ -137,32 +149,57 @@ def tdc_stuck(sums: Sums) -> Finding:
     if sums.codes.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     cause = "The TDC never stopped: a handful of codes hold nearly all hits"
-    # A few stuck pixels fire in every frame and can outnumber the rest, so the rest is judged alone.
-    rest = sums.codes[~sums.stuck].sum(axis=0)
-    if sums.stuck.mean() > 0.5 or (rest.sum() >= MIN_HITS and in_a_handful(rest)):
+    rest = sums.pooled
+    narrow = rest.sum() >= MIN_HITS and in_a_handful(rest)
+    if sums.stuck.mean() > 0.5 or (narrow and not has_flanks(rest, int(rest.argmax()))):
         return "fail", f"{cause} of the run. Its times mean nothing; check the reference clock."
     if sums.stuck.any():
         return "fail", f"{cause} in {sums.names(sums.stuck)}. Mask them."
+    if narrow and np.count_nonzero(rest) < 2 * TAPS:
+        return "warn", (
+            "A handful of codes hold all hits. They have the shape of pulsed light, but no dark count lies "
+            "elsewhere to show that the TDC runs. Check it with a dark run."
+        )
+    if sums.pulses:
+        return "pass", "The codes have the shape of pulsed light, or are spread."
     return "pass", "The codes are spread in every pixel with enough hits."
 
 
 def clock(sums: Sums) -> Finding:
     if sums.codes is None:
         return "skip", "Counts use no clock."
-    pooled = sums.codes[~sums.stuck].sum(axis=0)
-    span_s = code_span_s(pooled)
-    if span_s is None:
+    if sums.pooled.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
+    span_s = code_span_s(sums.pooled)
+    found = (
+        f"The codes reach about {span_s * 1e9:.3g} ns" if span_s else "Too few hits lie between the pulses"
+    )
     if not sums.clock_period_s:
-        return "skip", f"No clock is stated. The codes reach about {span_s * 1e9:.3g} ns."
-    if cause := clock_contradiction(pooled, sums.clock_period_s, sums.shutter_s):
+        return "skip", f"No clock is stated. {found}."
+    if cause := clock_contradiction(sums.pooled, sums.clock_period_s, sums.shutter_s):
         return "fail", f"The stated clock is contradicted: {cause}. Correct clock_period_s."
     if sums.clock_period_s > LONGEST_PERIOD_S:
         return (
             "warn",
             "The clock is so slow that the counter wraps, so times are ambiguous. Use 2 MHz or more.",
         )
-    return "pass", f"The codes reach about {span_s * 1e9:.3g} ns, as the stated clock allows."
+    return ("pass", f"{found}, as the stated clock allows.") if span_s else ("skip", f"{found} to tell.")
+
+
+def pulsed(sums: Sums) -> Finding:
+    """Pulsed light is no fault. The check names it, since it changes what the times mean."""
+    if sums.codes is None:
+        return "skip", "Counts hold no times."
+    if sums.pooled.sum() < MIN_HITS:
+        return "skip", "Too few hits to tell."
+    if not sums.pulses:
+        return "pass", "The codes show no light that is locked to the clock."
+    share, time_s, period_s = sums.pulses
+    when = f"about every {period_s * 1e9:.3g} ns" if period_s else f"at about {time_s * 1e9:.3g} ns"
+    return (
+        "pass",
+        f"The light is pulsed and locked to the clock: {share:.0%} of the hits come in pulses, {when}.",
+    )
 
 
 def program(sums: Sums) -> Finding:
@@ -172,7 +209,9 @@ def program(sums: Sums) -> Finding:
         # A count of n, read as a time, is code 16 n - 8, give or take its five low bits.
         like_counts = np.maximum(sums.codes[:, 8::16].sum(axis=1), sums.codes[:, :48].sum(axis=1))
         lit = sums.hits > 0
-        wrong, other = bool(np.median(like_counts[lit] / sums.hits[lit]) > _STUCK_SHARE), "counts"
+        wrong, other = bool(np.median(like_counts[lit] / sums.hits[lit]) > _NEARLY_ALL), "counts"
+        # A laser pulse early in the period has such small codes too.
+        wrong &= not sums.pulses
     else:
         # A time, read as a count, is a sixteenth of its code: rare and large.
         lit = sums.hits > 0
@@ -187,5 +226,5 @@ def program(sums: Sums) -> Finding:
 
 DATA_CHECKS: dict[str, Callable[[Sums], Finding]] = {
     check.__name__: check
-    for check in (hits, idle_frames, saturation, pile_up, poisson, tdc_stuck, clock, program)
+    for check in (hits, idle_frames, saturation, pile_up, poisson, tdc_stuck, clock, pulsed, program)
 }

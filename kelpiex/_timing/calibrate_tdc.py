@@ -20,7 +20,7 @@ from kelpiex._measurements.common.clock import (
     code_span_s,
     require_codes_fit_clock,
 )
-from kelpiex._measurements.quality.checks import in_a_handful
+from kelpiex._measurements.common.pulses import stuck_pixels
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
 from kelpiex._timing import flatness
 from kelpiex._timing.code_density import Density, whole_laps
@@ -216,7 +216,7 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         "their codes run past the histogram's last code",
         "State the clock that was used, or raise max_code.",
     )
-    drop(in_a_handful(measured.counts), "their TDC never stopped", "Check the reference clock.")
+    drop(stuck_pixels(measured.counts), "their TDC never stopped", "Check the reference clock.")
     # An axis that was trimmed to the largest code ends at the edge of a few pixels; an ideal one, of all.
     groups_past_edge = (measured.counts.shape[1] - 1) // GROUP - 1 - density.edge
     full_to_the_end = alive & (groups_past_edge <= 0)

@@ -118,6 +118,7 @@ def _finish(
 QUALITY = register(
     Kind(
         name="quality",
+        version=2,
         rank=1000,
         fields={
             "check": coordinate("text", ("check",), "check"),

@@ -84,6 +84,7 @@ class Kind(Layout):
     provides: tuple[tuple[str, ...], Callable[[xr.Dataset], Any]] | None = None  # keywords for other kinds
 
     views: Mapping[str, View] = field(default_factory=dict)  # the first that suits is the default
+    together: View | None = None  # draws the scalars of a list of results, such as those of one folder
     headlines: Mapping[str, Headline] = field(default_factory=dict)  # by the catalogue's column
     title: str = ""  # of its headlines in the report's summary
     listings: Mapping[str, Callable[[xr.Dataset], pd.DataFrame]] = field(default_factory=dict)  # by caption

@@ -23,9 +23,8 @@ from kelpiex._measurements.crosstalk import CROSSTALK
 from kelpiex._measurements.dcr import DCR, is_hot
 from kelpiex._measurements.hitmap import HITMAP
 from kelpiex._raw.frame import SIDE
-from kelpiex._raw.programs import EITHER_OF_BOTH, SPAD_CELLS
+from kelpiex._raw.programs import EITHER_OF_BOTH, SPAD_CELLS, SPAD_OF
 
-_SPAD_OF = {f"S{spad}{kind}": spad for spad in range(4) for kind in "CT"}
 _PARTNER_OF = {program: int(program[-1]) for program in EITHER_OF_BOTH}
 
 
@@ -91,7 +90,7 @@ def _cells(sensor: NDArray[Any], spad: int) -> NDArray[Any]:
 
 
 def _spads(results: list[xr.Dataset], quantity: str) -> list[int]:
-    cell_of = _PARTNER_OF if quantity == "crosstalk" else _SPAD_OF
+    cell_of = _PARTNER_OF if quantity == "crosstalk" else SPAD_OF
     spads: list[int] = []
     for result in results:
         name, program = result.attrs.get("run", "A result"), result.program.item()

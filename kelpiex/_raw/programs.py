@@ -10,6 +10,7 @@ PROGRAMS = TIMESTAMP_PROGRAMS + COUNT_PROGRAMS
 
 # (row, col) of S0 to S3 inside a macropixel: clockwise, not row-major.
 SPAD_CELLS = ((0, 0), (0, 1), (1, 1), (1, 0))
+SPAD_OF = {f"S{spad}{kind}": spad for spad in range(4) for kind in "CT"}  # the programs of a single SPAD
 
 _SPELLING = {program.casefold(): program for program in PROGRAMS}
 

@@ -40,6 +40,7 @@ class KelpieBackend(BackendEntrypoint):
         header: bool | None = None,
         raw_fields: bool = False,
         errors: str = "raise",
+        growing: bool = False,
         # xarray passes its decoder keywords to every engine. Raw frames have nothing for them to decode.
         mask_and_scale: Any = None,
         decode_times: Any = None,
@@ -68,6 +69,7 @@ class KelpieBackend(BackendEntrypoint):
             clock_period_s=clock_period_s,
             header=header,
             errors=errors,
+            growing=growing,
         )
         run = open_source(filename_or_obj, options)
         ds = build_dataset(

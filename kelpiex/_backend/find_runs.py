@@ -26,6 +26,8 @@ _COLUMNS = (
     "notes",
     "error",
     "paths",
+    "chip_config",
+    "firmware",
 )
 
 
@@ -38,10 +40,16 @@ def find_runs(root: str | os.PathLike[str]) -> pd.DataFrame:
     Returns:
         One row a run, which `open_run` accepts: its `folder`, `prefix`, `program`, `n_files`,
         `n_frames` and `size_bytes`; each setting with its `..._source`; `notes` on what would be
-        skipped or assumed; the `error` that opening it would raise, if any; and its `paths`.
+        skipped or assumed; the `error` that opening it would raise, if any; its `paths`; and
+        its `chip_config` and `firmware` where they are not the usual ones.
+
+    Examples:
+        >>> runs = kx.find_runs("demo/raw/dark")
+        >>> runs.program.tolist()
+        ['S0C', 'S1C', 'S2C', 'S3C']
     """
-    rows = [_row(listing) for listing in list_tree(os.path.expanduser(root), Options())]
-    whole = dict.fromkeys(("n_frames", "nframes", "run_number"), "Int64")
+    rows = [_row(listing) for listing in list_tree(os.fspath(root), Options())]
+    whole = dict.fromkeys(("n_frames", "nframes", "run_number", "chip_config"), "Int64")
     real = {name: "float64" for name in Settings._fields if name not in whole}
     table = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object)
     return table.astype(whole | real | dict.fromkeys(("first_index", "n_files", "size_bytes"), "int64"))
@@ -59,6 +67,8 @@ def _row(listing: Listing) -> dict[str, Any]:
         "size_bytes": sum(entry.file.size for entry in listing.entries),
         "start_time": pd.NaT,
         "paths": tuple(entry.file.path for entry in listing.entries),
+        "chip_config": listing.setup.chip_config if listing.setup.chip_changes else None,
+        "firmware": listing.firmware,
     }
     try:
         run = resolve(listing, Options(salvage=True))

@@ -27,6 +27,7 @@ def open_run(
     header: bool | None = None,
     raw_fields: bool = False,
     errors: str = "raise",
+    growing: bool = False,
 ) -> xr.Dataset:
     """Open a run as a lazy Dataset with dims `(row, col, frame)`.
 
@@ -45,6 +46,7 @@ def open_run(
         header: None detects a file header, True requires one, False reads the files as plain frames.
         raw_fields: Adds the variables `coarse` and `fine`.
         errors: `"salvage"` keeps the whole frames of damaged files, skips empty ones, and warns.
+        growing: True opens only the finished files of a run that the camera is still writing.
 
     Returns:
         A Dataset with int16 `time_series` (timestamp programs) or `photon_counts` (count programs).
@@ -62,6 +64,7 @@ def open_run(
         clock_period_s=clock_period_s,
         header=header,
         errors=errors,
+        growing=growing,
     )
     return chunked_dataset(open_source(source, options), raw_fields=raw_fields)
 

@@ -1,8 +1,9 @@
 """Every check on a run, also those that need a look at each file."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import reduce
 
 from kelpiex._backend.masks import mask_pixels
 from kelpiex._backend.open_run import chunked_dataset
@@ -20,7 +21,7 @@ from kelpiex._raw.settings import Note, Options
 from kelpiex._store.validator import problems_of
 
 
-def check_run(listing: Listing, options: Options, mask: Any = None) -> dict[str, Finding]:
+def check_run(listing: Listing, options: Options, masks: Sequence[str] = ()) -> dict[str, Finding]:
     """Goes on past damage, so that one problem hides no other."""
     try:
         run = resolve(listing, replace(options, salvage=True))
@@ -29,7 +30,7 @@ def check_run(listing: Listing, options: Options, mask: Any = None) -> dict[str,
         notes += [Note("tail", f"{path} {cause}.") for path, cause in causes.items() if cause]
         # The tails are judged above, so reading need not stop at one.
         run = replace(run, files=tuple(file._replace(replay_from=None) for file in run.files))
-        return file_findings(notes) | {"checksum": _checksums(listing, run)} | _data_findings(run, mask)
+        return file_findings(notes) | {"checksum": _checksums(listing, run)} | _data_findings(run, masks)
     except KelpieError as error:
         return {"readable": ("fail", str(error))}
 
@@ -65,7 +66,7 @@ def _checksums(listing: Listing, run: Run) -> Finding:
     return "pass", f"{len(files)} files match their checksums."
 
 
-def _data_findings(run: Run, mask: Any) -> dict[str, Finding]:
+def _data_findings(run: Run, masks: Sequence[str]) -> dict[str, Finding]:
     if run.program is None:
         unknown = (
             "The names do not say which program wrote the files, so no frames are checked. Pass --program."
@@ -73,9 +74,7 @@ def _data_findings(run: Run, mask: Any) -> dict[str, Finding]:
         return dict.fromkeys(DATA_CHECKS, ("skip", "The program is unknown.")) | {
             "program": ("warn", unknown)
         }
-    ds = chunked_dataset(run)
-    quality = (
-        analyse(ds if mask is None else mask_pixels(ds, mask), ["quality"]).compute()["quality"].to_dataset()
-    )
+    ds = reduce(mask_pixels, masks, chunked_dataset(run))
+    quality = analyse(ds, ["quality"]).compute()["quality"].to_dataset()
     found = zip(quality["check"].values, quality["verdict"].values, quality["message"].values, strict=True)
     return {check: (verdict, message) for check, verdict, message in found if check in DATA_CHECKS}

@@ -9,14 +9,21 @@ import numpy as np
 from kelpiex._campaign.check import frames_checksum
 from kelpiex._errors import KelpieError, warn
 from kelpiex._raw.blocks import tiles
+from kelpiex._raw.entry import Entry
 from kelpiex._raw.frame import FRAME_BYTES
-from kelpiex._raw.header import RUN_ID_BYTES, WRITTEN_LENGTH, Header, pack_header
-from kelpiex._raw.listing import Entry, Listing
+from kelpiex._raw.header import RUN_ID_BYTES, SETUP_OFFSET, WRITTEN_LENGTH, Header, pack_header
+from kelpiex._raw.listing import Listing
 from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.replay import replay_taken_in
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options
 from kelpiex._store.publish import publishing
+from kelpiex._store.unfinished import unfinished_until_done
+
+DAPKEL_WARNING = (
+    "Do not give these copies to dapkel. It takes the header for frames, and so puts every pixel "
+    "two rows off without a word. Keep the originals for it."
+)
 
 
 def require_separate(source: Path, out: Path) -> None:
@@ -30,6 +37,10 @@ def convert_run(listing: Listing, options: Options, folder: Path, run_number: in
     run = resolve(listing, options)
     for note in run.notes:
         warn(note.text)
+    if not options.salvage and any(note.fails for note in listing.notes):
+        raise KelpieError(
+            f"{run.name}: a header would state as a fact what is in doubt. Settle it, or pass --salvage."
+        )
     settings = run.settings._replace(run_number=run_number or run.settings.run_number)
     # A guess must not become a fact, nor cost frames: keep every slot, and the doubt with them.
     in_doubt = any(note.topic == "nframes" for note in run.notes)
@@ -38,16 +49,20 @@ def convert_run(listing: Listing, options: Options, folder: Path, run_number: in
         settings = settings._replace(nframes=None)
 
     entries = {entry.file.path: entry for entry in listing.entries}
-    for file in run.files:
-        entry = entries[file.path]
-        if in_doubt:
-            file = file._replace(nframes=file.slots, replay_from=None)
-        else:
-            _require_no_replay(file)
-        if file.offset and file.nframes == file.slots:
-            _require_checksum(entry, file)
-        header = Header(settings, run.program, entry.start_time, _run_id(entry, run), frames_checksum(file))
-        yield _copy(file, pack_header(header), folder / os.path.basename(file.path))
+    targets = [folder / os.path.basename(file.path) for file in run.files]
+    with unfinished_until_done(targets):
+        for file, target in zip(run.files, targets, strict=True):
+            entry = entries[file.path]
+            if in_doubt:
+                file = file._replace(nframes=file.slots, replay_from=None)
+            else:
+                _require_no_replay(file)
+            if file.offset and file.nframes == file.slots:
+                _require_checksum(entry, file)
+            header = Header(
+                settings, run.program, entry.start_time, _run_id(entry, run), frames_checksum(file)
+            )
+            yield _copy(file, pack_header(header._replace(setup=entry.setup)), target)
 
 
 def _require_no_replay(file: RawFile) -> None:
@@ -87,11 +102,10 @@ def _copy(file: RawFile, header: bytes, target: Path) -> bool:
 def _is_copy(path: Path, file: RawFile, header: bytes) -> bool:
     status = path.stat()
     with open(path, "rb") as stream:
-        if (
-            stream.read(WRITTEN_LENGTH) != header
-            or status.st_size != len(header) + file.nframes * FRAME_BYTES
-        ):
-            return False
+        found = stream.read(WRITTEN_LENGTH)
+    without_setup = header[:SETUP_OFFSET].ljust(WRITTEN_LENGTH, b"\0")  # as version 0.1 wrote it
+    if found not in (header, without_setup) or status.st_size != len(header) + file.nframes * FRAME_BYTES:
+        return False
     copy = RawFile(str(path), status.st_size, status.st_mtime_ns, len(header), file.nframes)
     both = zip(tiles(file, 0, file.nframes), tiles(copy, 0, file.nframes), strict=True)
     return all(

@@ -14,6 +14,7 @@ import click
 
 from kelpiex._cli import commands
 from kelpiex._cli.options import expanded
+from kelpiex._cli.repeated import refuse_repeated
 from kelpiex._errors import KelpieError, KelpieWarning
 from kelpiex._interrupts import signals_as_ctrl_c
 from kelpiex._version import __version__
@@ -29,6 +30,14 @@ class _Commands(click.Group):
         if args is None and os.name == "nt":
             args = [each for argument in sys.argv[1:] for each in expanded(argument)]
         return super().main(args, *more, **options)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if name and command and not ctx.resilient_parsing:
+            refuse_repeated(command, name, arguments, ctx)
+        return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings(), signals_as_ctrl_c():

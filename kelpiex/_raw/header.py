@@ -5,6 +5,7 @@ import struct
 from typing import Any, NamedTuple
 
 from kelpiex._errors import KelpieError
+from kelpiex._raw.chip import Setup
 from kelpiex._raw.programs import require_program
 from kelpiex._raw.settings import Settings
 
@@ -13,6 +14,9 @@ LAST_HEADERLESS = 0x0FFF
 VERSION = 1
 FIXED = struct.Struct(">HHHHIB")
 RUN_ID_BYTES = 48
+SETUP_OFFSET = 117
+# Other writers were told that these bytes are skipped, and may have left anything in them.
+SETUP_MARK = "SET"
 WRITTEN_LENGTH = 128
 
 # The optional fields of each version, in file order.
@@ -26,6 +30,9 @@ VERSIONS = {
         "bias_voltage_v": struct.Struct(">d"),
         "run_id": struct.Struct(f"{RUN_ID_BYTES}s"),
         "checksum": struct.Struct(">I"),
+        "setup_mark": struct.Struct("3s"),
+        "chip_changes": struct.Struct(">I"),
+        "firmware_id": struct.Struct(">I"),
     }
 }
 
@@ -43,6 +50,7 @@ class Header(NamedTuple):
     run_id: str | None = None
     checksum: int | None = None  # CRC-32 of all bytes after the header
     length: int = WRITTEN_LENGTH
+    setup: Setup = Setup()
 
 
 def has_unused_bits_set(start: bytes) -> bool:
@@ -97,15 +105,23 @@ def _parse(start: bytes, size: int) -> Header:
             raise KelpieError("bias_voltage_v is not a number.")
     except KelpieError as error:
         raise KelpieError(f"its header is damaged: {error} Convert or copy the file again.") from None
-    return Header(settings, program, start_time or None, fields.get("run_id"), fields.get("checksum"), length)
+    marked = fields.get("setup_mark") == SETUP_MARK
+    setup = Setup(*(fields.get(name) or 0 for name in Setup._fields if marked))
+    run_id, checksum = fields.get("run_id"), fields.get("checksum")
+    return Header(settings, program, start_time or None, run_id, checksum, length, setup)
 
 
 def pack_header(header: Header) -> bytes:
-    values = header.settings._asdict() | {
-        "program": (header.program or "").encode(),
-        "run_id": (header.run_id or "").encode(errors="replace"),
-        "checksum": header.checksum,
-    }
+    values = (
+        header.settings._asdict()
+        | header.setup._asdict()
+        | {
+            "program": (header.program or "").encode(),
+            "run_id": (header.run_id or "").encode(errors="replace"),
+            "checksum": header.checksum,
+            "setup_mark": SETUP_MARK.encode() if any(header.setup) else None,
+        }
+    )
     run_number = header.settings.run_number or 0
     packed = FIXED.pack(MARKER, VERSION, WRITTEN_LENGTH, run_number, header.start_time or 0, 0)
     for name, layout in VERSIONS[VERSION].items():

@@ -4,49 +4,15 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from kelpiex._errors import KelpieError, first_few, warn
-from kelpiex._raw.header import WRITTEN_LENGTH, Header, has_unused_bits_set, parse_header
-from kelpiex._raw.metadata import Metadata, Record
-from kelpiex._raw.names import NO_INDEX, Name, fold_case, is_raw_name, parse_name
-from kelpiex._raw.reader import RawFile
-from kelpiex._raw.settings import Note, Options, Settings
-
-
-class Entry(NamedTuple):
-    """One file, with all that is said about it."""
-
-    file: RawFile
-    name: Name
-    header: Header | None
-    record: Record | None
-    unreadable: str | None = None
-    unused_bits_set: bool = False
-
-    @property
-    def program(self) -> str | None:
-        return (self.header and self.header.program) or self.name.program
-
-    @property
-    def start_time(self) -> int | None:
-        return next(
-            (said.start_time for said in (self.header, self.record) if said and said.start_time), None
-        )
-
-    @property
-    def run_id(self) -> str | None:
-        return next((said.run_id for said in (self.header, self.record) if said and said.run_id), None)
-
-    def statements(self, options: Options) -> dict[str, Settings]:
-        """Settings by source, the strongest first."""
-        header = self.header.settings if self.header else Settings()
-        shutter_s = options.settings.shutter_s or header.shutter_s
-        return {
-            "argument": options.settings,
-            "header": header,
-            "metadata.json": self.record.settings_under(shutter_s) if self.record else Settings(),
-        }
+from kelpiex._errors import first_few
+from kelpiex._raw.acquisitions import with_records
+from kelpiex._raw.chip import Setup
+from kelpiex._raw.entry import Entry, inspect
+from kelpiex._raw.metadata import Metadata
+from kelpiex._raw.names import NO_INDEX, UNFINISHED, Name, fold_case, is_raw_name, is_scratch, parse_name
+from kelpiex._raw.paths import absolute, folders_under, unlistable
+from kelpiex._raw.settings import Note, Options, Settings, is_close
 
 
 @dataclass
@@ -70,45 +36,36 @@ class Listing:
     def first_index(self) -> int:
         return self.entries[0].name.number
 
+    @property
+    def setup(self) -> Setup:
+        return self.entries[0].setup
+
+    @property
+    def firmware(self) -> str:
+        """The name of a custom firmware."""
+        record = self.entries[0].record
+        if record and record.firmware:
+            return record.firmware
+        return f"{self.setup.firmware_id:08x}" if self.setup.firmware_id else ""
+
     def __str__(self) -> str:
         names = [os.path.basename(entry.file.path) for entry in self.entries]
         span = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
         settings = "".join(f", {name}={value:g}" for name, value in self.settings.given().items())
+        settings += f", chip_config={self.setup.chip_config}" if self.setup.chip_changes else ""
+        settings += f", firmware={self.firmware!r}" if self.firmware else ""
         return f"prefix={self.prefix!r}, program={self.program!r}{settings} ({span})"
 
 
 def list_tree(root: str, options: Options) -> Iterator[Listing]:
-    """Every run in `root` and below. Links to folders are followed, each folder once."""
-
-    root = os.path.abspath(root)
-
-    def pass_over(error: OSError) -> None:
-        if error.filename == root:
-            raise _unlistable(error)
-        warn(f"{_unlistable(error)} Any runs in it are left out.")
-
-    visited = set()
-    for folder, subfolders, filenames in os.walk(root, onerror=pass_over, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not _belongs_to_the_system(name))
-        if any(is_raw_name(name) for name in filenames):
+    """Every run in `root` and below, each once. Their folders start with `absolute(root)`."""
+    for folder, filenames in folders_under(absolute(root)):
+        if any(is_raw_name(name) and not _is_passed_over(name, options) for name in filenames):
             yield from list_folder(folder, options)
 
 
-def _belongs_to_the_system(name: str) -> bool:
-    return name.startswith(".") or name in (
-        "$RECYCLE.BIN",
-        "System Volume Information",
-        "lost+found",
-        "__MACOSX",
-    )
-
-
-def _unlistable(error: OSError) -> KelpieError:
-    return KelpieError(f"Cannot list {error.filename}: {error.strerror}. Check the path and its permissions.")
+def _is_passed_over(filename: str, options: Options) -> bool:
+    return is_scratch(filename) and fold_case(str(options.prefix)).rstrip("_") != "live"
 
 
 def list_folder(folder: str, options: Options, only: Collection[str] | None = None) -> list[Listing]:
@@ -117,94 +74,138 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
         with os.scandir(folder) as found:
             filenames = [item.name for item in found if not item.is_dir()]
     except OSError as error:
-        raise _unlistable(error) from error
+        raise unlistable(error) from error
     metadata = Metadata(folder, filenames)
     chosen = [name for name in filenames if is_raw_name(name)] if only is None else only
+    chosen = [name for name in chosen if not _is_passed_over(name, options)] or chosen
+    several = only is None or len(only) > 1
 
     groups: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     strays: dict[tuple[str, str | None], list[str]] = defaultdict(list)
-    for filename in sorted(chosen):
-        name = parse_name(filename)
-        if name.stray and (only is None or len(only) > 1):
-            strays[fold_case(name.prefix), name.program].append(filename)
-        else:
-            entry = _inspect(os.path.join(folder, filename), name, metadata, options.header)
-            groups[fold_case(name.prefix), entry.program].append(entry)
+    names = sorted(((parse_name(each), each) for each in chosen), key=lambda each: (each[0].number, each[1]))
+    # Last first: where a camera has begun a file, the one before it is then seen whole.
+    for name, filename in reversed(names):
+        path = os.path.join(folder, filename)
+        if name.stray and several:
+            strays[fold_case(name.prefix), name.program].insert(0, filename)
+        elif not (several and name.number == NO_INDEX and _is_alias(path, chosen)):
+            groups[fold_case(name.prefix), name.program].append(inspect(path, name, options.header))
 
+    by_program: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
+    doubts = []
+    for (prefix, _), entries in groups.items():
+        records = metadata.records_of(entries[0].name)
+        entries, more = with_records(entries[::-1], records, metadata.written_s, growing=options.growing)
+        doubts += more
+        for entry in entries:
+            by_program[prefix, entry.program].append(entry)
+
+    marks = [name.removesuffix(UNFINISHED) for name in filenames if name.endswith(UNFINISHED) and several]
     listings = []
-    for key, entries in groups.items():
+    for key, entries in by_program.items():
         for listing in _split_by_settings(folder, entries, options):
-            listing.notes += metadata.notes
+            paths = {entry.file.path for entry in listing.entries}
+            listing.notes += metadata.notes + [
+                doubt.note_for(paths) for doubt in doubts if doubt.paths & paths
+            ]
+            listing.notes += [
+                _unfinished(path) for mark in marks if (path := os.path.join(folder, mark)) in paths
+            ]
             listing.whole_folder = only is None
             listing.numbers_of_others = frozenset(_numbers(entries) - _numbers(listing.entries))
             # A copy whose original is gone belongs to no run, so every run of the folder names it.
-            if skipped := [n for of, names in strays.items() if of == key or of not in groups for n in names]:
-                text = (
-                    f"Skipped {first_few(skipped)} in {folder}: named like a copy or a macOS resource file."
-                )
-                listing.notes.append(Note("strays", f"{text} Rename what is data of its own."))
-            if (lone := listing.entries[0]).name.stray:
-                text = f"{lone.file.path} is named like a copy or a macOS resource file."
-                listing.notes.append(Note("strays", f"{text} Beside its original, its frames count twice."))
+            skipped = [
+                n for of, copies in strays.items() if of == key or of not in by_program for n in copies
+            ]
+            listing.notes += _notes_on_names(listing, skipped)
             listings.append(listing)
     return sorted(listings, key=lambda listing: (fold_case(listing.stem), listing.first_index))
+
+
+def _is_alias(path: str, filenames: Collection[str]) -> bool:
+    """Such as `latest.bin`, a link to the file beside it."""
+    if not os.path.islink(path):
+        return False
+    folder, filename = os.path.split(os.path.realpath(path))
+    beside = folder == os.path.realpath(os.path.dirname(path))
+    return beside and filename != os.path.basename(path) and filename in filenames
+
+
+def _unfinished(first_path: str) -> Note:
+    cause = (
+        f"{first_path} begins a copy that was not finished, as {os.path.basename(first_path)}{UNFINISHED} "
+        "shows. Repeat the command that was making it."
+    )
+    return Note("numbering", f"{cause} The files that are there are kept.", cause)
+
+
+def _notes_on_names(listing: Listing, skipped: list[str]) -> Iterator[Note]:
+    if skipped:
+        text = (
+            f"Skipped {first_few(skipped)} in {listing.folder}: named like a copy or a macOS resource file."
+        )
+        yield Note("strays", f"{text} Rename what is data of its own.")
+    first = listing.entries[0]
+    if first.name.stray:
+        text = f"{first.file.path} is named like a copy or a macOS resource file."
+        yield Note("strays", f"{text} Beside its original, its frames count twice.")
+    if is_scratch(os.path.basename(first.file.path)):
+        yield Note(
+            "strays", f"{first.file.path} is a scratch file, which the live view writes again and again."
+        )
 
 
 def _numbers(entries: list[Entry]) -> set[int]:
     return {entry.name.number for entry in entries}
 
 
-def _inspect(path: str, name: Name, metadata: Metadata, header_option: bool | None) -> Entry:
-    try:
-        with open(path, "rb", buffering=0) as stream:
-            status = os.fstat(stream.fileno())
-            start = stream.read(WRITTEN_LENGTH)
-    except OSError as error:
-        problem = f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
-        return Entry(RawFile(path, 0, 0), name, None, metadata.record_of(name, 0), problem)
-    file = RawFile(path, status.st_size, status.st_mtime_ns)
-    record = metadata.record_of(name, file.size)
-    try:
-        header = parse_header(path, start, file.size, expected=header_option) if start else None
-    except KelpieError as error:
-        return Entry(file, name, None, record, str(error))
-    if header:
-        return Entry(file._replace(offset=header.length), name, header, record)
-    return Entry(file, name, None, record, None, header_option is None and has_unused_bits_set(start))
-
-
 def _split_by_settings(folder: str, entries: list[Entry], options: Options) -> list[Listing]:
-    groups: dict[Settings, list[Entry]] = defaultdict(list)
-    settings = None
+    groups: dict[tuple[Settings, Setup], list[Entry]] = defaultdict(list)
+    keys: dict[object, tuple[Settings, Setup]] = {}
+    key = None
     for entry in sorted(entries, key=lambda entry: entry.name.number):
         # An empty file that nothing describes is no run of its own: it goes with the file before it.
-        if settings is None or entry.file.size or entry.record:
-            by_setting = zip(*entry.statements(options).values(), strict=True)
-            settings = Settings(*(next((v for v in values if v is not None), None) for values in by_setting))
-        groups[settings].append(entry)
+        if key is None or entry.file.size or entry.record:
+            said = entry.header and (entry.header.settings, entry.header.setup), id(entry.record)
+            if said not in keys:
+                keys[said] = _settings_of(entry, options, [settings for settings, _ in groups]), entry.setup
+            key = keys[said]
+        groups[key].append(entry)
 
     # Headerless files join headered ones that only add to what they say. Files with and without
     # a record stay apart: the record names its files, so the others are another acquisition. So do
     # converted files, which have a checksum, and whose headers say all that is known of them.
-    notes: dict[Settings, list[Note]] = defaultdict(list)
-    for settings in sorted(groups, key=lambda settings: len(settings.given())):
+    notes: dict[tuple[Settings, Setup], list[Note]] = defaultdict(list)
+    for key in sorted(groups, key=lambda key: len(key[0].given())):
+        settings, setup = key
         hosts = [
             other
             for other, members in groups.items()
-            if settings.given().items() < other.given().items() and any(entry.header for entry in members)
+            if settings.given().items() < other[0].given().items()
+            and setup == other[1]
+            and any(entry.header for entry in members)
         ]
-        if len(hosts) == 1 and not any(entry.header and entry.header.checksum for entry in groups[settings]):
-            guests = groups.pop(settings)
+        if len(hosts) == 1 and not any(entry.header and entry.header.checksum for entry in groups[key]):
+            guests = groups.pop(key)
             groups[hosts[0]] += guests
-            notes[hosts[0]] += notes[settings] + _assumptions(guests, settings, hosts[0])
+            notes[hosts[0]] += notes[key] + _assumptions(guests, settings, hosts[0][0])
 
     listings = []
-    for settings, members in groups.items():
+    for key, members in groups.items():
         members.sort(key=lambda entry: entry.name.number)
         listings.append(
-            Listing(folder, members[0].name.prefix, members[0].program, settings, members, notes[settings])
+            Listing(folder, members[0].name.prefix, members[0].program, key[0], members, notes[key])
         )
     return listings
+
+
+def _settings_of(entry: Entry, options: Options, known: list[Settings]) -> Settings:
+    """Each setting from its strongest source, spelled as in `known` where only rounding differs."""
+    values = []
+    for position, stated in enumerate(zip(*entry.statements(options).values(), strict=True)):
+        value = next((each for each in stated if each is not None), None)
+        values.append(next((other[position] for other in known if is_close(other[position], value)), value))
+    return Settings._make(values)
 
 
 def _assumptions(guests: list[Entry], stated: Settings, shared: Settings) -> list[Note]:

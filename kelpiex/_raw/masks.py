@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,11 @@ _KEY = f"{SIDE}x{SIDE}"
 def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
     """Checks a list of (row, col), and returns it with the shape (n, 2)."""
     expected = f"Give a list of (row, col), whole numbers from 0 to {SIDE - 1}."
+    if _is_rows_and_columns(pixels):
+        raise KelpieError(
+            f"{name} is a pair of arrays, as from np.where, which could be rows and columns or two pixels. "
+            "Give np.argwhere(flags), or list(zip(rows, cols))."
+        )
     try:
         array = np.array(list(pixels))  # type: ignore[call-overload]
     except (TypeError, ValueError):
@@ -30,15 +37,27 @@ def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def read_mask(path: str | os.PathLike[str]) -> tuple[NDArray[np.int64], int]:
-    """The bad macropixels, and the number of entries in the 64 x 64 list, which is not used."""
+def _is_rows_and_columns(pixels: object) -> bool:
+    if not isinstance(pixels, tuple | list) or len(pixels) != 2:
+        return False
+    if any(isinstance(each, range) for each in pixels):
+        return True
+    return isinstance(pixels, tuple) and all(getattr(each, "ndim", 0) == 1 for each in pixels)
+
+
+def _document(path: str | os.PathLike[str]) -> Any:
     try:
-        with open(path, "rb") as stream:
-            if os.path.getsize(path) > MAX_BYTES:
+        with open(os.path.expanduser(path), "rb") as stream:
+            if os.fstat(stream.fileno()).st_size > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-            document = json.load(stream)
+            return json.load(stream)
     except (OSError, ValueError, RecursionError) as error:
         raise KelpieError(f"Cannot read the mask {path}: {error}. Save it again as JSON.") from error
+
+
+def read_mask(path: str | os.PathLike[str]) -> tuple[NDArray[np.int64], int]:
+    """The bad macropixels, and the number of entries in the 64 x 64 list, which is not used."""
+    document = _document(path)
     masks = document.get("masks") if isinstance(document, dict) else None
     masks = {key.strip().lower(): value for key, value in masks.items()} if isinstance(masks, dict) else {}
     if masks.get(_KEY) is None:
@@ -50,6 +69,13 @@ def read_mask(path: str | os.PathLike[str]) -> tuple[NDArray[np.int64], int]:
     return pixel_list(f"The mask {path}", masks[_KEY]), len(per_spad) if isinstance(per_spad, list) else 0
 
 
-def mask_text(pixels: NDArray[np.int64], daughterboard: str | None, motherboard: str | None) -> str:
-    masks = {_KEY: pixels.tolist(), "64x64": []}
-    return json.dumps({"daughterboard": daughterboard, "motherboard": motherboard, "masks": masks}) + "\n"
+def mask_text(path: str | os.PathLike[str], pixels: NDArray[np.int64], boards: dict[str, str | None]) -> str:
+    """The mask file at `path`, if there is one, with these pixels and with the boards that are named."""
+    document: dict[str, Any] = dict.fromkeys(boards) | {"masks": {"64x64": []}}
+    with suppress(KelpieError):
+        before = _document(path)
+        if isinstance(before, dict) and isinstance(before.get("masks"), dict):
+            document |= before
+    others = {key: value for key, value in document["masks"].items() if key.strip().lower() != _KEY}
+    document |= {key: name for key, name in boards.items() if name is not None}
+    return json.dumps(document | {"masks": {_KEY: pixels.tolist()} | others}) + "\n"

@@ -1,19 +1,21 @@
 """The acquisition program's `metadata.json`."""
 
 import json
-import math
 import os
+import time
+import zlib
 from collections import defaultdict
 from collections.abc import Collection
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kelpiex._raw.frame import FRAME_BYTES
+from kelpiex._raw.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
 from kelpiex._raw.names import Name, fold_case, parse_name
-from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings
+from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings, is_close
 
 FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
 MAX_BYTES = 100_000_000
@@ -46,9 +48,17 @@ class Record(BaseModel):
     open_shutter_time_s: _Seconds | None = None
     firmware_version: str | None = None
     frame_acq_time_s: _Seconds | None = None
+    firmware_name: str | None = None
+    firmware_bitfile_sha256: str | None = None
+    chip_config: _Count | None = None
+    chip_config_bits: Any = None
     run_id: str | None = None
     started_utc: datetime | None = None
     bias_voltage_v: float | None = None
+
+    @property
+    def running(self) -> bool:
+        return _word(self.status) == "running"
 
     @property
     def unfinished(self) -> bool:
@@ -62,7 +72,7 @@ class Record(BaseModel):
     def numbers(self) -> range:
         count = self.n_files_written
         # A crash leaves the record as it was after the first file.
-        if count is None or _word(self.status) == "running":
+        if count is None or self.running:
             count = max(self.nacq_requested or _ANY_INDEX, count or 0)
         first = self.start_index
         if first is None:
@@ -70,23 +80,45 @@ class Record(BaseModel):
         return range(first, first + count)
 
     @cached_property
+    def counted(self) -> range:
+        """The files that it is known to have written."""
+        return self.numbers[: self.n_files_written or 1] if self.running else self.numbers
+
+    @cached_property
+    def reach(self) -> range:
+        """The files that it may have written to."""
+        broke_off = self.unfinished and not self.running
+        return range(self.numbers.start, self.numbers.stop + broke_off)
+
+    @property
+    def firmware(self) -> str:
+        return f"{(self.firmware_name or '').strip()} {_word(self.firmware_bitfile_sha256)[:8]}".strip()
+
+    @cached_property
+    def setup(self) -> Setup:
+        config = self.chip_config
+        if config is None:
+            bits = self.chip_config_bits if isinstance(self.chip_config_bits, dict) else {}
+            config = USUAL_CHIP_CONFIG + sum(1 << bit for name, bit in CHIP_BITS.items() if bits.get(name))
+        firmware = _word(self.firmware_name) + _word(self.firmware_bitfile_sha256)
+        return Setup(config ^ USUAL_CHIP_CONFIG, zlib.crc32(firmware.encode(errors="replace")))
+
+    @cached_property
     def settings(self) -> Settings:
         shutter_s = self.open_shutter_time_s or None
         nominal = {"short_exposure": READOUT_S, "long_exposure": shutter_s and shutter_s + READOUT_S}
         frame_period_s = self.frame_acq_time_s or nominal.get(_word(self.firmware_version))
+        if self.setup.has("external_frame_trigger"):
+            frame_period_s = None
         return Settings(self.nframes or None, shutter_s, frame_period_s, None, self.bias_voltage_v)
 
     def settings_under(self, shutter_s: float | None) -> Settings:
         """Long exposures last as long as the shutter, also where the user corrects that."""
         is_long = _word(self.firmware_version) == "long_exposure"
-        if is_long and shutter_s and not math.isclose(shutter_s, self.settings.shutter_s or 0, rel_tol=1e-6):
+        runs_freely = not self.setup.has("external_frame_trigger")
+        if is_long and runs_freely and shutter_s and not is_close(shutter_s, self.settings.shutter_s):
             return self.settings._replace(frame_period_s=shutter_s + READOUT_S)
         return self.settings
-
-    def names(self, number: int, size: int) -> bool:
-        """The file at which an acquisition broke off is there in part, but was never counted."""
-        in_part = size < max(self.nframes or 0, 1) * FRAME_BYTES
-        return number in self.numbers or (number == self.numbers.stop and in_part and self.unfinished)
 
     @cached_property
     def start_time(self) -> int | None:
@@ -100,19 +132,32 @@ def _word(text: str | None) -> str:
     return (text or "").strip().casefold()
 
 
+def _content(path: str, size: int, mtime_ns: int, ctime_ns: int) -> bytes:
+    """On Windows the acquisition cannot replace a file that is open, so each version is read once."""
+    # A file that is this new could be written again without a change of its time.
+    settled = time.time_ns() - mtime_ns > 50_000_000
+    return (_read_once if settled else _read_once.__wrapped__)(path, size, mtime_ns, ctime_ns)
+
+
+@lru_cache(maxsize=16)
+def _read_once(path: str, *version: int) -> bytes:
+    return Path(path).read_bytes()
+
+
 class Metadata:
     """The records of one folder. What cannot be used becomes a note, since raw data cannot be mended."""
 
     def __init__(self, folder: str, filenames: Collection[str]) -> None:
         self._filenames = filenames
+        self.written_s = 0.0
         self.notes: list[Note] = []
         self._records: dict[str, list[Record]] = defaultdict(list)
         for filename in sorted((name for name in filenames if name.lower() in FILENAMES), key=str.lower):
             self._read(os.path.join(folder, filename))
 
-    def record_of(self, name: Name, size: int) -> Record | None:
-        records = self._records.get(fold_case(name.stem), [])
-        return next((record for record in reversed(records) if record.names(name.number, size)), None)
+    def records_of(self, name: Name) -> list[Record]:
+        """The records of the files with this prefix and program, the oldest first."""
+        return self._records.get(fold_case(name.stem), [])
 
     @cached_property
     def _stems(self) -> set[str]:
@@ -120,16 +165,17 @@ class Metadata:
 
     def _read(self, path: str) -> None:
         try:
-            with open(path, "rb") as stream:
-                if os.path.getsize(path) > MAX_BYTES:
-                    raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-                document = json.load(stream)
+            status = os.stat(path)
+            if status.st_size > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+            document = json.loads(_content(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         except (OSError, ValueError, RecursionError) as error:
             return self._note(f"{path} is damaged or cut short ({error}), so none of its settings are used.")
         if not isinstance(document, dict) or not {"schema_version", "runs"} <= document.keys():
             return None  # another tool's file
         if document["schema_version"] not in (1, "1") or not isinstance(document["runs"], list):
             return self._note(f"{path} is not of schema_version 1, so none of its settings are used.")
+        self.written_s = max(self.written_s, status.st_mtime_ns / 1e9)
         for position, fields in enumerate(document["runs"], start=1):
             self._add(f"Record {position} of {path}", fields)
         return None
@@ -145,7 +191,10 @@ class Metadata:
             self._note(f"{where} has an unusable {' and '.join(invalid) or 'key'}, which is ignored.")
             usable = (Record.model_fields.keys() & fields.keys()) - set(invalid)
             record = Record.model_validate({key: fields[key] for key in usable})
-        stem = Name((record.filename_prefix or "").strip(), (record.tag or "").strip(), 0).stem
+        prefix, tag = record.filename_prefix or "", (record.tag or "").strip()
+        stem = Name(prefix, tag, 0).stem
+        if prefix != prefix.strip() and fold_case(stem) not in self._stems:
+            stem = Name(prefix.strip(), tag, 0).stem
         # Without a prefix or a tag it names untagged or unprefixed files, if the folder has such.
         missing = [key for key in ("filename_prefix", "tag") if not getattr(record, key)]
         if missing and fold_case(stem) not in self._stems:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from kelpiex._raw.programs import PROGRAMS, known_program
 
 NO_INDEX = -1
+# While a run is being copied, an empty file is named like the run's first file with this ending.
+UNFINISHED = ".unfinished"
+_SCRATCH = frozenset(["live.bin", *(f"live_s{spad}c.bin" for spad in range(4))])
 
 _INDEX = r"(?:_?(?P<index>[0-9]{1,9}))?"
 _TAGGED = re.compile(
@@ -37,6 +40,11 @@ def fold_case(text: str) -> str:
 
 def is_raw_name(filename: str) -> bool:
     return filename.lower().endswith(".bin")
+
+
+def is_scratch(filename: str) -> bool:
+    """The live view of the acquisition program rewrites these on every pass."""
+    return filename.lower() in _SCRATCH
 
 
 def parse_name(filename: str) -> Name:

@@ -49,19 +49,24 @@ class SlotReader(NamedTuple):
         return self.read_into(word_buffer(stop - start), start)
 
 
+def _require_unchanged(file: RawFile, stream: BufferedReader, when: str) -> None:
+    status = os.fstat(stream.fileno())
+    if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
+        change = f"from {file.size:,} to {status.st_size:,} bytes"
+        raise KelpieError(
+            f"{file.path} changed {when} "
+            f"({change if status.st_size != file.size else 'it was written again'}). "
+            "Open the run again once nothing writes to it, or with growing=True."
+        )
+
+
 @contextmanager
 def open_slots(file: RawFile) -> Iterator[SlotReader]:
     try:
         with open(file.path, "rb") as stream:
-            status = os.fstat(stream.fileno())
-            if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
-                change = f"from {file.size:,} to {status.st_size:,} bytes"
-                raise KelpieError(
-                    f"{file.path} changed after the run was opened "
-                    f"({change if status.st_size != file.size else 'it was written again'}). "
-                    "Open the run again once nothing writes to it."
-                )
+            _require_unchanged(file, stream, "after the run was opened")
             yield SlotReader(file, stream)
+            _require_unchanged(file, stream, "while it was being read")
     except OSError as error:
         raise KelpieError(
             f"Cannot read {file.path}: {error.strerror}. It was there when the run was opened. "

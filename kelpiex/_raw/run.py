@@ -1,7 +1,6 @@
 """Turns a listing into a run that can be read: which frames of which files count."""
 
 import hashlib
-import math
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -9,12 +8,13 @@ from functools import cached_property
 from itertools import pairwise
 
 from kelpiex._errors import KelpieError, first_few
+from kelpiex._raw.entry import Entry
 from kelpiex._raw.frame import FRAME_BYTES
-from kelpiex._raw.listing import Entry, Listing
+from kelpiex._raw.listing import Listing
 from kelpiex._raw.names import NO_INDEX
 from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.replay import BLOCK, frames_left_out, infer_nframes, replay_taken_in
-from kelpiex._raw.settings import Note, Options, Settings
+from kelpiex._raw.settings import Note, Options, Settings, is_close
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ def resolve(listing: Listing, options: Options) -> Run:
     """Reads no frames, apart from a bounded look at a few tails."""
     name = os.path.join(listing.folder, listing.stem)
     findings = _Findings(listing.notes)
-    _note_numbering(listing, name, findings)
+    _note_numbering(listing, name, findings, growing=options.growing)
     entries = _readable(listing.entries, findings)
     if not entries:
         raise KelpieError(first_few(findings.damage, 5, "\n"))
@@ -84,6 +84,7 @@ def resolve(listing: Listing, options: Options) -> Run:
 
     _note_doubts(entries, findings)
     _note_long_shutter(listing.settings, name, findings)
+    findings.notes += listing.setup.notes(name, period_known=bool(listing.settings.frame_period_s))
     return Run(
         name=name,
         program=options.read_as or listing.program or options.program,
@@ -170,7 +171,7 @@ def _note_overruled(entries: list[Entry], options: Options, name: str, findings:
     said = (each for entry in _one_of_each_kind(entries) for each in entry.statements(options).items())
     for source, settings in dict.fromkeys(said):
         for key, value in settings.given().items():
-            if value and not math.isclose(stated.get(key, value), value, rel_tol=1e-6):
+            if value and not is_close(stated.get(key, value), value):
                 text = f"{name}: {key} is {stated[key]:g} as given, although its {source} says {value:g}."
                 findings.note("metadata", text, asked_for=True)
 
@@ -203,17 +204,21 @@ def _frames_of(
     return file._replace(nframes=min(nframes, file.slots), replay_from=replay_from)
 
 
-def _note_numbering(listing: Listing, name: str, findings: _Findings) -> None:
+def _note_numbering(listing: Listing, name: str, findings: _Findings, *, growing: bool) -> None:
     numbers = {entry.name.number for entry in listing.entries} - {NO_INDEX}
     if not listing.whole_folder or not numbers:
         return
     bounds = set(numbers)
     for record in {id(entry.record): entry.record for entry in listing.entries if entry.record}.values():
-        if record.unfinished:
+        if record.running and growing:
             findings.note(
-                "metadata", f"{name}: metadata.json says {record.status!r}, so the run may be incomplete."
+                "growing", f"{name} is still being written; these are its finished files.", asked_for=True
             )
-        elif record.states_its_files:
+        elif record.unfinished:
+            text = f"{name}: metadata.json says {record.status!r}, so the run may be incomplete"
+            left_over = ", and an earlier run's files may be left over" if record.running else ""
+            findings.note("metadata", f"{text}{left_over}.")
+        elif record.states_its_files and not growing:
             bounds |= {min(record.numbers.start - 1, min(numbers)), max(record.numbers.stop, max(numbers))}
     gaps = []
     for before, after in pairwise(sorted(bounds)):

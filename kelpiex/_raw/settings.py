@@ -1,5 +1,6 @@
 """The settings that the files of a run share, and the options that state them."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,13 @@ from kelpiex._raw.programs import require_program
 MAX_NFRAMES = 2**31 - 1
 # Wide enough for any real setting, narrow enough to catch nanoseconds or hertz typed as seconds.
 SECONDS_RANGE = {"shutter_s": (0.0, 10.0), "frame_period_s": (1e-7, 10.0), "clock_period_s": (1e-9, 1e-3)}
+
+
+def is_close(first: float | None, second: float | None) -> bool:
+    """Whether two values of a setting are the same but for rounding, also that of single precision."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return first == second
 
 
 class Settings(NamedTuple):
@@ -24,6 +32,9 @@ class Settings(NamedTuple):
 
     def given(self) -> dict[str, float]:
         return {name: value for name, value in self._asdict().items() if value is not None}
+
+    def close_to(self, other: "Settings") -> bool:
+        return all(map(is_close, self, other))
 
     def checked(self) -> "Settings":
         values = self._asdict()
@@ -41,7 +52,8 @@ class Note(NamedTuple):
     topic: str
     text: str
     damage: str = ""  # the cause alone, where only errors="salvage" gets past it
-    asked_for: bool = False  # it follows from an argument, so the library records it without a warning
+    asked_for: bool = False  # it is no surprise, so the library records it without a warning
+    fails: bool = False  # it fails its check, even one that only warns as a rule
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,7 @@ class Options:
     settings: Settings = Settings()  # noqa: RUF009 (immutable)
     header: bool | None = None
     salvage: bool = False
+    growing: bool = False
 
     @classmethod
     def of(
@@ -68,6 +81,7 @@ class Options:
         clock_period_s: float | None = None,
         header: bool | None = None,
         errors: str = "raise",
+        growing: bool = False,
     ) -> "Options":
         """Checks the keywords of `open_run`."""
         if errors not in ("raise", "salvage"):
@@ -81,4 +95,5 @@ class Options:
             settings=Settings(nframes, shutter_s, frame_period_s, clock_period_s).checked(),
             header=None if header is None else bool(header),
             salvage=errors == "salvage",
+            growing=bool(growing),
         )

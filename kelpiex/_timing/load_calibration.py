@@ -8,15 +8,18 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._errors import KelpieError, first_few
+from kelpiex._errors import KelpieError, first_few, warn
 from kelpiex._layout.labelled import as_result
 from kelpiex._limits import seconds
 from kelpiex._measurements.common.clock import clock_contradiction
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
+from kelpiex._raw.paths import absolute
 from kelpiex._store.results import load
 from kelpiex._timing.tdc_tables import DEFAULT_CODES, as_calibration, centres, require_order, tap_model
 
-_LAP_TOLERANCE = 0.2
+Flags = NDArray[np.bool_]
+
+_TOLERANCE = 0.2
 _ROUNDING_PS = 1e-3
 
 
@@ -34,7 +37,15 @@ def load_calibration(
             default, or `"linear"`. A results file has its own.
 
     Returns:
-        A calibration, as from `calibrate_tdc`.
+        A calibration, as from `calibrate_tdc`. A pixel of a `.npy` table that cannot be right, such as
+        a stuck one or one in another unit, is `dead`, with a warning.
+
+    Examples:
+        >>> widths = np.full((32, 32, 8), 75.0)
+        >>> widths[3, 4] = np.nan
+        >>> np.save("widths.npy", widths)
+        >>> np.argwhere(kx.load_calibration("widths.npy").dead.values).tolist()
+        [[3, 4]]
     """
     if not isinstance(path, str | os.PathLike):
         raise KelpieError(f"load_calibration needs the path of a file, not a {type(path).__name__}.")
@@ -94,44 +105,84 @@ def _read_table(path: str | os.PathLike[str]) -> NDArray[np.float64]:
 
 def _from_table(path: str | os.PathLike[str], order: str) -> xr.Dataset:
     table = _read_table(path)
-    dead = np.asarray(~np.isfinite(table).all(axis=-1) | ~table.any(axis=-1))
-    if dead.all():
+    empty = np.asarray(~np.nan_to_num(table).any(axis=-1))
+    if empty.all():
         raise KelpieError(f"{path} holds no times: every pixel is zero or NaN. Calibrate again.")
-    table[dead] = np.nan
-    notes = []
     if table.shape[-1] == TAPS:
-        values = _from_widths(path, table, dead, order)
+        faults = _faults_of_widths(table)
+        notes = _leave_out(path, table, empty, faults, "tap widths")
+        values = tap_model(table, DEFAULT_CODES, order)
         notes.append("The table is read as the widths in ps of the taps, by code modulo 8.")
     else:
-        values = _from_times(path, table, dead, order)
+        table = _without_padding(table)
+        notes = _leave_out(path, table, empty, _faults_of_times(table, empty), "times")
+        values = _from_times(path, table, order)
         notes.append(f"The clock period, {values['clock_period_s'] * 1e9:g} ns, is the table's largest time.")
-    if dead.any():
-        notes.append(f"{dead.sum()} pixels have no times in the table.")
-    source = {"file": [0], "file_path": [os.path.abspath(os.path.expanduser(path))]}
+    if empty.any():
+        notes.append(f"{empty.sum()} pixels have no times in the table.")
+    source = {"file": [0], "file_path": [absolute(path)]}
     source |= {name: [-1] for name in ("file_frames", "file_first_frame", "file_last_frame")}
     attrs = {"run": os.path.basename(path), "notes": "\n".join(notes)}
     return as_calibration(values | source | {"order": order}, attrs)
 
 
-def _from_widths(
-    path: object, table: NDArray[np.float64], dead: NDArray[np.bool_], order: str
-) -> dict[str, Any]:
-    lap_ps = np.median(table[~dead].sum(axis=-1))
-    if (table < 0).any() or abs(lap_ps / (TAPS * NOMINAL_CODE_PS) - 1) > _LAP_TOLERANCE:
-        raise KelpieError(
-            f"{path} does not hold tap widths in ps: they must be positive and add up to about "
-            f"{TAPS * NOMINAL_CODE_PS:.0f} a pixel, and add up to {lap_ps:.4g}. Check the file and its unit."
-        )
-    return tap_model(table, DEFAULT_CODES, order)
+def _leave_out(
+    path: object, table: NDArray[np.float64], empty: Flags, faults: dict[str, Flags], what: str
+) -> list[str]:
+    """Sets the faulty pixels to NaN and names them. Where most are faulty, so is the table."""
+    notes, dead = [], empty.copy()
+    for cause, flagged in faults.items():
+        if (found := flagged & ~dead).any():
+            dead |= found
+            if 2 * (dead & ~empty).sum() > (~empty).sum():
+                raise KelpieError(f"{path} does not hold {what} in ps: {cause}. Check the file and its unit.")
+            pixels = first_few([tuple(pixel) for pixel in np.argwhere(found).tolist()])
+            notes.append(f"{path}: the {what} of {pixels} are left out, since {cause}.")
+    for note in notes:
+        warn(note)
+    table[dead] = np.nan
+    return notes
 
 
-def _from_times(
-    path: object, table: NDArray[np.float64], dead: NDArray[np.bool_], order: str
-) -> dict[str, Any]:
-    steps = np.diff(table[~dead], axis=-1)
-    period_s = round(table[~dead].max()) / 1e12
-    if (steps < -_ROUNDING_PS).any() or period_s <= 0 or not steps.any():
-        raise KelpieError(f"{path} is no table of times in ps: they must rise with the code. Check the file.")
+def _faults_of_widths(table: NDArray[np.float64]) -> dict[str, Flags]:
+    lap_ps = TAPS * NOMINAL_CODE_PS
+    fits = (table >= 0).all(axis=-1) & (abs(table.sum(axis=-1) / lap_ps - 1) <= _TOLERANCE)
+    return {
+        f"they must be positive and add up to about {lap_ps:.0f} a pixel": ~fits,
+        "one tap takes most of the lap, as in a stuck TDC": table.max(axis=-1) > lap_ps / 2,
+    }
+
+
+def _without_padding(table: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Drops the codes at the end that no pixel has. NaN stays past the end of a shorter pixel."""
+    has_time = np.nan_to_num(table) != 0
+    inside = np.maximum.accumulate(has_time[..., ::-1], axis=-1)[..., ::-1]
+    table = np.where(inside, table, np.nan)
+    table[..., 0] = np.nan_to_num(table[..., 0])  # code 0 is no photon
+    return table[..., : max(inside.sum(axis=-1).max(), 2 * TAPS)]
+
+
+def _faults_of_times(table: NDArray[np.float64], empty: Flags) -> dict[str, Flags]:
+    is_nan, ends = np.isnan(table), np.fmax.reduce(table, axis=-1)
+    period_ps = np.median(ends[~empty])
+    nominal = np.minimum(np.arange(table.shape[-1]) * NOMINAL_CODE_PS, period_ps)
+    slack_ps = _TOLERANCE * period_ps + TAPS * NOMINAL_CODE_PS
+    steps = np.diff(table, axis=-1)
+    return {
+        "some are missing": (is_nan[..., :-1] & ~is_nan[..., 1:]).any(axis=-1) | np.isinf(table).any(axis=-1),
+        "they must rise with the code": (steps < -_ROUNDING_PS).any(axis=-1) | ~(steps > 0).any(axis=-1),
+        "they do not end with the clock period, as in another unit": abs(ends - period_ps) > slack_ps / 10,
+        f"they must rise by about {NOMINAL_CODE_PS} ps a code, unlike a stuck TDC's or the wrong clock's": (
+            (abs(table - nominal) > slack_ps).any(axis=-1) | (steps > slack_ps / 2).any(axis=-1)
+        ),
+    }
+
+
+def _from_times(path: object, table: NDArray[np.float64], order: str) -> dict[str, Any]:
+    dead = np.isnan(table).all(axis=-1)
+    end_ps = np.nanmax(table)
+    period_s = round(end_ps) / 1e12
+    steps = np.nan_to_num(np.diff(table[~dead], axis=-1))
     shares = steps.sum(axis=0) / steps.sum()
     if cause := clock_contradiction(np.rint(1e9 * shares).astype(np.int64), period_s, None):
         raise KelpieError(f"{path} was made with the wrong clock, or is not in ps: {cause}. Calibrate again.")
@@ -144,5 +195,6 @@ def _from_times(
                 f"{path}: the times are not the middles of their codes, so they cannot be reordered. "
                 "Run calibrate_tdc with order='linear'."
             )
-        table = centres(widths, order)
+        table = centres(np.nan_to_num(widths), order)
+    table = np.where(dead[..., None], np.nan, np.nan_to_num(table, nan=end_ps))
     return {"code_time": table, "model": "dense", "clock_period_s": period_s}

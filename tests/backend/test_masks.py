@@ -83,3 +83,69 @@ def test_a_64x64_list_is_not_guessed_at(dark, tmp_path):
 def test_masks_that_cannot_be_meant(dark, bad):
     with pytest.raises(kx.KelpieError, match="mask"):
         kx.mask_pixels(dark[0], bad)
+
+
+@pytest.mark.parametrize("n_hot", [0, 1, 2, 3])
+def test_rows_and_columns_are_never_read_as_pixels(dark, tmp_path, n_hot):
+    pixels = [(3, 20), (7, 25), (9, 1)][:n_hot]
+    hot = np.zeros((32, 32), bool)
+    for pixel in pixels:
+        hot[pixel] = True
+    kx.simulate(tmp_path, nframes=10, tail=False)
+    for use in (
+        lambda given: kx.mask_pixels(dark[0], given),
+        lambda given: kx.save_mask(tmp_path / "mask.json", given),
+        lambda given: kx.coincidences(kx.open_run(tmp_path), a=[(0, 0)], b=given),
+        lambda given: kx.simulate(tmp_path / "spots", spot_a=given),
+    ):
+        for given in (
+            np.where(hot),
+            np.unravel_index(np.flatnonzero(hot), hot.shape),
+            [range(2), range(4, 6)],
+        ):
+            with pytest.raises(kx.KelpieError, match=r"np\.argwhere"):
+                use(given)
+    for given in (
+        pixels,
+        tuple(pixels),
+        np.argwhere(hot),
+        list(np.argwhere(hot)),
+        zip(*np.where(hot), strict=True),
+    ):
+        np.testing.assert_array_equal(kx.mask_pixels(dark[0], given).masked, hot)
+
+
+def test_saving_over_a_mask_keeps_the_rest_of_it(tmp_path):
+    path = tmp_path / "D0_M0.json"
+    before = {
+        "daughterboard": "D0",
+        "motherboard": "M0",
+        "by": "µ",
+        "masks": {"32X32": BAD, "64x64": [[63, 1]]},
+    }
+    path.write_text(json.dumps(before), encoding="utf-16")
+    kx.save_mask(path, [(1, 2)], motherboard="M1", overwrite=True)
+    masks = {"32x32": [[1, 2]], "64x64": [[63, 1]]}
+    assert json.loads(path.read_text()) == before | {"motherboard": "M1", "masks": masks}
+    path.write_text("{")
+    kx.save_mask(path, [(1, 2)], overwrite=True)
+    assert json.loads(path.read_text())["masks"] == {"32x32": [[1, 2]], "64x64": []}
+
+
+def test_every_mask_given_to_check_counts(tmp_path, cli):
+    counts = np.ones((32, 32, 200), int)
+    counts[3, 4] = counts[31, 0] = 511
+    words = counts[:, 0::2] << 19 | counts[:, 1::2] << 5
+    lines = words.reshape(32, 8, 2, 200).transpose(3, 0, 2, 1)
+    (tmp_path / "x_S0C1.bin").write_bytes(lines.astype(">u4").tobytes())
+    flags = []
+    for number, pixel in enumerate(BAD):
+        kx.save_mask(tmp_path / f"{number}.json", [pixel])
+        flags += ["--mask", tmp_path / f"{number}.json"]
+
+    def saturation(*flags):
+        checks = json.loads(cli("check", tmp_path, "--json", *flags).stdout)[0]["checks"]
+        return next(check["verdict"] for check in checks if check["check"] == "saturation")
+
+    assert "pass" not in (saturation(*flags[:2]), saturation(*flags[2:]))
+    assert saturation(*flags) == "pass"

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import xarray as xr
@@ -114,3 +116,42 @@ def test_check_finds_a_flipped_bit_by_the_checksum(raw, tmp_path, cli):
         stream.write(b"\x01\x02")
     assert "SPDC_ORT2.bin does not match its checksum" in cli("check", tmp_path / "out").stdout
     assert cli("convert", tmp_path / "out", "--out", tmp_path / "again").exit_code == 1
+
+
+def test_the_command_warns_that_dapkel_misreads_the_copies(raw, tmp_path, cli):
+    assert "dapkel" in cli("convert", raw, "--out", tmp_path / "out").stderr
+
+
+def test_a_killed_convert_does_not_look_like_a_shorter_run(raw, tmp_path, cli):
+    out = tmp_path / "out"
+    killed = (
+        "import os, sys; from kelpiex._campaign import convert; from kelpiex._raw import settings, source\n"
+        "options = settings.Options()\n"
+        "for _ in convert.convert_run(source.find_listing(sys.argv[1], options), options, "
+        "convert.Path(sys.argv[2]), None): os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", killed, raw, out], check=False).returncode == 9
+    with pytest.raises(kx.KelpieError, match="copy that was not finished"):
+        kx.open_run(out)
+    assert cli("ls", out).exit_code == cli("check", out).exit_code == 1
+    with pytest.warns(kx.KelpieWarning, match="not finished"):
+        assert kx.open_run(out, errors="salvage").sizes["frame"] == 30
+    assert cli("convert", raw, "--out", out).exit_code == 0
+    assert sorted(os.listdir(out)) == ["SPDC_ORT1.bin", "SPDC_ORT2.bin"]
+
+
+def test_a_convert_that_fails_part_way_says_so_too(raw, tmp_path, cli):
+    naive.write_run(tmp_path / "out", numbers=[2])
+    assert cli("convert", raw, "--out", tmp_path / "out").exit_code == 1
+    with pytest.raises(kx.KelpieError, match="not finished"):
+        kx.open_run(tmp_path / "out")
+
+
+def test_the_copy_keeps_the_chip_setup_and_the_firmware(raw, tmp_path, cli):
+    records = [
+        naive.record("SPDC", "ORT", 1, 30, start=n, chip_config=6, firmware_name=f"v{n}") for n in (1, 2)
+    ]
+    naive.write_metadata(raw, *records)
+    assert cli("convert", raw, "--out", tmp_path / "out").exit_code == 0
+    assert kx.find_runs(tmp_path / "out").chip_config.tolist() == [6, 6]
+    assert "synthetic" in cli("check", tmp_path / "out").stdout

@@ -1,6 +1,7 @@
-"""Whatever a parser is given, it answers or raises KelpieError."""
+"""A parser reads valid input right. Whatever else it is given, it answers or raises KelpieError."""
 
 import json
+import struct
 import warnings
 from contextlib import suppress
 
@@ -79,8 +80,8 @@ def folder(tmp_path_factory):
 )
 def test_metadata(folder, content):
     (folder / "metadata.json").write_bytes(content)
+    assert kx.find_runs(folder).n_files.sum() == 2
     with warnings.catch_warnings(action="ignore", category=kx.KelpieWarning), suppress(kx.KelpieError):
-        assert kx.find_runs(folder).n_files.sum() == 2
         assert 1 <= kx.open_run(folder).sizes["frame"] <= 8
 
 
@@ -93,3 +94,58 @@ def test_masks(folder, document):
         assert all(
             0 <= row < 32 for row, _ in json.loads((folder / "copy.json").read_text())["masks"]["32x32"]
         )
+
+
+SHUTTERS = st.floats(1e-9, 8e-6)
+PREFIXES = st.text("abXYZ019 _-.µě", max_size=8).filter(lambda prefix: not prefix.startswith("._"))
+
+
+@given(st.sampled_from(list(PROGRAMS)), st.integers(1, 2**31 - 1), SHUTTERS, st.integers(1, 65_535))
+def test_valid_headers_are_read(program, nframes, shutter_s, run_number):
+    data = struct.pack(">HHHHIB16sId", 0xEFFF, 1, 41, run_number, 7, 0, program.encode(), nframes, shutter_s)
+    header = parse_header("x.bin", data, len(data), expected=None)
+    assert (header.program, header.start_time, header.length) == (program, 7, 41)
+    assert header.settings.given() == {"nframes": nframes, "shutter_s": shutter_s, "run_number": run_number}
+
+
+@given(
+    PREFIXES.filter(lambda p: p != "."),
+    st.sampled_from(list(PROGRAMS)),
+    st.integers(0, 99_999),
+    st.booleans(),
+)
+def test_valid_names_are_read(prefix, program, number, lower):
+    tag = program.lower() if lower else program
+    assert parse_name(f"{prefix}_{tag}{number}.bin") == (prefix, program, number, False)
+
+
+@given(st.integers(1, 999), st.sampled_from(["", " "]))
+def test_valid_times_are_read(number, space):
+    for unit, expected in {"ns": number / 1e9, "us": number / 1e6, "MHz": 1e-6 / number}.items():
+        assert parse_seconds(f"{number}{space}{unit}", period=True) == pytest.approx(
+            expected, rel=1e-12, abs=0
+        )
+
+
+@settings(max_examples=40)
+@given(
+    nframes=st.integers(1, 4),
+    shutter_s=SHUTTERS,
+    bias=st.floats(1, 40),
+    unknown=st.dictionaries(TEXT.map("x_{}".format), JSON, max_size=3),
+)
+def test_valid_metadata_is_read_without_a_warning(folder, nframes, shutter_s, bias, unknown):
+    record = naive.record("SPDC", "ORT", 2, nframes, shutter_s=shutter_s, bias_voltage_v=bias)
+    naive.write_metadata(folder, record | unknown)
+    with warnings.catch_warnings(action="error", category=kx.KelpieWarning):
+        ds = kx.open_run(folder)
+    assert (ds.sizes["frame"], ds.shutter_s, ds.bias_voltage_v) == (2 * nframes, shutter_s, bias)
+
+
+@settings(max_examples=40)
+@given(pixels=st.lists(st.lists(st.integers(0, 31), min_size=2, max_size=2), max_size=4))
+def test_valid_masks_are_read(folder, pixels):
+    (folder / "mask.json").write_text(json.dumps({"masks": {"32x32": pixels}}))
+    kx.save_mask(folder / "copy.json", folder / "mask.json", overwrite=True)
+    saved = json.loads((folder / "copy.json").read_text())["masks"]["32x32"]
+    assert list(map(tuple, saved)) == sorted(set(map(tuple, pixels)))

@@ -12,10 +12,14 @@ from kelpiex._cli.table import print_table
 @click.argument("path", type=click.Path(exists=True))
 @run_options
 @click.option(
-    "--mask", type=click.Path(exists=True, dir_okay=False), help="A JSON mask of pixels to leave out."
+    "--mask",
+    "masks",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False),
+    help="A JSON mask of pixels to leave out. Several add up.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
-def check(path: str, mask: str | None, as_json: bool, **keywords: Any) -> None:
+def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> None:
     """Report every problem in the raw data at PATH, or validate one of our HDF5 files.
 
     The exit status is 1 if a check fails.
@@ -34,13 +38,13 @@ def check(path: str, mask: str | None, as_json: bool, **keywords: Any) -> None:
 
     with usage_errors():
         options = Options.of(**keywords)
-        if mask:
+        for mask in masks:
             sensor_mask(mask)
     if os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path)):
         checked = iter([(path, check_stored(path))])
     else:
         listings = find_listings(path, options)
-        checked = ((f"{each.folder}: {each}", check_run(each, options, mask)) for each in listings)
+        checked = ((f"{each.folder}: {each}", check_run(each, options, masks)) for each in listings)
 
     report = []
     for name, findings in checked:

@@ -1,4 +1,3 @@
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,7 +6,7 @@ import click
 
 from kelpiex._cli.options import run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table
-from kelpiex._errors import KelpieError
+from kelpiex._errors import KelpieError, warn
 
 
 @click.command()
@@ -22,13 +21,15 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
     """Copy the runs at SRC with headers that carry their settings, and without the replayed tail.
 
     Each copy is compared with its source before it appears. SRC is never changed.
+    dapkel misreads the copies, two rows off, so keep the originals for it.
 
     \b
     Example:
       kelpiex convert demo/raw/pairs --out converted --clock 10MHz
     """
-    from kelpiex._campaign.convert import convert_run, require_separate
+    from kelpiex._campaign.convert import DAPKEL_WARNING, convert_run, require_separate
     from kelpiex._progress import progress_bar
+    from kelpiex._raw.paths import absolute
     from kelpiex._raw.settings import Options
     from kelpiex._raw.source import find_listings
 
@@ -36,7 +37,7 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
         options = Options.of(**keywords)
         require_separate(src, out)
     listings = find_listings(str(src), options)
-    root = os.path.abspath(src if src.is_dir() else src.parent)
+    root = absolute(src) if src.is_dir() else listings[0].folder
     rows = []
     with progress_bar("Converting", sum(len(listing.entries) for listing in listings), "file") as bar:
         for listing in listings:
@@ -51,4 +52,6 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
                 status = "failed"
             rows.append((out / relative / listing.stem, status, sum(written), len(written) - sum(written)))
     print_table(("run", "status", "files written", "already there"), rows)
+    if any(row[2] for row in rows):
+        warn(DAPKEL_WARNING)
     raise SystemExit(int(any(row[1] == "failed" for row in rows)))

@@ -29,6 +29,7 @@ def ls(root: str, as_json: bool) -> None:
     """
     from kelpiex._backend.find_runs import find_runs
     from kelpiex._limits import readable_size
+    from kelpiex._raw.paths import absolute
 
     runs = find_runs(root)
     if runs.empty:
@@ -38,7 +39,7 @@ def ls(root: str, as_json: bool) -> None:
     else:
         rows = [
             (
-                os.path.relpath(run["folder"], root),
+                os.path.relpath(run["folder"], absolute(root)),
                 run["prefix"],
                 f"{run['program']} ({run['program_source'] or 'file name'})" if run["program"] else "unknown",
                 run["n_files"],
@@ -61,4 +62,6 @@ def _settings(run: dict[Any, Any]) -> str:
         if run[name] is not None and run[f"{name}_source"]:
             label = name.removesuffix("_s").removesuffix("_voltage_v").replace("_", " ")
             by_source.setdefault(run[f"{name}_source"], []).append(f"{label} {shown(run[name])}")  # type: ignore[operator]
-    return "; ".join(f"{', '.join(values)} ({source})" for source, values in by_source.items())
+    parts = [f"{', '.join(values)} ({source})" for source, values in by_source.items()]
+    parts += [f"chip_config {run['chip_config']}"] if run["chip_config"] is not None else []
+    return "; ".join(parts + ([f"firmware {run['firmware']}"] if run["firmware"] else []))

@@ -44,7 +44,7 @@ def file_findings(notes: Iterable[Note]) -> dict[str, Finding]:
     findings = {}
     for check, (verdict, all_well) in FILE_CHECKS.items():
         found = [note for note in notes if note.topic == check]
-        verdict = "fail" if any(note.damage for note in found) else verdict
+        verdict = "fail" if any(note.damage or note.fails for note in found) else verdict
         findings[check] = (verdict, "\n".join(note.text for note in found)) if found else ("pass", all_well)
     return findings
 

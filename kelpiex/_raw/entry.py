@@ -1,0 +1,76 @@
+"""One raw file, with what its name, its header and its record say."""
+
+import os
+from typing import NamedTuple
+
+from kelpiex._errors import KelpieError
+from kelpiex._raw.chip import Setup
+from kelpiex._raw.header import WRITTEN_LENGTH, Header, has_unused_bits_set, parse_header
+from kelpiex._raw.metadata import Record
+from kelpiex._raw.names import Name
+from kelpiex._raw.reader import RawFile
+from kelpiex._raw.settings import Options, Settings
+
+
+class Entry(NamedTuple):
+    """One file, with all that is said about it."""
+
+    file: RawFile
+    name: Name
+    header: Header | None
+    record: Record | None
+    unreadable: str | None = None
+    unused_bits_set: bool = False
+
+    @property
+    def program(self) -> str | None:
+        return (self.header and self.header.program) or self.name.program
+
+    @property
+    def written_s(self) -> float:
+        return self.file.mtime_ns / 1e9
+
+    @property
+    def setup(self) -> Setup:
+        if self.header and any(self.header.setup):
+            return self.header.setup
+        return self.record.setup if self.record else Setup()
+
+    @property
+    def start_time(self) -> int | None:
+        return next(
+            (said.start_time for said in (self.header, self.record) if said and said.start_time), None
+        )
+
+    @property
+    def run_id(self) -> str | None:
+        return next((said.run_id for said in (self.header, self.record) if said and said.run_id), None)
+
+    def statements(self, options: Options) -> dict[str, Settings]:
+        """Settings by source, the strongest first."""
+        header = self.header.settings if self.header else Settings()
+        shutter_s = options.settings.shutter_s or header.shutter_s
+        return {
+            "argument": options.settings,
+            "header": header,
+            "metadata.json": self.record.settings_under(shutter_s) if self.record else Settings(),
+        }
+
+
+def inspect(path: str, name: Name, header_option: bool | None) -> Entry:
+    """All but the record, which depends on the other files."""
+    try:
+        with open(path, "rb", buffering=0) as stream:
+            status = os.fstat(stream.fileno())
+            start = stream.read(WRITTEN_LENGTH)
+    except OSError as error:
+        problem = f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        return Entry(RawFile(path, 0, 0), name, None, None, problem)
+    file = RawFile(path, status.st_size, status.st_mtime_ns)
+    try:
+        header = parse_header(path, start, file.size, expected=header_option) if start else None
+    except KelpieError as error:
+        return Entry(file, name, None, None, str(error))
+    if header:
+        return Entry(file._replace(offset=header.length), name, header, None)
+    return Entry(file, name, None, None, None, header_option is None and has_unused_bits_set(start))

@@ -1,0 +1,98 @@
+"""What a record says beyond its frames and shutter, and the files that are no run."""
+
+import json
+
+import numpy as np
+import pytest
+
+import kelpiex as kx
+from tests import naive
+
+
+def two_records(folder, first, second):
+    naive.write_run(folder, numbers=[1, 2])
+    records = (naive.record("SPDC", "ORT", 1, 40, start=n) | more for n, more in ((1, first), (2, second)))
+    naive.write_metadata(folder, *records)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"chip_config": 258},
+        {"chip_config": 258, "frame_acq_time_s": 9e-6, "firmware_version": "long_exposure"},
+        {"chip_config_bits": {"external_frame_trigger": True}},
+    ],
+)
+def test_a_triggered_run_has_no_frame_period_until_it_is_given(tmp_path, said):
+    two_records(tmp_path, said, said)
+    for options in ({}, {"shutter_s": 1e-6}):
+        result = kx.hitmap(kx.open_run(tmp_path, **options))
+        assert result.rate.isnull().all()
+        assert "external trigger" in result.attrs["notes"]
+    given = kx.hitmap(kx.open_run(tmp_path, frame_period_s=1e-3))
+    np.testing.assert_allclose(given.rate, given.hits / 0.08)
+    assert given.attrs["notes"] == ""
+
+
+@pytest.mark.parametrize(
+    ("config", "verdict"), [(2, "pass"), (6, "fail"), (3, "warn"), (18, "warn"), (130, "warn")]
+)
+def test_synthetic_readout_fails_and_test_modes_warn(tmp_path, cli, config, verdict):
+    two_records(tmp_path, {"chip_config": config}, {"chip_config": config})
+    checks = json.loads(cli("check", tmp_path, "--json").stdout)[0]["checks"]
+    assert {check["check"]: check["verdict"] for check in checks}["metadata"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shown"),
+    [
+        ({}, {"firmware_name": "gated"}, "gated"),
+        ({"firmware_bitfile_sha256": "ab" * 32}, {"firmware_bitfile_sha256": "cd" * 32}, "cdcd"),
+        ({"chip_config": 2}, {"chip_config": 10}, "chip_config"),
+    ],
+)
+def test_another_setup_is_another_run_and_is_listed_as_such(tmp_path, cli, first, second, shown):
+    two_records(tmp_path, first, second)
+    with pytest.raises(kx.KelpieError, match=f"(?s)2 runs.*{shown}"):
+        kx.open_run(tmp_path)
+    assert shown in cli("ls", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second"),
+    [
+        ("open_shutter_time_s", 200e-9, 200 * 1e-9),
+        ("open_shutter_time_s", 200e-9, float(np.float32(200e-9))),
+        ("frame_acq_time_s", 9.7e-6, 9e-6 + 0.7 * 1e-6 + 1e-20),
+        ("bias_voltage_v", 19.3, 19.1 + 0.1 + 0.1),
+        ("chip_config", None, 2),
+    ],
+)
+def test_two_spellings_of_one_value_are_one_run(tmp_path, key, first, second):
+    assert first != second
+    two_records(tmp_path, {key: first}, {key: second})
+    assert kx.open_run(tmp_path).sizes["frame"] == 80
+
+
+def test_a_prefix_keeps_its_spaces(tmp_path):
+    shutters = {"dark": 1e-6, "dark ": 2e-6, " dark": 3e-6, "lit ": 4e-6}
+    for prefix in shutters:
+        naive.write_run(tmp_path, f"{prefix}_S0C")
+    naive.write_metadata(tmp_path, *(naive.record(p, "S0C", 2, 40, shutter_s=s) for p, s in shutters.items()))
+    for prefix, shutter_s in (shutters | {"lit": 4e-6}).items():
+        assert kx.open_run(tmp_path, prefix=prefix).shutter_s == shutter_s
+
+
+def test_the_live_views_scratch_files_are_no_runs(tmp_path, cli):
+    raw = tmp_path / "raw"
+    data = naive.write_run(raw / "run", "live_S0C")
+    naive.write_metadata(raw / "run", naive.record("live", "S0C", 2, 40))
+    for folder in (raw, raw / "run"):
+        (folder / "live.bin").touch()
+        (folder / "Live_S0C.bin").write_bytes(data[:4096])
+    assert kx.find_runs(raw).n_frames.tolist() == [80]
+    assert cli("reprocess", raw, "--out", tmp_path / "out").exit_code == 0
+    for source in (raw / "run", raw / "run/*.bin"):
+        assert kx.open_run(source).sizes["frame"] == 80
+    with pytest.warns(kx.KelpieWarning, match="scratch file"):
+        assert kx.open_run(raw / "Live_S0C.bin", nframes=2).sizes["frame"] == 2

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.spec import Field, Layout, storable_text
+from kelpiex._layout.opened import from_opened, results_in
+from kelpiex._layout.spec import MEASUREMENT_VERSION, Field, Layout, storable_text
 
 
 def variable(field: Field, value: Any) -> xr.Variable:
@@ -29,6 +30,13 @@ def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, str]) 
     fields = kind.fields
     unstated = {name: None for name, f in fields.items() if f.role == "parameter" and not f.optional}
     variables = {name: variable(fields[name], value) for name, value in (unstated | dict(values)).items()}
+    held: list[np.ndarray[Any, Any]] = []
+    for name, each in variables.items():
+        # Otherwise scaling one variable in place would change another.
+        if each.ndim and isinstance(each.data, np.ndarray):
+            if any(np.may_share_memory(each.data, other) for other in held):
+                variables[name] = each.copy()
+            held.append(variables[name].data)
     return xr.Dataset(
         {name: value for name, value in variables.items() if fields[name].role == "data"},
         {name: value for name, value in variables.items() if fields[name].role != "data"},
@@ -36,21 +44,38 @@ def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, str]) 
     )
 
 
+def as_dataset(result: object, *kinds: str) -> xr.Dataset:
+    """Any result, ours or the user's, however it was made or opened. `kinds` choose among a tree's."""
+    if isinstance(result, xr.DataArray):
+        is_free = isinstance(result.name, str) and result.name not in (*result.coords, *result.dims)
+        return result.to_dataset(name=result.name if is_free else "values")
+    if isinstance(result, xr.DataTree):
+        children = results_in(result).values()
+        chosen = [child for child in children if not kinds or child.attrs.get("analysis") in kinds]
+        result = chosen[0] if len(chosen) == 1 and not result.data_vars else result
+    if not isinstance(result, xr.Dataset | xr.DataTree):
+        raise _unexpected(f"a plain {type(result).__name__}", kinds)
+    return from_opened(result)
+
+
 def as_result(result: object, *kinds: str) -> xr.Dataset:
     """A fresh or loaded result as a Dataset, if it is one of `kinds` (any, when none is named)."""
-    if isinstance(result, xr.DataTree):
-        children = [
-            child for child in result.children.values() if not kinds or child.attrs.get("analysis") in kinds
-        ]
-        result = (children[0] if len(children) == 1 else result).to_dataset()
-    found = result.attrs.get("analysis") if isinstance(result, xr.Dataset) else None
-    if not isinstance(result, xr.Dataset) or not found or (kinds and found not in kinds):
-        raise KelpieError(
-            f"Expected a result of {' or '.join(kinds) or 'a kelpiex analysis'}, but got "
-            f"{f'one of {found}' if found else f'a plain {type(result).__name__}'}. "
-            "Of a loaded file, pass one group, such as tree['hitmap']."
-        )
-    return result
+    if isinstance(result, xr.DataArray):
+        raise _unexpected("a plain DataArray", kinds)
+    ds = as_dataset(result, *kinds)
+    found = ds.attrs.get("analysis")
+    if not found:
+        raise _unexpected("a plain Dataset", kinds)
+    if kinds and (found not in kinds or MEASUREMENT_VERSION in ds.attrs):
+        raise _unexpected(f"one of {'your own ' * (found in kinds)}{found}", kinds)
+    return ds
+
+
+def _unexpected(got: str, kinds: tuple[str, ...]) -> KelpieError:
+    return KelpieError(
+        f"Expected a result of {' or '.join(kinds) or 'a kelpiex analysis'}, but got {got}. "
+        "Of a loaded file, pass one group, such as tree['hitmap']."
+    )
 
 
 def notes_with(result: xr.Dataset, *more: str) -> str:

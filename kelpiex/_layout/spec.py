@@ -11,6 +11,8 @@ import xarray as xr
 # file; or a tuple of labels, which is an HDF5 enum.
 Type = str | tuple[str, ...]
 PARAMETERS = "parameters"
+# A group's attribute that repeats its parameters, for a reader who opens the group without its child.
+PARAMETER_VALUES = "parameter_values"
 
 # Only the results of users' measurements have this attribute.
 MEASUREMENT_VERSION = "measurement_version"
@@ -31,7 +33,7 @@ class Field:
     leading: str | None = None  # a dimension that may stand before `dims`
     offsets: tuple[str, str] | None = None  # the dimensions of the records and of their flat rows
     adds: bool = False  # over runs, so that pooling sums it
-    attrs: Mapping[str, str] = field(default_factory=dict)
+    attrs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -45,8 +47,9 @@ class Field:
         return _NOT_GIVEN[self.dtype.kind]
 
     @property
-    def labels(self) -> dict[str, str]:
-        return {"long_name": self.long_name, **({"units": self.units} if self.units else {}), **self.attrs}
+    def labels(self) -> dict[str, Any]:
+        stated = {"long_name": self.long_name, "units": self.units}
+        return {key: text for key, text in stated.items() if text} | dict(self.attrs)
 
     def path(self, name: str) -> str:
         return f"{PARAMETERS}/{name}" if self.role == "parameter" else name
@@ -60,6 +63,7 @@ class Layout:
     fields: Mapping[str, Field]
     relations: Mapping[str, Callable[[xr.Dataset], Any]] = field(default_factory=dict)
     appended: bool = False
+    attrs: Mapping[str, Any] = field(default_factory=dict)  # of the group
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import as_result
+from kelpiex._layout.labelled import as_dataset, as_result
+from kelpiex._layout.opened import results_in
 from kelpiex._plot.crosstalk import by_direction
 from kelpiex._plot.maps import array_map
 from kelpiex._plot.notebook import show_once
 from kelpiex._plot.scan import scan
 from kelpiex._plot.style import GREY, Caption, literal, run_name
-from kelpiex._plot.views import Draw, views_of
+from kelpiex._plot.variables import MOST_VALUES, is_drawable, without_large
+from kelpiex._plot.views import Draw, named_views, views_of
 
 _PANEL_INCHES = (5.4, 4.2)
 _PAD_INCHES = 0.08
 _MOST_PANELS = 24
+_MAP = {"row", "col"}
 
 
 class _Panel(NamedTuple):
@@ -50,10 +53,10 @@ def plot(
     Args:
         result: A fresh, loaded or sliced result; a DataTree, which gives a panel for each of its
             results; a list of cross-talk results, which gives cross-talk by direction; a
-            (row, col) array of your own; or the catalogue's DataFrame, which gives a scan.
+            Dataset or DataArray of your own; or the catalogue's DataFrame, which gives a scan.
         view: What to draw instead of the default, such as `"distribution"` for DCR or `"inl"` for a
-            calibration. The name of any (row, col) variable gives its map. A wrong name is
-            answered with the list.
+            calibration. The name of any (row, col) variable gives its map, and in a Dataset of your
+            own each variable is a view. A wrong name is answered with the list.
         ax: The axes to draw into. By default a new figure is made.
         title: Replaces the title. It is plain text; `""` leaves it out.
         log: Whether the colours or the y axis are logarithmic. By default the view chooses.
@@ -68,6 +71,11 @@ def plot(
 
     Raises:
         KelpieError: It is no result, or has no such view, or the view takes no such option.
+
+    Examples:
+        >>> hits = kx.load("demo/results/pairs/SPDC_ORT.h5")["hitmap"].hits
+        >>> kx.plot(hits.sum("col"), title="Hits in each row").axes[0].get_xlabel()
+        'row [pixel]'
     """
     given = {"log": log, "window_s": window_s, "bin_s": bin_s, "x": x, "y": y, "by": by}
     options = {name: value for name, value in given.items() if value is not None}
@@ -98,39 +106,56 @@ def plot(
 
 def _panels(result: Any, view: str | None) -> list[_Panel]:
     views: dict[str, Draw]
-    if isinstance(result, xr.DataTree) and len(result.children) > 1:
-        if view is not None or len(result.children) > _MOST_PANELS:
+    if isinstance(result, xr.DataTree) and results_in(result):
+        leaves = _leaves(result)
+        if (view is not None and len(leaves) > 1) or len(leaves) > _MOST_PANELS:
             raise KelpieError(
-                f"The tree holds {len(result.children)} results, and view= or more than {_MOST_PANELS} need "
-                f"a choice. Pass one, such as tree[{next(iter(result.children))!r}]."
+                f"The tree holds {len(leaves)} results, and view= or more than {_MOST_PANELS} need "
+                f"a choice. Pass one, such as tree[{leaves[0].relative_to(result)!r}]."
             )
-        return [panel for child in result.children.values() for panel in _panels(child, None)]
+        return [panel for leaf in leaves for panel in _panels(as_dataset(leaf), view)]
     if isinstance(result, pd.DataFrame):
         views = {"scan": scan}
-    elif isinstance(result, xr.DataArray):
-        if not set(result.dims) <= {"row", "col"}:
-            raise KelpieError(
-                f"The array has the dims {result.dims}, and a map needs (row, col). Select or sum over "
-                "the others, or use xarray's own .plot()."
-            )
+    elif isinstance(result, xr.DataArray) and set(result.dims) <= _MAP <= {*result.dims, *result.coords}:
+        _require_entries(result)
         views = {"map": array_map}
+    elif isinstance(result, xr.DataArray) and result.ndim and not is_drawable(result):
+        raise KelpieError(
+            f"The array has the dims {result.dims} and the type {result.dtype}, and plot draws at most "
+            f"{MOST_VALUES:,} numbers on two dims. Select or sum over the others, or use its own .plot()."
+        )
     elif isinstance(result, list | tuple) and result:
         result, views = [as_result(each, "crosstalk") for each in result], {"direction": by_direction}
-    elif isinstance(result, xr.Dataset) and {"time_series", "photon_counts"} & set(result.data_vars):
+    elif isinstance(result, xr.Dataset) and any(
+        {"frame", *_MAP} <= set(result[name].dims)
+        for name in ("time_series", "photon_counts")
+        if name in result
+    ):
         raise KelpieError("This is a run, and plot draws results. Try kx.plot(kx.hitmap(ds)).")
     else:
-        result = as_result(result)
+        result = as_dataset(result)
+        if named_views(result):
+            _require_entries(result)
+        else:
+            result = without_large(result)
         views = views_of(result)
-    if isinstance(result, xr.Dataset | xr.DataArray):
-        # No pair is a finding of the search; no pixel or no bin is a slip.
-        may_be_empty = {"file", "pair"} if result.attrs.get("analysis") == "find_pairs" else set()
-        drawn = result.data_vars.values() if isinstance(result, xr.Dataset) else [result]
-        if empty := {dim for each in drawn for dim, size in each.sizes.items() if not size} - may_be_empty:
-            raise KelpieError(f"The selection holds no {empty.pop()}. Select at least one.")
     view = next(iter(views)) if view is None else view
     if not isinstance(view, str) or view not in views:
         raise KelpieError(f"This result has no view {view!r}. Choose from {', '.join(views)}.")
     return [_Panel(view, views[view], result)]
+
+
+def _leaves(tree: xr.DataTree) -> list[xr.DataTree]:
+    below = [leaf for child in results_in(tree).values() for leaf in _leaves(child)]
+    return [tree, *below] if tree.data_vars or not below else below
+
+
+def _require_entries(result: xr.Dataset | xr.DataArray) -> None:
+    # No pair is a finding of the search; no pixel or no bin is a slip.
+    may_be_empty = {"file", "pair"} if result.attrs.get("analysis") == "find_pairs" else set()
+    drawn = result.data_vars.values() if isinstance(result, xr.Dataset) else [result]
+    if empty := {dim for each in drawn for dim, size in each.sizes.items() if not size} - may_be_empty:
+        raise KelpieError(f"The selection holds no {empty.pop()}. Select at least one.")
 
 
 def _takes(panel: _Panel, option: str) -> bool:

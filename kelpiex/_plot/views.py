@@ -5,22 +5,28 @@ from functools import partial
 
 import xarray as xr
 
-from kelpiex._engine.registry import KINDS
+from kelpiex._engine.kind import Kind
 from kelpiex._plot.maps import any_map
 from kelpiex._plot.style import Caption
+from kelpiex._plot.variables import variable_views
+from kelpiex._store.layout import RESULTS
 
 Draw = Callable[..., Caption]
 
 
 def named_views(result: xr.Dataset) -> dict[str, Draw]:
     """Those of its kind that suit this result, the default first."""
-    kind = KINDS.get(result.attrs["analysis"])
-    return {name: view.draw for name, view in kind.views.items() if view.suits(result)} if kind else {}
+    kind = RESULTS.kind_of(result.attrs)
+    if not isinstance(kind, Kind):
+        return {}
+    return {name: view.draw for name, view in kind.views.items() if view.suits(result)}
 
 
 def views_of(result: xr.Dataset) -> dict[str, Draw]:
-    """The named views, and a map of each variable that is one."""
+    """The named views, and a map of each variable that is one. Without named views, each variable has one."""
     views = named_views(result)
+    if not views:
+        return variable_views(result)
     return views | {
         str(name): partial(any_map, name=str(name))
         for name, values in result.variables.items()

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from kelpiex._layout.spec import Field, storable_text
 
+# netCDF's name for a dimension scale that has no values of its own.
+BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+
 
 def stored_dtype(field: Field) -> np.dtype[Any]:
     if isinstance(field.type, tuple):
@@ -42,7 +45,9 @@ def encode(field: Field, values: NDArray[Any]) -> NDArray[Any]:
         codes = [field.type.index(label) if label else -1 for label in values.ravel().tolist()]
         return np.array(codes, "i1").reshape(values.shape)
     if field.type == "time":
-        values = np.where(np.isnat(values), "", np.datetime_as_string(values, "s", "UTC"))
+        is_whole = (values.astype("datetime64[s]") == values) | np.isnat(values)
+        texts = np.datetime_as_string(values, "s" if is_whole.all() else "ns", "UTC")
+        values = np.where(np.isnat(values), "", texts)
     if field.type in ("text", "time"):
         return np.array([storable_text(text) for text in values.ravel().tolist()], object).reshape(
             values.shape

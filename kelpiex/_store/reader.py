@@ -10,17 +10,21 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
+from kelpiex._interrupts import awaited
+from kelpiex._layout.described import DESCRIPTION
 from kelpiex._layout.labelled import labelled
-from kelpiex._layout.spec import Field, Format
+from kelpiex._layout.spec import PARAMETERS, Field, Format
 from kelpiex._store.encoding import decode
 from kelpiex._store.layout import FORMATS
+
+_DEEPEST = 16
 
 
 @contextmanager
 def open_file(path: str | os.PathLike[str]) -> Iterator[tuple[h5py.File, Format]]:
     """Checks `format` and `version` before anything else is read."""
     try:
-        with open(os.path.expanduser(path), "rb") as stream, h5py.File(stream, "r") as file:
+        with awaited(), open(os.path.expanduser(path), "rb") as stream, h5py.File(stream, "r") as file:
             yield file, _format_of(file, path)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise KelpieError(
@@ -56,9 +60,21 @@ def text_attrs(node: h5py.Group | h5py.Dataset) -> dict[str, str]:
     }
 
 
+def groups_in(parent: h5py.Group, depth: int = 0) -> dict[str, h5py.Group]:
+    """By their paths, each before its own children. A result's parameters are part of it."""
+    if depth > _DEEPEST:
+        raise ValueError(f"its groups are nested more than {_DEEPEST} deep")
+    groups = {}
+    for name, node in parent.items():
+        if isinstance(node, h5py.Group) and not (depth and name == PARAMETERS):
+            groups[name] = node
+            groups |= {f"{name}/{path}": each for path, each in groups_in(node, depth + 1).items()}
+    return groups
+
+
 def known_groups(file: h5py.File, format: Format) -> dict[str, str]:
     """The kind of each group that the layout describes. Later releases may add others."""
-    groups = {name: node for name, node in file.items() if isinstance(node, h5py.Group)}
+    groups = {name: group for name, group in groups_in(file).items() if DESCRIPTION not in group.attrs}
     kinds = {name: text_attrs(group).get("analysis", name) for name, group in groups.items()}
     return {name: kind for name, kind in kinds.items() if kind in format.kinds}
 

@@ -1,23 +1,30 @@
 """Saves and loads results."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import xarray as xr
 
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import as_result
+from kelpiex._errors import KelpieError, first_few, warn
+from kelpiex._layout.described import DESCRIPTION, NUMBERS, as_described, as_json, require_name, split_attrs
+from kelpiex._layout.labelled import as_dataset
+from kelpiex._layout.opened import results_in
+from kelpiex._layout.spec import PARAMETERS, Layout
 from kelpiex._limits import require_memory
 from kelpiex._store.layout import RESULTS
+from kelpiex._store.other_groups import attrs_of, datasets_in, layout_in, read_other
 from kelpiex._store.publish import refuse_existing
-from kelpiex._store.reader import known_groups, open_file, read_group, text_attrs
+from kelpiex._store.reader import groups_in, known_groups, open_file, read_group
 from kelpiex._store.validator import validate
-from kelpiex._store.writer import write_file
+from kelpiex._store.writer import stored_form, write_file
+
+_Result = xr.Dataset | xr.DataArray | xr.DataTree
 
 
 def save(
     path: str | os.PathLike[str],
-    results: xr.Dataset | xr.DataTree | Mapping[str, xr.Dataset],
+    results: _Result | Mapping[str, Any],
     *,
     overwrite: bool = False,
     compress: bool = False,
@@ -26,25 +33,88 @@ def save(
 
     Args:
         path: The file to write.
-        results: One result, stored under the name of its function; a mapping from group name to
-            result; or a DataTree from `analyse` or `load`.
+        results: One result, stored under the name of its function; a Dataset or DataArray of your
+            own, stored under its name or as `result`; a mapping from group name to any of these;
+            or a DataTree, such as one from `analyse` or `load`.
         overwrite: Replaces a file that is there.
         compress: Compresses the arrays, which shrinks sparse histograms a great deal.
+
+    Examples:
+        >>> hitmap = kx.hitmap(kx.open_run("demo/raw/dark", program="S0C"))
+        >>> kx.save("rows.h5", {"hitmap": hitmap, "rows": hitmap.hits.sum("col")}, overwrite=True)
+        >>> kx.load("rows.h5")["rows"].hits.dims
+        ('row',)
     """
-    if isinstance(results, xr.DataTree) and results.children:
-        results = dict(results.children)  # type: ignore[arg-type]
-    if isinstance(results, xr.Dataset | xr.DataTree) or not isinstance(results, Mapping):
-        single = as_result(results)
-        results = {single.attrs["analysis"]: single}
-    for name in results:
-        if not isinstance(name, str) or name.strip(".") == "" or "/" in name or not name.isprintable():
-            raise KelpieError(
-                f"Cannot save to {path}: {name!r} is no group name. Use a word without a slash."
-            )
-    refuse_existing(path, overwrite=overwrite)  # before hours of computing
-    tree = xr.DataTree.from_dict({str(name): as_result(result) for name, result in results.items()}).compute()
-    groups = {str(name): node.to_dataset() for name, node in tree.children.items()}
-    write_file(path, RESULTS, groups, overwrite=overwrite, compress=compress)
+    try:
+        groups = dict(_groups(_named(results)))
+        attrs = _root_attrs(results)
+    except ValueError as error:
+        raise KelpieError(f"Cannot save to {path}: {error}.") from None
+    # All of this before hours of computing.
+    refuse_existing(path, overwrite=overwrite)
+    own = {name: ds for name, ds in groups.items() if not RESULTS.kind_of(ds.attrs)}
+    require_memory(
+        sum(ds.nbytes for ds in own.values()),
+        f"Saving {first_few(list(own))} to {path}",
+        "Reduce it first, such as by a sum over frame. To store the frames of a run, use kelpiex archive.",
+    )
+    for name, ds in own.items():
+        unknown = [
+            key for key, each in ds.variables.items() if each.chunks and each.dtype.name not in NUMBERS
+        ]
+        stored_form(RESULTS, ds.drop_vars(unknown), f"Cannot save {name} to {path}")
+
+    # One graph for all, so that results of one read stay one read.
+    tree = xr.DataTree.from_dict({str(number): ds for number, ds in enumerate(groups.values())}).compute()
+    groups = {name: tree.children[str(number)].to_dataset() for number, name in enumerate(groups)}
+    write_file(path, RESULTS, groups, overwrite=overwrite, compress=compress, attrs=attrs)
+
+
+def _named(results: Any) -> Any:
+    if isinstance(results, xr.DataTree) and results_in(results):
+        return results
+    if isinstance(results, _Result) or not isinstance(results, Mapping):
+        name = (
+            results.name if isinstance(results, xr.DataArray) else as_dataset(results).attrs.get("analysis")
+        )
+        return {name if isinstance(name, str) and name.isidentifier() else "result": results}
+    return results
+
+
+def _groups(results: Any, parent: str = "") -> Iterator[tuple[str, xr.Dataset]]:
+    """By their paths, each parent before its children."""
+    is_tree = isinstance(results, xr.DataTree)
+    if is_tree and results.data_vars:
+        raise ValueError(
+            f"the node {parent or '/'} has variables and children. Move its variables to a child"
+        )
+    for name, each in (results_in(results) if is_tree else results).items():
+        require_name(name, "group")
+        if parent and name == PARAMETERS:
+            raise ValueError(f"the name {PARAMETERS} is kept for the settings. Rename that group")
+        if isinstance(each, xr.DataTree):
+            children = list(results_in(each).values())
+            # A file of one result, as `load` gives it, stands for that result.
+            is_one = not children or (not is_tree and len(children) == 1 and "analysis" in children[0].attrs)
+        else:
+            is_one = isinstance(each, _Result) or not isinstance(each, Mapping)
+        if is_one:
+            yield parent + name, as_dataset(each)
+        else:
+            yield parent + name, xr.Dataset(attrs=_own_attrs(each))
+            yield from _groups(each, f"{parent}{name}/")
+
+
+def _own_attrs(tree: Any) -> dict[Any, Any]:
+    """Those of a loaded file's root describe that file, and not the new one."""
+    is_own = isinstance(tree, xr.DataTree) and "kelpiex_version" not in tree.attrs
+    return {key: value for key, value in tree.attrs.items() if key != "analysis"} if is_own else {}
+
+
+def _root_attrs(results: Any) -> dict[str, Any]:
+    is_tree = isinstance(results, xr.DataTree) and results_in(results)
+    attrs, others = split_attrs(_own_attrs(results) if is_tree else {}, "the tree")
+    return attrs | ({DESCRIPTION: as_json({"attrs": others})} if others else {})
 
 
 def load(path: str | os.PathLike[str]) -> xr.DataTree:
@@ -54,22 +124,45 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
         path: A file that `save` or `kelpiex reprocess` wrote.
 
     Returns:
-        A DataTree with one child for each result, which works wherever a fresh result does.
+        A DataTree with one child for each result, which works wherever a fresh result does. Your
+        own results load without the code that made them. A dataset that this release cannot
+        place is named in a warning.
+
+    Examples:
+        >>> tree = kx.load("demo/results/pairs/SPDC_ORT.h5")
+        >>> tree["hitmap"].hits.shape
+        (32, 32)
     """
     validate(path)
     with open_file(path) as (file, format):
         if format is not RESULTS:
-            raise KelpieError(f"{path} is a catalogue, not a results file. Read it with kx.load_catalog.")
+            remedy = "kx.load_catalog" if format.name.endswith("catalog") else "kx.open_run"
+            what = "a catalogue" if format.name.endswith("catalog") else f"a {format.name} file"
+            raise KelpieError(f"{path} is {what}, not a results file. Read it with {remedy}.")
         kinds = known_groups(file, format)
-        fields = [
-            (name, f.path(key))
-            for name, kind in kinds.items()
-            for key, f in format.kinds[kind].fields.items()
-        ]
-        size = sum(file[name][field].nbytes for name, field in fields if field in file[name])
-        require_memory(
-            size, f"Loading {path}", "Open it lazily with xr.open_datatree(path, engine='h5netcdf')."
+        layouts: dict[str, Layout] = {
+            name: format.kinds[kinds[name]] if name in kinds else layout_in(group)
+            for name, group in groups_in(file).items()
+        }
+        wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
+        found = {
+            f"{name}/{key}".lstrip("/"): dataset.nbytes
+            for name in ("/", *layouts)
+            for key, dataset in datasets_in(file[name])
+        }
+        lazily = "xr.open_datatree(path, engine='h5netcdf')"
+        size = sum(found[name] for name in found.keys() & wanted)
+        require_memory(size, f"Loading {path}", f"Open it lazily with {lazily}.")
+        groups = {
+            name: read_group(file[name], kinds[name], format)
+            if name in kinds
+            else read_other(file[name], layout)
+            for name, layout in layouts.items()
+        }
+        tree = xr.DataTree.from_dict({"/": as_described(xr.Dataset(attrs=attrs_of(file)))} | groups)
+    if left := [name for name in found if name not in wanted]:
+        warn(
+            f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
+            "Upgrade kelpiex, or read them with h5py."
         )
-        groups = {name: read_group(file[name], kind, format) for name, kind in kinds.items()}
-        root = xr.Dataset(attrs=text_attrs(file) | {"version": format.version})
-    return xr.DataTree.from_dict({"/": root} | groups)
+    return tree

@@ -8,9 +8,10 @@ import h5py
 import numpy as np
 
 from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.described import DESCRIPTION, described_layout
 from kelpiex._layout.spec import Field, Format, Layout
 from kelpiex._store.encoding import stored_dtype
-from kelpiex._store.reader import dims_of, known_groups, open_file, read_group, text_attrs
+from kelpiex._store.reader import dims_of, groups_in, known_groups, open_file, read_group, text_attrs
 
 # Numerical relations are tested on this many first entries of each dimension.
 _HEAD = {"file": 64, "pair": 8, "lag": 16, "delta": 2**15, "row": 64, "col": 64, "code": 2048}
@@ -21,13 +22,18 @@ def validate(path: str | os.PathLike[str]) -> None:
     """Check a results file or a catalogue against its layout.
 
     It checks the format and version, required datasets, types, shapes, units, offsets and numerical
-    relations, and that optional datasets come together. Unknown extra fields are accepted.
+    relations, and that optional datasets come together. Unknown extra fields are accepted. A group of
+    your own is checked against the description that it carries.
 
     Args:
         path: A file that kelpiex wrote.
 
     Raises:
         KelpieError: With every problem found.
+
+    Examples:
+        >>> print(kx.validate("demo/results/catalog.h5"))
+        None
     """
     if problems := problems_of(path):
         raise KelpieError(f"{path} is damaged: {first_few(problems, 10, '; ')}. Make or copy it again.")
@@ -44,21 +50,31 @@ def problems_of(path: str | os.PathLike[str]) -> list[str]:
             problems.append("it holds no group")
         for name, kind in known_groups(file, format).items():
             problems += [f"{name}/{problem}" for problem in _group_problems(file[name], kind, format)]
+        for name, group in groups_in(file).items():
+            if DESCRIPTION in group.attrs:
+                layout = described_layout(group.attrs[DESCRIPTION])
+                problems += [f"{name}/{problem}" for problem in _shape_problems(group, layout, {})]
+    return problems
+
+
+def _shape_problems(group: h5py.Group, layout: Layout, sizes: dict[str, int]) -> list[str]:
+    """Fills `sizes` with the length of each dimension."""
+    problems = list(_missing(group, layout))
+    present = [(f.path(name), f) for name, f in layout.fields.items() if f.path(name) in group]
+    # Coordinates first, so that they are the measure of the others.
+    for path, field in sorted(present, key=lambda item: item[1].role != "coordinate"):
+        problems += [f"{path} {problem}" for problem in _dataset_problems(group[path], field, sizes)]
     return problems
 
 
 def _group_problems(group: h5py.Group, kind: str, format: Format) -> list[str]:
     layout = format.kinds[kind]
     sizes: dict[str, int] = {}
-    problems = list(_missing(group, layout))
-    present = [(f.path(name), f) for name, f in layout.fields.items() if f.path(name) in group]
-    # Coordinates first, so that they are the measure of the others.
-    for path, field in sorted(present, key=lambda item: item[1].role != "coordinate"):
-        problems += [f"{path} {problem}" for problem in _dataset_problems(group[path], field, sizes)]
-    if problems:
+    if problems := _shape_problems(group, layout, sizes):
         return problems
-    for path, field in present:
-        if field.offsets and not _offsets_fit(group[path], *(sizes.get(dim, 0) for dim in field.offsets)):
+    for path, field in layout.fields.items():
+        lengths = [sizes.get(dim, 0) for dim in field.offsets or ()]
+        if lengths and path in group and not _offsets_fit(group[path], *lengths):
             problems.append(
                 f"{path} has bad offsets: they must rise from 0 to the row count, one more than records"
             )

@@ -9,16 +9,16 @@ import h5py
 import xarray as xr
 
 from kelpiex._errors import KelpieError
-from kelpiex._layout.spec import Field, Format, Layout, storable_text
-from kelpiex._store.encoding import encode, fill_value, stored_attrs, stored_dtype
+from kelpiex._layout.described import as_json, describe
+from kelpiex._layout.spec import PARAMETER_VALUES, Field, Format, Layout, storable_text
+from kelpiex._store.encoding import BARE_DIMENSION, encode, fill_value, stored_attrs, stored_dtype
 from kelpiex._store.hdf5 import fill, new_hdf5
 from kelpiex._store.publish import publishing
 from kelpiex._store.validator import problems_of
 from kelpiex._version import __version__
 
-# netCDF's name for a dimension scale that has no values of its own.
-_BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 _APPEND_ROWS = 256
+_AS_OWN = "To save it as a Dataset of your own, remove its attribute analysis: ds.drop_attrs(deep=False)."
 
 
 def write_file(
@@ -28,11 +28,13 @@ def write_file(
     *,
     overwrite: bool,
     compress: bool = False,
-    attrs: Mapping[str, str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
 ) -> None:
-    """The `analysis` attribute of each Dataset names its kind in the layout."""
+    """The `analysis` attribute of each Dataset names its kind. Any other Dataset describes itself."""
     root = {
-        **{key: storable_text(text) for key, text in (attrs or {}).items()},
+        **{
+            key: storable_text(each) if isinstance(each, str) else each for key, each in (attrs or {}).items()
+        },
         "format": format.name,
         "version": format.version,
         "kelpiex_version": __version__,
@@ -42,21 +44,36 @@ def write_file(
         with new_hdf5(partial, track_order=True) as file:
             file.attrs.update(root)
             for name, ds in groups.items():
-                kind = format.kinds[ds.attrs["analysis"]]
-                _write_group(file.create_group(name), kind, ds, compress, f"Cannot save {name} to {path}")
+                failure = f"Cannot save {name} to {path}"
+                kind, stored = stored_form(format, ds, failure)
+                group = file.create_group(name, track_order=not kind.fields)
+                _write_group(group, kind, stored, compress, failure)
         if problems := problems_of(partial):
             raise KelpieError(
                 f"Cannot save {path}: {'; '.join(problems)}. Save results as they were returned."
             )
 
 
+def stored_form(format: Format, ds: xr.Dataset, failure: str) -> tuple[Layout, xr.Dataset]:
+    if kind := format.kind_of(ds.attrs):
+        return kind, ds
+    try:
+        return describe(ds)
+    except ValueError as error:
+        raise KelpieError(f"{failure}: {error}.") from None
+
+
 def _write_group(group: h5py.Group, kind: Layout, ds: xr.Dataset, compress: bool, failure: str) -> None:
     if unknown := [str(name) for name in ds.variables if name not in kind.fields]:
-        raise KelpieError(f"{failure}: the layout has no {', '.join(unknown)}. Drop them, or use to_netcdf.")
+        raise KelpieError(f"{failure}: the layout has no {', '.join(unknown)}. Drop them. {_AS_OWN}")
     group.attrs.update({key: storable_text(text) for key, text in ds.attrs.items() if isinstance(text, str)})
+    group.attrs.update(kind.attrs)
     coordinates = {
-        name for name, field in kind.fields.items() if field.role == "coordinate" and name not in ds.dims
+        name
+        for name, field in kind.fields.items()
+        if field.role == "coordinate" and name not in ds.dims and name.split() == [name]
     }
+    parameters = []
 
     for name, field in kind.fields.items():
         if name not in ds.variables:
@@ -64,30 +81,40 @@ def _write_group(group: h5py.Group, kind: Layout, ds: xr.Dataset, compress: bool
         found = ds.variables[name]
         if set(found.dims) - {field.leading} != set(field.dims):
             raise KelpieError(
-                f"{failure}: {name} has dims {found.dims}, not {field.dims}. Select with slices."
+                f"{failure}: {name} has dims {found.dims}, not {field.dims}. Select with slices. {_AS_OWN}"
             )
         if found.attrs.get("units", field.units) != field.units:
             raise KelpieError(
-                f"{failure}: {name} is in {found.attrs['units']}, not {field.units}. Convert it back."
+                f"{failure}: {name} is in {found.attrs['units']}, not {field.units}. "
+                f"Convert it back. {_AS_OWN}"
             )
         found = found.transpose(field.leading, *field.dims, missing_dims="ignore")
         try:
             values = encode(field, found.values)
         except (TypeError, ValueError) as error:
             raise KelpieError(
-                f"{failure}: {name} is not of type {field.type} ({error}). Convert it back."
+                f"{failure}: {name} is not of type {field.type} ({error}). Convert it back. {_AS_OWN}"
             ) from None
         dataset = _create(group, field.path(name), field, values, kind.appended, compress)
-        labels = [c for c in sorted(coordinates & ds.variables.keys()) if set(ds[c].dims) <= set(found.dims)]
+        labels = [
+            c
+            for c in sorted(coordinates & ds.variables.keys())
+            if set(ds.variables[c].dims) <= set(found.dims)
+        ]
         if labels and field.role == "data":
             dataset.attrs["coordinates"] = " ".join(labels)
+        if field.role == "parameter" and not values.ndim:
+            value = values if field.type == "time" else found.values.astype(field.dtype)
+            parameters.append(f"{name} = {as_json(value)}")
+    if parameters:
+        group.attrs.create(PARAMETER_VALUES, parameters, dtype=h5py.string_dtype())
 
     for dim, size in ds.sizes.items():
         if dim in group:
             group[dim].make_scale(dim)
         else:
             unlimited = {"maxshape": (None,), "chunks": (_APPEND_ROWS,)} if kind.appended else {}
-            group.create_dataset(dim, (size,), "f4", **unlimited).make_scale(f"{_BARE_DIMENSION}{size:10}")
+            group.create_dataset(dim, (size,), "f4", **unlimited).make_scale(f"{BARE_DIMENSION}{size:10}")
     for name in kind.fields.keys() & ds.variables.keys() - set(ds.dims):
         field = kind.fields[name]
         dims = [dim for dim in (field.leading, *field.dims) if dim in ds.variables[name].dims]

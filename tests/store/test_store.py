@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 
 import kelpiex as kx
 from kelpiex._layout.catalog import CATALOG, RUNS
@@ -125,13 +126,28 @@ def test_bad_offsets_are_rejected(tmp_path, offsets):
         kx.validate(tmp_path / "c.h5")
 
 
-def test_unknown_extra_fields_are_accepted(results, saved):
+def test_unknown_extra_fields_are_accepted_and_named(results, saved):
     with h5py.File(saved, "r+") as file:
         file.attrs["shift"] = 3
         file["hitmap/later_addition"] = np.arange(5)
         file["hitmap/parameters/temperature"] = 21.0
         file.create_group("afterpulsing").attrs["analysis"] = "afterpulsing"
-    xr.testing.assert_identical(kx.load(saved)["hitmap"].to_dataset(), results["hitmap"].to_dataset())
+    with pytest.warns(kx.KelpieWarning, match="hitmap/later_addition, hitmap/parameters/temperature, which"):
+        loaded = kx.load(saved)
+    xr.testing.assert_identical(loaded["hitmap"].to_dataset(), results["hitmap"].to_dataset())
+
+
+def test_a_kind_of_a_later_release_loads_and_plots(results, saved, tmp_path):
+    with h5py.File(saved, "r+") as file:
+        for name in results:
+            file[name].attrs["analysis"] = f"later_{name}"
+    loaded = kx.load(saved)
+    kx.save(tmp_path / "again.h5", loaded)
+    for name in results:
+        expected = results[name].to_dataset().assign_attrs(analysis=f"later_{name}")
+        for tree in (loaded, kx.load(tmp_path / "again.h5")):
+            xr.testing.assert_identical(tree[name].to_dataset(), expected)
+    assert kx.plot(loaded["dcr"], view="dcr", ax=Figure().add_subplot()).axes[0].images
 
 
 @pytest.mark.parametrize(
@@ -141,7 +157,7 @@ def test_unknown_extra_fields_are_accepted(results, saved):
         (lambda r: r.isel(row=0), "dims"),
         (lambda r: r.assign(hits=r.hits / 2), "not of type int64"),
         (lambda r: r.drop_vars("rate"), "rate is missing"),
-        (lambda r: r.hits, "Expected a result"),
+        (lambda r: r.hits.values, "Expected a result"),
         (lambda r: {"a/b": r}, "no group name"),
     ],
 )

@@ -27,8 +27,8 @@ def from_opened(group: xr.Dataset | xr.DataTree) -> xr.Dataset:
     if isinstance(group, xr.DataTree) and len(results_in(group)) < len(group.children):
         parameters = dict(group.children[PARAMETERS].to_dataset(inherit=False).variables)
     elif PARAMETER_VALUES not in ds.attrs and DESCRIPTION not in ds.attrs:
-        paths = ds.variables.get("file_path")
-        if "analysis" not in ds.attrs or paths is None or "source" not in paths.encoding:
+        is_opened = any("source" in each.encoding for each in ds.variables.values())
+        if not (is_opened and "analysis" in ds.attrs and "file_path" in ds.variables):
             return ds
         if "program" not in ds.variables:
             raise KelpieError(

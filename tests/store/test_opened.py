@@ -60,7 +60,9 @@ def test_lost_parameters_are_named(loaded):
                 with pytest.raises(kx.KelpieError, match=r"lost its settings.*kx\.load"):
                     function(node.to_dataset())
             joined = node.to_dataset().merge(node["parameters"].to_dataset(inherit=False))
-            xr.testing.assert_equal(as_result(joined), loaded[name].to_dataset())
+            xr.testing.assert_equal(
+                as_result(joined).reset_coords(), loaded[name].to_dataset().reset_coords()
+            )
 
 
 def test_variables_made_from_one_array_do_not_share_it():

@@ -112,7 +112,7 @@ def calibrate_tdc(
 
 
 def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
-    if isinstance(data, xr.DataTree):
+    if isinstance(data, xr.DataTree) or (isinstance(data, xr.Dataset) and "analysis" in data.attrs):
         data = as_result(data, "code_histogram")
     if isinstance(data, xr.DataArray) and "code" in data.dims:
         data = data.to_dataset(name="code_counts")

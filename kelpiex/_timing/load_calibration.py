@@ -75,7 +75,7 @@ def load_calibration(
 
 def _from_results(path: str | os.PathLike[str]) -> xr.Dataset:
     groups = load(path).children
-    found = [name for name, group in groups.items() if group.attrs["analysis"] == "calibrate_tdc"]
+    found = [name for name, group in groups.items() if group.attrs.get("analysis") == "calibrate_tdc"]
     if len(found) != 1:
         raise KelpieError(
             f"{path} holds {len(found)} calibrations among its groups ({first_few(list(groups))}). "

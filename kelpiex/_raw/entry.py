@@ -1,6 +1,7 @@
 """One raw file, with what its name, its header and its record say."""
 
 import os
+from functools import lru_cache
 from typing import NamedTuple
 
 from kelpiex._errors import KelpieError
@@ -55,6 +56,30 @@ class Entry(NamedTuple):
             "header": header,
             "metadata.json": self.record.settings_under(shutter_s) if self.record else Settings(),
         }
+
+
+def unopened(path: str, name: Name, header_option: bool | None) -> Entry:
+    """The size and time alone, of a file that the camera may be writing."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return inspect(path, name, header_option)
+    return Entry(RawFile(path, status.st_size, status.st_mtime_ns), name, None, None)
+
+
+def opened(entry: Entry, header_option: bool | None) -> Entry:
+    """Completes an `unopened` entry. A growing run is listed again and again, and each file opened once."""
+    found = _inspect_once(entry.file, entry.name, header_option)
+    if found.unreadable:
+        found = inspect(entry.file.path, entry.name, header_option)
+    return found._replace(record=entry.record)
+
+
+@lru_cache(maxsize=2**14)
+def _inspect_once(file: RawFile, name: Name, header_option: bool | None) -> Entry:
+    found = inspect(file.path, name, header_option)
+    # If the file has changed since it was found finished, reading it must fail.
+    return found._replace(file=file._replace(offset=found.file.offset))
 
 
 def inspect(path: str, name: Name, header_option: bool | None) -> Entry:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kelpiex._errors import first_few
 from kelpiex._raw.acquisitions import with_records
 from kelpiex._raw.chip import Setup
-from kelpiex._raw.entry import Entry, inspect
+from kelpiex._raw.entry import Entry, inspect, opened, unopened
 from kelpiex._raw.metadata import Metadata
 from kelpiex._raw.names import NO_INDEX, UNFINISHED, Name, fold_case, is_raw_name, is_scratch, parse_name
 from kelpiex._raw.paths import absolute, folders_under, unlistable
@@ -83,13 +83,14 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
     groups: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     strays: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     names = sorted(((parse_name(each), each) for each in chosen), key=lambda each: (each[0].number, each[1]))
+    look_at = unopened if options.growing else inspect
     # Last first: where a camera has begun a file, the one before it is then seen whole.
     for name, filename in reversed(names):
         path = os.path.join(folder, filename)
         if name.stray and several:
             strays[fold_case(name.prefix), name.program].insert(0, filename)
         elif not (several and name.number == NO_INDEX and _is_alias(path, chosen)):
-            groups[fold_case(name.prefix), name.program].append(inspect(path, name, options.header))
+            groups[fold_case(name.prefix), name.program].append(look_at(path, name, options.header))
 
     by_program: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     doubts = []
@@ -97,6 +98,8 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
         records = metadata.records_of(entries[0].name)
         entries, more = with_records(entries[::-1], records, metadata.written_s, growing=options.growing)
         doubts += more
+        if options.growing:
+            entries = [opened(entry, options.header) for entry in entries]
         for entry in entries:
             by_program[prefix, entry.program].append(entry)
 

@@ -179,7 +179,7 @@ def _faults_of_times(table: NDArray[np.float64], empty: Flags) -> dict[str, Flag
 
 
 def _from_times(path: object, table: NDArray[np.float64], order: str) -> dict[str, Any]:
-    dead = np.isnan(table).all(axis=-1)
+    dead = np.asarray(np.isnan(table).all(axis=-1))
     end_ps = np.nanmax(table)
     period_s = round(end_ps) / 1e12
     steps = np.nan_to_num(np.diff(table[~dead], axis=-1))

@@ -42,7 +42,7 @@ def test_a_run_is_listed_once_where_it_lies(tmp_path):
 def test_a_link_does_not_hide_a_run_from_its_rule(tmp_path, cli):
     data = naive.write_run(tmp_path / "raw/run2_8us", "DCR_S0C")
     (tmp_path / "raw/latest").symlink_to("run2_8us")
-    recipe = '[defaults]\nnframes = 40\nshutter_s = "200ns"\n[[runs]]\nmatch = "*8us*"\nshutter_s = "8us"\n'
+    recipe = '[defaults]\nnframes = 40\nshutter = "200ns"\n[[runs]]\nmatch = "*8us/*"\nshutter = "8us"\n'
     (tmp_path / "recipe.toml").write_text(recipe)
     cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", "--recipe", tmp_path / "recipe.toml")
     dcr = kx.load(tmp_path / "out/run2_8us/DCR_S0C.h5")["dcr"]["dcr"]

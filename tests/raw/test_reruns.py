@@ -3,6 +3,7 @@
 import os
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,3 +164,20 @@ def test_a_file_that_is_rewritten_during_its_read(tmp_path):
     write(tmp_path, [1], NEW)
     with pytest.raises(kx.KelpieError, match="changed while it was being read"):
         list(reading)
+
+
+def test_following_a_run_opens_each_finished_file_once_and_no_other(tmp_path, monkeypatch):
+    write(tmp_path, [1, 2, 3], NEW)
+    describe(tmp_path, NEW + 1, record(NEW, 1, status="running"))
+    names = []
+
+    def noting(real):
+        return lambda path, *more, **options: (
+            names.append(os.path.basename(path)) or real(path, *more, **options)
+        )
+
+    monkeypatch.setattr("builtins.open", noting(open))
+    monkeypatch.setattr(Path, "read_bytes", noting(Path.read_bytes))
+    for _ in range(3):
+        find_listing(tmp_path, Options(growing=True))
+    assert sorted(names) == ["data_S0C1.bin", "data_S0C2.bin", "metadata.json"]

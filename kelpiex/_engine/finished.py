@@ -10,6 +10,7 @@ import xarray as xr
 
 from kelpiex._engine.registry import KINDS
 from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import as_result, notes_with
 from kelpiex._layout.shared import FILES, SETTINGS
 
@@ -105,10 +106,14 @@ def joint_attrs(results: Sequence[xr.Dataset], *notes: str) -> dict[str, str]:
     shared = {
         key: text for key, text in first.attrs.items() if all(each.attrs.get(key) == text for each in results)
     }
-    return shared | {
-        "run": first_few(list(dict.fromkeys(each.attrs.get("run", "") for each in results))),
-        "run_id": " ".join(
-            dict.fromkeys(word for each in results for word in each.attrs.get("run_id", "").split())
-        ),
-        "notes": notes_with(first, *(each.attrs.get("notes", "") for each in results), *notes),
-    }
+    return (
+        shared
+        | built_on(*results)
+        | {
+            "run": first_few(list(dict.fromkeys(each.attrs.get("run", "") for each in results))),
+            "run_id": " ".join(
+                dict.fromkeys(word for each in results for word in each.attrs.get("run_id", "").split())
+            ),
+            "notes": notes_with(first, *(each.attrs.get("notes", "") for each in results), *notes),
+        }
+    )

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
+from kelpiex._layout.opened import from_opened
+
 INPUTS = "inputs"
 OWN_RUN = "run"
 DOUBTS = ("", "warn", "fail")  # from no known doubt to the worst
@@ -30,14 +32,18 @@ class Input(NamedTuple):
 
 def inputs_of(result: xr.Dataset | xr.DataTree) -> list[Input]:
     """For a group of a tree, the computed `quality` beside it speaks for its own run."""
-    entries = json.loads(result.attrs.get(INPUTS, "[]"))
-    stated = [Input(e["role"], e["run"], e["verdict"], tuple(e["checks"])) for e in entries]
+    try:
+        entries = json.loads(result.attrs.get(INPUTS, "[]"))
+        stated = [Input(e["role"], e["run"], e["verdict"], tuple(e["checks"])) for e in entries]
+    except (ValueError, TypeError, KeyError):
+        stated = []  # a user's own Dataset may mean something else by this attribute
     beside = result.siblings.values() if isinstance(result, xr.DataTree) else ()
     found = [
         doubt
         for node in beside
         if node.attrs.get("analysis") == "quality" and node.attrs.get("run") == result.attrs.get("run")
-        if "verdict" in node and node["verdict"].chunks is None
+        # A lazy result has not been read yet, but a file that was opened lazily has its verdicts.
+        if "verdict" in node and (node["verdict"].chunks is None or "source" in node["verdict"].encoding)
         for doubt in doubt_of(node)
     ]
     return list(dict.fromkeys(found + stated))
@@ -45,6 +51,7 @@ def inputs_of(result: xr.Dataset | xr.DataTree) -> list[Input]:
 
 def doubt_of(quality: xr.Dataset | xr.DataTree) -> list[Input]:
     """The entry for the run that was checked, if it needs one."""
+    quality = from_opened(quality)
     verdicts = dict(zip(quality["check"].values.flat, quality["verdict"].values.flat, strict=True))
     worst = _worst(verdict for verdict in verdicts.values() if verdict in DOUBTS)
     checks = tuple(str(check) for check, verdict in verdicts.items() if verdict == worst)

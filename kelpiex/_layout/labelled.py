@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._errors import KelpieError
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.opened import from_opened, results_in
 from kelpiex._layout.spec import MEASUREMENT_VERSION, Field, Layout, storable_text
 
@@ -55,7 +56,9 @@ def as_dataset(result: object, *kinds: str) -> xr.Dataset:
         result = chosen[0] if len(chosen) == 1 and not result.data_vars else result
     if not isinstance(result, xr.Dataset | xr.DataTree):
         raise _unexpected(f"a plain {type(result).__name__}", kinds)
-    return from_opened(result)
+    ds = from_opened(result)
+    # What is made of a tree's group inherits the verdict of the checks beside it.
+    return ds.assign_attrs(built_on(result)) if kinds and isinstance(result, xr.DataTree) else ds
 
 
 def as_result(result: object, *kinds: str) -> xr.Dataset:

@@ -10,6 +10,7 @@ from scipy.sparse import csgraph
 
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import as_result, labelled, notes_with
 from kelpiex._measurements.common.code_times import calibration_id
 from kelpiex._raw.frame import SIDE
@@ -96,7 +97,8 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
     values["code_time"] = calibration.code_time.values - step[..., None]
-    return labelled(CALIBRATE_TDC, values, calibration.attrs | {"notes": notes_with(calibration, *notes)})
+    attrs = calibration.attrs | built_on(calibration, delays=peaks)
+    return labelled(CALIBRATE_TDC, values, attrs | {"notes": notes_with(calibration, *notes)})
 
 
 def _solve(ends: NDArray[np.intp], centres: Any, errors: Any) -> tuple[Any, Any, Any, float]:

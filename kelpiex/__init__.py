@@ -25,6 +25,7 @@ _MODULES = {
     "load_calibration": "_timing.load_calibration",
     "load_catalog": "_store.catalog",
     "mask_pixels": "_backend.masks",
+    "measurement": "_engine.users",
     "open_run": "_backend.open_run",
     "pair_groups": "_measurements.pairs.pair_groups",
     "plot": "_plot.plot",
@@ -33,6 +34,7 @@ _MODULES = {
     "save": "_store.results",
     "save_mask": "_store.masks",
     "simulate": "_simulator.simulate",
+    "sum_tiles": "_engine.sum_tiles",
     "unpack": "_raw.unpack",
     "validate": "_store.validator",
 }
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from kelpiex._backend.open_run import open_run as open_run
     from kelpiex._engine.analyse import analyse as analyse
     from kelpiex._engine.pool import pool as pool
+    from kelpiex._engine.sum_tiles import sum_tiles as sum_tiles
+    from kelpiex._engine.users import measurement as measurement
     from kelpiex._measurements.code_histogram import code_histogram as code_histogram
     from kelpiex._measurements.coincidences import coincidences as coincidences
     from kelpiex._measurements.crosstalk import crosstalk as crosstalk

@@ -28,9 +28,6 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> Any
 class _ReadProgress(Callback):
     """Follows the computations that read raw files, on Dask's local schedulers, and no others."""
 
-    # Fusing renames tasks, but not the data that many of them share.
-    _SHARED = ("plan-fold-", "original-time_series-", "original-photon_counts-")
-
     def __init__(self) -> None:
         super().__init__()
         self._bars: dict[int, Any] = {}
@@ -38,7 +35,7 @@ class _ReadProgress(Callback):
     def _start_state(self, dsk: Any, state: Any) -> None:
         # A batch computes many runs in threads, under one bar of its own.
         in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread and any(isinstance(key, str) and key.startswith(self._SHARED) for key in dsk):
+        if in_main_thread and any(hasattr(type(each), "reads_frames") for each in state["cache"].values()):
             self._bars[id(state)] = progress_bar(
                 "Reading", len(state["ready"]) + len(state["waiting"]), "task"
             )

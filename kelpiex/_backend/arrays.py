@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,8 +22,18 @@ Indexer = int | slice | NDArray[np.integer]
 # xarray loads coordinates before data, and in this order. `idle` costs a read of all the frames,
 # so it stands first and is refused on their behalf.
 FRAME_LABELS: dict[FrameLabel, str] = {"idle": "bool", "file_id": "int64", "frame_in_file": "int64"}
+DIMS = ("row", "col", "frame")
+ORIGIN = "kelpiex_run"  # the key of the RunIndex in the encoding of `file_id`
 CHUNK_FRAMES = 16_384
+SETTINGS_MASK = 2**16 - 1
+_DECISIVE = ("shutter_s", "frame_period_s", "clock_period_s", "bias_voltage_v")
 _SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one by one
+
+
+def settings_digest(program: object, settings: Mapping[str, Any]) -> int:
+    """The low bits of a file's id. They show frames of mixed settings where nothing else is left to."""
+    numbers = [float(settings[name] or 0) for name in _DECISIVE]
+    return zlib.crc32(ascii((str(program), numbers)).encode()) & SETTINGS_MASK
 
 
 class RunIndex:
@@ -31,21 +42,32 @@ class RunIndex:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.starts = np.cumsum([0] + [file.nframes for file in run.files])
-        # Settings are part of an id, so that it tells how its frames were opened.
-        opened_as = (run.program, run.settings)
-        hashes = (
-            hashlib.blake2b(ascii((*file[:4], opened_as)).encode(), digest_size=8) for file in run.files
+        hashes = b"".join(
+            hashlib.blake2b(ascii(file[:4]).encode(), digest_size=8).digest() for file in run.files
         )
-        self.file_ids = np.frombuffer(b"".join(h.digest() for h in hashes), "<i8") & (2**63 - 1)
+        digest = settings_digest(run.program, run.settings._asdict())
+        self.file_ids = np.frombuffer(hashes, "<i8") & (2**63 - 1 - SETTINGS_MASK) | digest
+
+    def __deepcopy__(self, memo: object) -> "RunIndex":
+        return self  # it never changes, and xarray copies encodings deeply
 
     @cached_property
-    def chunks(self) -> tuple[int, ...]:
-        """One chunk a file, and several for a large file."""
-        return tuple(
-            min(CHUNK_FRAMES, file.nframes - start)
-            for file in self.run.files
-            for start in range(0, file.nframes, CHUNK_FRAMES)
-        )
+    def token(self) -> str:
+        return hashlib.blake2b(
+            f"{self.run.token}{self.run.program}{self.run.settings}".encode(), digest_size=16
+        ).hexdigest()
+
+    @cached_property
+    def chunk_frames(self) -> int:
+        """A file, or an even share of a large one. All chunks but the last are equal, as Zarr demands."""
+        nframes = max(file.nframes for file in self.run.files)
+        fewest = math.ceil(nframes / CHUNK_FRAMES)
+        return next((nframes // n for n in range(fewest, 4 * fewest) if not nframes % n), CHUNK_FRAMES)
+
+    @property
+    def blocks(self) -> list[range]:
+        frames = range(self.run.n_frames)
+        return [frames[start : start + self.chunk_frames] for start in frames[:: self.chunk_frames]]
 
     def stretches(self, frames: range | NDArray[np.integer]) -> Iterator[tuple[int, int, int, int]]:
         """Consecutive frames of one file: the position in `frames`, the file, its start and stop."""
@@ -67,16 +89,19 @@ class RunIndex:
 class RunArray:
     """Decodes what is indexed. Indexers are integers, slices or integer arrays, each on its own axis."""
 
+    reads_frames = True  # for the progress bar
+
     def __init__(self, index: RunIndex, name: Field | FrameLabel) -> None:
         self.index = index
         self.name = name
+        self.dask_name = f"{name}-{index.token}"  # of the whole array, as `open_run` chunks it
         self.dtype = np.dtype(FRAME_LABELS.get(name, "int16"))  # type: ignore[arg-type]
         self.shape = (index.run.n_frames,) if name in FRAME_LABELS else (SIDE, SIDE, index.run.n_frames)
         self.ndim = len(self.shape)
 
     def __getitem__(self, key: tuple[Indexer, ...]) -> NDArray[Any]:
         *pixels, frames = (
-            range(size)[k] if isinstance(k, slice) else np.atleast_1d(k) % size
+            range(size)[k] if isinstance(k, slice) else _within(np.atleast_1d(k), size)
             for k, size in zip(key, self.shape, strict=True)
         )
         if (
@@ -118,3 +143,9 @@ class RunArray:
             else:
                 decode(words, field, scratch[: len(words)])
                 tile[:] = scratch[: len(words)].take(pixels[0], axis=1).take(pixels[1], axis=2)
+
+
+def _within(positions: NDArray[np.integer], size: int) -> NDArray[np.integer]:
+    if len(outside := positions[(positions < -size) | (positions >= size)]):
+        raise IndexError(f"index {outside[0]} is out of bounds for an axis of size {size}")
+    return positions % size

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._backend.arrays import FRAME_LABELS, RunArray, RunIndex
+from kelpiex._backend.arrays import DIMS, FRAME_LABELS, ORIGIN, RunArray, RunIndex
 from kelpiex._errors import warn
 from kelpiex._layout.labelled import variable
 from kelpiex._layout.shared import PIXELS, SETTINGS
@@ -15,8 +15,6 @@ from kelpiex._raw.programs import field_of
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options
 from kelpiex._raw.source import find_listing
-
-DIMS = ("row", "col", "frame")
 
 _LONG_NAMES = {
     "time_series": "TDC code",
@@ -27,15 +25,6 @@ _LONG_NAMES = {
     "frame_in_file": "frame within its file",
     "idle": "idle frame",
 }
-
-# xarray keeps coordinates through concat and slicing, but only the first attributes. So a result
-# finds its files, and what was noted about them, from `file_id`.
-_OPENED: dict[int, tuple[Run, str]] = {}
-
-
-def origin_of(file_id: int) -> tuple[Run, str] | None:
-    """The run and the path behind an id, if this process opened them."""
-    return _OPENED.get(file_id)
 
 
 def open_source(source: Any, options: Options) -> Run:
@@ -58,11 +47,12 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 def build_dataset(run: Run, make_lazy: Callable[[RunArray], Any], *, raw_fields: bool = False) -> xr.Dataset:
     index = RunIndex(run)
-    _OPENED.update(zip(index.file_ids.tolist(), ((run, file.path) for file in run.files), strict=True))
 
     def lazy(name: Any) -> xr.Variable:
         array = RunArray(index, name)
-        encoding = {"preferred_chunks": {"frame": index.chunks}}
+        encoding: dict[str, Any] = {"preferred_chunks": {"frame": index.chunk_frames}}
+        if name == "file_id":
+            encoding[ORIGIN] = index
         return xr.Variable(DIMS[-array.ndim :], make_lazy(array), {"long_name": _LONG_NAMES[name]}, encoding)
 
     fields: list[Field] = [field_of(run.program)] if run.program else ["time_series", "photon_counts"]

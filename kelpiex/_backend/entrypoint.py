@@ -11,7 +11,7 @@ from xarray.core import indexing
 from kelpiex._errors import KelpieError
 
 
-class _OuterIndexed(BackendArray):
+class OuterIndexed(BackendArray):
     def __init__(self, array: Any) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
 
@@ -73,7 +73,7 @@ class KelpieBackend(BackendEntrypoint):
         )
         run = open_source(filename_or_obj, options)
         ds = build_dataset(
-            run, lambda array: indexing.LazilyIndexedArray(_OuterIndexed(array)), raw_fields=raw_fields
+            run, lambda array: indexing.LazilyIndexedArray(OuterIndexed(array)), raw_fields=raw_fields
         )
         ds = ds.drop_vars(drop_variables or [], errors="ignore")
         ds.set_close(_nothing_is_held_open)

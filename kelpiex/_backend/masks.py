@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._backend.provenance import joined_masks, with_mask_recorded
 from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.labelled import notes_with, variable
 from kelpiex._layout.shared import PIXELS
@@ -35,12 +36,16 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
     sensor, notes = sensor_mask(bad)
     for note in notes:
         warn(note)
+    if "masked" in ds.coords:  # `concat` may have kept only the first of several
+        sensor = np.logical_or.reduce([sensor, *joined_masks(ds)])
     masked = variable(PIXELS["masked"], sensor[np.ix_(ds["row"].values, ds["col"].values)])
     if "masked" in ds.coords:
         before = ds.variables["masked"]  # concat gives different masks a frame dimension
         masked = (masked | before.any(set(before.dims) - {"row", "col"}).compute()).copy()
         masked.attrs = PIXELS["masked"].labels
-    return ds.assign_coords(masked=masked).assign_attrs(notes=notes_with(ds, *notes))
+    return (
+        with_mask_recorded(ds, sensor).assign_coords(masked=masked).assign_attrs(notes=notes_with(ds, *notes))
+    )
 
 
 def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:

@@ -1,14 +1,13 @@
-"""A run as a Dask-backed Dataset, and the proof that an array is still the one made here."""
+"""A run as a Dask-backed Dataset."""
 
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
 
-from kelpiex._backend.arrays import RunArray, RunIndex
-from kelpiex._backend.dataset import DIMS, build_dataset, open_source
+from kelpiex._backend.arrays import RunArray
+from kelpiex._backend.dataset import build_dataset, open_source
 from kelpiex._progress import READ_PROGRESS
 from kelpiex._raw.run import Run
 from kelpiex._raw.settings import Options
@@ -75,37 +74,10 @@ def chunked_dataset(run: Run, *, raw_fields: bool = False) -> xr.Dataset:
 
 
 def _chunked(array: RunArray) -> da.Array:
-    run = array.index.run
     return da.from_array(
         array,
-        chunks=(*array.shape[:-1], array.index.chunks),
-        name=f"{array.name}-{tokenize(run.token, run.program, tuple(run.settings))}",
+        chunks=(*array.shape[:-1], array.index.chunk_frames),
+        name=array.dask_name,
         meta=np.empty((0,) * array.ndim, array.dtype),
         asarray=False,
     )
-
-
-def _source_of(array: da.Array) -> RunArray | None:
-    key = f"original-{array.name}"
-    source = getattr(array.dask, "layers", {}).get(key, {}).get(key)
-    return source if isinstance(source, RunArray) else None
-
-
-def untouched_index(ds: xr.Dataset, names: list[str]) -> RunIndex | None:
-    """The run, if each named variable is provably the array that `open_run` made for that name.
-
-    Any operation gives a Dask array a new name, and `persist` a new graph. Swapping the names of
-    two dimensions, or of two variables, changes neither, so those are compared too.
-    """
-    sources = []
-    for name in names:
-        found = ds.variables.get(name)
-        if found is None or found.chunks is None or not isinstance(found.data, da.Array):
-            return None
-        source = _source_of(found.data)
-        if source is None:
-            return None
-        if (source.name, source.shape, DIMS[-source.ndim :]) != (name, found.shape, found.dims):
-            return None
-        sources.append(source.index)
-    return sources[0] if all(index is sources[0] for index in sources) else None

@@ -107,7 +107,7 @@ def _results(
     for name, kind in following:
         require_needs(kind, frames, given[name])
     results = dict(zip(plans, evaluate(frames, list(plans.values())), strict=True))
-    if not all(kind.lazy for kind in kinds.values()):
+    if not all(kind.lazy for _, kind in following):
         results = dict(zip(results, computed(list(results.values())), strict=True))
     for name, kind in sorted(following, key=lambda item: item[1].rank):
         assert kind.make

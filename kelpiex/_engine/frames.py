@@ -2,34 +2,51 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
-from kelpiex._backend.arrays import CHUNK_FRAMES, FRAME_LABELS, RunIndex
-from kelpiex._backend.dataset import DIMS, settings_of
-from kelpiex._backend.open_run import untouched_index
-from kelpiex._engine.files import FileTable, table_of_chunks, table_of_run
+from kelpiex._backend.arrays import settings_digest
+from kelpiex._backend.dataset import settings_of
+from kelpiex._backend.provenance import joined_masks, runs_in
+from kelpiex._backend.selection import selection_of
+from kelpiex._engine import files as file_tables
+from kelpiex._engine.exposures import block_arrays, pixel_labels, require_exposures
+from kelpiex._engine.files import FileTable
+from kelpiex._engine.graph import Reading
 from kelpiex._engine.kind import Situation
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import notes_with
-from kelpiex._layout.shared import SETTINGS
+from kelpiex._layout.shared import MAP, SETTINGS
+from kelpiex._raw.frame import PIXELS, SIDE
 from kelpiex._raw.programs import field_of, require_program
+from kelpiex._sources.files import FileSource
+from kelpiex._sources.source import Source
+from kelpiex._sources.tile import Grid
 
 _FIELDS = ("time_series", "photon_counts")
 # These tell runs apart without changing a result, so a mix of them is not refused.
 _IDENTITY = ("run_number", "start_time")
+_KEPT_ATTRS = ("run", "run_id", "filters", "inputs")
+DERIVED = (
+    "The frames were derived or loaded, so what was done to them is unknown. They are taken as single "
+    "exposures with the stated settings."
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    ds: xr.Dataset  # chunked, with all three dimensions and the labels of its frames
+    """A sum's pixels are flat positions in `rows` and `cols`."""
+
+    ds: xr.Dataset
     field: str
-    whole_run: RunIndex | None  # given where fold may read the files instead
+    rows: NDArray[np.int64]
+    cols: NDArray[np.int64]
+    masked: xr.DataArray
+    reading: Reading
     files: FileTable
     settings: dict[str, Any]  # None where not given
     attrs: dict[str, str]
@@ -42,29 +59,35 @@ class Frames:
     def is_timestamps(self) -> bool:
         return self.field == "time_series"
 
-    @cached_property
-    def data(self) -> xr.DataArray:
-        """Whole numbers (row, col, frame) in chunks of whole frames; NaN where not observed."""
-        data = self.ds.variables[self.field].transpose(*DIMS).chunk({"row": -1, "col": -1})
-        array = xr.DataArray(data)
-        if data.dtype.kind == "f":
-            return xr.apply_ufunc(_whole_numbers, array, dask="parallelized", output_dtypes=[data.dtype])
-        return array
-
-    @cached_property
-    def masked(self) -> xr.DataArray:
-        shape = (self.ds.sizes["row"], self.ds.sizes["col"])
-        if "masked" not in self.ds.variables:
-            return xr.DataArray(np.zeros(shape, bool), dims=DIMS[:2])
-        masked = self.ds.variables["masked"]
-        if "frame" in masked.dims:
-            raise KelpieError(f"{self.name} joins runs with different masks. Call mask_pixels after concat.")
-        return xr.DataArray(masked.set_dims(dict(zip(DIMS[:2], shape, strict=True))).astype(bool).compute())
+    @property
+    def is_compiled(self) -> bool:
+        return isinstance(self.reading.source, FileSource)
 
     @property
     def pixels(self) -> dict[str, Any]:
         """The coordinates of a result that is a map."""
-        return {"row": self.ds["row"].values, "col": self.ds["col"].values, "masked": self.masked}
+        return {"row": self.rows, "col": self.cols, "masked": self.masked}
+
+    def sensor_pixels(self) -> NDArray[np.int64]:
+        """32 * row + col of each position."""
+        if not np.isin(np.concatenate([self.rows, self.cols]), np.arange(SIDE)).all():
+            raise KelpieError(
+                f"{self.name}: row and col must lie from 0 to {SIDE - 1}. Keep the sensor's numbers."
+            )
+        return np.asarray(SIDE * self.rows[:, None] + self.cols).ravel()
+
+    def positions(self, pixels: NDArray[np.int64]) -> NDArray[np.int64]:
+        """From (row, col) on the sensor to flat positions in what is selected of it."""
+        rows, cols = (
+            pd.Index(labels).get_indexer(pixels[:, axis])
+            for axis, labels in enumerate((self.rows, self.cols))
+        )
+        if (absent := (rows < 0) | (cols < 0)).any():
+            names = first_few([tuple(pixel) for pixel in np.unique(pixels[absent], axis=0).tolist()])
+            raise KelpieError(
+                f"{self.name}: the selection does not hold {names}. Select those rows and columns."
+            )
+        return np.asarray(rows * len(self.cols) + cols, np.int64)
 
     def situation(self, given: Collection[str], *, named: bool) -> Situation:
         program, n_files = self.settings["program"], len(self.files.ids)
@@ -89,24 +112,58 @@ def frames_of(ds: xr.Dataset | xr.DataArray) -> Frames:
     settings = {setting: _single_value(ds, setting, name) for setting in SETTINGS}
     field = _field(ds, settings["program"], name)
 
-    # The one place that lets fold stand in for the xarray expressions.
-    whole_run = untouched_index(ds, [field, *FRAME_LABELS])
-    if whole_run is None:
-        ds = _chunked(_with_all_dims(ds, field, name), field)
-    labelled_as = whole_run or untouched_index(ds, ["file_id", "frame_in_file"])
-    files = table_of_run(labelled_as) if labelled_as else table_of_chunks(ds)
-    if not files.frames.sum():
-        raise KelpieError(f"{name}: the selection holds no frames. Select at least one.")
+    require_exposures(ds, field, name)
+    rows, cols = pixel_labels(ds, field, name)
+    masked = _masked(ds, rows, cols, name)
 
-    attrs = {
-        key: text for key, text in ds.attrs.items() if key.endswith("_source") or key in ("run", "run_id")
-    }
-    notes = []
+    # The one place that chooses the compiled path. Whatever is not proved goes the general way.
+    source: Source
+    notes, places = [], np.arange(masked.size)
+    attrs = {key: text for key, text in ds.attrs.items() if key.endswith("_source") or key in _KEPT_ATTRS}
+    if (selection := selection_of(ds, field)) is not None:
+        source, files = file_tables.of_selection(selection.pieces, name)
+        places, n_source_pixels, filters = (SIDE * rows[:, None] + cols).ravel(), PIXELS, selection.filters
+    else:
+        arrays, assumed = block_arrays(ds, field)
+        source, files = file_tables.of_blocks(arrays, runs_in(ds), name)
+        notes, n_source_pixels, filters = [DERIVED, *assumed], masked.size, ()
+    places = np.where(masked.values.ravel(), -1, places)
+    whole = np.array_equal(places, np.arange(n_source_pixels))
+    grid = Grid(
+        (len(rows), len(cols)), field == "photon_counts", n_source_pixels, None if whole else places, filters
+    )
+
+    _refuse_hidden_mix(files, settings, name)
     if len(files.runs) > 1:
-        _refuse_hidden_mix(files, settings, name)
-        notes = [note.text for run in files.runs for note in run.notes]
+        notes += [note.text for run in files.runs for note in run.notes]
         attrs["run_id"] = " ".join(dict.fromkeys(run.run_id for run in files.runs if run.run_id))
-    return Frames(ds, field, whole_run, files, settings, attrs | {"notes": notes_with(ds, *notes)})
+    if files.n_of_lost_origin:
+        notes.append(
+            f"The paths, notes and masks of {files.n_of_lost_origin:,} files are unknown, since their frames "
+            "were loaded before they were joined, or stored elsewhere. Join runs while they are lazy."
+        )
+    if filters:  # attributes can be dropped
+        notes += [each.description for each in filters]
+        attrs["filters"] = "\n".join(each.description for each in filters)
+    reading = Reading(source, grid, len(files.ids))
+    return Frames(
+        ds, field, rows, cols, masked, reading, files, settings, attrs | {"notes": notes_with(ds, *notes)}
+    )
+
+
+def _masked(ds: xr.Dataset, rows: NDArray[np.int64], cols: NDArray[np.int64], name: str) -> xr.DataArray:
+    sizes = {"row": len(rows), "col": len(cols)}
+    if "masked" not in ds.variables:
+        return xr.DataArray(np.zeros(tuple(sizes.values()), bool), dims=MAP)
+    found = ds.variables["masked"]
+    different = KelpieError(f"{name} joins runs with different masks. Call mask_pixels after concat.")
+    if not set(found.dims) <= set(MAP):
+        raise different
+    masked = xr.DataArray(found.set_dims(sizes).values.astype(bool), dims=MAP)
+    on_sensor = np.isin(np.concatenate([rows, cols]), np.arange(SIDE)).all()
+    if on_sensor and any((each[np.ix_(rows, cols)] & ~masked.values).any() for each in joined_masks(ds)):
+        raise different
+    return masked
 
 
 def _single_value(ds: xr.Dataset, setting: str, name: str) -> Any:
@@ -131,11 +188,21 @@ def _mixed(name: str, setting: str, values: list[Any]) -> KelpieError:
 
 def _refuse_hidden_mix(files: FileTable, settings: dict[str, Any], name: str) -> None:
     """`concat` with compat="override" keeps the first run's settings for all frames."""
-    opened_with = [settings_of(run) for run in files.runs]
+    opened_with = [settings_of(run) for run in files.runs] if len(files.runs) > 1 else []
     for setting in settings.keys() - _IDENTITY:
         values = list(dict.fromkeys(each[setting] for each in opened_with))
         if len(values) > 1 and settings[setting] in values:
             raise _mixed(name, setting, values)
+    digests = files.settings_digests
+    if (
+        files.n_of_lost_origin
+        and len(digests) > 1
+        and settings_digest(settings["program"], settings) in digests
+    ):
+        raise KelpieError(
+            f"{name} joins frames with mixed settings, and states those of one run for all. Analyse each "
+            "run by itself, or open them with the same settings."
+        )
 
 
 def _field(ds: xr.Dataset, program: str | None, name: str) -> str:
@@ -151,50 +218,3 @@ def _field(ds: xr.Dataset, program: str | None, name: str) -> str:
     if field not in present:
         raise KelpieError(f"{name} is a run of {program}, but has no {field}. Keep that variable.")
     return field
-
-
-def _with_all_dims(ds: xr.Dataset, field: str, name: str) -> xr.Dataset:
-    """Restores what `isel` with a single number dropped, and labels frames that have no labels."""
-    data = ds.variables[field]
-    if not set(data.dims) <= set(DIMS) or not all(dim in data.dims or dim in ds.coords for dim in DIMS[:2]):
-        raise KelpieError(
-            f"{name}: {field} has dims {data.dims}. An analysis needs {DIMS}; select with isel."
-        )
-    sizes = {dim: data.sizes.get(dim, 1) for dim in DIMS}
-    coords = {key: ds.variables[key] for key in ("masked",) if key in ds.variables}
-    for dim in DIMS[:2]:
-        coords[dim] = xr.Variable(dim, np.atleast_1d(ds[dim].values))
-    for label in FRAME_LABELS.keys() & ds.variables.keys():
-        found = ds.variables[label]
-        coords[label] = found if found.dims == ("frame",) else found.set_dims({"frame": sizes["frame"]})
-    attrs = dict(ds.attrs)
-    if not {"file_id", "frame_in_file"} <= coords.keys():
-        coords["file_id"] = xr.Variable("frame", np.zeros(sizes["frame"], np.int64))
-        coords["frame_in_file"] = xr.Variable("frame", np.arange(sizes["frame"]))
-        attrs["notes"] = notes_with(
-            ds, "Without file_id and frame_in_file, the frames are taken as one file."
-        )
-    return xr.Dataset({field: data if data.ndim == len(DIMS) else data.set_dims(sizes)}, coords, attrs)
-
-
-def _chunked(ds: xr.Dataset, field: str) -> xr.Dataset:
-    """Gives the data and its labels the same chunks along `frame`."""
-
-    def chunk(variable: xr.Variable, frames: Any) -> xr.Variable:
-        # A random name spares hashing data that is already in memory.
-        return variable.chunk({"frame": frames}, name=f"frames-{uuid4().hex}")
-
-    data = ds.variables[field]
-    if data.chunks is None:
-        data = chunk(data, CHUNK_FRAMES)
-    frames = data.chunksizes["frame"]
-    labels = {label: chunk(ds.variables[label], frames) for label in FRAME_LABELS if label in ds.variables}
-    return ds.drop_vars([field, *labels]).assign({field: data}).assign_coords(labels)
-
-
-def _whole_numbers(values: np.ndarray) -> np.ndarray:
-    if np.isinf(values).any() or (np.floor(values) < values).any():
-        raise KelpieError(
-            "The frames hold fractions, but analyses count whole numbers. Scale the result instead."
-        )
-    return values

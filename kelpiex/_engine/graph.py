@@ -1,24 +1,24 @@
-"""Dask tasks that read many files each, and the tree that adds up their totals."""
+"""The one graph builder: tasks that read tiles, and the tree that adds up their totals."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from operator import getitem
+from typing import Any
 
 import dask
-import numpy as np
 from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 
 from kelpiex._client import active_client
-from kelpiex._engine.accumulators import Accumulator, Tile
-from kelpiex._engine.tally import Totals, as_dataset, merge, packed
-from kelpiex._raw.blocks import TILE, tiles
-from kelpiex._raw.frame import PIXELS
-from kelpiex._raw.reader import RawFile, word_buffer
-from kelpiex._raw.run import Run
+from kelpiex._engine.sums import Sum
+from kelpiex._engine.tally import Totals, merge, packed
+from kelpiex._sources.source import Source
+from kelpiex._sources.tile import Grid, Tile
 
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19
@@ -26,47 +26,83 @@ TASKS_PER_THREAD = 2
 FAN_IN = 4
 
 
-class Segment(NamedTuple):
-    file: RawFile
-    number: int
-    start: int
-    stop: int
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The frames of a Dataset, as tasks get at them."""
+
+    source: Source
+    grid: Grid
+    n_files: int
+
+    def of(self, source: Source) -> "Reading":
+        return replace(self, source=source)
+
+    @cached_property
+    def grid_token(self) -> str:
+        """With a sum's token and the frames of the source, it decides the totals."""
+        return tokenize(self.grid)
+
+    def tasks(
+        self,
+        name: str,
+        work: Callable[[Iterator[Tile]], Any],
+        token: object,
+        *,
+        lookahead: int = 0,
+        frames_per_task: int | None = None,
+    ) -> list[Delayed]:
+        """`work` on the tiles of each task, in the order of the files. `token` stands for `work` in keys."""
+        per_task = frames_per_task or _frames_per_task(self.source.n_frames)
+        name = (
+            f"{name}-{tokenize(self.source.token, self.grid_token, self.n_files, token, lookahead, per_task)}"
+        )
+        parts, inputs, arrays = self.source.split(lookahead, per_task)
+        layer = {**inputs, f"work-{name}": _Shared(work, self.grid)}
+        for number, part in enumerate(parts):
+            layer[name, number] = (partial(_work_on, part.tiles), f"work-{name}", *part.inputs)
+        graph = HighLevelGraph.from_collections(name, layer, arrays)
+        return [Delayed((name, number), graph, layer=name) for number in range(len(parts))]
+
+    def sum_tasks(self, sums: Sequence[Sum], tokens: Sequence[str]) -> list[Delayed]:
+        """Each gives a list with the totals of every sum over its share of the frames."""
+        work = partial(_add_up, sums, self.grid, self.n_files)
+        return self.tasks("sum", work, list(tokens), lookahead=max(each.lookahead for each in sums))
+
+    def totals(self, sums: Sequence[Sum], tokens: Sequence[str]) -> list[Delayed]:
+        """Each sum's `Totals`, all from one read."""
+        return added_up(self.sum_tasks(sums, tokens), len(sums))
 
 
-class _Plan:
-    """Keeps Dask from looking inside the accumulators, which it sends once to each worker."""
-
-    def __init__(self, accumulators: Sequence[Accumulator]) -> None:
-        self.accumulators = accumulators
-
-
-def fold(run: Run, accumulators: Sequence[Accumulator]) -> list[Delayed]:
-    """Each accumulator's sums as a delayed Dataset, all from one read."""
-    per_task = _frames_per_task(run.n_frames)
-    name = f"fold-{tokenize(run.token, list(accumulators), per_task, TILE)}"
-    layer: dict[Any, Any] = {f"plan-{name}": _Plan(accumulators)}
-    keys = []
-    for number, segments in enumerate(_split(run.files, per_task)):
-        keys.append((name, number))
-        # Each task carries its own files only.
-        layer[keys[-1]] = (partial(_sum_segments, segments), f"plan-{name}")
-    root = add_tree(layer, f"merge-{name}", keys, _merge_each)
-    for position in range(len(accumulators)):
-        # With a second input Dask does not fuse it with the last merge, whose parts would stay in memory.
-        layer[f"total-{position}-{name}"] = (partial(_total, position), root, f"plan-{name}")
-    graph = HighLevelGraph.from_collections(name, layer)
-    return [Delayed(f"total-{position}-{name}", graph, layer=name) for position in range(len(accumulators))]
+# A campaign sets its own, which knows totals from before and reads only the files that are new.
+TOTALS_OF: ContextVar[Callable[[Reading, Sequence[Sum], Sequence[str]], list[Delayed]]] = ContextVar(
+    "totals_of", default=Reading.totals
+)
 
 
-def add_tree(layer: dict[Any, Any], name: str, keys: list[Any], combine: Callable[..., Any]) -> Any:
-    """Adds tasks that combine `keys`, a few at a time, and returns the key of the last."""
-    level = 0
+def added_up(tasks: list[Delayed], n_sums: int) -> list[Delayed]:
+    """Merges the results of `sum_tasks`, a few at a time."""
+    keys, name = [task.key for task in tasks], f"merge-{tasks[0].key[0]}"
+    layer: dict[Any, Any] = {}
     while len(keys) > 1:
         groups = [keys[start : start + FAN_IN] for start in range(0, len(keys), FAN_IN)]
-        keys = [(name, level, number) for number in range(len(groups))]
-        layer.update((key, (combine, *group)) for key, group in zip(keys, groups, strict=True))
-        level += 1
-    return keys[0]
+        keys = [(name, len(layer) + number) for number in range(len(groups))]
+        layer.update((key, (_merge_each, *group)) for key, group in zip(keys, groups, strict=True))
+    totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(n_sums)}
+    graph = HighLevelGraph.from_collections(name, layer | totals, tasks[:1])
+    return [Delayed(key, graph, layer=name) for key in totals]
+
+
+class _Shared:
+    """Keeps Dask from looking inside the work, which it sends once to each worker."""
+
+    reads_frames = True  # for the progress bar
+
+    def __init__(self, work: Callable[[Iterator[Tile]], Any], grid: Grid) -> None:
+        self.work, self.grid = work, grid
+
+
+def _work_on(tiles: Callable[..., Iterator[Tile]], shared: _Shared, *inputs: Any) -> Any:
+    return shared.work(tiles(shared.grid, *inputs))
 
 
 def _frames_per_task(n_frames: int) -> int:
@@ -77,42 +113,13 @@ def _frames_per_task(n_frames: int) -> int:
     return max(MIN_TASK_FRAMES, math.ceil(n_frames / (threads * rounds)))
 
 
-def _split(files: Sequence[RawFile], per_task: int) -> Iterator[list[Segment]]:
-    segments: list[Segment] = []
-    room = per_task
-    for number, file in enumerate(files):
-        start = 0
-        while start < file.nframes:
-            stop = min(file.nframes, start + room)
-            segments.append(Segment(file, number, start, stop))
-            room -= stop - start
-            start = stop
-            if not room:
-                yield segments
-                segments, room = [], per_task
-    if segments:
-        yield segments
-
-
-def _sum_segments(segments: list[Segment], plan: _Plan) -> list[Totals]:
-    lookahead = max(accumulator.lookahead for accumulator in plan.accumulators)
-    sums = [accumulator.summing() for accumulator in plan.accumulators]
-    for summing in sums:
-        next(summing)
-    # Once for all files: a Dask worker returns freed memory to the system, and fresh pages are slow.
-    buffer = word_buffer(TILE + lookahead)
-    room = np.empty((2, len(buffer) * PIXELS), np.int16)
-    for file, number, start, stop in segments:
-        for first, words in tiles(file, start, stop, lookahead=lookahead, buffer=buffer):
-            tile = Tile(words.view(np.uint32), min(TILE, stop - first), number, room)
-            for summing in sums:
-                summing.send(tile)
-    return [packed(summing.send(None) or {}) for summing in sums]
+def _add_up(sums: Sequence[Sum], grid: Grid, n_files: int, tiles: Iterator[Tile]) -> list[Totals]:
+    states = [(each, each.start(grid, n_files)) for each in sums]
+    for tile in tiles:
+        for each, state in states:
+            each.add(state, tile)
+    return [packed(each.totals(state)) for each, state in states]
 
 
 def _merge_each(*parts: list[Totals]) -> list[Totals]:
     return [merge(*totals) for totals in zip(*parts, strict=True)]
-
-
-def _total(position: int, totals: list[Totals], _: _Plan) -> Any:
-    return as_dataset([totals[position]])

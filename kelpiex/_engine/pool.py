@@ -18,11 +18,9 @@ from kelpiex._engine.finished import (
     require_same,
     variables_of,
 )
-from kelpiex._engine.measurement import derived
+from kelpiex._engine.measurement import DERIVED_NOTES, derived, with_notes
 from kelpiex._engine.registry import KINDS
 from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import labelled
-from kelpiex._layout.shared import FILES
 
 _MAY_DIFFER = ("run_number", "start_time")
 _NO_ACCIDENT = 30  # two runs with this many occupied cells are not equal by chance
@@ -52,7 +50,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
     added = [name for name, field in fields.items() if field.adds and name in first]
     _refuse_copies(each, added)
 
-    values: dict[str, Any] = variables_of(first, [name for name in fields if fields[name].role != "data"])
+    values: dict[str, Any] = variables_of(first, _given(kind.name))
     values |= joint_provenance(each) | {name: _added(each, name) for name in added}
     if "masked" in fields:
         n_masked = _added(each, "masked")
@@ -61,10 +59,24 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
             notes.append(f"{partly} pixels are masked in some results, and have the frames of the others.")
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
-        values = derived(kind, values)
-    return labelled(
-        kind, {name: values[name] for name in values if name in first.variables}, joint_attrs(each, *notes)
-    )
+        found = derived(kind, values)
+    kept = {name: value for name, value in found.values.items() if name in first.variables}
+    attrs = joint_attrs([_without_derived_notes(result) for result in each], *notes)
+    return with_notes(kind, found._replace(values=kept), {}, attrs)
+
+
+def _given(kind: str) -> list[str]:
+    """The parameters, and the axes of what adds up. All else is derived."""
+    fields = KINDS[kind].fields
+    dims = {dim for field in fields.values() if field.adds for dim in field.dims}
+    return [name for name, field in fields.items() if field.role != "data" and set(field.dims) <= dims]
+
+
+def _without_derived_notes(result: xr.Dataset) -> xr.Dataset:
+    attrs = dict(result.attrs)
+    stale = attrs.pop(DERIVED_NOTES, "").splitlines()
+    notes = [line for line in attrs.get("notes", "").splitlines() if line not in stale]
+    return result.drop_attrs(deep=False).assign_attrs(attrs, notes="\n".join(notes))
 
 
 def _added(results: list[xr.Dataset], name: str) -> xr.Variable:
@@ -79,9 +91,15 @@ def _require_alike(results: list[xr.Dataset], kind: str) -> None:
     parameters = [
         name for name, field in fields.items() if field.role == "parameter" and name not in _MAY_DIFFER
     ]
+    parameters = [name for name in parameters if all(name in result.variables for result in results)]
     require_same(results, parameters, "Pool runs that were taken and analysed alike.")
+    if len({result.attrs.get("filters", "") for result in results}) > 1:
+        raise KelpieError(
+            f"{names_of(results)} do not go together: their frames were gated or filtered in different ways. "
+            "Pool runs that were analysed alike."
+        )
     for name, field in fields.items():
-        is_axis = field.role == "coordinate" and name not in (*FILES, "masked")
+        is_axis = field.role == "coordinate" and name in _given(kind) and name != "masked" and name in first
         for other in results[1:]:
             if (
                 (name in first) != (name in other)

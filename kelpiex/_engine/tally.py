@@ -1,17 +1,28 @@
 """Exact counts that stay sparse while that is smaller, and merge by addition."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._sources.kernels import add_events
+from kelpiex._sources.compiling import Array, kernel
 
 _EVENT_BYTES = 4
+_FEW_ARRAYS = 16
 _COUNTERS = (np.uint8, np.uint16, np.uint32, np.int64)
+
+
+@kernel
+def add_events(cells: Array, counts: Array, full: int) -> int:
+    """Adds one to each cell, until it meets one that is full. Returns how many it added."""
+    for n, cell in enumerate(cells):
+        if counts[cell] == full:
+            return n
+        counts[cell] += 1
+    return len(cells)
 
 
 class Tally:
@@ -42,7 +53,10 @@ class Tally:
         return self._hold(counts.nbytes)
 
     def count(self, cells: NDArray[np.integer]) -> "Tally":
-        """Adds one for each index. The array must not change afterwards."""
+        """Adds one for each index. They are copied, so the array can be filled again."""
+        return self._count(cells.astype(np.uint32 if self._cells <= 2**32 else np.int64))
+
+    def _count(self, cells: NDArray[np.integer]) -> "Tally":
         self._events.append(cells)
         return self._hold(_EVENT_BYTES * len(cells))
 
@@ -58,7 +72,9 @@ class Tally:
         dense = self._dense
         for first, counts in self._spans:
             span = slice(first, first + len(counts))
-            if dense.dtype != np.int64:
+            if counts.dtype.kind == "f":  # a user's weights
+                dense = dense.astype(np.float64, copy=False)
+            elif dense.itemsize < 8:
                 largest = int(dense[span].max(initial=0)) + int(counts.max(initial=0))
                 dense = self._widened(dense, int(counts.min(initial=0)), largest)
             np.add(dense[span], counts, out=dense[span], casting="unsafe")
@@ -83,20 +99,20 @@ class Tally:
         if self._dense is not None:
             dense = self._flush()
             self._spans, self._dense = [(0, dense[: self._extent])], None
-        index = np.uint32 if self._cells <= 2**32 else np.int64
-        if any(cells.dtype != index for cells in self._events):
-            self._events = [np.concatenate(self._events, dtype=index, casting="unsafe")]
+        if len(self._events) > _FEW_ARRAYS:
+            self._events = [np.concatenate(self._events)]
         return self
 
     @classmethod
     def _sum(cls, parts: list["Tally"], counter: type[np.integer] = np.uint8) -> "Tally":
         # Parts are left as they are, since Dask may hand them to a task again.
-        total = cls(parts[0].sizes, counter)
+        # A sum by file has more cells once its run has gained files; the earlier ones keep their place.
+        total = cls(max(parts, key=lambda part: part._cells).sizes, counter)
         for part in parts:
             for first, counts in part._spans:
                 total.add(counts, first)
             for cells in part._events:
-                total.count(cells)
+                total._count(cells)
         return total
 
     def __sizeof__(self) -> int:
@@ -114,11 +130,10 @@ def merge(*parts: Totals) -> Totals:
     return {name: Tally._sum([part[name] for part in parts]).packed() for name in parts[0]}
 
 
-def as_dataset(parts: Iterable[Totals]) -> xr.Dataset:
-    """The last merge, into dense int64 arrays."""
-    parts = list(parts)
+def as_dataset(totals: Totals) -> xr.Dataset:
+    """New, dense int64 arrays."""
     variables: dict[str, Any] = {}
-    for name, first in parts[0].items():
-        dense = Tally._sum([part[name] for part in parts], np.int64)._flush()
-        variables[name] = (tuple(first.sizes), dense.reshape(tuple(first.sizes.values())))
+    for name, tally in totals.items():
+        dense = Tally._sum([tally], np.int64)._flush()
+        variables[name] = (tuple(tally.sizes), dense.reshape(tuple(tally.sizes.values())))
     return xr.Dataset(variables)

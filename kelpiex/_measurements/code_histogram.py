@@ -1,20 +1,18 @@
 """How often each pixel gave each TDC code."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
-from kelpiex._engine.accumulators import Codes
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, View, has_timestamps
-from kelpiex._engine.measurement import FrameSum, Plan, measure, sum_blocks
+from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._errors import KelpieError
 from kelpiex._layout.shared import (
     CODE,
     HITS,
@@ -24,9 +22,10 @@ from kelpiex._layout.shared import (
 )
 from kelpiex._layout.spec import Field
 from kelpiex._limits import whole_number
-from kelpiex._measurements.hitmap import without_masked
 from kelpiex._plot import codes
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
+from kelpiex._sources.compiling import Array, kernel
+from kelpiex._sources.tile import Grid, Tile
 
 # The fastest rings and their stray hits reach 4 % past the nominal last code.
 _CODE_MARGIN = 1.1
@@ -51,9 +50,9 @@ def _plan(frames: Frames, *, max_code: int | None = None) -> Plan:
     frames.require_timestamps("a code histogram")
     max_code = _clock_range(frames) if max_code is None else whole_number("max_code", max_code, 1, MAX_CODE)
     return Plan(
-        [code_sum(frames)],
+        [CodeSum()],
         frames.pixels | {"code": np.arange(max_code + 1)},
-        partial(_finish, max_code=max_code, masked=frames.masked),
+        partial(_collect, max_code=max_code),
     )
 
 
@@ -64,38 +63,59 @@ def _clock_range(frames: Frames) -> int:
     return min(MAX_CODE, math.ceil(_CODE_MARGIN * clock_period_s * 1e12 / NOMINAL_CODE_PS) + 2 * TAPS)
 
 
-def _finish(sums: xr.Dataset, *, max_code: int, masked: xr.DataArray) -> dict[str, xr.Variable]:
-    kept = sums.isel(code=slice(max_code + 1))
-    kept["outside"] = sums.code_counts.isel(code=slice(max_code + 1, None)).sum("code")
-    return without_masked(kept, masked)
+def _collect(sums: xr.Dataset, *, max_code: int) -> xr.Dataset:
+    outside = sums.code_counts.isel(code=slice(max_code + 1, None)).sum("code")
+    return sums.isel(code=slice(max_code + 1)).assign(outside=outside)
 
 
-def code_sum(frames: Frames) -> FrameSum:
+@dataclass
+class _Counters:
+    grid: Grid
+    # Code-major, so that the codes which a fast clock never reaches cost no memory.
+    low: Array
+    carried: Array
+    largest: int = 0
+    n_frames: Any = 0
+
+
+@dataclass(frozen=True)
+class CodeSum:
     """Over all codes, so that the quality checks can share it and still see what a wrong clock would hide."""
-    return FrameSum(lambda: sum_blocks(_count_codes, [frames.data.data]), Codes())
+
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> _Counters:
+        n_cells = (MAX_CODE + 1) * grid.n_pixels
+        return _Counters(grid, np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32))
+
+    def add(self, state: _Counters, tile: Tile) -> None:
+        starts, pixel, code = tile.hits()
+        own = slice(starts[tile.n_own])
+        largest = _add_codes(pixel[own], code[own], state.grid.n_pixels, state.low, state.carried)
+        state.largest = max(state.largest, largest)
+        state.n_frames += tile.frames_observed()
+
+    def totals(self, state: _Counters) -> Totals:
+        grid, reached = state.grid, slice((state.largest + 1) * state.grid.n_pixels)
+        return {
+            "code_counts": Tally({"code": MAX_CODE + 1} | grid.sizes).add(
+                state.low[reached] + state.carried[reached]
+            ),
+            "n_frames": Tally(grid.sizes).add(state.n_frames * grid.unmasked),
+        }
 
 
-def require_codes(code: NDArray[np.int64]) -> None:
-    if code.max(initial=0) > MAX_CODE:
-        raise KelpieError(
-            f"time_series holds {code.max()}, above the largest code, {MAX_CODE}. Pass TDC codes."
-        )
-
-
-def _count_codes(block: NDArray[Any]) -> Totals:
-    pixels = {"row": block.shape[0], "col": block.shape[1]}
-    n_pixels = math.prod(pixels.values())
-    by_frame = np.moveaxis(block, -1, 0).ravel()
-    hits = np.flatnonzero(by_frame > 0)
-    pixel, code = hits % n_pixels, by_frame[hits].astype(np.int64)
-    require_codes(code)
-    unobserved = (
-        np.isnan(block).sum(axis=-1) if block.dtype.kind == "f" else np.zeros(block.shape[:2], np.int64)
-    )
-    return {
-        "code_counts": Tally({"code": MAX_CODE + 1} | pixels).count(code * n_pixels + pixel),
-        "n_frames": Tally(pixels).add(block.shape[-1] - unobserved),
-    }
+@kernel
+def _add_codes(pixel: Array, code: Array, n_pixels: int, low: Array, carried: Array) -> int:
+    """Returns the largest code. A count is `low + carried`: bytes stay in the cache, and rarely carry."""
+    largest = 0
+    for hit in range(len(code)):
+        cell = np.uint64(code[hit] * n_pixels + pixel[hit])
+        low[cell] += 1
+        if low[cell] == 0:
+            carried[cell] += 256
+        largest = max(largest, code[hit])
+    return largest
 
 
 CODE_HISTOGRAM = register(

@@ -3,20 +3,16 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._engine.accumulators import Differences
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, Situation, has_timestamps
-from kelpiex._engine.lags import HitList, Partners, frames_observed, sum_over_lags
-from kelpiex._engine.measurement import FrameSum, Plan, measure
+from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._engine.tally import Tally, Totals
-from kelpiex._errors import KelpieError, first_few
+from kelpiex._errors import KelpieError
 from kelpiex._layout.shared import (
     CALIBRATION_USED,
     DELTA,
@@ -25,11 +21,11 @@ from kelpiex._layout.shared import (
 )
 from kelpiex._layout.spec import Field, close, coordinate, parameter
 from kelpiex._limits import require_memory, seconds, whole_number
-from kelpiex._measurements.code_histogram import require_codes
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.common.differences import Differences
 from kelpiex._plot.peak import TIME_DIFFERENCE_VIEWS
-from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS
+from kelpiex._raw.frame import NOMINAL_CODE_PS
 from kelpiex._raw.masks import pixel_list
 
 MAX_LAG = 1000
@@ -105,25 +101,21 @@ def _plan(
         "Use fewer pairs or lags, a narrower window_s or a wider bin_s; kx.find_pairs searches all pairs.",
     )
 
-    flat_a, flat_b = _positions(frames, pair_a), _positions(frames, pair_b)
+    flat_a, flat_b = frames.positions(pair_a), frames.positions(pair_b)
     _refuse_repeats(pair_a, flat_a, flat_b)
-    (pixels_a, of_a), (pixels_b, of_b) = (np.unique(flat, return_inverse=True) for flat in (flat_a, flat_b))
+    pixels = np.union1d(flat_a, flat_b)
     masked = frames.masked.values.ravel()
     counted = ~(masked[flat_a] | masked[flat_b])
-    pair_of = np.full((len(pixels_a), len(pixels_b)), -1, np.int32)
-    pair_of[of_a[counted], of_b[counted]] = np.flatnonzero(counted)
+    pair_of = np.full((len(pixels), len(pixels)), -1, np.int32)
+    pair_of[*np.searchsorted(pixels, [flat_a[counted], flat_b[counted]])] = np.flatnonzero(counted)
     if not counted.all():
         notes.append(f"{(~counted).sum()} of {len(counted)} pairs hold a masked pixel, and have no frames.")
-    notes += times.notes_on(np.union1d(pixels_a, pixels_b))
+    notes += times.notes_on(pixels)
 
     # Uncalibrated times stay in whole codes, so that no rounding can move a difference to the next bin.
     width = width_ps if times.calibrated else float(round(width_ps / times.unit_ps))
-    tables = times.of(pixels_a), times.of(pixels_b)
     spec = Differences(
-        pixels_a, pixels_b, *tables, pair_of, len(pair_a), max_lag, width, half, period_ps / times.unit_ps
-    )
-    expression = partial(
-        sum_over_lags, frames, np.concatenate([pixels_a, pixels_b]), max_lag, partial(_count, spec)
+        pixels, times.of(pixels), pair_of, len(pair_a), max_lag, width, half, period_ps / times.unit_ps
     )
     clock = times.clock_to_confirm(wrap=wrap)
     coords = {
@@ -139,7 +131,7 @@ def _plan(
         },
     }
     collect = partial(_collect, name=frames.name, clock=clock, shutter_s=frames.settings["shutter_s"])
-    return Plan([FrameSum(expression, spec)], coords | times.parameters, collect, notes=notes)
+    return Plan([spec], coords | times.parameters, collect, notes=notes)
 
 
 def _pairs(
@@ -155,18 +147,6 @@ def _pairs(
     if len(a) != len(b):
         raise KelpieError(f"a has {len(a)} pixels and b has {len(b)}. one_to_one needs as many in each.")
     return a, b
-
-
-def _positions(frames: Frames, pixels: NDArray[np.int64]) -> NDArray[np.int64]:
-    """From sensor coordinates to flat positions in what is left of the sensor."""
-    matches = [pixels[:, [axis]] == frames.ds[dim].values for axis, dim in enumerate(("row", "col"))]
-    absent = ~(matches[0].any(axis=1) & matches[1].any(axis=1))
-    if absent.any():
-        names = first_few([tuple(pixel) for pixel in np.unique(pixels[absent], axis=0).tolist()])
-        raise KelpieError(
-            f"{frames.name}: the selection does not hold {names}. Select those rows and columns."
-        )
-    return np.asarray(matches[0].argmax(axis=1) * frames.ds.sizes["col"] + matches[1].argmax(axis=1))
 
 
 def _refuse_repeats(pair_a: NDArray[np.int64], flat_a: NDArray[np.int64], flat_b: NDArray[np.int64]) -> None:
@@ -201,43 +181,6 @@ def _bins(
     if period_ps and window_ps >= period_ps / 2:
         return width_ps, math.floor(period_ps / 2 / width_ps + 0.5), notes
     return width_ps, math.floor(window_ps / width_ps + 1e-9), notes
-
-
-def _count(spec: Differences, values: NDArray[Any], partners: Partners) -> Totals:
-    """The definition of the counts, for one block of the pixels of A followed by those of B."""
-    values_a, values_b = np.split(values, [len(spec.pixels_a)], axis=1)
-    hits_a, hits_b = HitList.of(values_a), HitList.of(values_b)
-    time_a, time_b = _times(spec.times_a, hits_a), _times(spec.times_b, hits_b)
-    counts = Tally(spec.sizes)
-    n_frames, outside = np.zeros((2, spec.max_lag + 1, spec.n_pairs), np.int64)
-    counted = spec.pair_of >= 0
-    for lag, (earlier, later) in enumerate(partners):
-        n_frames[lag, spec.pair_of[counted]] = frames_observed(values_a, values_b, earlier, later)[counted]
-        for i, j in hits_a.join(hits_b, earlier, later):
-            pair = spec.pair_of[hits_a.pixel[i], hits_b.pixel[j]].astype(np.int64)
-            delta = (time_b[j] - time_a[i])[pair >= 0]
-            pair = pair[pair >= 0]
-            if spec.period:
-                delta -= spec.period * np.floor(delta / spec.period + 0.5)
-            offset = np.floor(delta / spec.width + 0.5)
-            inside = np.abs(offset) <= spec.half
-            row = lag * spec.n_pairs + pair[inside]
-            counts.count(row * spec.sizes["delta"] + spec.half + offset[inside].astype(np.int64))
-            outside[lag] += np.bincount(pair[~inside], minlength=spec.n_pairs)
-
-    # Lag 0 lists the frames that are this call's own.
-    codes = values[partners[0][0]]
-    return {
-        "counts": counts,
-        "n_frames": Tally.of(n_frames, "lag", "pair"),
-        "outside": Tally.of(outside, "lag", "pair"),
-        "codes_seen": Tally({"code": MAX_CODE + 1}).count(codes[codes > 0].astype(np.int64)),
-    }
-
-
-def _times(table: NDArray[np.float64], hits: HitList) -> NDArray[np.float64]:
-    require_codes(hits.code)
-    return table[np.minimum(hits.pixel, len(table) - 1), hits.code]
 
 
 def _collect(

@@ -1,13 +1,18 @@
 """Cross-talk between the SPADs of a macropixel, from a "both" run and an "either" run."""
 
+from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.delayed import Delayed
 
 from kelpiex._engine.kind import Headline, Kind, View
-from kelpiex._engine.measurement import Plan, gathered, lazy_result
+from kelpiex._engine.lazy import task
+from kelpiex._engine.measurement import Plan, lazy_result
 from kelpiex._engine.registry import register
+from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import as_result, notes_with
 from kelpiex._layout.shared import (
@@ -62,7 +67,17 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
     if np.isnan(shutters[0]):
         notes.append("Neither shutter is known, so they are assumed to be equal.")
     attrs = top.attrs | {"notes": "\n".join(notes)}
-    return lazy_result(CROSSTALK, Plan([], coords), [gathered(sums)], provenance, attrs)
+    return lazy_result(CROSSTALK, Plan([], coords), [_as_totals(sums)], provenance, attrs)
+
+
+def _as_totals(maps: dict[str, xr.DataArray]) -> Delayed:
+    arrays = [da.asarray(each.transpose(*MAP).data).rechunk(-1) for each in maps.values()]
+    chunks = [array.to_delayed(optimize_graph=False).item() for array in arrays]
+    return task("gather", partial(_tallies, list(maps)), chunks, list(maps))
+
+
+def _tallies(names: list[str], *maps: Any) -> Totals:
+    return {name: Tally.of(each, *MAP).packed() for name, each in zip(names, maps, strict=True)}
 
 
 def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:

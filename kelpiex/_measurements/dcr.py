@@ -1,6 +1,5 @@
 """Dark count rate."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ from kelpiex._layout.shared import (
     PROVENANCE,
 )
 from kelpiex._layout.spec import Field, close
-from kelpiex._measurements.hitmap import HITMAP, hit_sum, without_masked
+from kelpiex._measurements.common.hit_sum import hit_sum
+from kelpiex._measurements.hitmap import HITMAP
 from kelpiex._plot import maps, rates
 
 HOT_FACTOR = 10
@@ -56,7 +56,6 @@ def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     return Plan(
         [hit_sum(frames, drop_idle=drop_idle)],
         frames.pixels | {"drop_idle": drop_idle},
-        partial(without_masked, masked=frames.masked),
         optional=["timestamps" if frames.is_timestamps else "counts"],
     )
 

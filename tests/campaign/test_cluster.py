@@ -92,7 +92,7 @@ class DiesWhileReading(WorkerPlugin):
         self.grave = grave
 
     def transition(self, key, start, finish, **details):
-        if finish == "memory" and isinstance(key, tuple) and key[0].startswith("fold-") and key[1] > 0:
+        if finish == "memory" and isinstance(key, tuple) and key[0].startswith("sum-") and key[1] > 0:
             with suppress(FileExistsError):
                 self.grave.mkdir()
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -14,6 +14,7 @@ import kelpiex as kx
 from kelpiex._engine import graph
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.tally import Tally, as_dataset, merge, packed
+from kelpiex._raw import blocks
 from tests import naive
 
 NFRAMES, N_FILES = 23, 3
@@ -119,9 +120,13 @@ def test_the_accelerator(runs, program, tile, task, workers, pixels, n_masked, d
     ds, values = runs[program]
     masked = mask_of(pixels[6 - n_masked :])
     ds = kx.mask_pixels(ds, masked)
-    assert frames_of(ds).whole_run
-    sizes = {"TILE": tile, "MIN_TASK_FRAMES": 1, "MAX_TASK_FRAMES": task}
-    with mock.patch.multiple(graph, **sizes), dask.config.set(num_workers=workers):
+    assert frames_of(ds).is_compiled
+    sizes = {"MIN_TASK_FRAMES": 1, "MAX_TASK_FRAMES": task}
+    with (
+        mock.patch.multiple(graph, **sizes),
+        mock.patch.object(blocks, "TILE", tile),
+        dask.config.set(num_workers=workers),
+    ):
         expect_maps(ds, values, masked, np.isin(range(TOTAL), IDLE), np.arange(TOTAL) // NFRAMES, drop_idle)
         if program == "ORT":
             observed = np.where(masked[..., None], np.nan, values)
@@ -182,13 +187,11 @@ def set_one_value(ds):
 CHANGES = {
     "swapped dims": lambda ds: ds.rename(row="col", col="row"),
     "relabelled dims": lambda ds: ds.assign(time_series=(("col", "row", "frame"), ds.time_series.data)),
-    "transposed": lambda ds: ds.transpose("col", "row", "frame"),
-    "reversed": lambda ds: ds.isel(row=slice(None, None, -1)),
     "rolled": lambda ds: ds.roll(col=3),
     "gated": lambda ds: ds.assign(time_series=ds.time_series.where(ds.time_series < 500, 0)),
     "copied with other data": lambda ds: ds.copy(data={"time_series": ds.time_series.data // 2 - 100}),
     "assigned in place": set_one_value,
-    "one file id": lambda ds: ds.assign_coords(file_id=ds.file_id * 0),
+    "other file ids": lambda ds: ds.assign_coords(file_id=ds.file_id // 2),
     "persisted": lambda ds: ds.persist(),
     "loaded": lambda ds: ds.compute(),
 }
@@ -197,7 +200,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_dataset_never_takes_the_accelerator(runs, change):
     ds = CHANGES[change](runs["ORT"][0])
-    assert frames_of(ds).whole_run is None
+    assert not frames_of(ds).is_compiled
     expected = (ds.time_series > 0).sum("frame").transpose("row", "col")
     np.testing.assert_array_equal(kx.hitmap(ds).hits, expected)
 
@@ -217,7 +220,7 @@ def test_harmless_changes_keep_the_accelerator(runs):
         ds[["time_series"]],
         ds.assign_attrs(a=1),
     ):
-        assert frames_of(same).whole_run
+        assert frames_of(same).is_compiled
 
 
 def test_lags_cross_a_concat_within_a_file_and_never_between_runs(runs, tmp_path):
@@ -262,9 +265,7 @@ def test_a_task_does_not_carry_the_whole_file_list(tmp_path):
             (tmp_path / f"a_ORT{number}.bin").write_bytes(bytes(2048))
         with mock.patch.multiple(graph, MIN_TASK_FRAMES=20, MAX_TASK_FRAMES=20):
             tasks = dict(kx.hitmap(kx.open_run(tmp_path, nframes=1)).hits.data.dask)
-        sizes.append(
-            max(len(pickle.dumps(task)) for key, task in tasks.items() if key[0].startswith("fold-"))
-        )
+        sizes.append(max(len(pickle.dumps(task)) for key, task in tasks.items() if key[0].startswith("sum-")))
     assert sizes[1] < 1.1 * sizes[0] < 6000
 
 
@@ -290,6 +291,6 @@ def test_tallies_widen_their_counters_as_counts_grow(parts):
             tally.add(np.array([2**bits - 1]), cell).count(np.full(300, cell))
             expected[cell] += 2**bits + 299
         tallies.append(packed({"counts": tally}))
-    total = as_dataset([merge(*tallies)]).counts
+    total = as_dataset(merge(*tallies)).counts
     assert total.dtype == np.int64
     assert total.values.tolist() == expected.tolist()

@@ -1,6 +1,5 @@
 from collections import Counter
 
-import dask
 import numpy as np
 import pytest
 import xarray as xr
@@ -8,10 +7,7 @@ from scipy import stats
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
-from kelpiex._engine.graph import fold
-from kelpiex._measurements.common.code_times import code_times
 from kelpiex._measurements.pairs.close_pairs import pair_number, pair_pixels
-from kelpiex._measurements.pairs.pair_sums import close_pair_sum
 from tests.timing_data import reloaded, run_of, true_times
 
 A = [(8, 8), (8, 9), (9, 8), (9, 9)]
@@ -43,13 +39,13 @@ def naive_counts(ds, time, window, max_lag, skipped=()):
 
 
 def as_counter(sums):
-    shifted, number = np.nonzero(sums.counts.values)
+    shifted, number = np.nonzero(sums.close_counts.values)
     low, high = np.tril_indices(1024, -1)[::-1]
     return Counter(
         dict(
             zip(
                 zip(shifted, low[number], high[number], strict=True),
-                sums.counts.values[shifted, number],
+                sums.close_counts.values[shifted, number],
                 strict=True,
             )
         )
@@ -85,13 +81,13 @@ def test_fold_xarray_and_naive_sums_agree(small, tmp_path, calibrated):
     widths = truth.tap_width.values.reshape(-1, 8).copy()
     widths[7] = np.nan
     np.save(tmp_path / "taps.npy", widths.reshape(32, 32, 8))
-    frames = frames_of(ds)
-    times = code_times(kx.load_calibration(tmp_path / "taps.npy") if calibrated else None, frames)
-    each = close_pair_sum(frames, times, np.arange(1024) != 40, 3e-9, 3)
-    fast, defined = dask.compute(fold(frames.whole_run.run, [each.accumulator])[0], each.expression())
-    xr.testing.assert_equal(fast, defined)
-    assert fast.frame_pairs.values.tolist() == [600, 2 * 2 * (299 + 298 + 297)]
-    assert fast.untimed == calibrated * truth.hits[0, 7]
+    calibration = kx.load_calibration(tmp_path / "taps.npy") if calibrated else None
+    fast, general = (
+        kx.find_pairs(each, calibration=calibration, window_s=3e-9, max_lag=3)
+        for each in (kx.mask_pixels(ds, [(1, 8)]), kx.mask_pixels(ds.compute(), [(1, 8)]))
+    )
+    xr.testing.assert_equal(fast, general)
+    assert fast.pair_frames.values[:, 0].tolist() == [600, 2 * 2 * (299 + 298 + 297)]
     if calibrated:
         table = np.rint([true_times(ring, 1450) for ring in widths])
         assert as_counter(fast) == naive_counts(ds, lambda p, code: table[p, code], 3000, 3, {40})
@@ -101,12 +97,12 @@ def test_fold_xarray_and_naive_sums_agree(small, tmp_path, calibrated):
 
 def test_the_result_is_the_same_on_both_paths(small):
     ds = kx.mask_pixels(small[0], [(3, 3)])
-    assert frames_of(ds).whole_run
+    assert frames_of(ds).is_compiled
     fast = kx.find_pairs(ds)
     assert listed(fast) == [(A[0], B[0])]
     xr.testing.assert_equal(kx.find_pairs(ds.chunk(frame=170)), fast)
     mirrored = kx.find_pairs(ds.isel(row=slice(None, None, -1)))
-    xr.testing.assert_allclose(mirrored.sortby("row"), fast)
+    xr.testing.assert_allclose(mirrored.sortby("row").drop_dims("any_pair"), fast.drop_dims("any_pair"))
     assert not kx.find_pairs(kx.mask_pixels(ds, A[:1])).sizes["pair"]
 
 

@@ -175,16 +175,14 @@ def test_background_and_residual_follow_their_formulas(pairs):
     np.testing.assert_allclose(result.residual_error**2, counts[0] + (scale**2 * counts[1:]).sum(axis=0) / 25)
 
 
-def test_a_huge_histogram_is_shared_read_only_instead_of_copied(pairs, monkeypatch):
+def test_a_huge_histogram_is_writable_and_changes_nothing_else(pairs, monkeypatch):
     expected = kx.coincidences(pairs, A, B).compute()
-    monkeypatch.setattr("kelpiex._engine.measurement.READ_ONLY_BYTES", 1_000_000)
-    lazy = kx.coincidences(pairs, A, B).persist()
-    xr.testing.assert_identical(lazy.compute(), expected)
-    with pytest.raises(ValueError, match="read-only"):
-        lazy.counts.values[0] = 0
-    for derived in ((lazy.counts + 1).data.compute(), lazy.compute().counts.copy().data):
-        assert type(derived) is np.ndarray
-        assert derived.flags.writeable
+    monkeypatch.setattr("kelpiex._engine.lazy.LARGE_BYTES", 1000)
+    for lazy in (kx.coincidences(pairs, A, B), kx.coincidences(pairs, A, B).persist()):
+        for _ in range(2):
+            result = lazy.compute()
+            xr.testing.assert_identical(result, expected)
+            result.counts.values[0] = 7
 
 
 def test_lags_without_frames_do_not_dilute_the_background(pairs):

@@ -52,11 +52,11 @@ class CodeTimes:
     def notes_on(self, pixels: NDArray[np.int64]) -> list[str]:
         if self.table is None:
             return []
-        rows, cols = np.divmod(pixels[np.isnan(self.table[pixels]).all(axis=1)], self.frames.ds.sizes["col"])
+        rows, cols = np.divmod(pixels[np.isnan(self.table[pixels]).all(axis=1)], self.frames.cols.size)
         dead = list(
             zip(
-                self.frames.ds["row"].values[rows].tolist(),
-                self.frames.ds["col"].values[cols].tolist(),
+                self.frames.rows[rows].tolist(),
+                self.frames.cols[cols].tolist(),
                 strict=True,
             )
         )
@@ -91,7 +91,7 @@ def code_times(calibration: xr.Dataset | None, frames: Frames) -> CodeTimes:
         or code_time.sizes["code"] <= 1 + TAPS
     ):
         raise KelpieError("The calibration's code axis is cut. Pass it with all its codes, from 0.")
-    table = code_time.reindex(row=frames.ds["row"].values, col=frames.ds["col"].values, copy=False).values
+    table = code_time.reindex(row=frames.rows, col=frames.cols, copy=False).values
     parameters = {
         "calibration_id": calibration_id(calibration),
         "calibration_model": model,

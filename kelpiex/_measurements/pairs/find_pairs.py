@@ -1,19 +1,19 @@
 """Searches all pixel pairs for coincidences, and measures cross-talk between macropixels."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._engine.frames import frames_of
-from kelpiex._engine.kind import Kind, View
-from kelpiex._engine.measurement import totals_of
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.kind import Kind, View, has_timestamps
+from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import labelled
+from kelpiex._layout.labelled import variable
 from kelpiex._layout.shared import (
     CALIBRATION_USED,
     HITS,
@@ -27,10 +27,10 @@ from kelpiex._limits import seconds, whole_number
 from kelpiex._measurements.coincidences import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.common.significance import log_chance, require_significance, sigmas
-from kelpiex._measurements.hitmap import hit_sum, without_masked
-from kelpiex._measurements.pairs.close_pairs import pair_number, pair_pixels
-from kelpiex._measurements.pairs.pair_sums import close_pair_sum
+from kelpiex._measurements.pairs.close_pairs import close_pair_sum, pair_number, pair_pixels
+from kelpiex._measurements.pairs.pair_groups import pair_groups
 from kelpiex._plot.crosstalk import by_offset
 from kelpiex._plot.pairs import on_hitmap
 from kelpiex._raw.frame import SIDE
@@ -72,7 +72,19 @@ def find_pairs(
         `counts`, `accidentals`, `excess`, `excess_error` and `significance`. Also the hitmap
         `hits`, and `crosstalk` with its error along (row_offset, col_offset).
     """
-    frames = frames_of(ds)
+    options = {"max_lag": max_lag, "min_significance": min_significance, "crosstalk_radius": crosstalk_radius}
+    return measure(FIND_PAIRS, ds, calibration=calibration, window_s=window_s, **options)
+
+
+def _plan(
+    frames: Frames,
+    *,
+    calibration: xr.Dataset | None = None,
+    window_s: float | None = None,
+    max_lag: int = 4,
+    min_significance: float = 3.0,
+    crosstalk_radius: int = 2,
+) -> Plan:
     frames.require_timestamps("a pair search")
     max_lag = whole_number("max_lag", max_lag, 1, MAX_LAG)
     radius = whole_number("crosstalk_radius", crosstalk_radius, 0, SIDE)
@@ -80,7 +92,7 @@ def find_pairs(
     times = code_times(calibration, frames)
     window_s = seconds("window_s", _default_window_s(times) if window_s is None else window_s, 0, 1e-6)
     used = ~frames.masked.values.ravel()
-    notes = [frames.attrs["notes"], *times.notes_on(np.flatnonzero(used))]
+    notes = times.notes_on(np.flatnonzero(used))
     if times.table is not None:
         used &= ~np.isnan(times.table).all(axis=1)
     if used.sum() < 2:
@@ -89,27 +101,60 @@ def find_pairs(
             "Keep more pixels."
         )
 
-    sums = [hit_sum(frames), close_pair_sum(frames, times, used, window_s, max_lag)]
-    singles, close = dask.compute(*totals_of(frames, sums))
+    parameters = {
+        "window_s": window_s,
+        "max_lag": max_lag,
+        "min_significance": min_significance,
+        "crosstalk_radius": radius,
+    }
+    clock, shutter_s = times.clock_to_confirm(wrap=False), frames.settings["shutter_s"]
+    return Plan(
+        [hit_sum(frames), close_pair_sum(times, used, window_s, max_lag)],
+        frames.pixels | parameters | times.parameters,
+        partial(_collect, name=frames.name, used=used, max_lag=max_lag, clock=clock, shutter_s=shutter_s),
+        notes=notes,
+    )
+
+
+def _collect(
+    singles: xr.Dataset,
+    close: xr.Dataset,
+    *,
+    name: str,
+    used: NDArray[np.bool_],
+    max_lag: int,
+    clock: Any,
+    shutter_s: Any,
+) -> dict[str, Any]:
     if not close.frame_pairs.values[1]:
         raise KelpieError(
-            f"{frames.name}: no two frames of one file are within {max_lag} of each other, so accidentals "
+            f"{name}: no two frames of one file are within {max_lag} of each other, so accidentals "
             "cannot be measured. Select consecutive frames, or raise max_lag."
         )
-    if clock := times.clock_to_confirm(wrap=False):
-        shutter_s = frames.settings["shutter_s"]
-        require_codes_fit_clock(close.codes_seen.values, *clock, name=frames.name, shutter_s=shutter_s)
-    if untimed := int(close.untimed):
-        notes.append(f"{untimed:,} hits have codes without a time in the calibration, and are left out.")
+    if clock:
+        require_codes_fit_clock(close.codes_seen.values, *clock, name=name, shutter_s=shutter_s)
+    tested = np.outer(used, used)[np.tri(len(used), k=-1, dtype=bool)]
+    return {
+        "hits": singles.hits,
+        "n_frames": singles.n_frames,
+        "close_counts": close.counts,
+        "pair_frames": (close.frame_pairs - close.unobserved) * tested,
+        "untimed": close.untimed,
+    }
 
-    maps = without_masked(singles, frames.masked)
-    hits, n_frames = (maps[name].transpose("row", "col").values for name in ("hits", "n_frames"))
-    used &= n_frames.ravel() > 0
-    rows, cols = (
-        axis.ravel() for axis in np.meshgrid(frames.pixels["row"], frames.pixels["col"], indexing="ij")
-    )
-    pairs = _PairSums(close.counts.values, close.frame_pairs.values, close.unobserved.values, rows, cols)
-    n_tested = int(used.sum()) * (int(used.sum()) - 1) // 2
+
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    if "close_counts" not in r:
+        raise KelpieError("These pair searches do not hold the counts of all pairs. Search their runs again.")
+    notes = []
+    if untimed := int(r.untimed):
+        notes.append(f"{untimed:,} hits have codes without a time in the calibration, and are left out.")
+    min_significance, radius = float(r.min_significance), int(r.crosstalk_radius)
+    hits, n_frames = r.hits.values, r.n_frames.values
+    used = n_frames.ravel() > 0
+    rows, cols = (axis.ravel() for axis in np.meshgrid(r.row.values, r.col.values, indexing="ij"))
+    pairs = _PairSums(r.close_counts.values, r.pair_frames.values, rows, cols)
+    n_tested = int(np.count_nonzero(r.pair_frames.values[0]))
     significant, significance = _significant(pairs, n_tested, min_significance)
     places = pairs.places(significant)
     distant = (
@@ -135,16 +180,10 @@ def find_pairs(
         "significance": significance[distant],
         "n_tested": n_tested,
         "n_crosstalk_pairs": n_neighbours,
-        "hits": hits,
-        "n_frames": n_frames,
         **_crosstalk_by_offset(pairs, (hits / np.maximum(n_frames, 1)).ravel(), used, listed),
-        "window_s": window_s,
-        "max_lag": max_lag,
-        "min_significance": min_significance,
-        "crosstalk_radius": radius,
     }
-    provenance = frames.pixels | frames.settings | frames.files.coords | times.parameters
-    return labelled(FIND_PAIRS, values | provenance, frames.attrs | {"notes": "\n".join(filter(None, notes))})
+    found = {name: variable(FIND_PAIRS.fields[name], value) for name, value in values.items()}
+    return r.assign(found).assign_attrs(notes="\n".join(notes))
 
 
 def _default_window_s(times: CodeTimes) -> float:
@@ -157,14 +196,13 @@ class _PairSums:
     """The first axis is the same frame, then shifted frames."""
 
     counts: NDArray[np.int64]
-    frame_pairs: NDArray[np.int64]
-    unobserved: NDArray[np.int64]
+    frames: NDArray[np.int64]
     rows: NDArray[np.int64]  # of each flat position
     cols: NDArray[np.int64]
 
     def exposure(self, numbers: NDArray[np.int64]) -> tuple[Any, Any]:
         """The frames, and their ratio to the shifted pairs of frames; NaN without any of those."""
-        same, shifted = self.frame_pairs[:, None] - self.unobserved[:, numbers]
+        same, shifted = self.frames[:, numbers]
         return same, same / np.where(shifted > 0, shifted, np.nan)
 
     def of(self, numbers: NDArray[np.int64]) -> tuple[Any, Any, Any, Any]:
@@ -234,6 +272,12 @@ FIND_PAIRS = register(
     Kind(
         name="find_pairs",
         rank=55,
+        plan=_plan,
+        derive=_derive,
+        lazy=False,
+        suits=has_timestamps,
+        recipe_keys={"calibration": "calibration"},
+        provides=(("a", "b"), pair_groups),
         fields={
             "counts": Field("int64", PAIR, "coincidences in the same frame"),
             "accidentals": Field("float64", PAIR, "accidentals from shifted frames"),
@@ -244,6 +288,13 @@ FIND_PAIRS = register(
             "n_crosstalk_pairs": Field("int64", (), "significant pairs of neighbours, which are not listed"),
             "hits": HITS["hits"],
             "n_frames": HITS["n_frames"],
+            "close_counts": Field(
+                "int64", ("shifted", "any_pair"), "coincidences of every pair", optional="sums", adds=True
+            ),
+            "pair_frames": Field(
+                "int64", ("shifted", "any_pair"), "frame pairs observed", optional="sums", adds=True
+            ),
+            "untimed": Field("int64", (), "hits without a calibrated time", optional="sums", adds=True),
             "crosstalk": Field("float64", _OFFSETS, "chance that a hit fires the pixel at this offset"),
             "crosstalk_error": Field("float64", _OFFSETS, "error of the cross-talk probability"),
             "row_offset": coordinate("int64", _OFFSETS[:1], "row offset", "pixel"),

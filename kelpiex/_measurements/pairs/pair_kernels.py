@@ -1,10 +1,9 @@
 """The Numba kernel of the search over all pixel pairs."""
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import int32, uint32, uint64
 
-from kelpiex._sources.kernels import Array, kernel
+from kelpiex._sources.compiling import Array, kernel, trailing_zeros
 
 _BATCH = 4096
 
@@ -55,7 +54,7 @@ def add_close_pairs(
                     close |= uint64(uint32(padded[uint64(first + i)] - earliest) <= span) << uint64(i)
                 close &= ~uint64(0) >> uint64(max(0, first + 64 - stop))
                 while close:
-                    partner = first + np.int64(trailing_zeros(close))  # type: ignore[call-arg]
+                    partner = first + np.int64(trailing_zeros(close))
                     close &= close - uint64(1)
                     other = np.int64(pixels[uint64(partner)])
                     low, high = min(own, other), max(own, other)

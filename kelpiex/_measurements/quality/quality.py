@@ -1,18 +1,19 @@
 """The verdicts on a run: what opening it found, and what one read of its frames shows."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from dask.delayed import Delayed
+from numpy.typing import NDArray
 
-from kelpiex._engine.accumulators import SquaredCounts
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, View, always
-from kelpiex._engine.measurement import FrameSum, Plan, gathered
+from kelpiex._engine.measurement import Plan
 from kelpiex._engine.registry import register
+from kelpiex._engine.tally import Tally, Totals
 from kelpiex._layout.shared import (
     MAP,
     PIXELS,
@@ -20,12 +21,14 @@ from kelpiex._layout.shared import (
     VERDICTS,
 )
 from kelpiex._layout.spec import Field, coordinate
-from kelpiex._measurements.code_histogram import code_sum
-from kelpiex._measurements.hitmap import hit_sum, without_masked
+from kelpiex._measurements.code_histogram import CodeSum
+from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
 from kelpiex._plot.quality import verdicts as draw_verdicts
 from kelpiex._raw.frame import TAPS
 from kelpiex._raw.settings import Note
+from kelpiex._sources.compiling import Array, kernel
+from kelpiex._sources.tile import Grid, Tile
 
 # For each topic of the notes: the verdict on a note, and what it means that there is none.
 FILE_CHECKS = {
@@ -56,34 +59,49 @@ def worst(verdicts: Iterable[str]) -> str:
 
 def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     """Shares its sums with the hitmap and the code histogram, so that it adds little to their read."""
-    if frames.is_timestamps:
-        second = code_sum(frames)
-    else:
-        second = FrameSum(partial(_squares, frames), SquaredCounts())
     findings = file_findings(note for run in frames.files.runs for note in run.notes)
+    if not frames.files.runs or frames.files.n_of_lost_origin:
+        unknown = ("skip", "It is not known which files these frames are of.")
+        findings = {check: unknown if found[0] == "pass" else found for check, found in findings.items()}
     settings = frames.settings | {"drop_idle": drop_idle}
     finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings)
     return Plan(
-        [hit_sum(frames, drop_idle=drop_idle), second],
+        [hit_sum(frames, drop_idle=drop_idle), CodeSum() if frames.is_timestamps else _SquaredCounts()],
         frames.pixels | {"check": [*FILE_CHECKS, *DATA_CHECKS]},
         finish,
         optional=["timestamps"] if frames.is_timestamps else [],
     )
 
 
-def _squares(frames: Frames) -> Delayed:
-    return gathered({"squares": (frames.data.fillna(0).astype(np.int64) ** 2).sum("frame")})
+@dataclass(frozen=True)
+class _SquaredCounts:
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> NDArray[np.int64]:
+        return np.zeros(grid.shape, np.int64)
+
+    def add(self, squares: NDArray[np.int64], tile: Tile) -> None:
+        starts, pixel, count = tile.hits()
+        _add_squares(pixel[: starts[tile.n_own]], count, squares.ravel())
+
+    def totals(self, squares: NDArray[np.int64]) -> Totals:
+        return {"squares": Tally.of(squares, *MAP)}
+
+
+@kernel
+def _add_squares(pixel: Array, count: Array, squares: Array) -> None:
+    for hit in range(len(pixel)):
+        squares[pixel[hit]] += np.int64(count[hit]) ** 2
 
 
 def _finish(
-    first: xr.Dataset,
+    maps: xr.Dataset,
     second: xr.Dataset,
     *,
     findings: dict[str, Finding],
     pixels: dict[str, Any],
     settings: dict[str, Any],
 ) -> dict[str, Any]:
-    maps = without_masked(first, pixels["masked"])
     observed = maps["n_frames"].values > 0
     rows, cols = np.nonzero(observed)
     codes = None

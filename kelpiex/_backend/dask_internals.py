@@ -1,0 +1,51 @@
+"""The private names of Dask's that kelpiex uses. If one changes, the tests of the compiled path fail."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from dask._task_spec import DataNode, GraphNode, Task, convert_legacy_task
+
+# Tasks made only of functions from these packages do nothing of their own accord.
+_TRUSTED = ("dask", "numpy", "_operator", "builtins", "xarray", "kelpiex")
+
+
+def node_of(key: Any, tasks: Mapping[Any, Any]) -> Any:
+    """A callable from the values of its `dependencies` to the value of `key`."""
+    node = tasks[key]
+    if not isinstance(node, GraphNode):
+        node = convert_legacy_task(key, node, tasks)
+    return node if isinstance(node, GraphNode) else DataNode(key, node)
+
+
+def is_data(node: Any) -> bool:
+    return isinstance(node, DataNode)
+
+
+def value_of(entry: Any) -> Any:
+    """What an entry of a graph holds, if it is data."""
+    return entry.value if isinstance(entry, DataNode) else entry
+
+
+def runs_foreign_code(node: Any) -> bool:
+    return any(
+        str(getattr(function, "__module__", None) or "numpy").partition(".")[0] not in _TRUSTED
+        for function in _functions(node)
+    )
+
+
+def _functions(part: Any) -> Iterator[Callable[..., Any]]:
+    inner: Any = ()
+    if isinstance(part, Task):
+        inner = (part.func, *part.args, *part.kwargs.values())
+    elif isinstance(part, partial):
+        inner = (part.func, *part.args, *part.keywords.values())
+    elif isinstance(part, DataNode):
+        inner = (part.value,)
+    elif isinstance(part, dict):
+        inner = part.values()
+    elif callable(part) and not isinstance(part, GraphNode):
+        yield part
+    for each in inner:
+        if callable(each) or isinstance(each, dict):
+            yield from _functions(each)

@@ -1,0 +1,24 @@
+"""What a sum over frames is."""
+
+from typing import Any, Protocol
+
+from kelpiex._engine.tally import Totals
+from kelpiex._sources.tile import Grid, Tile
+
+
+class Sum(Protocol):
+    """A frozen dataclass of what is to be counted. Equal sums are made once, so it holds nothing of the run.
+
+    Its totals must be the same however the frames are cut into tiles and tasks.
+    """
+
+    @property
+    def lookahead(self) -> int:
+        """The largest lag. A tile may look further ahead, for another sum."""
+
+    def start(self, grid: Grid, n_files: int) -> Any:
+        """The counters of one task, which has far fewer than 2**32 frames."""
+
+    def add(self, state: Any, tile: Tile) -> None: ...
+
+    def totals(self, state: Any) -> Totals: ...

@@ -7,6 +7,7 @@ an earlier one's files behind its own, and a crashed one's record does not say w
 import os
 import time
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from kelpiex._errors import first_few
@@ -68,8 +69,26 @@ def with_records(
         left = [entry for entry in left if entry.file.path not in stale_paths]
     elif stale:
         doubts.append(_left_over(stale))
+    elif behind := _behind_a_rerun(left, _SLOWEST_FILE_S):
+        doubts.append(
+            _doubt(behind, "older than the files before them, and so may be left over from an earlier run.")
+        )
     owned = sorted(owned + left, key=lambda entry: (entry.name.number, entry.file.path))
-    return (_finished(owned, recorded_s) if growing and owned else owned), doubts
+    if not (growing and owned):
+        return owned, doubts
+    # During its first file a rerun has no record yet, and some acquisition programs write none.
+    is_fresh = time.time() - owned[0].written_s < QUIET_S
+    n_behind = len(_behind_a_rerun(owned, 0 if is_fresh else QUIET_S))
+    return _finished(owned[: len(owned) - n_behind], recorded_s), []
+
+
+def _behind_a_rerun(entries: list[Entry], gap_s: float) -> list[Entry]:
+    """The last files, if all were written more than `gap_s` before the first."""
+    for position, (before, entry) in enumerate(pairwise(entries), start=1):
+        if entry.written_s < before.written_s:
+            times = [each.written_s for each in entries[position:]]
+            return entries[position:] if max(times) + gap_s < entries[0].written_s else []
+    return []
 
 
 def _files_of(

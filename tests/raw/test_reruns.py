@@ -131,11 +131,8 @@ def test_growing_opens_the_finished_files_at_each_step(tmp_path, over_an_earlier
         earlier = [record(OLD, 8, shutter_s=2e-7)]
         describe(tmp_path, OLD + 8, *earlier)
     write(tmp_path, [1], now)
-    if over_an_earlier_run:
-        assert finished(tmp_path) == 7
-    else:
-        with pytest.raises(kx.KelpieError, match="no finished raw file yet"):
-            finished(tmp_path)
+    with pytest.raises(kx.KelpieError, match="no finished raw file yet"):
+        finished(tmp_path)
     describe(tmp_path, now + 1.1, *earlier, record(now, 1, status="running"))
     assert finished(tmp_path) == 1
     write(tmp_path, [2], now)  # it has its full size, and perhaps not its data
@@ -153,6 +150,15 @@ def test_without_a_record_the_last_file_is_finished_once_it_is_left_alone(tmp_pa
     for age_s, expected in ((3, 40), (60, 80)):
         write(tmp_path, [1, 2], time.time() - age_s)
         assert kx.open_run(tmp_path, nframes=40, growing=True).sizes["frame"] == expected
+
+
+def test_a_shorter_rerun_where_nothing_writes_records(tmp_path):
+    write(tmp_path, range(1, 6), OLD)
+    data = write(tmp_path, [1, 2], NEW)
+    with pytest.warns(kx.KelpieWarning, match=r"S0C3\.bin.*may be left over"):
+        kx.open_run(tmp_path, nframes=40)
+    growing = kx.open_run(tmp_path, nframes=40, growing=True)
+    np.testing.assert_array_equal(growing.photon_counts, naive.counts_of(data))
 
 
 def test_a_file_that_is_rewritten_during_its_read(tmp_path):

@@ -22,10 +22,12 @@ dependencies:
   - pydantic>=2.9
   - pytest>=8.3
   - pytest-xdist>=3.6.1
+  - python-xxhash>=3.5
   - scipy>=1.14.1
   - tqdm>=4.66.5
   - wcwidth>=0.6
   - xarray>=2025.4
+  - zstandard>=0.23
   - pip
   - pip:
       - -e .

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from kelpiex._errors import KelpieError
 from kelpiex._raw.chip import Setup
-from kelpiex._raw.header import WRITTEN_LENGTH, Header, has_unused_bits_set, parse_header
+from kelpiex._raw.folder import Folder
+from kelpiex._raw.header import Header, has_unused_bits_set, parse_header
 from kelpiex._raw.metadata import Record
 from kelpiex._raw.names import Name
 from kelpiex._raw.reader import RawFile
@@ -58,42 +59,44 @@ class Entry(NamedTuple):
         }
 
 
-def unopened(path: str, name: Name, header_option: bool | None) -> Entry:
+def unopened(folder: Folder, filename: str, name: Name, header_option: bool | None) -> Entry:
     """The size and time alone, of a file that the camera may be writing."""
     try:
-        status = os.stat(path)
+        return Entry(folder.file(filename), name, None, None)
     except OSError:
-        return inspect(path, name, header_option)
-    return Entry(RawFile(path, status.st_size, status.st_mtime_ns), name, None, None)
+        return inspect(folder, filename, name, header_option)
 
 
 def opened(entry: Entry, header_option: bool | None) -> Entry:
     """Completes an `unopened` entry. A growing run is listed again and again, and each file opened once."""
     found = _inspect_once(entry.file, entry.name, header_option)
     if found.unreadable:
-        found = inspect(entry.file.path, entry.name, header_option)
+        found = _inspect_on_disk(entry.file.path, entry.name, header_option)
     return found._replace(record=entry.record)
 
 
 @lru_cache(maxsize=2**14)
 def _inspect_once(file: RawFile, name: Name, header_option: bool | None) -> Entry:
-    found = inspect(file.path, name, header_option)
+    found = _inspect_on_disk(file.path, name, header_option)
     # If the file has changed since it was found finished, reading it must fail.
     return found._replace(file=file._replace(offset=found.file.offset))
 
 
-def inspect(path: str, name: Name, header_option: bool | None) -> Entry:
+def _inspect_on_disk(path: str, name: Name, header_option: bool | None) -> Entry:
+    folder, filename = os.path.split(path)
+    return inspect(Folder(folder, [filename]), filename, name, header_option)
+
+
+def inspect(folder: Folder, filename: str, name: Name, header_option: bool | None) -> Entry:
     """All but the record, which depends on the other files."""
     try:
-        with open(path, "rb", buffering=0) as stream:
-            status = os.fstat(stream.fileno())
-            start = stream.read(WRITTEN_LENGTH)
+        file, start = folder.head(filename)
     except OSError as error:
+        path = folder.path_of(filename)
         problem = f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
         return Entry(RawFile(path, 0, 0), name, None, None, problem)
-    file = RawFile(path, status.st_size, status.st_mtime_ns)
     try:
-        header = parse_header(path, start, file.size, expected=header_option) if start else None
+        header = parse_header(file.path, start, file.size, expected=header_option) if start else None
     except KelpieError as error:
         return Entry(file, name, None, None, str(error))
     if header:

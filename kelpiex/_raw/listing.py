@@ -4,14 +4,27 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
 
 from kelpiex._errors import first_few
 from kelpiex._raw.acquisitions import with_records
 from kelpiex._raw.chip import Setup
 from kelpiex._raw.entry import Entry, inspect, opened, unopened
+from kelpiex._raw.folder import Folder
 from kelpiex._raw.metadata import Metadata
-from kelpiex._raw.names import NO_INDEX, UNFINISHED, Name, fold_case, is_raw_name, is_scratch, parse_name
-from kelpiex._raw.paths import absolute, folders_under, unlistable
+from kelpiex._raw.names import (
+    NO_INDEX,
+    UNFINISHED,
+    Name,
+    fold_case,
+    is_archive_name,
+    is_raw_name,
+    is_scratch,
+    parse_name,
+)
+from kelpiex._raw.paths import absolute, folders_under
+from kelpiex._raw.reader import RawFile
 from kelpiex._raw.settings import Note, Options, Settings, is_close
 
 
@@ -27,6 +40,13 @@ class Listing:
     notes: list[Note] = field(default_factory=list)
     whole_folder: bool = True  # False where the user chose the files, and with them any gaps
     numbers_of_others: frozenset[int] = frozenset()  # same name, other settings
+    given: Options = field(default_factory=Options)  # when it was archived
+    twins: list["Listing"] = field(default_factory=list)  # the same run in another form, which does not count
+
+    def program_under(self, options: Options) -> str | None:
+        """What the files are read as."""
+        options = options.before(self.given)
+        return options.read_as or self.program or options.program
 
     @property
     def stem(self) -> str:
@@ -57,25 +77,53 @@ class Listing:
         return f"prefix={self.prefix!r}, program={self.program!r}{settings} ({span})"
 
 
-def list_tree(root: str, options: Options) -> Iterator[Listing]:
+def list_tree(root: str, options: Options) -> list[Listing]:
     """Every run in `root` and below, each once. Their folders start with `absolute(root)`."""
+    listings = []
     for folder, filenames in folders_under(absolute(root)):
-        if any(is_raw_name(name) and not _is_passed_over(name, options) for name in filenames):
-            yield from list_folder(folder, options)
+        raw = any(is_raw_name(name) and not _is_passed_over(name, options) for name in filenames)
+        if raw or any(map(is_archive_name, filenames)):
+            listings += list_folder(folder, options)
+    return _counted_once(listings)
 
 
 def _is_passed_over(filename: str, options: Options) -> bool:
     return is_scratch(filename) and fold_case(str(options.prefix)).rstrip("_") != "live"
 
 
-def list_folder(folder: str, options: Options, only: Collection[str] | None = None) -> list[Listing]:
-    """The runs of a folder, or of `only` those file names in it."""
-    try:
-        with os.scandir(folder) as found:
-            filenames = [item.name for item in found if not item.is_dir()]
-    except OSError as error:
-        raise unlistable(error) from error
-    metadata = Metadata(folder, filenames)
+def list_folder(path: str, options: Options, only: Collection[str] | None = None) -> list[Listing]:
+    """The runs of a folder or an archive, or of `only` those file names in it."""
+    if is_archive_name(path) and not os.path.isdir(path):
+        return _archives().runs_in_archives([path], options, only)
+    folder = Folder.on_disk(path)
+    chosen = folder.filenames if only is None else only
+    archives = sorted(folder.path_of(name) for name in chosen if is_archive_name(name))
+    if not archives:
+        return runs_in(folder, options, only)
+    raw = [name for name in chosen if not is_archive_name(name) and (only or is_raw_name(name))]
+    wanted = any(only or not _is_passed_over(name, options) for name in raw)
+    listings = runs_in(folder, options, only and raw) if wanted else []
+    if not options.raw_only:
+        listings += _archives().runs_in_archives(archives, options)
+    return sorted(_counted_once(listings), key=_by_name)
+
+
+def _counted_once(listings: list[Listing]) -> list[Listing]:
+    all_raw = all(type(listing.entries[0].file) is RawFile for listing in listings)
+    return listings if all_raw else _archives().counted_once(listings)
+
+
+def _archives() -> Any:
+    """They build on this package, and need HDF5 and Numba, which a folder of raw files does not."""
+    return import_module("kelpiex._archive.folder")
+
+
+def _by_name(listing: Listing) -> tuple[str, int]:
+    return fold_case(listing.stem), listing.first_index
+
+
+def runs_in(folder: Folder, options: Options, only: Collection[str] | None = None) -> list[Listing]:
+    metadata, filenames = Metadata(folder), folder.filenames
     chosen = [name for name in filenames if is_raw_name(name)] if only is None else only
     chosen = [name for name in chosen if not _is_passed_over(name, options)] or chosen
     several = only is None or len(only) > 1
@@ -86,11 +134,12 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
     look_at = unopened if options.growing else inspect
     # Last first: where a camera has begun a file, the one before it is then seen whole.
     for name, filename in reversed(names):
-        path = os.path.join(folder, filename)
         if name.stray and several:
             strays[fold_case(name.prefix), name.program].insert(0, filename)
-        elif not (several and name.number == NO_INDEX and _is_alias(path, chosen)):
-            groups[fold_case(name.prefix), name.program].append(look_at(path, name, options.header))
+        elif not (several and name.number == NO_INDEX and folder.is_alias(filename, chosen)):
+            groups[fold_case(name.prefix), name.program].append(
+                look_at(folder, filename, name, options.header)
+            )
 
     by_program: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     doubts = []
@@ -106,14 +155,12 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
     marks = [name.removesuffix(UNFINISHED) for name in filenames if name.endswith(UNFINISHED) and several]
     listings = []
     for key, entries in by_program.items():
-        for listing in _split_by_settings(folder, entries, options):
+        for listing in _split_by_settings(folder.path, entries, options):
             paths = {entry.file.path for entry in listing.entries}
             listing.notes += metadata.notes + [
                 doubt.note_for(paths) for doubt in doubts if doubt.paths & paths
             ]
-            listing.notes += [
-                _unfinished(path) for mark in marks if (path := os.path.join(folder, mark)) in paths
-            ]
+            listing.notes += [_unfinished(path) for mark in marks if (path := folder.path_of(mark)) in paths]
             listing.whole_folder = only is None
             listing.numbers_of_others = frozenset(_numbers(entries) - _numbers(listing.entries))
             # A copy whose original is gone belongs to no run, so every run of the folder names it.
@@ -122,16 +169,7 @@ def list_folder(folder: str, options: Options, only: Collection[str] | None = No
             ]
             listing.notes += _notes_on_names(listing, skipped)
             listings.append(listing)
-    return sorted(listings, key=lambda listing: (fold_case(listing.stem), listing.first_index))
-
-
-def _is_alias(path: str, filenames: Collection[str]) -> bool:
-    """Such as `latest.bin`, a link to the file beside it."""
-    if not os.path.islink(path):
-        return False
-    folder, filename = os.path.split(os.path.realpath(path))
-    beside = folder == os.path.realpath(os.path.dirname(path))
-    return beside and filename != os.path.basename(path) and filename in filenames
+    return sorted(listings, key=_by_name)
 
 
 def _unfinished(first_path: str) -> Note:

@@ -1,19 +1,16 @@
 """The acquisition program's `metadata.json`."""
 
 import json
-import os
-import time
 import zlib
 from collections import defaultdict
-from collections.abc import Collection
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kelpiex._raw.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
+from kelpiex._raw.folder import Folder
 from kelpiex._raw.names import Name, fold_case, parse_name
 from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings, is_close
 
@@ -132,28 +129,18 @@ def _word(text: str | None) -> str:
     return (text or "").strip().casefold()
 
 
-def _content(path: str, size: int, mtime_ns: int, ctime_ns: int) -> bytes:
-    """On Windows the acquisition cannot replace a file that is open, so each version is read once."""
-    # A file that is this new could be written again without a change of its time.
-    settled = time.time_ns() - mtime_ns > 50_000_000
-    return (_read_once if settled else _read_once.__wrapped__)(path, size, mtime_ns, ctime_ns)
-
-
-@lru_cache(maxsize=16)
-def _read_once(path: str, *version: int) -> bytes:
-    return Path(path).read_bytes()
-
-
 class Metadata:
     """The records of one folder. What cannot be used becomes a note, since raw data cannot be mended."""
 
-    def __init__(self, folder: str, filenames: Collection[str]) -> None:
-        self._filenames = filenames
+    def __init__(self, folder: Folder) -> None:
+        self._filenames = folder.filenames
         self.written_s = 0.0
         self.notes: list[Note] = []
         self._records: dict[str, list[Record]] = defaultdict(list)
-        for filename in sorted((name for name in filenames if name.lower() in FILENAMES), key=str.lower):
-            self._read(os.path.join(folder, filename))
+        for filename in sorted(
+            (name for name in folder.filenames if name.lower() in FILENAMES), key=str.lower
+        ):
+            self._read(folder, filename)
 
     def records_of(self, name: Name) -> list[Record]:
         """The records of the files with this prefix and program, the oldest first."""
@@ -163,19 +150,20 @@ class Metadata:
     def _stems(self) -> set[str]:
         return {fold_case(parse_name(filename).stem) for filename in self._filenames}
 
-    def _read(self, path: str) -> None:
+    def _read(self, folder: Folder, filename: str) -> None:
+        path = folder.path_of(filename)
         try:
-            status = os.stat(path)
-            if status.st_size > MAX_BYTES:
+            file = folder.file(filename)
+            if file.size > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-            document = json.loads(_content(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            document = json.loads(folder.content(filename))
         except (OSError, ValueError, RecursionError) as error:
             return self._note(f"{path} is damaged or cut short ({error}), so none of its settings are used.")
         if not isinstance(document, dict) or not {"schema_version", "runs"} <= document.keys():
             return None  # another tool's file
         if document["schema_version"] not in (1, "1") or not isinstance(document["runs"], list):
             return self._note(f"{path} is not of schema_version 1, so none of its settings are used.")
-        self.written_s = max(self.written_s, status.st_mtime_ns / 1e9)
+        self.written_s = max(self.written_s, file.mtime_ns / 1e9)
         for position, fields in enumerate(document["runs"], start=1):
             self._add(f"Record {position} of {path}", fields)
         return None

@@ -1,5 +1,6 @@
 """File names: `<prefix>_<program><index>.bin` and what Windows and macOS make of them."""
 
+import os
 import re
 import unicodedata
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from kelpiex._raw.programs import PROGRAMS, known_program
 NO_INDEX = -1
 # While a run is being copied, an empty file is named like the run's first file with this ending.
 UNFINISHED = ".unfinished"
+ARCHIVE_ENDING = ".kelpie.h5"
 _SCRATCH = frozenset(["live.bin", *(f"live_s{spad}c.bin" for spad in range(4))])
 
 _INDEX = r"(?:_?(?P<index>[0-9]{1,9}))?"
@@ -40,6 +42,16 @@ def fold_case(text: str) -> str:
 
 def is_raw_name(filename: str) -> bool:
     return filename.lower().endswith(".bin")
+
+
+def is_archive_name(filename: str) -> bool:
+    """macOS puts resource files, whose names start with "._", beside what it copies."""
+    return filename.lower().endswith(ARCHIVE_ENDING) and not os.path.basename(filename).startswith("._")
+
+
+def on_disk(path: str) -> str:
+    """The file that holds a raw file: itself, or the archive that stands as its folder."""
+    return folder if is_archive_name(folder := os.path.dirname(path)) and not os.path.isdir(folder) else path
 
 
 def is_scratch(filename: str) -> bool:

@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
 from typing import NamedTuple
 
@@ -26,6 +26,20 @@ class RawFile(NamedTuple):
     @property
     def slots(self) -> int:
         return (self.size - self.offset) // FRAME_BYTES
+
+    @contextmanager
+    def opened(self) -> Iterator["SlotReader"]:
+        """A file in an archive has its own way."""
+        try:
+            with open(self.path, "rb") as stream:
+                _require_unchanged(self, stream, "after the run was opened")
+                yield SlotReader(self, stream)
+                _require_unchanged(self, stream, "while it was being read")
+        except OSError as error:
+            raise KelpieError(
+                f"Cannot read {self.path}: {error.strerror}. It was there when the run was opened. "
+                "Check that it still is, and that every worker sees it under this path."
+            ) from error
 
 
 def word_buffer(n_frames: int) -> NDArray[np.uint32]:
@@ -60,15 +74,5 @@ def _require_unchanged(file: RawFile, stream: BufferedReader, when: str) -> None
         )
 
 
-@contextmanager
-def open_slots(file: RawFile) -> Iterator[SlotReader]:
-    try:
-        with open(file.path, "rb") as stream:
-            _require_unchanged(file, stream, "after the run was opened")
-            yield SlotReader(file, stream)
-            _require_unchanged(file, stream, "while it was being read")
-    except OSError as error:
-        raise KelpieError(
-            f"Cannot read {file.path}: {error.strerror}. It was there when the run was opened. "
-            "Check that it still is, and that every worker sees it under this path."
-        ) from error
+def open_slots(file: RawFile) -> AbstractContextManager[SlotReader]:
+    return file.opened()

@@ -59,7 +59,7 @@ class _Findings:
 
 def resolve(listing: Listing, options: Options) -> Run:
     """Reads no frames, apart from a bounded look at a few tails."""
-    name = os.path.join(listing.folder, listing.stem)
+    name, options = os.path.join(listing.folder, listing.stem), options.before(listing.given)
     findings = _Findings(listing.notes)
     _note_numbering(listing, name, findings, growing=options.growing)
     entries = _readable(listing.entries, findings)
@@ -87,7 +87,7 @@ def resolve(listing: Listing, options: Options) -> Run:
     findings.notes += listing.setup.notes(name, period_known=bool(listing.settings.frame_period_s))
     return Run(
         name=name,
-        program=options.read_as or listing.program or options.program,
+        program=listing.program_under(options),
         files=files,
         settings=listing.settings._replace(nframes=nframes),
         sources=sources,

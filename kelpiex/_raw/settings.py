@@ -1,7 +1,7 @@
 """The settings that the files of a run share, and the options that state them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kelpiex._errors import KelpieError
@@ -67,6 +67,17 @@ class Options:
     header: bool | None = None
     salvage: bool = False
     growing: bool = False
+    raw_only: bool = False  # archives are passed over
+
+    def before(self, weaker: "Options") -> "Options":
+        """Completed by what was said when the run was archived."""
+        return replace(
+            self,
+            program=self.program or weaker.program,
+            read_as=self.read_as or weaker.read_as,
+            settings=weaker.settings._replace(**self.settings.given()),  # type: ignore[arg-type]
+            header=weaker.header if self.header is None else self.header,
+        )
 
     @classmethod
     def of(

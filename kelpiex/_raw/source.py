@@ -10,7 +10,7 @@ from typing import Any
 
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._raw.listing import Listing, list_folder, list_tree
-from kelpiex._raw.names import fold_case, is_raw_name, parse_name
+from kelpiex._raw.names import fold_case, is_archive_name, is_raw_name, on_disk, parse_name
 from kelpiex._raw.paths import absolute
 from kelpiex._raw.settings import Options
 
@@ -43,7 +43,7 @@ def find_listing(source: Any, options: Options) -> Listing:
 
 def find_listings(path: str, options: Options) -> list[Listing]:
     """Every chosen run in a folder and below it, or that of a file."""
-    listings = list(list_tree(path, options)) if os.path.isdir(path) else listings_of(path, options)
+    listings = list_tree(path, options) if os.path.isdir(path) else listings_of(path, options)
     if not listings:
         raise KelpieError(f"{path} holds no raw .bin files. Check the path.")
     if chosen := [listing for listing in listings if pick([listing], options)]:
@@ -68,9 +68,9 @@ def pick(listings: list[Listing], options: Options) -> list[Listing]:
 def listings_of(source: Any, options: Options) -> list[Listing]:
     if hasattr(source, "paths") and hasattr(source, "folder"):
         # The whole folder gives the run its notes, as long as it still holds exactly these files.
-        names = [os.path.basename(path) for path in source.paths]
+        names = [_below(source.folder, path) for path in source.paths]
         for listing in list_folder(os.path.realpath(source.folder), options):
-            found = [os.path.basename(entry.file.path) for entry in listing.entries]
+            found = [_below(listing.folder, entry.file.path) for entry in listing.entries]
             if found == names or (options.growing and names[0] in found):
                 return [listing]
         source = source.paths
@@ -85,13 +85,18 @@ def listings_of(source: Any, options: Options) -> list[Listing]:
     by_folder: dict[str, list[str]] = defaultdict(list)
     real = cache(os.path.realpath)
     for item in source:
-        if not isinstance(item, str | os.PathLike) or not os.path.isfile(os.path.expanduser(item)):
+        if not isinstance(item, str | os.PathLike) or not os.path.isfile(on_disk(os.path.expanduser(item))):
             raise KelpieError(
                 f"{item} is not a file. A list must name raw files; of kx.find_runs, pass one row."
             )
         folder, filename = os.path.split(os.path.expanduser(item))
         by_folder[real(folder)].append(filename)
     return [listing for folder, names in by_folder.items() for listing in list_folder(folder, options, names)]
+
+
+def _below(folder: str, path: str) -> str:
+    """A file's name, after that of its archive."""
+    return path.removeprefix(folder).lstrip(os.sep)
 
 
 def _followed(path: str) -> str:
@@ -106,7 +111,13 @@ def _expand(pattern: str) -> list[str]:
     folders, name = os.path.split(pattern)
     real = cache(os.path.realpath)  # a pattern can reach one folder both by its name and by a link
     found = map(os.path.split, glob.glob(os.path.join(folders.replace("[", "[[]"), "*")))
-    candidates = sorted({os.path.join(real(folder), each) for folder, each in found if is_raw_name(each)})
+    candidates = sorted(
+        {
+            os.path.join(real(folder), each)
+            for folder, each in found
+            if is_raw_name(each) or is_archive_name(each)
+        }
+    )
     for spelling in (name.replace("[", "[[]"), name):
         matches = [p for p in candidates if fnmatchcase(fold_case(os.path.basename(p)), fold_case(spelling))]
         if matches:

@@ -6,8 +6,9 @@ optional.
 """
 
 from kelpiex._engine.registry import KINDS
+from kelpiex._layout.archive import ARCHIVE
 from kelpiex._layout.catalog import CATALOG
 from kelpiex._layout.spec import Format
 
 RESULTS = Format("kelpiex-results", version=1, kinds=KINDS)
-FORMATS = {format.name: format for format in (RESULTS, CATALOG)}
+FORMATS = {format.name: format for format in (RESULTS, CATALOG, ARCHIVE)}

@@ -14,7 +14,7 @@ from kelpiex._store.encoding import stored_dtype
 from kelpiex._store.reader import dims_of, groups_in, known_groups, open_file, read_group, text_attrs
 
 # Numerical relations are tested on this many first entries of each dimension.
-_HEAD = {"file": 64, "pair": 8, "lag": 16, "delta": 2**15, "row": 64, "col": 64, "code": 2048}
+_HEAD = {"file": 64, "pair": 8, "lag": 16, "delta": 2**15, "row": 64, "col": 64, "code": 2048, "bright": 64}
 _HEAD_OF_OTHERS = 2**16
 
 

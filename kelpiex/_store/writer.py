@@ -1,7 +1,7 @@
 """Writes groups by walking a layout."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -31,18 +31,9 @@ def write_file(
     attrs: Mapping[str, Any] | None = None,
 ) -> None:
     """The `analysis` attribute of each Dataset names its kind. Any other Dataset describes itself."""
-    root = {
-        **{
-            key: storable_text(each) if isinstance(each, str) else each for key, each in (attrs or {}).items()
-        },
-        "format": format.name,
-        "version": format.version,
-        "kelpiex_version": __version__,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-    }
     with publishing(path, overwrite=overwrite) as partial:
         with new_hdf5(partial, track_order=True) as file:
-            file.attrs.update(root)
+            file.attrs.update(root_attrs(format, attrs or {}))
             for name, ds in groups.items():
                 failure = f"Cannot save {name} to {path}"
                 kind, stored = stored_form(format, ds, failure)
@@ -52,6 +43,16 @@ def write_file(
             raise KelpieError(
                 f"Cannot save {path}: {'; '.join(problems)}. Save results as they were returned."
             )
+
+
+def root_attrs(format: Format, more: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: storable_text(each) if isinstance(each, str) else each for key, each in more.items()},
+        "format": format.name,
+        "version": format.version,
+        "kelpiex_version": __version__,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
 
 
 def stored_form(format: Format, ds: xr.Dataset, failure: str) -> tuple[Layout, xr.Dataset]:
@@ -95,7 +96,7 @@ def _write_group(group: h5py.Group, kind: Layout, ds: xr.Dataset, compress: bool
             raise KelpieError(
                 f"{failure}: {name} is not of type {field.type} ({error}). Convert it back. {_AS_OWN}"
             ) from None
-        dataset = _create(group, field.path(name), field, values, kind.appended, compress)
+        dataset = _create(group, name, field, values, kind.appended, compress)
         labels = [
             c
             for c in sorted(coordinates & ds.variables.keys())
@@ -109,31 +110,49 @@ def _write_group(group: h5py.Group, kind: Layout, ds: xr.Dataset, compress: bool
     if parameters:
         group.attrs.create(PARAMETER_VALUES, parameters, dtype=h5py.string_dtype())
 
-    for dim, size in ds.sizes.items():
+    dims = {
+        name: [dim for dim in (field.leading, *field.dims) if dim in ds.variables[name].dims]
+        for name, field in kind.fields.items()
+        if name in ds.variables
+    }
+    name_dimensions(group, kind, ds.sizes, dims)
+
+
+def name_dimensions(
+    group: h5py.Group, kind: Layout, sizes: Mapping[Any, int], dims: Mapping[str, Sequence[Any]]
+) -> None:
+    """Attaches a dimension scale to each axis of the datasets in `dims`."""
+    for dim, size in sizes.items():
         if dim in group:
             group[dim].make_scale(dim)
         else:
             unlimited = {"maxshape": (None,), "chunks": (_APPEND_ROWS,)} if kind.appended else {}
             group.create_dataset(dim, (size,), "f4", **unlimited).make_scale(f"{BARE_DIMENSION}{size:10}")
-    for name in kind.fields.keys() & ds.variables.keys() - set(ds.dims):
-        field = kind.fields[name]
-        dims = [dim for dim in (field.leading, *field.dims) if dim in ds.variables[name].dims]
-        for axis, dim in enumerate(dims):
-            group[field.path(name)].dims[axis].attach_scale(group[dim])
+    for name in dims.keys() - sizes.keys():
+        for axis, dim in enumerate(dims[name]):
+            group[kind.fields[name].path(name)].dims[axis].attach_scale(group[dim])
+
+
+def create_dataset(
+    group: h5py.Group, name: str, field: Field, shape: tuple[int, ...], **options: Any
+) -> h5py.Dataset:
+    path, dtype = field.path(name), stored_dtype(field)
+    if isinstance(field.type, tuple):  # netCDF readers need an enum's type to have a name
+        group[f"{path}_enum"] = dtype
+        dtype = group[f"{path}_enum"]
+    dataset = group.create_dataset(path, shape, dtype, fillvalue=fill_value(field), **options)
+    dataset.attrs.update(stored_attrs(field))
+    return dataset
 
 
 def _create(
-    group: h5py.Group, path: str, field: Field, values: Any, appended: bool, compress: bool
+    group: h5py.Group, name: str, field: Field, values: Any, appended: bool, compress: bool
 ) -> h5py.Dataset:
-    options: dict[str, Any] = {"dtype": stored_dtype(field), "fillvalue": fill_value(field)}
-    if isinstance(field.type, tuple):  # netCDF readers need an enum's type to have a name
-        group[f"{path}_enum"] = options["dtype"]
-        options["dtype"] = group[f"{path}_enum"]
+    options: dict[str, Any] = {}
     if appended and values.ndim:
         options |= {"maxshape": (None, *values.shape[1:]), "chunks": (_APPEND_ROWS, *values.shape[1:])}
     if compress and values.size > 1 and values.dtype != object:
         options |= {"compression": "gzip", "compression_opts": 1, "shuffle": True}
-    dataset = group.create_dataset(path, values.shape, **options)
+    dataset = create_dataset(group, name, field, values.shape, **options)
     fill(dataset, values)
-    dataset.attrs.update(stored_attrs(field))
     return dataset

@@ -1,0 +1,169 @@
+"""Writes hits as Photon-HDF5, the exchange format of photon counting. docs/events.md gives the mapping."""
+
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._errors import KelpieError, warn
+from kelpiex._events.columns import Columns
+from kelpiex._events.photon_hdf5_titles import TITLES
+from kelpiex._events.stream import Stream
+from kelpiex._interrupts import stop_if_asked
+from kelpiex._layout.described import as_json
+from kelpiex._layout.spec import storable_text
+from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, PIXELS, SIDE
+from kelpiex._store.hdf5 import new_hdf5
+from kelpiex._version import __version__
+
+_FORMAT = {"format_name": "Photon-HDF5", "format_version": "0.5"}
+_TTTRLIB_DETECTORS = 128
+_MOST_BINS = 2**16 - 1  # readers hold a nanotime in 16 bits
+_FINEST_BIN_PS = 10
+_CHUNK = 2**16
+_MOST_PHOTONS = 2**22
+
+
+class _Bins(NamedTuple):
+    """`time_ps` is `zero_ps + width_ps * nanotime`, to half a bin."""
+
+    width_ps: float
+    zero_ps: float
+    number: int
+
+
+def write_photon_hdf5(path: Path, stream: Stream, *, compress: bool) -> int:
+    frames, pixels = stream.frames, stream.pixels
+    if not frames.settings["frame_period_s"]:
+        raise KelpieError(
+            f"{frames.name} has no known frame period, which is the unit of Photon-HDF5's timestamps. "
+            "Pass --frame-period, such as 9.7us, or export to .parquet."
+        )
+    if len(pixels) > _TTTRLIB_DETECTORS:
+        warn(
+            f"The file has {len(pixels):,} detectors, and tttrlib silently reads every number above "
+            f"{_TTTRLIB_DETECTORS - 1} as {_TTTRLIB_DETECTORS - 1}. For tttrlib, choose at most "
+            f"{_TTTRLIB_DETECTORS} with --pixels."
+        )
+    bins = _bins_of(stream)
+    offsets = np.append(0, np.cumsum(frames.files.last + 1))
+    detector_of = np.zeros(PIXELS, np.uint8 if len(pixels) <= 256 else np.uint16)
+    detector_of[pixels] = np.arange(len(pixels))
+    counts, n_untimed = np.zeros(len(pixels), np.int64), 0
+
+    with new_hdf5(path) as file:
+        types = {"timestamps": np.int64, "detectors": detector_of.dtype} | (
+            {"nanotimes": np.uint16} if bins else {}
+        )
+        packing = {"compression": "gzip", "compression_opts": 1, "shuffle": True} if compress else {}
+        datasets = {
+            name: file.create_dataset(
+                f"photon_data/{name}", (0,), type, maxshape=(None,), chunks=(_CHUNK,), **packing
+            )
+            for name, type in types.items()
+        }
+        for hits in stream.batches:
+            photons = {
+                "timestamps": offsets[hits["file"]] + hits["frame"],
+                "detectors": detector_of[SIDE * hits["row"] + hits["col"]],
+            }
+            if bins:
+                photons["nanotimes"] = np.rint((hits["time_ps"] - bins.zero_ps) / bins.width_ps)
+                if not (timed := np.isfinite(hits["time_ps"])).all():
+                    n_untimed += int((~timed).sum())
+                    photons = {name: values[timed] for name, values in photons.items()}
+            for part in [photons] if bins else _repeated(photons, hits["count"]):
+                counts += np.bincount(part["detectors"], minlength=len(pixels))
+                for name, values in part.items():
+                    _append(datasets[name], values)
+
+        notes = (
+            [f"{n_untimed:,} hits have no time in the calibration, and are left out."] if n_untimed else []
+        )
+        _describe(
+            file,
+            _fields(stream, bins, counts, offsets) | {"user/kelpiex/about": as_json(stream.about(*notes))},
+        )
+    for note in notes:
+        warn(note)
+    return int(counts.sum())
+
+
+def _bins_of(stream: Stream) -> _Bins | None:
+    """Without a calibration, a nanotime is the code."""
+    times = stream.table.times
+    if times is None:
+        return None
+    if not stream.table.calibration:
+        return _Bins(NOMINAL_CODE_PS, 0.0, MAX_CODE + 1)
+    # A pixel's delay can put its first codes before zero.
+    zero_ps = math.floor(np.fmin.reduce(times, axis=None, initial=0))
+    span_ps = np.fmax.reduce(times, axis=None, initial=0) - zero_ps
+    width_ps = max(_FINEST_BIN_PS, math.ceil(span_ps / (_MOST_BINS - 1)))
+    return _Bins(float(width_ps), float(zero_ps), math.ceil(span_ps / width_ps) + 1)
+
+
+def _repeated(photons: Columns, count: NDArray[np.int32]) -> Iterator[Columns]:
+    """A row for each counted photon, a few million at a time."""
+    step = max(1, _MOST_PHOTONS // int(count.max()))
+    for rows in (slice(start, start + step) for start in range(0, len(count), step)):
+        yield {name: values[rows].repeat(count[rows]) for name, values in photons.items()}
+
+
+def _append(dataset: h5py.Dataset, values: NDArray[Any]) -> None:
+    start = len(dataset)
+    dataset.resize((start + len(values),))
+    dataset[start:] = values.astype(dataset.dtype, copy=False)
+    stop_if_asked()
+
+
+def _fields(stream: Stream, bins: _Bins | None, counts: Any, offsets: Any) -> dict[str, Any]:
+    period_s, pixels = float(stream.frames.settings["frame_period_s"]), stream.pixels
+    fields = _FORMAT | {
+        "description": f"{stream.description} A timestamp counts frames, through all files without a gap.",
+        "acquisition_duration": offsets[-1] * period_s,
+        "photon_data/timestamps_specs/timestamps_unit": period_s,
+        "setup/num_pixels": len(pixels),
+        # The standard demands these. The camera knows nothing of the optics before it.
+        **{f"setup/num_{name}": 1 for name in ("spots", "spectral_ch", "polarization_ch", "split_ch")},
+        "setup/modulated_excitation": 0,
+        "setup/excitation_alternated": np.zeros(1, np.uint8),
+        "setup/lifetime": int(bins is not None),
+        "setup/detectors/id": np.arange(len(pixels)),
+        "setup/detectors/id_hardware": pixels,
+        "setup/detectors/position": np.stack([pixels % SIDE, pixels // SIDE], axis=1),
+        "setup/detectors/counts": counts,
+        **{f"identity/{name}": text for name, text in _FORMAT.items()},
+        "identity/format_url": "http://photon-hdf5.org/",
+        "identity/software": "kelpiex",
+        "identity/software_version": __version__,
+        "identity/creation_time": f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}",
+        "user/kelpiex/file_offsets": offsets,
+    }
+    if bins:
+        fields |= {
+            "photon_data/nanotimes_specs/tcspc_unit": bins.width_ps * 1e-12,
+            "photon_data/nanotimes_specs/tcspc_num_bins": bins.number,
+            "photon_data/nanotimes_specs/tcspc_range": bins.number * bins.width_ps * 1e-12,
+            "user/kelpiex/nanotime_zero_ps": bins.zero_ps,
+        }
+    return fields
+
+
+def _describe(file: h5py.File, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        file[name] = _fixed_text(value) if isinstance(value, str) else value
+    file.attrs.update({name: _fixed_text(text) for name, text in _FORMAT.items()})
+    for name, title in TITLES.items():
+        if name in file:
+            file[name].attrs["TITLE"] = _fixed_text(title)
+
+
+def _fixed_text(text: str) -> np.bytes_:
+    """The standard's readers use PyTables, which has no text of variable length."""
+    return np.bytes_(storable_text(text).encode())

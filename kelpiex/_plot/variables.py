@@ -44,7 +44,7 @@ def variable_views(result: xr.Dataset) -> dict[str, Callable[..., Caption]]:
             scalars[str(name)] = partial(_listing, names=[name])
         elif is_drawable(values):
             draw = any_map if _is_map(values) else _image if _squeezed(values).ndim == 2 else _curve
-            arrays[str(name)] = partial(draw, name=name)
+            arrays[str(name)] = partial(draw, name=name)  # type: ignore[arg-type]
     return arrays | {"values": _listing} | scalars | arrays
 
 

@@ -12,7 +12,7 @@ from kelpiex._layout.catalog import COLUMNS, RESERVED, RUN
 from kelpiex._layout.spec import Field, Type, storable_text
 from kelpiex._store.layout import RESULTS
 
-_TYPES: dict[str, Type] = dict.fromkeys("biufm", "float64") | dict.fromkeys("OUT", "text") | {"M": "time"}
+_TYPES: dict[str, Type] = {**dict.fromkeys("biufm", "float64"), **dict.fromkeys("OUT", "text"), "M": "time"}
 
 
 class Column(NamedTuple):

@@ -192,6 +192,10 @@ def test_the_default_plot_shows_the_numbers_with_their_errors_and_units():
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("x [ps]", "y [V]")
     assert ax.lines[0].get_xydata().tolist() == [[10, 3], [30, 5]]
     assert [bar[:, 1].tolist() for bar in ax.collections[0].get_segments()] == [[2.5, 3.5], [4, 6]]
+    assert kx.plot(xr.DataArray(np.bincount([20, 30], minlength=999)), ax=axes()).axes[0].get_xlim() == (
+        18,
+        32,
+    )
     figure = kx.plot(ds, view="grid", ax=axes())
     figure.draw_without_rendering()
     np.testing.assert_array_equal(figure.axes[0].collections[0].get_array(), GRID)

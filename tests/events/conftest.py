@@ -3,8 +3,7 @@ import pytest
 
 import kelpiex as kx
 from tests import naive
-
-N_FRAMES = 300
+from tests.events.naive_events import N_FRAMES
 
 
 @pytest.fixture(scope="package")
@@ -27,5 +26,6 @@ def calibration(tmp_path_factory):
     times = times - rng.uniform(0, 900, (32, 32, 1))
     times[3, 4] = np.nan
     table["code_time"].values[:] = times
+    table["dead"].values[3, 4] = True
     kx.save(folder / "calibration.h5", table)
     return folder / "calibration.h5", times

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 
-from tests.events.conftest import N_FRAMES
+N_FRAMES = 300  # in each file
 
 
 def naive_events(values, name="code", *, rows=range(32), cols=range(32), frames=None, times=None):

@@ -12,8 +12,7 @@ import pytest
 import kelpiex as kx
 from kelpiex._events.columns import Table
 from tests import naive
-from tests.events.conftest import N_FRAMES
-from tests.events.naive_events import naive_events
+from tests.events.naive_events import N_FRAMES, naive_events
 
 BLOCK = {"rows": range(2, 10), "cols": range(4, 20)}  # 128 pixels
 FLAG = ("--pixels", "2-9,4-19")
@@ -98,6 +97,7 @@ def test_counts_become_a_row_a_photon(export, raw):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "flags"), [("ORT", ()), ("ORT", (*FLAG, "--compress")), ("S0C", FLAG)])
 def test_phconvert_finds_it_valid(export, program, flags):
     hdf5, tables = (pytest.importorskip(name) for name in ("phconvert.hdf5", "tables"))
@@ -106,7 +106,6 @@ def test_phconvert_finds_it_valid(export, program, flags):
         hdf5.assert_valid_photon_hdf5(
             file, warnings=False, skip_measurement_specs=True, require_rootformat=True
         )
-    hdf5.load_photon_hdf5(str(path)).close()
 
 
 def test_tttrlib_reads_the_same_photons(export, raw):

@@ -19,6 +19,7 @@ dependencies:
   - numpy>=2.0.2
   - pandas>=2.2.3
   - psutil>=6.1
+  - pyarrow>=17
   - pydantic>=2.9
   - pytest>=8.3
   - pytest-xdist>=3.6.1

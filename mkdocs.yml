@@ -25,6 +25,7 @@ nav:
   - measurements.md
   - timing.md
   - pairs.md
+  - events.md
   - plots.md
   - cluster.md
   - batch-systems.md

@@ -16,6 +16,7 @@ _MODULES = {
     "coincidences": "_measurements.coincidences",
     "crosstalk": "_measurements.crosstalk",
     "dcr": "_measurements.dcr",
+    "events": "_events.events",
     "find_pairs": "_measurements.pairs.find_pairs",
     "find_runs": "_backend.find_runs",
     "fit_peak": "_timing.peak.fit_peak",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from kelpiex._engine.pool import pool as pool
     from kelpiex._engine.sum_tiles import sum_tiles as sum_tiles
     from kelpiex._engine.users import measurement as measurement
+    from kelpiex._events.events import events as events
     from kelpiex._measurements.code_histogram import code_histogram as code_histogram
     from kelpiex._measurements.coincidences import coincidences as coincidences
     from kelpiex._measurements.crosstalk import crosstalk as crosstalk

@@ -93,7 +93,7 @@ def resolve(listing: Listing, options: Options) -> Run:
         sources=sources,
         notes=tuple(findings.notes),
         run_id=" ".join(dict.fromkeys(entry.run_id for entry in entries if entry.run_id)),
-        start_time=min((entry.start_time for entry in entries if entry.start_time), default=None),
+        start_time=min(filter(None, (entry.start_time for entry in entries)), default=None),
     )
 
 
@@ -181,7 +181,7 @@ def _frames_of(
 ) -> RawFile:
     file = entry.file
     spare_bytes = (file.size - file.offset) % FRAME_BYTES
-    is_stated = any(settings.nframes for settings in entry.statements(options).values())
+    is_stated = any(said and said.settings.nframes for said in (options, entry.header, entry.record))
     if file.slots < nframes:
         findings.damaged(
             "file_sizes",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
 from kelpiex._plot.maps import draw_map, in_percent
 from kelpiex._plot.style import (
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 _DIRECTIONS = {"coincS0S1": "horizontal\nS0S1", "coincS0S3": "vertical\nS0S3", "coincS0S2": "diagonal\nS0S2"}
 _CERTAIN_SIGMAS = 3
-_FAR_SIGMAS = 4
 _LEAST_REACH = 3
 _LARGEST_LABELLED_SIDE = 9
 
@@ -64,9 +64,12 @@ def by_offset(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Capti
         .rename(row_offset="row", col_offset="col")
         for name in ("crosstalk", "crosstalk_error")
     )
+    # An offset and its mirror image are one measurement.
+    n_offsets = max(1, int(values.count()) // 2)
+    certain = values > -special.ndtri(special.ndtr(-_CERTAIN_SIGMAS) / n_offsets) * errors
     # Far offsets at which there is nothing would leave no room for the numbers.
     distance = abs(values["row"]).clip(min=abs(values["col"]))
-    farthest = int(distance.where(values > _FAR_SIGMAS * errors, 0).max())
+    farthest = int(distance.where(certain, 0).max())
     reach = max(_LEAST_REACH, int(distance.min()), farthest + 1)
     values = values.isel({dim: (abs(values[dim]) <= reach).values for dim in ("row", "col")})
     draw_map(ax, values.assign_attrs(long_name="cross-talk probability"), log=bool(log))
@@ -74,7 +77,10 @@ def by_offset(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Capti
     if max(values.shape) > _LARGEST_LABELLED_SIDE:
         return Caption("Cross-talk by offset", "free of accidentals")
     low, high = ax.images[-1].get_clim()
-    for (row, col), value in values.where(values > _CERTAIN_SIGMAS * errors).to_series().dropna().items():
+    for (row, col), value in values.where(certain).to_series().dropna().items():
         colour = "black" if value > low + 0.6 * (high - low) else "white"
         ax.text(col, row, f"{value:.2g}", ha="center", va="center", color=colour, fontsize="x-small")
-    return Caption("Cross-talk by offset", f"free of accidentals; labelled above {_CERTAIN_SIGMAS} sigma")
+    summary = f"labelled above {_CERTAIN_SIGMAS} sigma, allowing for {n_offsets} offsets"
+    if not certain.any():
+        summary = f"none of {n_offsets} offsets is significant: this is noise"
+    return Caption("Cross-talk by offset", summary)

@@ -162,7 +162,25 @@ def in_percent(values: xr.DataArray) -> xr.DataArray:
     return (100 * values).rename(values.name).assign_attrs(values.attrs, units="%")
 
 
+def _is_mostly_noise(result: xr.Dataset) -> bool:
+    """Whether the errors explain over half of the variance between the pixels that are not hot."""
+    if "crosstalk_error" not in result:
+        return False
+    values, errors = (observed(result, name) for name in ("crosstalk", "crosstalk_error"))
+    used = np.isfinite(values + errors)
+    if "hot" in result:
+        used = used & ~flags(result, "hot")
+    return int(used.sum()) > 1 and bool((errors.where(used) ** 2).mean() > values.where(used).var() / 2)
+
+
 def crosstalk_map(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
     draw_map(ax, in_percent(observed(result, "crosstalk")), log=bool(log), clip=True)
+    if _is_mostly_noise(result):
+        counts = float(observed(result, "both_hits").median()) if "both_hits" in result else np.nan
+        say(
+            ax,
+            "This pattern is mostly counting noise"
+            + f"\n(median count of a pixel: {short(counts)})" * (counts >= 0),
+        )
     pooled, error = (100 * number(result, name) for name in ("pooled_crosstalk", "pooled_crosstalk_error"))
     return Caption("Cross-talk", f"{with_error(pooled, error)} % without hot pixels" if pooled >= 0 else "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from kelpiex._plot.style import (
     whole_ticks,
     with_dims,
 )
+from kelpiex._raw.names import NO_INDEX, parse_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,16 +59,25 @@ def dcr_distribution(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -
     return Caption("Dark count rate", dcr_summary(rates, hot))
 
 
-def _by_file(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
+def _by_file(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray, str]:
+    """Hits and frames, along the numbers in the files' names if these differ; and the label of that axis."""
     hits, frames = (
         with_dims(each, "file", "row", "col")
         for each in (observed(result, "hits"), variable(result, "n_frames"))
     )
-    return hits.sortby("file"), frames.sortby("file")
+    paths = np.ravel(result["file_path"]) if "file_path" in result.coords else []
+    numbers, label = (
+        [parse_name(PureWindowsPath(path).name).number for path in paths],
+        "number in the file's name",
+    )
+    if len(set(numbers) - {NO_INDEX}) != hits.sizes["file"]:
+        numbers, label = hits["file"].values + 1, "file, counted from 1"
+    hits, frames = (each.assign_coords(file=numbers).sortby("file") for each in (hits, frames))
+    return hits, frames, label
 
 
 def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    hits, frames = _by_file(result)
+    hits, frames, x_label = _by_file(result)
     per_frame = (hits / frames).sum(["row", "col"], min_count=1)
     error = (hits / frames**2).sum(["row", "col"], min_count=1) ** 0.5
     files, summary = per_frame["file"].values, ""
@@ -84,16 +95,16 @@ def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
     if log:
         log_y(ax)
     else:
-        ax.ticklabel_format(axis="y", useOffset=False)
+        ax.ticklabel_format(axis="y", style="plain", useOffset=False)
         headroom(ax, 0.15)
     whole_ticks(ax.xaxis)
-    finish_chart(ax, "file", "hits per frame, all pixels", ncols=2)
+    finish_chart(ax, x_label, "hits per frame, all pixels", ncols=2)
     return Caption("Drift", summary)
 
 
 def blinking(ax: Axes, result: xr.Dataset) -> Caption:
     """The pixels whose hits differ most from file to file, beyond counting noise and common drift."""
-    hits, frames = _by_file(result)
+    hits, frames, x_label = _by_file(result)
     rate = hits / frames
     common = (rate / rate.mean("file")).mean(["row", "col"])
     exposure = (frames * common).where(hits.notnull())
@@ -112,5 +123,5 @@ def blinking(ax: Axes, result: xr.Dataset) -> Caption:
     ax.set_ylim(bottom=0)
     headroom(ax, 0.2)
     whole_ticks(ax.xaxis)
-    finish_chart(ax, "file", "hit rate over the pixel's mean", ncols=3)
+    finish_chart(ax, x_label, "hit rate over the pixel's mean", ncols=3)
     return Caption("Least steady pixels", "as (row, column)")

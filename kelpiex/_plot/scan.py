@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-from itertools import cycle
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import COLUMNS
-from kelpiex._plot.style import COLOURS, Caption, capitalised, finish_chart, literal, log_y, say
+from kelpiex._plot.curves import Curve, curves_of, holds_single_values, scanned
+from kelpiex._plot.style import COLOURS, GREY, Caption, capitalised, finish_chart, literal, log_y, say
+from kelpiex._store.catalog import headline_columns
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-FIGURES = ("median_dcr", "crosstalk", "peak_sigma", "car")
-_SETTINGS = ("shutter_s", "clock_period_s")
-_MOST_LABELS = 12
-# Units in which the figures read well, and the factors that lead to them.
-_SCALED = {
-    "crosstalk": ("%", 100),
-    "hot_fraction": ("%", 100),
-    "shutter_s": ("µs", 1e6),
-    "clock_period_s": ("ns", 1e9),
-}
-
-
-def scanned(runs: pd.DataFrame) -> list[str]:
-    """The settings that take several values: the recipe's scan variables first."""
-    own = [
-        name for name in runs if name not in COLUMNS and not runs[name].map(pd.api.types.is_list_like).any()
-    ]
-    return [
-        name for name in (*own, "bias_voltage_v", *_SETTINGS) if name in runs and runs[name].nunique() > 1
-    ]
+_MOST_LABELS_INSIDE = 4
+_LABELS_A_COLUMN = 18
+_MOST_LABELS = 2 * _LABELS_A_COLUMN
+_MARKERS = "osD^vP<>"
+_LINES = ("-", "--", ":", "-.")
+# Units in which the settings read well, and the factors that lead to them.
+_SCALED = {"shutter_s": ("µs", 1e6), "clock_period_s": ("ns", 1e9)}
 
 
 def scan(
@@ -47,68 +37,139 @@ def scan(
 ) -> Caption:
     if runs.index.name is not None and runs.index.name not in runs:
         runs = runs.reset_index()
+    x, y = _columns(runs, x, y, by)
+    (x_label, x_factor), (y_label, y_factor) = _axis(runs, x), _axis(runs, y)
+    shown = runs[runs[x].notna() & runs[y].notna()]
+    is_number, is_time = pd.api.types.is_numeric_dtype(runs[x]), pd.api.types.is_datetime64_any_dtype(runs[x])
+    on_a_scale = is_number or is_time
+    # A scan variable may be a number in one run and a word in another.
+    shown = shown.sort_values(x, key=lambda column: column if on_a_scale else column.astype(str))
+    names = [] if on_a_scale else list(dict.fromkeys(shown[x]))
+
+    def points_of(its: pd.DataFrame) -> pd.DataFrame:
+        places = its[x].astype(float) * x_factor if is_number else its[x]
+        return pd.DataFrame(
+            {
+                "x": places.array if on_a_scale else [names.index(each) for each in its[x]],
+                "y": its[y].to_numpy(float) * y_factor,
+                "error": its[f"{y}_error"].to_numpy(float) * y_factor if f"{y}_error" in its else np.nan,
+                "verdict": its["verdict"].to_numpy(object) if "verdict" in its else "",
+            }
+        )
+
+    curves, points = curves_of(shown, x, y, by), points_of(shown)
+    doubtful = points[points["verdict"] == "fail"]
+    trusted = points.drop(doubtful.index)["y"]
+    n_rounds = math.ceil((1 + max((curve.colour for curve in curves), default=0)) / len(COLOURS))
+    for curve in curves:
+        _draw_curve(ax, curve, points_of(curve.runs), n_rounds, joined=on_a_scale)
+    if log or (log is None and 0 < 20 * trusted.min() < trusted.max()):
+        log_y(ax)
+    if len(doubtful):
+        _draw_doubtful(ax, doubtful, keep_scale=bool(len(trusted)))
+    if not on_a_scale:
+        ax.set_xticks(range(len(names)), [literal(name, 24) for name in names], rotation=30, ha="right")
+    elif is_time:
+        ax.tick_params(axis="x", labelrotation=30)
+    if shown.empty:
+        say(ax, "no data")
+    _finish(ax, x_label, y_label)
+
+    programs = shown["program"].unique() if "program" in shown and x != "program" else []
+    said = [f"{len(shown):,} run{'s' * (len(shown) != 1)}"]
+    if len(programs) == 1 and programs[0]:
+        said = [f"{literal(programs[0])}, {said[0]}"]
+    if len(shown) < len(runs):
+        said.append(f"{len(runs) - len(shown):,} more lack a value")
+    if (points["verdict"] == "warn").any():
+        said.append("hollow: a check warns")
+    if len(curves) > _MOST_LABELS:
+        said.append(f"{len(curves)} curves, too many to label")
+    return Caption(capitalised(y_label.partition(" [")[0]), "; ".join(said))
+
+
+def _columns(runs: pd.DataFrame, x: str | None, y: str | None, by: str | None) -> tuple[str, str]:
     if y is None:
-        y = next((name for name in FIGURES if name in runs and runs[name].notna().any()), FIGURES[0])
+        figures = (name for name, column in headline_columns(runs).items() if column.scanned)
+        y = next((name for name in figures if runs[name].notna().any()), "median_dcr")
     _require_column(runs, "y", y)
     if not pd.api.types.is_numeric_dtype(runs[y]):
         raise KelpieError(f"y is {y!r}, which holds no numbers. Choose a column such as median_dcr.")
     if x is None:
         x = next((name for name in scanned(runs[runs[y].notna()]) if name not in (y, by)), "bias_voltage_v")
     _require_column(runs, "x", x)
-    if by is None and "program" in runs and x != "program":
-        by = "program"  # one SPAD and the OR of four have different rates
     if by is not None:
         _require_column(runs, "by", by)
-
-    shown = runs[runs[x].notna() & runs[y].notna()]
-    on_a_scale = pd.api.types.is_numeric_dtype(runs[x]) or pd.api.types.is_datetime64_any_dtype(runs[x])
-    # A scan variable may be a number in one run and a word in another.
-    shown = shown.sort_values(x, key=lambda column: column if on_a_scale else column.astype(str))
-    names = [] if on_a_scale else list(dict.fromkeys(shown[x]))
-    series = [("", shown)] if by is None else list(shown.groupby(by, dropna=False, observed=True))
-    looks = cycle((marker, colour) for marker in "osD^" for colour in COLOURS)
-    for (name, its), (marker, colour) in zip(series, looks, strict=False):
-        factor = _SCALED.get(y, ("", 1))[1]
-        places = its[x] * _SCALED[x][1] if x in _SCALED else its[x]
-        ax.errorbar(
-            places.to_numpy() if on_a_scale else [names.index(each) for each in its[x]],
-            its[y].to_numpy(float) * factor,
-            its[f"{y}_error"].to_numpy(float) * factor if f"{y}_error" in its else None,
-            marker=marker,
-            markersize=5,
-            color=colour,
-            linestyle="-" if on_a_scale and its[x].is_unique else "none",
-            label=literal(name if by == "program" else f"{by} {name}", 40)
-            if len(series) <= _MOST_LABELS
-            else None,
-        )
-    if not on_a_scale:
-        ax.set_xticks(range(len(names)), [literal(name, 24) for name in names], rotation=30, ha="right")
-    elif not pd.api.types.is_numeric_dtype(runs[x]):
-        ax.tick_params(axis="x", labelrotation=30)
-    if shown.empty:
-        say(ax, "no data")
-    if log or (log is None and 0 < 20 * shown[y].min() < shown[y].max()):
-        log_y(ax)
-    finish_chart(ax, _label(x), _label(y), loc="best", ncols=1 + (len(series) > 6))
-    summary = f"{len(shown):,} run{'s' * (len(shown) != 1)}"
-    if len(shown) < len(runs):
-        summary += f"; {len(runs) - len(shown):,} more lack a value"
-    if by == "program" and len(series) == 1:
-        summary = literal(f"{series[0][0]}, {summary}").removeprefix(", ")
-    return Caption(capitalised(_label(y).partition(" [")[0]), summary)
+    return x, y
 
 
 def _require_column(runs: pd.DataFrame, option: str, name: str) -> None:
-    usable = [str(column) for column in runs if not runs[column].map(pd.api.types.is_list_like).any()]
+    usable = [str(column) for column in runs if holds_single_values(runs[column])]
     if name not in usable:
         raise KelpieError(
             f"{option} is {name!r}, which is no column of single values. Choose from {', '.join(usable)}."
         )
 
 
-def _label(column: str) -> str:
-    if column not in COLUMNS:
-        return literal(column)
-    units = _SCALED[column][0] if column in _SCALED else COLUMNS[column].units
-    return COLUMNS[column].long_name + (f" [{units}]" if units else "")
+def _axis(runs: pd.DataFrame, name: str) -> tuple[str, float]:
+    """The label, and the factor that leads to its units."""
+    headline = headline_columns(runs).get(name)
+    if (described := headline or COLUMNS.get(name)) is None:
+        return literal(name), 1
+    units, factor = ("%", 100) if headline and headline.percent else _SCALED.get(name, (described.units, 1))
+    return literal(described.long_name + (f" [{units}]" if units else "")), factor
+
+
+def _draw_curve(ax: Axes, curve: Curve, points: pd.DataFrame, n_rounds: int, *, joined: bool) -> None:
+    """`n_rounds` is how often the colours are used up. Each round has its own markers."""
+    points = points[points["verdict"] != "fail"]
+    if points.empty:
+        return
+    look = curve.shape * n_rounds + curve.colour // len(COLOURS)
+    style: dict[str, Any] = {
+        "color": COLOURS[curve.colour % len(COLOURS)],
+        "marker": _MARKERS[look % len(_MARKERS)],
+        "markersize": 5,
+        "linestyle": "none",
+    }
+    x, y, error = (points[name].to_numpy() for name in ("x", "y", "error"))
+    error = abs(error) if np.isfinite(error).any() else None
+    ax.errorbar(x, y, error, elinewidth=1, label=literal(curve.label, 48), **style)
+    if joined:
+        means = points.groupby("x")["y"].mean()  # of the runs that repeat a setting
+        line = {"color": style["color"], "linestyle": _LINES[look % len(_LINES)], "linewidth": 1.2}
+        ax.plot(means.index.to_numpy(), means.to_numpy(), zorder=1.5, **line)  # type: ignore[arg-type]
+    if (warned := (points["verdict"] == "warn").to_numpy()).any():
+        ax.plot(x[warned], y[warned], markerfacecolor="white", zorder=3, **style)
+
+
+def _draw_doubtful(ax: Axes, points: pd.DataFrame, *, keep_scale: bool) -> None:
+    """Those beyond the scale of the others stand at its edge, and point outwards."""
+    low, high = ax.set_ylim(ax.get_ylim()) if keep_scale else (-np.inf, np.inf)
+    x, y = points["x"].to_numpy(), points["y"].to_numpy()
+    for chosen, marker, label in (
+        ((low <= y) & (y <= high), "x", "fails a check"),
+        (y > high, r"$\uparrow$", "fails a check; above the scale"),
+        (y < low, r"$\downarrow$", "fails a check; below the scale"),
+    ):
+        if chosen.any():
+            style: dict[str, Any] = {"color": GREY, "linestyle": "none", "markersize": 9, "clip_on": False}
+            ax.plot(x[chosen], y[chosen].clip(low, high), marker=marker, label=label, **style)
+
+
+def _finish(ax: Axes, x_label: str, y_label: str) -> None:
+    finish_chart(ax, x_label, y_label, legend=False)
+    entries = list(zip(*ax.get_legend_handles_labels(), strict=True))
+    curves = [entry for entry in entries if entry[0] in ax.containers]
+    entries = (curves if len(curves) <= _MOST_LABELS else []) + [
+        each for each in entries if each not in curves
+    ]
+    if entries:
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "handletextpad": 0.2}
+        ax.legend(
+            *zip(*entries, strict=True),
+            frameon=False,
+            fontsize="small" if len(entries) <= 12 else "x-small",
+            ncols=math.ceil(len(entries) / (_LABELS_A_COLUMN + 2)),
+            **(beside if len(entries) > _MOST_LABELS_INSIDE else {"loc": "best"}),
+        )

@@ -150,11 +150,11 @@ def whole_ticks(axis: Axis) -> None:
     axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
-def finish_chart(ax: Axes, xlabel: str, ylabel: str, **legend: Any) -> None:
+def finish_chart(ax: Axes, xlabel: str, ylabel: str, *, legend: bool = True, **looks: Any) -> None:
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
-    if len(ax.get_legend_handles_labels()[0]) > 1:
-        ax.legend(**{"frameon": False, "fontsize": "small", "loc": "upper right"} | legend)
+    if legend and len(ax.get_legend_handles_labels()[0]) > 1:
+        ax.legend(**{"frameon": False, "fontsize": "small", "loc": "upper right"} | looks)
 
 
 def headroom(ax: Axes, share: float = 0.25) -> None:

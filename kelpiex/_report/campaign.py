@@ -1,77 +1,123 @@
-"""What the page says across runs: failures and scans from the catalogue, and cross-talk by direction."""
+"""What the page says across runs: failures from the catalogue, scans, and results side by side."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 import pandas as pd
 import xarray as xr
 
-from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
-from kelpiex._plot.scan import FIGURES, scanned
+from kelpiex._engine.kind import View
+from kelpiex._layout.catalog import COLUMNS
+from kelpiex._plot.curves import QUALIFIER, curves_of, scanned
 from kelpiex._plot.style import capitalised
-from kelpiex._report.entries import Entry, entry_name
-from kelpiex._report.images import Picture, picture
+from kelpiex._report.entries import IS_DARK, NOT_PROCESSED, Entry
+from kelpiex._report.images import WIDE, Picture, picture
+from kelpiex._report.table import headlines_of
+from kelpiex._store.catalog import Row
 
-_MOST_PICTURES = 12  # of each sort
-_MOST_BARS = 4
+MOST_PICTURES = 24  # of each sort
+_MOST_SIDE_BY_SIDE = 4
 
 
-def add_catalog(
-    runs: pd.DataFrame, folder: PurePosixPath, entries: dict[str, Entry], problems: dict[str, str]
-) -> None:
-    """`folder` is the catalogue's. It and the keys are relative to the folder of the report."""
-    variables = [name for name in runs if name not in COLUMNS and name not in LIST_COLUMNS]
-    for row in runs.drop(columns=list(LIST_COLUMNS)).to_dict("records"):
-        key = str(folder / row["result"])
-        given = {str(name): value for name, value in row.items() if pd.notna(value) and value != ""}
+def with_catalogs(
+    read: Mapping[str, Entry], catalogs: Mapping[str, Sequence[Row]]
+) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The entries with what the catalogues add, and the results that these list in vain."""
+    rows = {
+        str(PurePosixPath(path).parent / row["result"]): row for path, its in catalogs.items() for row in its
+    }
+    entries, missing = dict(read), {}
+    for key, row in rows.items():
         if row["status"] == "failed":
-            entry = entries.setdefault(key, Entry(entry_name(key)))
-            if entry.pictures:
-                entry.notes.insert(0, "The checks and figures here are those of an earlier result.")
-            entry.verdict, entry.error, entry.values = "failed", row["error"], given
-        elif key not in entries:
-            problems.setdefault(
-                key, f"The catalogue lists {key}, but it is not there. Run kelpiex reprocess again."
-            )
+            entries[key] = _not_processed(read.get(key, Entry(key)), row)
+        elif key in read:
+            entries[key] = replace(read[key], scan=row.scan)
+        else:
+            missing[key] = f"The catalogue lists {key}, but it is not there. Run kelpiex reprocess again."
+    for key, entry in read.items():
+        if catalogs and entry.of_reprocess and key not in rows:
+            note = "The catalogue does not list this result, so it may be out of date."
+            entries[key] = replace(entry, notes=(note, *entry.notes))
+    return entries, missing
+
+
+def _not_processed(earlier: Entry, row: Row) -> Entry:
+    given = {name: row[name] for name, field in COLUMNS.items() if row[name] != field.not_given}
+    note = ("The checks and figures here are those of an earlier result.",) * bool(earlier.pictures)
+    return replace(
+        earlier,
+        verdict=NOT_PROCESSED,
+        error=row["error"],
+        settings={name: value for name, value in given.items() if pd.notna(value)},
+        scan=row.scan,
+        values={},
+        scalars=(),
+        notes=note + earlier.notes,
+    )
+
+
+class AcrossRuns:
+    """Draws the figures that compare runs. A scan is drawn again only when its points have changed."""
+
+    def __init__(self) -> None:
+        self._drawn: dict[str, Picture] = {}
+
+    def pictures(self, entries: Sequence[Entry]) -> tuple[list[Picture], int]:
+        """With the number of those for which there is no room."""
+        scans, sets = list(_scans(entries)), list(_side_by_side(entries))
+        earlier, self._drawn = self._drawn, {}
+        for caption, remark, runs, x, y in scans[:MOST_PICTURES]:
+            key = caption + runs.to_csv()
+            scan = earlier.get(key) or picture(caption, runs, width=WIDE, x=x, y=y)
+            self._drawn[key] = scan._replace(remark=remark)
+        for caption, results in sets[:MOST_PICTURES]:
+            key = caption + repr([result.to_dict() for result in results])
+            self._drawn[key] = earlier.get(key) or picture(caption, results, width=WIDE)
+        return list(self._drawn.values()), len(scans[MOST_PICTURES:] + sets[MOST_PICTURES:])  # type: ignore[operator]
+
+
+def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, str, str]]:
+    """Each scanned headline against each setting that varies along a curve. No run is left out."""
+    for y, headline in headlines_of(entries).items():
+        if not headline.column.scanned:
             continue
-        entries[key].scan = {name: given[name] for name in variables if name in given}
-        entries[key].unlisted = False
-
-
-def scan_pictures(runs: pd.DataFrame) -> list[Picture]:
-    """Each headline figure against each setting that varies among runs of one program."""
-    pictures: list[Picture] = []
-    for y in FIGURES:
-        drawn: list[pd.Series] = []
-        for x in sorted(scanned(runs), key=lambda name: name not in COLUMNS):
-            chosen = runs[runs[x].notna() & runs[y].notna()]
-            # Where folders hold whole scans, the other folders' runs are not part of them.
-            for keys in (["program", "folder"], ["program"]):
-                if (varies := chosen.groupby(keys)[x].transform("nunique") > 1).any():
-                    break
-            chosen = chosen[varies]
+        runs = pd.DataFrame(
+            {name: each for name, each in entry.scan.items() if name not in (IS_DARK, y, f"{y}_error")}
+            | {**entry.settings, "verdict": entry.verdict, QUALIFIER: value.qualifier}
+            | {y: value.value, f"{y}_error": value.error}
+            for entry in entries
+            if (value := entry.values.get(y)) and value.number is not None and value.units == headline.units
+        )
+        runs.attrs["headlines"] = dict.fromkeys((y, f"{y}_error"), headline.column._asdict())
+        settings = [name for name in scanned(runs) if name != QUALIFIER]
+        # Boards and such name the curves, unless no number varies.
+        numeric = [name for name in settings if pd.api.types.is_numeric_dtype(runs[name])]
+        drawn: list[str] = []
+        for x in sorted(numeric or settings, key=lambda name: -runs[name].count()):
+            given = runs[runs[x].notna()]
             # The bias is often there twice: from the metadata, and from the names.
-            if (
-                chosen.empty
-                or any(chosen[x].equals(each) for each in drawn)
-                or len(pictures) == _MOST_PICTURES
-            ):
+            if any(given[x].equals(given[other]) for other in drawn):
                 continue
-            drawn.append(chosen[x])
-            caption = (
-                f"{capitalised(COLUMNS[y].long_name)} against {COLUMNS[x].long_name if x in COLUMNS else x}"
-            )
-            pictures.append(picture(caption, chosen, x=x, y=y))
-    return pictures
+            if any(curve.runs[x].nunique() > 1 for curve in curves_of(given.drop(columns=QUALIFIER), x, y)):
+                drawn.append(x)
+                against = COLUMNS[x].long_name if x in COLUMNS else x
+                yield (
+                    f"{capitalised(headline.column.long_name)} against {against}",
+                    headline.meaning,
+                    runs,
+                    x,
+                    y,
+                )
 
 
-def direction_pictures(entries: dict[str, Entry]) -> list[Picture]:
-    by_folder: dict[str, list[xr.Dataset]] = defaultdict(list)
-    for key, entry in entries.items():
-        if entry.verdict != "failed":
-            by_folder[str(PurePosixPath(key).parent)] += entry.crosstalk
-    sets = [(folder, results) for folder, results in by_folder.items() if 1 < len(results) <= _MOST_BARS]
-    return [
-        picture("Cross-talk by direction" + (f": {folder}" if folder != "." else ""), results)
-        for folder, results in sets[:_MOST_PICTURES]
-    ]
+def _side_by_side(entries: Sequence[Entry]) -> Iterator[tuple[str, list[xr.Dataset]]]:
+    sets: dict[tuple[View, str], list[xr.Dataset]] = defaultdict(list)
+    for entry in entries:
+        for kind, result in entry.scalars:
+            if kind.together and entry.verdict != "fail":
+                sets[kind.together, str(PurePosixPath(entry.key).parent)].append(result)
+    for (view, folder), results in sets.items():
+        if 1 < len(results) <= _MOST_SIDE_BY_SIDE:
+            yield view.caption + (f": {folder}" if folder != "." else ""), results

@@ -1,120 +1,172 @@
-"""What the page says about one results file."""
+"""What the page says about one results file. Only text, single numbers and images are kept."""
 
+import gc
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import pandas as pd
 import xarray as xr
 
-from kelpiex._errors import KelpieError
+from kelpiex._engine.kind import Kind
+from kelpiex._layout.doubt import OWN_RUN, inputs_of
 from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.quality.quality import worst
-from kelpiex._plot.style import number
-from kelpiex._plot.views import named_views
-from kelpiex._report.images import Picture, picture
+from kelpiex._plot.style import capitalised
+from kelpiex._raw.programs import SPAD_OF
+from kelpiex._report.figures import Group, pictures_of
+from kelpiex._report.images import Picture
+from kelpiex._report.values import Value, values_of
+from kelpiex._store.layout import RESULTS
 from kelpiex._store.results import load
 
-# The views on the page, where a result has them, and their captions.
-_SHOWN = {
-    "hitmap": {"drift": "Drift", "map": "Hitmap"},
-    "dcr": {"map": "Dark count rate", "distribution": "Dark count rate, sorted"},
-    "crosstalk": {"map": "Cross-talk"},
-    "code_histogram": {"histogram": "Code histogram"},
-    "coincidences": {"peak": "Coincidences"},
-    "calibrate_tdc": {"dnl": "DNL", "inl": "INL", "delay": "Pixel delays", "times": "Code times"},
-    "fit_peak": {"peak": "Coincidence peak", "centres": "Peak centres"},
-    "find_pairs": {"pairs": "Pixel pairs", "crosstalk": "Cross-talk by offset"},
-    "full_sensor": {"map": "Full sensor"},
-}
-# For each kind, the columns of the table that it fills, and from which variables.
-_HEADLINES = {
-    "dcr": {"median_dcr": "median_dcr", "hot_fraction": "hot_fraction"},
-    "crosstalk": {"crosstalk": "pooled_crosstalk", "crosstalk_error": "pooled_crosstalk_error"},
-    "fit_peak": {"n_coincidences": "n_coincidences", "peak_sigma": "sigma", "car": "car"},
-}
+IS_DARK = "is_dark"  # the scan variable that the recipe's key of this name becomes
+NOT_PROCESSED = "not processed"
+UNCHECKED = "unchecked"
+_LARGE_BYTES = 10_000_000
+Darkness = Literal["dark", "assumed dark", ""]
 
 
-@dataclass
-class Entry:
+class Check(NamedTuple):
     name: str
-    verdict: str = ""
-    values: dict[str, Any] = field(default_factory=dict)  # by the catalogue's column names
+    verdict: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str  # the file's path within the folder
+    verdict: str = UNCHECKED
+    settings: Mapping[str, Any] = field(default_factory=dict)  # and totals, by the catalogue's column names
+    values: Mapping[str, Value] = field(default_factory=dict)
+    scan: Mapping[str, Any] = field(default_factory=dict)
+    darkness: Darkness = ""
     source: str = ""
     error: str = ""
-    scan: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    checks: list[tuple[str, str, str]] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)
-    crosstalk: list[xr.Dataset] = field(default_factory=list)  # the pooled values alone
-    unlisted: bool = False  # a result of reprocess that no catalogue names
+    notes: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    listings: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    scalars: tuple[tuple[Kind, xr.Dataset], ...] = ()  # of the results that are drawn beside other runs'
+    of_reprocess: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition(".")[0] or self.key
+
+    @property
+    def anchor(self) -> str:
+        """It stays the same when runs are added."""
+        return hashlib.sha256(ascii(self.key).encode()).hexdigest()[:10]
 
 
-def entry_name(relative: str) -> str:
-    return relative.rpartition(".")[0] or relative
-
-
-def read_entry(path: Path, name: str) -> Entry:
-    """One file at a time is in memory; only text and images are kept."""
+def read_entry(path: Path, key: str) -> Entry:
     tree = load(path)
-    results = {str(group): node.to_dataset() for group, node in tree.children.items()}
-    entry = Entry(name, values=_values(list(results.values())), unlisted="fingerprint" in tree.attrs)
-    entry.source = ", ".join(dict.fromkeys(filter(None, (r.attrs.get("run") for r in results.values()))))
-    lines = (line for result in results.values() for line in result.attrs.get("notes", "").splitlines())
-    entry.notes = list(dict.fromkeys(filter(None, lines)))
-    for group, result in results.items():
-        kind = result.attrs["analysis"]
-        if kind == "quality":
-            entry.checks += zip(
-                *(result[each].values.tolist() for each in ("check", "verdict", "message")), strict=True
-            )
-        if kind == "crosstalk":
-            entry.crosstalk.append(result[["pooled_crosstalk", "pooled_crosstalk_error"]])
-        for view, caption in _views(result, results).items():
-            caption = caption if group in (kind, "drift") else f"{caption}: {group}"
-            try:
-                entry.pictures.append(picture(caption, result, view=view))
-            except (KelpieError, ValueError, ArithmeticError) as error:  # a valid file may hold any numbers
-                entry.notes.append(f"The figure {caption!r} cannot be drawn. {error}")
-    if verdicts := [verdict for _, verdict, _ in entry.checks if verdict]:
-        entry.verdict = worst(verdicts)
+    entry, is_large = _entry(tree, key), tree.nbytes > _LARGE_BYTES
+    del tree
+    if is_large:
+        gc.collect()  # trees and figures are cycles of references, and Python does not weigh their arrays
     return entry
 
 
-def _views(result: xr.Dataset, results: dict[str, xr.Dataset]) -> dict[str, str]:
-    """Without those that would repeat another figure of the file."""
-    kind, available = result.attrs["analysis"], named_views(result)
-    views = {view: caption for view, caption in _SHOWN.get(kind, {}).items() if view in available}
-    if result is results.get("drift") and "hitmap" in results:
-        views.pop("map", None)
-    # The DCR map is the hitmap in other units, and the one to show unless the run is plainly not dark.
-    if {"hitmap", "dcr"} <= results.keys():
-        is_dark = not results.keys() & {"crosstalk", "coincidences"}
-        if result is results["hitmap" if is_dark else "dcr"]:
-            views = {view: caption for view, caption in views.items() if view == "drift"}
-    if result is results.get("coincidences") and "fit_peak" in results:
-        views = {"window": "Coincidences, whole window"}
-    if "dnl" in views:
-        del views["times"]
-    return views
+def _entry(tree: xr.DataTree, key: str) -> Entry:
+    groups = [_group(node.relative_to(tree), node.to_dataset()) for node in tree.descendants if node.has_data]
+    scan = _scan(tree.attrs.get("scan", ""))
+    darkness = {group.name: _darkness(group, groups, scan.get(IS_DARK)) for group in groups}
+    shown = [group for group in groups if darkness[group.name] or not _is_of(group, "dark")]
+    pictures, undrawn = pictures_of(shown)
+    checks = tuple(_checks(groups))
+    lines = [line for group in groups for line in str(group.result.attrs.get("notes", "")).splitlines()]
+    runs = (str(group.result.attrs.get("run", "")) for group in groups)
+    return Entry(
+        key,
+        verdict=worst(check.verdict for check in checks) if checks else UNCHECKED,
+        settings=_settings(groups),
+        values=values_of(shown),
+        scan=scan,
+        darkness=max(darkness.values(), default=""),
+        source=", ".join(dict.fromkeys(filter(None, runs))),
+        notes=tuple(dict.fromkeys(filter(None, lines + undrawn))),
+        checks=checks,
+        pictures=tuple(pictures),
+        listings={
+            group.captioned(caption): listing(group.result)
+            for group in shown
+            for caption, listing in (group.kind.listings if group.kind else {}).items()
+        },
+        scalars=tuple(
+            (kind, result.drop_dims(list(result.dims))) for _, kind, result in shown if kind and kind.together
+        ),
+        of_reprocess="fingerprint" in tree.attrs,
+    )
 
 
-def _values(results: list[xr.Dataset]) -> dict[str, Any]:
+def _group(name: str, result: xr.Dataset) -> Group:
+    kind = RESULTS.kind_of(result.attrs)
+    return Group(name, kind if isinstance(kind, Kind) else None, result)
+
+
+def _scan(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):  # only `reprocess` writes it
+        return {}
+
+
+def _is_of(group: Group, lighting: str) -> bool:
+    return group.kind is not None and group.kind.lighting == lighting
+
+
+def _darkness(group: Group, groups: list[Group], stated: object) -> Darkness:
+    """The OR or the coincidence of SPADs has no rate of the sensor's, however dark it was."""
+    if not _is_of(group, "dark") or stated == "no":
+        return ""
+    if (program := group.result["program"].item()) and program not in SPAD_OF:
+        return ""
+    if stated == "yes":
+        return "dark"
+    run = group.result.attrs.get("run")
+    is_lit = any(_is_of(other, "lit") and other.result.attrs.get("run") == run for other in groups)
+    return "" if is_lit else "assumed dark"
+
+
+def _checks(groups: list[Group]) -> Iterator[Check]:
+    """Those of the file, and the doubt that its results took over from other runs."""
+    own = [
+        Check(*check)
+        for _, kind, result in groups
+        if kind and "check" in result.dims
+        for check in zip(
+            *(result[name].values.tolist() for name in ("check", "verdict", "message")), strict=True
+        )
+    ]
+    yield from (check for check in own if check.verdict)
+    for each in dict.fromkeys(each for group in groups for each in inputs_of(group.result)):
+        if each.verdict and not (own and each.role == OWN_RUN):
+            yield Check("input", each.verdict, f"{capitalised(str(each))}.")
+
+
+def _settings(groups: list[Group]) -> dict[str, Any]:
     """A file of `kx.save` may hold several runs. A value on which they differ is left out."""
+    # Other results may list the files of a second run too.
+    counted = {result.attrs.get("run") for _, kind, result in groups if kind and kind.required}
     found: dict[str, set[Any]] = {}
-    for result in results:
-        kind = result.attrs["analysis"]
-        values = {name: result[name].item() for name in SETTINGS if name != "start_time"}
-        values |= {
-            column: number(result, name)
-            for column, name in _HEADLINES.get(kind, {}).items()
-            if not result[name].ndim
-        }
-        if kind in ("hitmap", "dcr"):
-            values |= {"hits": int(result["hits"].sum())}
-        # These two also list the files of other runs.
-        if kind not in ("crosstalk", "full_sensor") and result.sizes["file"]:
-            values |= {"n_files": result.sizes["file"], "n_frames": int(result["file_frames"].sum())}
-        for name, value in values.items():
-            if value == value and value != "":
-                found.setdefault(name, set()).add(value)
+    for _, kind, result in groups:
+        if (kind and kind.required) or result.attrs.get("run") not in counted:
+            values = {
+                name: result[name].item()
+                for name in SETTINGS.keys() - {"start_time"}
+                if name in result.coords and not result[name].ndim
+                if result[name].dtype.kind == SETTINGS[name].dtype.kind
+            }
+            if kind and "hits" in result and kind.fields["hits"].adds:
+                values["hits"] = int(result["hits"].sum())
+            if "file_frames" in result.coords and (frames := result["file_frames"]).size:
+                values |= {"n_files": frames.size, "n_frames": int(frames.sum())}
+            for name, value in values.items():
+                if pd.notna(value) and value != "":
+                    found.setdefault(name, set()).add(value)
     return {name: values.pop() for name, values in found.items() if len(values) == 1}

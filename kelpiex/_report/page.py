@@ -5,65 +5,148 @@ import hashlib
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
+from functools import cache
 from importlib.resources import files
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
-import pandas as pd
 
 from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.catalog import CATALOG
 from kelpiex._layout.spec import storable_text
 from kelpiex._progress import progress_bar
-from kelpiex._report.campaign import add_catalog, direction_pictures, scan_pictures
-from kelpiex._report.entries import Entry, entry_name, read_entry
-from kelpiex._report.images import HEIGHT, WIDTH, Picture
-from kelpiex._report.table import columns_of
-from kelpiex._store.catalog import load_catalog
+from kelpiex._report.campaign import AcrossRuns, with_catalogs
+from kelpiex._report.entries import NOT_PROCESSED, UNCHECKED, Entry, read_entry
+from kelpiex._report.images import HEIGHT, Picture
+from kelpiex._report.summary import topics_of
+from kelpiex._report.table import columns_of, conditions_of, headlines_of
+from kelpiex._store.catalog import Row, read_catalog
 from kelpiex._store.publish import publishing
 from kelpiex._store.reader import open_file
 from kelpiex._version import __version__
 
 REPORT_NAME = "report.html"
+ABOUT_NAME = "about.txt"
+_MOST_ABOUT_BYTES = 10_000
 # How page.html starts, and so how we know a page that we may replace.
 _OUR_START = b'<!DOCTYPE html><html lang="en"><head><meta name="generator" content="kelpiex report">'
 
 
+class Live(NamedTuple):
+    """The section that leads the page of a running acquisition. With it, the page reloads itself."""
+
+    title: str
+    lines: Sequence[str] = ()
+    pictures: Sequence[Picture] = ()
+    reload_s: float = 2
+
+
 def write_report(results_dir: Path, *, out: Path | None = None) -> Path:
     """Writes `out`, by default report.html in the folder. Each file that is left out gives a warning."""
-    folder = Path(results_dir).expanduser()
-    path = folder / REPORT_NAME if out is None else Path(out).expanduser()
-    _is_ours(path)  # before the long work
-    paths, problems = _find(folder)
-    entries: dict[str, Entry] = {}
-    catalogs: dict[str, pd.DataFrame] = {}
-    with progress_bar("Drawing", len(paths), "file") as bar:
-        for each in paths:
-            relative = storable_text(each.relative_to(folder).as_posix())  # as the catalogue spells it
-            try:
-                with open_file(each) as (_, format):
-                    is_catalog = format is CATALOG
-                if is_catalog:
-                    catalogs[relative] = load_catalog(each)
-                else:
-                    entries[relative] = read_entry(each, entry_name(relative))
-            except KelpieError as error:
-                problems[relative] = str(error)
-            bar.update()
-    scans: list[Picture] = []
-    for relative, runs in catalogs.items():
-        add_catalog(runs, PurePosixPath(relative).parent, entries, problems)
-        scans += scan_pictures(runs)
-    scans += direction_pictures(entries)
-    for entry in entries.values():
-        if catalogs and entry.unlisted:
-            entry.notes.insert(0, "The catalogue does not list this result, so it may be out of date.")
-
-    for problem in problems.values():
+    report = Report(results_dir, out=out)
+    if not _find(report.folder)[0]:
+        raise KelpieError(
+            f"{report.folder} holds no .h5 file. Make results with `kelpiex reprocess` or kx.save first."
+        )
+    for problem in report.refresh(progress=True).values():
         warn(f"Left out of the report: {problem}")
-    _publish(path, folder, [entries[key] for key in sorted(entries, key=_in_natural_order)], scans, problems)
-    return path
+    return report.write()
+
+
+class Report:
+    """The page on a folder. `refresh` reads and draws what has changed, and `write` fills in the text."""
+
+    def __init__(self, results_dir: Path, *, out: Path | None = None) -> None:
+        self.folder = Path(results_dir).expanduser()
+        self.path = self.folder / REPORT_NAME if out is None else Path(out).expanduser()
+        _is_ours(self.path)  # before the long work
+        self._read: dict[str, tuple[object, Entry | list[Row]]] = {}
+        self._across = AcrossRuns()
+        self._content = self._content_of([], {})
+
+    def refresh(self, *, progress: bool = False) -> dict[str, str]:
+        """Returns why each file that is left out could not be read."""
+        paths, problems = _find(self.folder)
+        earlier, self._read = self._read, {}
+        with progress_bar("Drawing", len(paths), "file") if progress else nullcontext() as bar:
+            for path in paths:
+                key = storable_text(path.relative_to(self.folder).as_posix())  # as the catalogue spells it
+                stamp = _stamp(path)
+                try:
+                    is_known = key in earlier and earlier[key][0] == stamp
+                    self._read[key] = earlier[key] if is_known else (stamp, _read(path, key))
+                except KelpieError as error:
+                    problems[key] = str(error)
+                if bar is not None:
+                    bar.update()
+        entries, missing = with_catalogs(
+            {key: each for key, (_, each) in self._read.items() if isinstance(each, Entry)},
+            {key: each for key, (_, each) in self._read.items() if isinstance(each, list)},
+        )
+        problems = missing | problems
+        self._content = self._content_of(
+            [entries[key] for key in sorted(entries, key=_in_natural_order)], problems
+        )
+        return problems
+
+    def _content_of(self, entries: list[Entry], problems: dict[str, str]) -> dict[str, object]:
+        across, n_undrawn = self._across.pictures(entries)
+        verdicts = Counter(entry.verdict for entry in entries)
+        return {
+            "about": _about(self.folder / ABOUT_NAME),
+            "entries": entries,
+            "topics": topics_of(entries),
+            "columns": columns_of(entries),
+            "meanings": dict.fromkeys(
+                each.meaning for each in headlines_of(entries).values() if each.meaning
+            ),
+            "verdicts": {
+                name: verdicts[name]
+                for name in (NOT_PROCESSED, "fail", "warn", "pass", UNCHECKED)
+                if verdicts[name]
+            },
+            "across": across,
+            "n_undrawn": n_undrawn,
+            "problems": problems,
+        }
+
+    def write(self, live: Live | None = None) -> Path:
+        page = _template().stream(
+            self._content,
+            live=live,
+            title="/".join(self.folder.resolve().parts[1:][-2:]),
+            created=datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC" if live else "%Y-%m-%d %H:%M UTC"),
+        )
+        with publishing(self.path, overwrite=_is_ours(self.path)) as partial:
+            # A file's name need not be valid Unicode.
+            page.dump(str(partial), "utf-8", "backslashreplace")
+        return self.path
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return object()  # reading it will name the cause
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read(path: Path, key: str) -> Entry | list[Row]:
+    with open_file(path) as (_, format):
+        is_catalog = format is CATALOG
+    return read_catalog(path) if is_catalog else read_entry(path, key)
+
+
+def _about(path: Path) -> str:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return ""
+    with open(path, "rb") as stream:
+        start, is_longer = stream.read(_MOST_ABOUT_BYTES), bool(stream.read(1))
+    return start.decode("utf-8-sig", "replace").strip() + f" … (the rest is in {path.name})" * is_longer
 
 
 def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
@@ -78,10 +161,6 @@ def _find(folder: Path) -> tuple[list[Path], dict[str, str]]:
         for name in names
         if name.lower().endswith((".h5", ".hdf5")) and not name.startswith("._")
     ]
-    if not paths:
-        raise KelpieError(
-            f"{folder} holds no .h5 file. Make results with `kelpiex reprocess` or kx.save first."
-        )
     return sorted(paths), {
         os.path.relpath(error.filename, folder): f"Cannot read {error.filename}: {error.strerror}."
         for error in errors
@@ -106,29 +185,20 @@ def _is_ours(path: Path) -> bool:
     )
 
 
-def _publish(
-    path: Path, folder: Path, entries: list[Entry], scans: list[Picture], problems: dict[str, str]
-) -> None:
-    template, style, script = (
+@cache
+def _template() -> jinja2.Template:
+    page, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    page = environment.from_string(template).stream(
-        title="/".join(folder.resolve().parts[1:][-2:]),
-        created=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        version=__version__,
-        entries=entries,
-        columns=columns_of(entries),
-        verdicts=Counter(entry.verdict or "unchecked" for entry in entries),
-        scans=scans,
-        problems=problems,
-        image_size=(WIDTH, HEIGHT),
-        style=style,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
-    with publishing(path, overwrite=_is_ours(path)) as partial:
-        # A file's name need not be valid Unicode.
-        page.dump(str(partial), "utf-8", "backslashreplace")
+    constants = {
+        "version": __version__,
+        "image_height": HEIGHT,
+        "conditions_of": conditions_of,
+        "style": style,
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    return environment.from_string(page, constants)

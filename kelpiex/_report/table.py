@@ -1,16 +1,18 @@
-"""The columns of the table of runs."""
+"""The columns of the table of runs, and the words by which the filter finds a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kelpiex._plot.style import short, with_error
-from kelpiex._report.entries import Entry
+from kelpiex._report.entries import IS_DARK, Entry
+from kelpiex._report.values import Value
+from kelpiex._store.headlines import built_in_columns
 from kelpiex._units import format_seconds
 
 
 class Cell(NamedTuple):
-    text: str
+    text: str = ""
     number: float | None = None  # what it sorts by
+    qualifier: str = ""
 
 
 class Column(NamedTuple):
@@ -22,42 +24,72 @@ class Column(NamedTuple):
         return all(cell.number is not None for cell in self.cells if cell.text)
 
 
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "program": ("Program", str),
-    "bias_voltage_v": ("Bias [V]", "{:g}".format),
-    "shutter_s": ("Shutter", lambda value: format_seconds(value) if value else "default"),
+def _shutter(seconds: float) -> str:
+    return format_seconds(seconds) if seconds else "default"
+
+
+_Formats = dict[str, tuple[str, Callable[[Any], str]]]
+_BEFORE_RESULTS: _Formats = {"program": ("Program", str), "bias_voltage_v": ("Bias [V]", "{:g}".format)}
+_AFTER_RESULTS: _Formats = {
+    "shutter_s": ("Shutter", _shutter),
     "clock_period_s": ("Clock", format_seconds),
     "n_files": ("Files", "{:,}".format),
     "n_frames": ("Frames", "{:,}".format),
     "hits": ("Hits", "{:,}".format),
-    "median_dcr": ("Median DCR [1/s]", short),
-    "hot_fraction": ("Hot [%]", lambda value: f"{100 * value:.1f}"),
-    "crosstalk": ("Cross-talk [%]", lambda value: short(100 * value)),
-    "n_coincidences": ("Coincidences", "{:,.0f}".format),
-    "peak_sigma": ("Peak sigma [ps]", short),
-    "car": ("CAR", short),
+}
+_CONDITIONS: dict[str, Callable[[Any], str]] = {
+    "program": str,
+    "bias_voltage_v": "{:g} V".format,
+    "shutter_s": lambda seconds: f"shutter {_shutter(seconds)}",
+    "clock_period_s": lambda seconds: f"clock {format_seconds(seconds)}",
 }
 
 
-def columns_of(entries: list[Entry]) -> list[Column]:
+def headlines_of(entries: Sequence[Entry]) -> dict[str, Value]:
+    """One value of each column that any run fills: those of the kinds in their order, then users' own."""
+    found = {name: value for entry in entries for name, value in entry.values.items()}
+    return {name: found[name] for name in (*built_in_columns(), *found) if name in found}
+
+
+def columns_of(entries: Sequence[Entry]) -> list[Column]:
     """Those that any run fills."""
+    variables = dict.fromkeys(name for entry in entries for name in entry.scan if name != IS_DARK)
     columns = [
-        Column(heading, [_cell(e.values, name) for e in entries]) for name, (heading, _) in _COLUMNS.items()
-    ]
-    scanned = dict.fromkeys(name for entry in entries for name in entry.scan)
-    columns[1:1] = [
-        Column(name, [_scan_cell(entry.scan.get(name, "")) for entry in entries]) for name in scanned
+        *_setting_columns(entries, _BEFORE_RESULTS),
+        *(Column(name, [_cell(entry.scan.get(name), _scan_text) for entry in entries]) for name in variables),
+        *(column for name in headlines_of(entries) for column in _result_columns(entries, name)),
+        *_setting_columns(entries, _AFTER_RESULTS),
     ]
     return [column for column in columns if any(cell.text for cell in column.cells)]
 
 
-def _cell(values: dict[str, Any], name: str) -> Cell:
-    if (value := values.get(name)) is None:
-        return Cell("")
-    error = values.get(f"{name}_error")
-    text = with_error(100 * value, 100 * error) if name == "crosstalk" and error else _COLUMNS[name][1](value)
-    return Cell(text, None if isinstance(value, str) else float(value))
+def _setting_columns(entries: Sequence[Entry], formats: _Formats) -> list[Column]:
+    return [
+        Column(heading, [_cell(entry.settings.get(name), text) for entry in entries])
+        for name, (heading, text) in formats.items()
+    ]
 
 
-def _scan_cell(value: str | float) -> Cell:
-    return Cell(value) if isinstance(value, str) else Cell(f"{value:g}", float(value))
+def _result_columns(entries: Sequence[Entry], name: str) -> list[Column]:
+    """Two versions of a user's measurement may differ in units, and then share no column."""
+    columns: dict[str, list[Cell]] = {}
+    for row, entry in enumerate(entries):
+        if value := entry.values.get(name):
+            heading = value.column.heading + (f" [{value.units}]" if value.units else "")
+            cells = columns.setdefault(heading, [Cell()] * len(entries))
+            cells[row] = Cell(value.text, value.number, value.qualifier)
+    return [Column(*each) for each in columns.items()]
+
+
+def _cell(value: Any, text: Callable[[Any], str]) -> Cell:
+    return Cell() if value is None else Cell(text(value), None if isinstance(value, str) else float(value))
+
+
+def _scan_text(value: str | float) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+def conditions_of(entry: Entry) -> list[str]:
+    """Such as `S0C`, `22 V` and `board D0`."""
+    settings = [text(entry.settings[name]) for name, text in _CONDITIONS.items() if name in entry.settings]
+    return settings + [f"{name} {_scan_text(value)}" for name, value in entry.scan.items() if name != IS_DARK]

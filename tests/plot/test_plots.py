@@ -4,12 +4,10 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
 from dask.callbacks import Callback
 from matplotlib import pyplot
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm, to_rgba
 from matplotlib.figure import Figure
 
@@ -18,6 +16,7 @@ from kelpiex._plot.style import NO_DATA
 from kelpiex._plot.views import named_views
 from kelpiex._report.page import write_report
 from kelpiex._store.layout import RESULTS
+from tests.plot.axes import drawn, line
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -73,22 +72,8 @@ def results(raw, directions):
     }
 
 
-def drawn(result, **options):
-    """The axes after rendering, which is when Matplotlib finds fault with a scale or a text."""
-    figure = Figure(dpi=40)
-    FigureCanvasAgg(figure)
-    ax = figure.add_subplot()
-    assert kx.plot(result, ax=ax, **options) is figure
-    figure.canvas.draw()
-    return ax
-
-
 def image_of(ax):
     return ax.images[0].get_array().filled(np.nan)
-
-
-def line(ax, label):
-    return next(each for each in ax.lines if each.get_label() == label).get_xydata().T
 
 
 def colour_at(ax, row, col):
@@ -247,6 +232,36 @@ def test_crosstalk_by_offset_labels_the_simulated_neighbours(results):
         assert labels[offset] == pytest.approx(1, rel=0.15)
 
 
+def test_crosstalk_by_offset_allows_for_the_number_of_offsets(results):
+    found = results["find_pairs"]
+    for sigmas, n_labels in ((3.5, 0), (5, 2)):
+        values = 0 * found.crosstalk
+        for offset in (2, -2):
+            place = {"row_offset": offset, "col_offset": offset}
+            values.loc[place] = sigmas * found.crosstalk_error.sel(place)
+        ax = drawn(found.assign(crosstalk=values), view="crosstalk")
+        assert len(ax.texts) - 1 == n_labels
+        assert ("noise" in ax.texts[-1].get_text()) == (n_labels == 0)
+
+
+@pytest.mark.parametrize(
+    ("counts", "spread", "is_noise"), [(2, 0.1, True), (400, 0, True), (400, 0.1, False)]
+)
+def test_a_crosstalk_map_says_when_it_is_noise(results, counts, spread, is_noise):
+    rng, result = np.random.default_rng(0), results["crosstalk"].copy(deep=True)
+    result.both_hits[:] = rng.poisson(counts * rng.lognormal(0, spread, (32, 32)))
+    result.either_hits[:] = rng.poisson(100 * counts, (32, 32))
+    said = " ".join(text.get_text() for text in drawn(RESULTS.kinds["crosstalk"].derive(result)).texts)
+    assert ("counting noise" in said) == is_noise
+
+
+@pytest.mark.parametrize(("names", "numbers"), [((3, 4, 9), [3, 4, 9]), ((5, 5, 6), [1, 2, 3])])
+@pytest.mark.parametrize("view", ["drift", "blinking"])
+def test_files_are_numbered_as_in_their_names(results, view, names, numbers):
+    drift = results["drift"].assign_coords(file_path=("file", [f"D:\\dark\\A_S0C{n}.bin" for n in names]))
+    assert drawn(drift, view=view).lines[0].get_xdata().tolist() == numbers
+
+
 def test_a_pixel_shows_its_own_dnl_and_the_codes_their_sum(results):
     pixel = results["calibrate_tdc"].sel(row=3, col=4)
     for view in ("dnl", "inl"):
@@ -267,28 +282,6 @@ def test_crosstalk_by_direction_shows_the_simulated_chances(directions):
     assert heights == pytest.approx(
         {"horizontal\nS0S1": 20, "vertical\nS0S3": 10, "diagonal\nS0S2": 5}, rel=0.25
     )
-
-
-def test_a_scan_keeps_programs_apart_and_counts_the_runs_it_leaves_out():
-    runs = pd.DataFrame(
-        {
-            "program": ["S0C", "S0C", "ORC", "S0C"],
-            "bias_voltage_v": [21.0, 19.0, 20.0, 20.0],
-            "median_dcr": [80.0, 40.0, 220.0, np.nan],
-            "board": ["$D_0^$", 7.0, "D1", "D1"],
-            "files": [["a"], ["b"], ["c"], ["d"]],
-        }
-    )
-    ax = drawn(runs, x="bias_voltage_v")
-    series = {each.get_label(): each.lines[0].get_xydata().tolist() for each in ax.containers}
-    assert series == {"ORC": [[20, 220]], "S0C": [[19, 40], [21, 80]]}
-    assert (ax.get_xlabel(), ax.get_ylabel()) == ("bias voltage [V]", "median dark count rate [1/s]")
-    assert ax.texts[-1].get_text() == "3 runs; 1 more lack a value"
-    assert drawn(runs).get_xlabel() == "board"
-    assert len(drawn(runs, x="bias_voltage_v", by="board").containers) == 3
-    assert drawn(runs[:0]).texts[0].get_text() == "no data"
-    with pytest.raises(kx.KelpieError, match="Choose from program, bias_voltage_v, median_dcr, board"):
-        kx.plot(runs, x="files")
 
 
 def test_a_name_with_dollars_stays_text(results):

@@ -1,0 +1,56 @@
+"""Which figures of a results file the page shows: every view that has a caption, once."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import xarray as xr
+
+from kelpiex._engine.kind import Kind
+from kelpiex._engine.registry import analyses
+from kelpiex._report.images import Picture, picture
+
+
+class Group(NamedTuple):
+    name: str
+    kind: Kind | None  # None for a user's own
+    result: xr.Dataset
+
+    @property
+    def has_usual_name(self) -> bool:
+        return self.kind is not None and self.kind.name in (self.name, analyses().get(self.name, self).name)
+
+    def captioned(self, caption: str) -> str:
+        return caption if self.has_usual_name else f"{caption}: {self.name}"
+
+
+def pictures_of(groups: Sequence[Group]) -> tuple[list[Picture], list[str]]:
+    """With a note on each that cannot be drawn."""
+    pictures, notes = [], []
+    for caption, result, view in _chosen(groups):
+        try:
+            pictures.append(picture(caption, result, view=view))
+        except Exception as error:  # a valid file may hold any numbers, and the rest of the page is needed
+            notes.append(f"The figure {caption!r} cannot be drawn. {error}")
+    return pictures, notes
+
+
+def _chosen(groups: Sequence[Group]) -> Iterator[tuple[str, xr.Dataset, str | None]]:
+    offered = [
+        (group, (group.kind.name, name), view)
+        for group in sorted(groups, key=lambda group: group.kind.rank if group.kind else 0)
+        if group.kind
+        for name, view in group.kind.views.items()
+        if view.caption and view.suits(group.result)
+    ]
+    there = {(group.result.attrs.get("run"), which) for group, which, _ in offered}
+    # Where two analyses of a run draw the same, the later one stays: a fit shows its histogram too.
+    distinct = {
+        (view.draw, group.result.attrs.get("run"), group.has_usual_name or group.name): (group, name, view)
+        for group, (_, name), view in offered
+        if (group.result.attrs.get("run"), view.unless) not in there
+    }
+    for group, name, view in distinct.values():
+        yield group.captioned(view.caption), group.result, name
+    for name, kind, result in groups:
+        if kind is None and any(values.ndim for values in result.data_vars.values()):
+            yield name, result, None

@@ -1,0 +1,65 @@
+"""The answers with which the page opens: for each topic, the run that speaks best for the campaign."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kelpiex._report.entries import Entry
+from kelpiex._report.table import conditions_of, headlines_of
+from kelpiex._report.values import Value
+
+_MOST_OTHERS = 3
+
+
+class Answer(NamedTuple):
+    entry: Entry
+    values: list[Value]  # the main one first
+
+    @property
+    def conditions(self) -> list[str]:
+        return conditions_of(self.entry) + [self.entry.darkness] * self.values[0].needs_dark
+
+
+class Topic(NamedTuple):
+    title: str
+    best: Answer
+    others: list[Answer]  # of other programs, or with another qualifier
+    n_runs: int
+
+
+def topics_of(entries: Sequence[Entry]) -> list[Topic]:
+    columns: dict[str, list[str]] = {}
+    for name, value in headlines_of(entries).items():
+        columns.setdefault(value.topic, []).append(name)
+    biases = Counter(entry.settings.get("bias_voltage_v") for entry in entries)
+
+    def merit(answer: Answer) -> tuple[object, ...]:
+        entry, main = answer.entry, answer.values[0]
+        return (
+            entry.verdict != "fail",
+            main.column.scanned,
+            main.calibrated,
+            entry.darkness == "dark",
+            entry.verdict != "warn",
+            biases[entry.settings.get("bias_voltage_v")],
+            entry.settings.get("n_frames", 0),
+        )
+
+    topics = []
+    for title, names in columns.items():
+        answers = [
+            Answer(entry, sorted(values, key=lambda value: not value.column.scanned))
+            for entry in entries
+            if (values := [entry.values[name] for name in names if name in entry.values])
+        ]
+        distinct: dict[object, Answer] = {}
+        for answer in sorted(answers, key=merit, reverse=True):
+            distinct.setdefault((answer.entry.settings.get("program"), answer.values[0].qualifier), answer)
+        best, *others = distinct.values()
+        others = [
+            each
+            for each in others
+            if each.entry.verdict != "fail" and each.values[0].column == best.values[0].column
+        ]
+        topics.append(Topic(title, best, others[:_MOST_OTHERS], len(answers)))
+    return topics

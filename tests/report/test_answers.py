@@ -1,0 +1,128 @@
+"""The summary, the results in the table, and the scans."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import kelpiex as kx
+from kelpiex._layout.doubt import Input, as_attribute
+from kelpiex._report.page import write_report
+from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of
+
+MEDIAN = "Median DCR [1/s]"
+
+
+@pytest.fixture(scope="module")
+def dark(campaign):
+    return kx.load(campaign[0].parent / "scan/DCR_9V.h5")["dcr"].to_dataset()
+
+
+@pytest.fixture(scope="module")
+def fit(campaign):
+    return kx.load(campaign[0].parent / f"{LONG_NAME}.h5")["fit_peak"].to_dataset()
+
+
+def assert_states(text, value, error):
+    """To the two digits of the error that are shown."""
+    assert measured(text) == pytest.approx([float(value), float(error)], abs=0.05 * float(error))
+
+
+def test_each_result_is_of_its_own_variable_and_has_its_error(campaign, dark, fit):
+    runs = runs_of(campaign[0])
+    for heading, name in (("Peak sigma [ps]", "sigma"), ("CAR", "car"), ("Coincidences", "n_coincidences")):
+        assert_states(runs[LONG_NAME][heading], fit[name], fit[f"{name}_error"])
+    for heading, name, factor in (
+        (MEDIAN, "median_dcr", 1),
+        ("Mean DCR [1/s]", "mean_dcr", 1),
+        ("Hot pixels [%]", "hot_fraction", 100),
+    ):
+        assert_states(runs["scan/DCR_9V"][heading], factor * dark[name], factor * dark[f"{name}_error"])
+
+
+def test_the_summary_gives_units_errors_conditions_and_the_run(campaign, dark, fit):
+    summary = summary_of(campaign[0])
+    assert_states(summary["Dark counts"], dark.median_dcr, dark.median_dcr_error)
+    for words in (" /s Mean DCR", "scan/DCR_9V S0C, 9 V, shutter 8 us", "assumed dark", "Hot pixels"):
+        assert words in summary["Dark counts"]
+    assert_states(summary["Timing resolution"], fit.sigma, fit.sigma_error)
+    for words in (" ps uncalibrated", "two pixels", LONG_NAME):
+        assert words in summary["Timing resolution"]
+    assert runs_of(campaign[0])[LONG_NAME]["Peak sigma [ps]"].endswith("uncalibrated")
+
+
+def test_only_a_dark_run_of_one_spad_has_a_dcr(dark, fit, tmp_path, undrawn):
+    fit = fit.assign_attrs(run=dark.attrs["run"])
+    for name, program, others, scan in (
+        ("unsaid", "S1T", {}, {}),
+        ("with_a_peak", "S0C", {"fit_peak": fit}, {}),
+        ("z_said_dark", "S0C", {"fit_peak": fit}, {"is_dark": "yes"}),
+        ("said_lit", "S0C", {}, {"is_dark": "no"}),
+        ("or", "ORC", {}, {"is_dark": "yes"}),
+        ("coinc", "coincS0S1", {}, {}),
+    ):
+        save_scanned(tmp_path / f"{name}.h5", {"dcr": dark.assign_coords(program=program)} | others, **scan)
+    page = write_report(tmp_path)
+    assert [name for name, row in runs_of(page).items() if row[MEDIAN]] == ["unsaid", "z_said_dark"]
+    assert captions_of(page).count("Dark count rate") == captions_of(page).count("Hottest pixels") == 2
+    assert "z_said_dark S0C, 9 V, shutter 8 us, dark" in summary_of(page)["Dark counts"]
+
+
+def test_a_coarse_median_is_marked(campaign):
+    page, truths = campaign
+    assert np.median(truths[10].hits) < 5 < np.median(truths[11].hits)
+    assert [name for name, row in runs_of(page).items() if "coarse" in row[MEDIAN]] == ["scan/DCR_10V"]
+
+
+def test_the_hottest_pixels_are_listed(campaign):
+    hits = campaign[1][9].hits.values
+    listed = table_of(campaign[0], '<table class="listing">.*?</table>')
+    rates = [hits[int(each["Row"]), int(each["Column"])] / 2.4e-3 for each in listed]
+    assert rates == (np.sort(hits, axis=None)[:-11:-1] / 2.4e-3).tolist()
+    assert [measured(each["Rate [1/s]"])[0] for each in listed] == pytest.approx(rates, abs=0.5)
+
+
+def doubted(result):
+    return result.assign_attrs(as_attribute([Input("calibration", "flat", "fail", ("pile_up",))]))
+
+
+def test_a_doubtful_run_leads_the_summary_only_for_want_of_another(dark, tmp_path, undrawn):
+    kx.save(tmp_path / "a.h5", doubted(dark))
+    page = write_report(tmp_path)
+    assert runs_of(page)["a"]["Verdict"] == "fail"
+    assert "flat, which failed the checks (pile_up)" in page.read_text("utf-8")
+    assert summary_of(page)["Dark counts"].startswith("Doubtful")
+    kx.save(tmp_path / "b.h5", dark)
+    summary = summary_of(write_report(tmp_path))["Dark counts"]
+    assert summary.startswith("Median DCR")
+    assert " b S0C" in summary
+
+
+def axes_of(draw):
+    draw(ax := Figure().add_subplot())
+    return ax
+
+
+def test_a_scan_has_the_points_of_every_folder_and_their_errors(dark, tmp_path, undrawn):
+    for name, volts in (("scan/a", 19), ("scan/b", 20), ("later/c", 21), ("scan/saturated", 22)):
+        result = dark.assign(median_dcr=10.0 * volts).assign_coords(bias_voltage_v=float(volts))
+        result = doubted(result.assign(median_dcr=5e6)) if volts == 22 else result
+        save_scanned(tmp_path / f"{name}.h5", result, **({"bias_v": volts} if volts != 21 else {}))
+    scans = [caption for caption in captions_of(write_report(tmp_path)) if "against" in caption]
+    assert scans == ["Median dark count rate against bias voltage"]
+    ax = axes_of(undrawn[scans[0]])
+    (curve,) = ax.containers
+    assert curve.lines[0].get_xydata().tolist() == [[19, 190], [20, 200], [21, 210]]
+    bars = np.array(curve.lines[2][0].get_segments())
+    np.testing.assert_allclose(np.ptp(bars[..., 1], axis=1) / 2, float(dark.median_dcr_error))
+    assert ax.get_ylim()[1] < 1e4
+
+
+def test_calibrated_and_uncalibrated_widths_are_kept_apart(fit, tmp_path, undrawn):
+    for power in (1, 2):
+        for name, table in (("a_raw", ""), ("b_calibrated", "1234")):
+            result = fit.assign_coords(calibration_id=table)
+            save_scanned(tmp_path / f"{name}{power}.h5", result, power_mw=power)
+    page = write_report(tmp_path)
+    curves = axes_of(undrawn["Width of the coincidence peak against power_mw"]).containers
+    assert [curve.get_label() for curve in curves] == ["calibrated", "uncalibrated"]
+    assert " ps calibrated" in summary_of(page)["Timing resolution"].partition("CAR")[0]

@@ -27,6 +27,7 @@ from kelpiex._layout.spec import Field, close, parameter
 from kelpiex._measurements.dcr import is_hot
 from kelpiex._measurements.hitmap import NO_RATE, hitmap
 from kelpiex._plot import maps
+from kelpiex._plot.crosstalk import by_direction
 from kelpiex._raw.programs import EITHER_OF_BOTH
 
 
@@ -47,6 +48,12 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
 
     Raises:
         KelpieError: The runs are no pair, or only one of their shutters is known.
+
+    Examples:
+        >>> both, either = (kx.open_run("demo/raw/crosstalk", program=p) for p in ("coincS0S1", "ORS0S1"))
+        >>> result = kx.crosstalk(both=both, either=either).compute()
+        >>> print(f"{result.pooled_crosstalk:.2%} +- {result.pooled_crosstalk_error:.2%}")
+        1.33% +- 0.06%
     """
     top, bottom = _hitmap_of(both, drop_idle), _hitmap_of(either, drop_idle)
     _require_pair(top, bottom)
@@ -185,6 +192,16 @@ CROSSTALK = register(
         ),
         partner=("either", EITHER_OF_BOTH),
         views={"map": View(maps.crosstalk_map, "Cross-talk")},
-        headlines={"crosstalk": Headline("pooled_crosstalk", "Cross-talk", percent=True, scanned=True)},
+        together=View(by_direction, "Cross-talk by direction"),
+        title="Cross-talk in a macropixel",
+        headlines={
+            "crosstalk": Headline(
+                "pooled_crosstalk",
+                "Cross-talk",
+                percent=True,
+                scanned=True,
+                meaning="Cross-talk leaves out hot pixels, and includes accidentals.",
+            )
+        },
     )
 )

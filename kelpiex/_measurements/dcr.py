@@ -18,6 +18,7 @@ from kelpiex._layout.shared import (
     PROVENANCE,
 )
 from kelpiex._layout.spec import Field, close
+from kelpiex._measurements.common.dcr_summary import RESOLVED_HITS, coarseness, hottest_pixels, summarised
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.hitmap import HITMAP
 from kelpiex._plot import maps, rates
@@ -38,12 +39,18 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
 
     Returns:
         A lazy result with `dcr`, `dcr_error`, the exact 68 % interval `dcr_lower` to `dcr_upper`,
-        `hot` (above ten times the median), `median_dcr`, `mean_dcr` and `hot_fraction`.
-        The median moves in steps of one hit, so it is coarse where most pixels have few.
-        Timestamps add `dcr_corrected`, which allows for the one photon that a frame can hold.
+        `hot` (above ten times the median), `median_dcr`, `mean_dcr` and `hot_fraction`, each of
+        these three with its `_error`. The median moves in steps of one hit, so it is coarse where
+        most pixels have few. Timestamps add `dcr_corrected`, which allows for the one photon that a
+        frame can hold.
 
     Raises:
         KelpieError: `shutter_s` is unknown or 0.
+
+    Examples:
+        >>> result = kx.dcr(kx.open_run("demo/raw/dark", program="S0C")).compute()
+        >>> print(f"{result.median_dcr:.0f} +- {result.median_dcr_error:.1f} /s")
+        112 +- 0.9 /s
     """
     return measure(DCR, ds, drop_idle=drop_idle)
 
@@ -56,7 +63,7 @@ def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     return Plan(
         [hit_sum(frames, drop_idle=drop_idle)],
         frames.pixels | {"drop_idle": drop_idle},
-        optional=["timestamps" if frames.is_timestamps else "counts"],
+        optional=["timestamps" if frames.is_timestamps else "counts", "errors"],
     )
 
 
@@ -81,7 +88,6 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         corrected = abs(np.log(survival)) / shutter_s
         r = r.assign(dcr_corrected=corrected, dcr_corrected_error=error / survival)
 
-    observed = rate.values[~np.isnan(rate.values)]
     hot = is_hot(corrected.fillna(rate * np.inf), live_s)
     return r.assign(
         dcr=rate,
@@ -89,10 +95,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         dcr_lower=lower.where(hits > 0, 0) / live_s,
         dcr_upper=upper / live_s,
         hot=hot,
-        median_dcr=np.median(observed) if observed.size else np.nan,
-        mean_dcr=observed.sum() / np.float64(observed.size),
-        hot_fraction=hot.values.sum() / np.float64(observed.size),
-    )
+    ).assign(summarised(rate, error, live_s, hot))
 
 
 def _binomial_lower_limit(successes: NDArray[Any], trials: NDArray[Any]) -> NDArray[np.float64]:
@@ -133,6 +136,9 @@ DCR = register(
             "median_dcr": Field("float64", (), "median dark count rate", "1/s"),
             "mean_dcr": Field("float64", (), "mean dark count rate", "1/s"),
             "hot_fraction": Field("float64", (), "share of hot pixels"),
+            "median_dcr_error": Field("float64", (), "error of the median rate", "1/s", optional="errors"),
+            "mean_dcr_error": Field("float64", (), "error of the mean rate", "1/s", optional="errors"),
+            "hot_fraction_error": Field("float64", (), "error of the share of hot pixels", optional="errors"),
         }
         | PIXELS
         | PROVENANCE,
@@ -153,9 +159,18 @@ DCR = register(
             "distribution": View(rates.dcr_distribution, "Dark count rate, sorted"),
         },
         headlines={
-            "median_dcr": Headline("median_dcr", "Median DCR", scanned=True),
+            "median_dcr": Headline(
+                "median_dcr",
+                "Median DCR",
+                scanned=True,
+                meaning=f"A median of under {RESOLVED_HITS} hits a pixel is marked as coarse.",
+                qualifier=coarseness,
+            ),
             "mean_dcr": Headline("mean_dcr", "Mean DCR"),
-            "hot_fraction": Headline("hot_fraction", "Hot", percent=True),
+            "hot_fraction": Headline("hot_fraction", "Hot pixels", percent=True),
         },
+        title="Dark counts",
+        listings={"Hottest pixels": hottest_pixels},
+        lighting="dark",
     )
 )

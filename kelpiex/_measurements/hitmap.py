@@ -34,6 +34,11 @@ def hitmap(ds: xr.Dataset, *, by_file: bool = False, drop_idle: bool = False) ->
         A lazy result with `hits`, `n_frames`, `hits_per_frame`, `idle_frames` and `rate` (per
         second of camera time; NaN without `frame_period_s`). Timestamps add `occupancy`, and
         counts `saturated_frames`.
+
+    Examples:
+        >>> result = kx.hitmap(kx.open_run("demo/raw/dark", program="S0C")).compute()
+        >>> print(result.hits.shape, int(result.n_frames.max()))
+        (32, 32) 8192
     """
     return measure(HITMAP, ds, by_file=by_file, drop_idle=drop_idle)
 
@@ -98,7 +103,7 @@ HITMAP = register(
         recipe_keys={"drop_idle": "drop_idle"},
         views={
             "drift": View(rates.drift, "Drift", _is_by_file),
-            "map": View(maps.hitmap, "Hitmap"),
+            "map": View(maps.hitmap, "Hitmap", unless=("dcr", "map")),
             "blinking": View(rates.blinking, suits=_is_by_file),
         },
     )

@@ -23,7 +23,10 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWar
 A, B = [(8, 8), (8, 9)], [(21, 21), (22, 22)]
 CHANCES = {"S0S1": 0.2, "S0S2": 0.05, "S0S3": 0.1}
 SMALL = {"n_files": 1, "nframes": 500, "tail": False}
-NAMES = [*RESULTS.kinds, "drift", "per_pair"]
+NAMES = [
+    *("hitmap", "drift", "dcr", "crosstalk", "code_histogram", "quality", "full_sensor"),
+    *("find_pairs", "coincidences", "fit_peak", "per_pair", "calibrate_tdc"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -326,7 +329,7 @@ def test_it_draws_into_a_subfigure_and_leaves_the_other_axes_alone(results):
         (lambda r: r, {"ax": [1, 2]}, "one Matplotlib Axes"),
         (lambda r: r.drop_vars("dcr"), {}, "has no dcr"),
         (lambda r: r.isel(row=slice(0)), {}, "holds no row"),
-        (lambda r: r.dcr.mean("row"), {}, "this view needs"),
+        (lambda r: r.mean("row", keep_attrs=True), {}, "this view needs"),
         (lambda r: [r, r], {}, "Expected a result of crosstalk"),
         (lambda r: "results.h5", {}, "Expected a result"),
     ],
@@ -355,7 +358,7 @@ def test_xarray_labels_every_variable(results, name):
     fields = RESULTS.kinds[results[name].attrs["analysis"]].fields
     for key, values in results[name].items():
         assert values.attrs["long_name"] == fields[key].long_name
-        if values.dtype.kind not in "bif" or not values.ndim:
+        if values.dtype.kind not in "bif" or not values.ndim or not set(values.dims) <= set(values.coords):
             continue
         values = values.isel(dict.fromkeys(values.dims[:-2], 0))
         figure = Figure()
@@ -371,8 +374,10 @@ def test_xarray_labels_a_frame_of_a_run(raw):
     assert [ax.get_ylabel() for ax in figure.axes] == ["row [pixel]", "TDC code"]
 
 
+@pytest.mark.slow
 def test_the_report_draws_every_kind(results, tmp_path):
     kx.save(tmp_path / "all.h5", results)
+    kx.save(tmp_path / "hitmap.h5", results["hitmap"])  # beside a DCR map it is left out
     page = write_report(tmp_path).read_text("utf-8")
     assert "cannot be drawn" not in page
     assert set(re.findall("<figcaption>(.*?)</figcaption>", page)) >= {

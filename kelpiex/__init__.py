@@ -9,6 +9,7 @@ from kelpiex._version import __version__
 # Every xarray user imports this package through its entry point, so the rest loads on first use.
 _MODULES = {
     "analyse": "_engine.analyse",
+    "arrival_histogram": "_measurements.light.arrival_histogram",
     "average_calibrations": "_timing.average_calibrations",
     "calibrate_delays": "_timing.calibrate_delays",
     "calibrate_tdc": "_timing.calibrate_tdc",
@@ -16,17 +17,21 @@ _MODULES = {
     "coincidences": "_measurements.coincidences",
     "crosstalk": "_measurements.crosstalk",
     "dcr": "_measurements.dcr",
+    "drop_bursts": "_measurements.quality.bursts",
     "events": "_events.events",
     "find_pairs": "_measurements.pairs.find_pairs",
     "find_runs": "_backend.find_runs",
     "fit_peak": "_timing.peak.fit_peak",
     "full_sensor": "_measurements.full_sensor",
+    "g2": "_measurements.light.g2",
+    "gate": "_measurements.light.gate",
     "hitmap": "_measurements.hitmap",
     "load": "_store.results",
     "load_calibration": "_timing.load_calibration",
     "load_catalog": "_store.catalog",
     "mask_pixels": "_backend.masks",
     "measurement": "_engine.users",
+    "multiplicity": "_measurements.light.multiplicity",
     "open_run": "_backend.open_run",
     "pair_groups": "_measurements.pairs.pair_groups",
     "plot": "_plot.plot",
@@ -55,8 +60,13 @@ if TYPE_CHECKING:
     from kelpiex._measurements.dcr import dcr as dcr
     from kelpiex._measurements.full_sensor import full_sensor as full_sensor
     from kelpiex._measurements.hitmap import hitmap as hitmap
+    from kelpiex._measurements.light.arrival_histogram import arrival_histogram as arrival_histogram
+    from kelpiex._measurements.light.g2 import g2 as g2
+    from kelpiex._measurements.light.gate import gate as gate
+    from kelpiex._measurements.light.multiplicity import multiplicity as multiplicity
     from kelpiex._measurements.pairs.find_pairs import find_pairs as find_pairs
     from kelpiex._measurements.pairs.pair_groups import pair_groups as pair_groups
+    from kelpiex._measurements.quality.bursts import drop_bursts as drop_bursts
     from kelpiex._measurements.rebin import rebin as rebin
     from kelpiex._plot.plot import plot as plot
     from kelpiex._raw.unpack import unpack as unpack

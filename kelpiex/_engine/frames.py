@@ -30,7 +30,7 @@ from kelpiex._sources.tile import Grid
 _FIELDS = ("time_series", "photon_counts")
 # These tell runs apart without changing a result, so a mix of them is not refused.
 _IDENTITY = ("run_number", "start_time")
-_KEPT_ATTRS = ("run", "run_id", "filters", "inputs")
+_KEPT_ATTRS = ("run", "run_id", "filters", "gated", "inputs")
 DERIVED = (
     "The frames were derived or loaded, so what was done to them is unknown. They are taken as single "
     "exposures with the stated settings."

@@ -83,7 +83,7 @@ def _added(results: list[xr.Dataset], name: str) -> xr.Variable:
     parts = [result.variables[name] for result in results]
     if "file" in parts[0].dims:
         return xr.Variable.concat(parts, "file")
-    return sum(parts[1:], parts[0].astype(np.int64))
+    return sum(parts[1:], parts[0].astype(np.result_type(parts[0].dtype, np.int64)))
 
 
 def _require_alike(results: list[xr.Dataset], kind: str) -> None:

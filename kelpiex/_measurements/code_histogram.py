@@ -48,7 +48,8 @@ def code_histogram(ds: xr.Dataset, *, max_code: int | None = None) -> xr.Dataset
 
 def _plan(frames: Frames, *, max_code: int | None = None) -> Plan:
     frames.require_timestamps("a code histogram")
-    max_code = _clock_range(frames) if max_code is None else whole_number("max_code", max_code, 1, MAX_CODE)
+    max_code = last_code(frames.settings["clock_period_s"]) if max_code is None else max_code
+    max_code = whole_number("max_code", max_code, 1, MAX_CODE)
     return Plan(
         [CodeSum()],
         frames.pixels | {"code": np.arange(max_code + 1)},
@@ -56,8 +57,7 @@ def _plan(frames: Frames, *, max_code: int | None = None) -> Plan:
     )
 
 
-def _clock_range(frames: Frames) -> int:
-    clock_period_s = frames.settings["clock_period_s"]
+def last_code(clock_period_s: float | None) -> int:
     if not clock_period_s:
         return MAX_CODE
     return min(MAX_CODE, math.ceil(_CODE_MARGIN * clock_period_s * 1e12 / NOMINAL_CODE_PS) + 2 * TAPS)

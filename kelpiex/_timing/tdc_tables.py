@@ -34,14 +34,19 @@ def require_order(order: object) -> None:
         raise KelpieError(f"order is {order!r}. Use 'reference' or 'linear'.")
 
 
+def in_time_order(n_codes: int, order: str) -> NDArray[np.int64]:
+    """The codes from 0, up to the end of the last group."""
+    groups = np.arange(1, n_codes + -(n_codes - 1) % GROUP).reshape(-1, GROUP)
+    return np.append(0, groups if order == "reference" else groups[:, ::-1])
+
+
 def running_sum(values: NDArray[Any], order: str) -> NDArray[Any]:
     """For each code of the last axis, the sum over it and the codes that come before it in time."""
     if order == "reference":
         return np.asarray(values.cumsum(axis=-1))
     n_codes = values.shape[-1]
     padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -(n_codes - 1) % GROUP)])
-    # Reversing each group is its own inverse.
-    in_time = np.concatenate([[0], np.arange(1, padded.shape[-1]).reshape(-1, GROUP)[:, ::-1].ravel()])
+    in_time = in_time_order(n_codes, order)  # reversing each group is its own inverse
     return np.asarray(padded[..., in_time].cumsum(axis=-1)[..., in_time[:n_codes]])
 
 

@@ -3,23 +3,39 @@
 import hashlib
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._engine.frames import Frames
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import as_result
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
+
+GATED = "gated"  # the attribute of a run whose codes a gate has cut, so that their range tells nothing
+
+
+class Sensor(Protocol):
+    """The pixels and settings of a run, or of a result."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def rows(self) -> NDArray[np.int64]: ...
+    @property
+    def cols(self) -> NDArray[np.int64]: ...
+    @property
+    def settings(self) -> dict[str, Any]: ...
+    @property
+    def attrs(self) -> dict[str, str]: ...
 
 
 @dataclass(frozen=True, eq=False)
 class CodeTimes:
     """Pixels are flat positions in the Dataset's rows and columns."""
 
-    frames: Frames
+    frames: Sensor
     table: NDArray[np.float64] | None  # (pixel, code) in ps; None without a calibration
     model: str | None
     clock_period_s: float | None  # the run's, else that of a dense table
@@ -67,12 +83,14 @@ class CodeTimes:
 
     def clock_to_confirm(self, *, wrap: bool) -> tuple[float, str] | None:
         """The clock period that the result rests on, and whose it is, for `require_codes_fit_clock`."""
+        if GATED in self.frames.attrs:
+            return None
         if self.clock_period_s and self.model == "dense":
             return self.clock_period_s, "the clock of the dense calibration"
         return (self.clock_period_s, "its clock_period_s") if wrap and self.clock_period_s else None
 
 
-def code_times(calibration: xr.Dataset | None, frames: Frames) -> CodeTimes:
+def code_times(calibration: xr.Dataset | None, frames: Sensor) -> CodeTimes:
     clock_period_s = frames.settings["clock_period_s"]
     if calibration is None:
         return CodeTimes(frames, None, None, clock_period_s, {})

@@ -26,6 +26,7 @@ _SIGMAS = 5
 _INFLATION = 0.01
 
 Finding = tuple[str, str]
+_GATED = ("skip", "A gate has cut the codes. Check the run without it.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Sums:
     n_frames: NDArray[np.int64]
     idle_frames: int
     drop_idle: bool
+    gated: bool
     saturated: NDArray[np.int64] | None  # counts only
     squares: NDArray[np.int64] | None
     codes: NDArray[np.int64] | None  # timestamps only: (pixel, code), up to the largest code seen
@@ -51,7 +53,7 @@ class Sums:
     @cached_property
     def stuck(self) -> NDArray[np.bool_]:
         assert self.codes is not None
-        return stuck_pixels(self.codes)
+        return stuck_pixels(self.codes) & (not self.gated)
 
     @cached_property
     def pooled(self) -> NDArray[np.int64]:
@@ -146,6 +148,8 @@ def poisson(sums: Sums) -> Finding:
 def tdc_stuck(sums: Sums) -> Finding:
     if sums.codes is None:
         return "skip", "Counts use no TDC."
+    if sums.gated:
+        return _GATED
     if sums.codes.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     cause = "The TDC never stopped: a handful of codes hold nearly all hits"
@@ -168,6 +172,8 @@ def tdc_stuck(sums: Sums) -> Finding:
 def clock(sums: Sums) -> Finding:
     if sums.codes is None:
         return "skip", "Counts use no clock."
+    if sums.gated:
+        return _GATED
     if sums.pooled.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     span_s = code_span_s(sums.pooled)
@@ -190,6 +196,8 @@ def pulsed(sums: Sums) -> Finding:
     """Pulsed light is no fault. The check names it, since it changes what the times mean."""
     if sums.codes is None:
         return "skip", "Counts hold no times."
+    if sums.gated:
+        return _GATED
     if sums.pooled.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     if not sums.pulses:
@@ -203,6 +211,8 @@ def pulsed(sums: Sums) -> Finding:
 
 
 def program(sums: Sums) -> Finding:
+    if sums.gated:
+        return _GATED
     if sums.hits.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     if sums.codes is not None:

@@ -22,6 +22,7 @@ from kelpiex._layout.shared import (
 )
 from kelpiex._layout.spec import Field, coordinate
 from kelpiex._measurements.code_histogram import CodeSum
+from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
 from kelpiex._plot.quality import verdicts as draw_verdicts
@@ -63,7 +64,7 @@ def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     if not frames.files.runs or frames.files.n_of_lost_origin:
         unknown = ("skip", "It is not known which files these frames are of.")
         findings = {check: unknown if found[0] == "pass" else found for check, found in findings.items()}
-    settings = frames.settings | {"drop_idle": drop_idle}
+    settings = frames.settings | {"drop_idle": drop_idle, "gated": GATED in frames.attrs}
     finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings)
     return Plan(
         [hit_sum(frames, drop_idle=drop_idle), CodeSum() if frames.is_timestamps else _SquaredCounts()],
@@ -118,6 +119,7 @@ def _finish(
         n_frames=maps["n_frames"].values[observed],
         idle_frames=int(maps["idle_frames"]),
         drop_idle=settings["drop_idle"],
+        gated=settings["gated"],
         saturated=maps["saturated_frames"].values[observed] if codes is None else None,
         squares=second.squares.values[observed] if codes is None else None,
         codes=codes,

@@ -1,0 +1,1 @@
+"""When photons arrive, and how they bunch."""

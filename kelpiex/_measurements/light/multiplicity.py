@@ -1,0 +1,134 @@
+"""How many pixels fire in a frame, against what independent pixels would do."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.kind import Headline, Kind, View
+from kelpiex._engine.measurement import Plan, measure
+from kelpiex._engine.registry import register
+from kelpiex._engine.tally import Tally, Totals
+from kelpiex._errors import KelpieError
+from kelpiex._layout.shared import MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._layout.spec import Field, coordinate
+from kelpiex._measurements.coincidences import Pixels
+from kelpiex._measurements.common.observed import observed_frames
+from kelpiex._plot import light
+from kelpiex._raw.masks import pixel_list
+from kelpiex._sources import hits
+from kelpiex._sources.compiling import Array
+from kelpiex._sources.tile import Grid, Tile
+
+
+def multiplicity(ds: xr.Dataset, pixels: Pixels | None = None) -> xr.Dataset:
+    """Count the frames in which n pixels fired, for each n.
+
+    Pairs, cross-talk, flicker and thermal light widen this distribution, single photons narrow it, and
+    garbage frames lie far out. In a count program a pixel has fired if its count is above 0.
+
+    Args:
+        ds: A run.
+        pixels: The (row, col) of the pixels to count. By default, all that are not masked.
+
+    Returns:
+        A lazy result with `frames` (n) and `expected` (n), the same for independent pixels that fire as
+        often as these. `mean_hits` is the mean of n, and `fano` its variance over its mean, each with an
+        `_error`. `fano_expected` is that of independent pixels, which is below 1.
+
+    Examples:
+        >>> _ = kx.simulate("garbage", nframes=500, tail=False, bursts=3)
+        >>> int(kx.multiplicity(kx.open_run("garbage")).frames.sel(n=slice(100, None)).sum())
+        6
+    """
+    return measure(MULTIPLICITY, ds, pixels=pixels)
+
+
+def _plan(frames: Frames, *, pixels: Pixels | None = None) -> Plan:
+    named = np.full(frames.masked.size, pixels is None)
+    if pixels is not None:
+        named[frames.positions(pixel_list("pixels", pixels))] = True
+    counted = named & ~frames.masked.values.ravel()
+    if not counted.any():
+        raise KelpieError(f"{frames.name}: no pixel is named that is not masked. Name at least one.")
+    coords = {"n": np.arange(counted.sum() + 1), "counted": counted.reshape(frames.masked.shape)}
+    return Plan([_Multiplicity(np.flatnonzero(counted), pixels is not None)], frames.pixels | coords)
+
+
+class _Counters(NamedTuple):
+    grid: Grid
+    frames: Array
+    fired: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Multiplicity:
+    pixels: hits.Pixels
+    listed: bool  # else they are all that are not masked, whose list other sums share
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> _Counters:
+        return _Counters(grid, np.zeros(len(self.pixels) + 1, np.int64), np.zeros(grid.n_pixels, np.int64))
+
+    def add(self, state: _Counters, tile: Tile) -> None:
+        found = tile.hits(self.pixels if self.listed else None)
+        own = np.flatnonzero(observed_frames(tile, self.pixels)[: tile.n_own])
+        np.add(
+            state.frames, np.bincount(np.diff(found.starts)[own], minlength=len(state.frames)), state.frames
+        )
+        fired, _ = found.pixel_sums(own, len(self.pixels) if self.listed else len(state.fired), counts=False)
+        state.fired[self.pixels if self.listed else slice(None)] += fired
+
+    def totals(self, state: _Counters) -> Totals:
+        return {"frames": Tally.of(state.frames, "n"), "fired": Tally(state.grid.sizes).add(state.fired)}
+
+
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    n_frames = r.frames.sum()
+    occupancy = r.fired / n_frames
+    chances = np.ones(1)
+    for each in occupancy.values[r.counted.transpose(*occupancy.dims).values]:
+        chances = np.convolve(chances, [1 - each, each])
+
+    def average(values: xr.DataArray) -> xr.DataArray:
+        return (r.frames * values).sum(skipna=False) / n_frames
+
+    mean = average(r.n)
+    offset = r.n - mean
+    fano = average(offset**2) / mean
+    return r.assign(
+        expected=xr.DataArray(chances, dims="n") * n_frames,
+        mean_hits=mean,
+        mean_hits_error=(average(offset**2) / n_frames) ** 0.5,
+        fano=fano,
+        fano_error=(average((offset**2 - fano * r.n) ** 2) / n_frames) ** 0.5 / mean,
+        fano_expected=(occupancy * (1 - occupancy)).sum() / mean,
+    )
+
+
+MULTIPLICITY = register(
+    Kind(
+        name="multiplicity",
+        rank=40,
+        fields={
+            "frames": Field("int64", ("n",), "frames", adds=True),
+            "fired": Field("int64", MAP, "frames in which a counted pixel fired", adds=True),
+            "expected": Field("float64", ("n",), "frames of independent pixels"),
+            **with_error("mean_hits", "mean hits in a frame"),
+            **with_error("fano", "variance over mean of the hits in a frame"),
+            "fano_expected": Field("float64", (), "variance over mean for independent pixels"),
+            "n": coordinate("int64", ("n",), "pixels that fired in a frame"),
+            "counted": coordinate("bool", MAP, "counted pixel"),
+        }
+        | PIXELS
+        | PROVENANCE,
+        relations={"the frames hold all hits": lambda r: (r.frames * r.n).sum() == r.fired.sum()},
+        plan=_plan,
+        derive=_derive,
+        title="Photon statistics",
+        views={"distribution": View(light.multiplicity, "Hits in a frame")},
+        headlines={"fano": Headline("fano", "Fano factor", scanned=True)},
+    )
+)

@@ -60,7 +60,7 @@ def _row(listing: Listing) -> dict[str, Any]:
     row |= {
         "folder": listing.folder,
         "prefix": listing.prefix,
-        "program": listing.program or "",
+        "program": listing.program_under(Options()) or "",
         "first_index": listing.first_index,
         "n_files": len(listing.entries),
         "n_frames": None,

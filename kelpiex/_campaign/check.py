@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+from kelpiex._archive.reader import ArchivedFile
+from kelpiex._archive.restore import problems_in
 from kelpiex._backend.masks import mask_pixels
 from kelpiex._backend.open_run import chunked_dataset
 from kelpiex._campaign.result_file import checksum_problems
 from kelpiex._engine.analyse import analyse
-from kelpiex._errors import KelpieError
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.archive import ARCHIVE
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding
 from kelpiex._measurements.quality.quality import file_findings
 from kelpiex._raw.blocks import tiles
@@ -18,11 +21,25 @@ from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.replay import contradiction
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Note, Options
+from kelpiex._store.reader import open_file
 from kelpiex._store.validator import problems_of
 
 
 def check_run(listing: Listing, options: Options, masks: Sequence[str] = ()) -> dict[str, Finding]:
     """Goes on past damage, so that one problem hides no other."""
+    return _run_findings(listing, options, masks) | _archive_findings(listing)
+
+
+def _archive_findings(listing: Listing) -> dict[str, Finding]:
+    """Also of an archive that stands back for the run's raw files, since they may be deleted next."""
+    files = (entry.file for each in (listing, *listing.twins) for entry in each.entries)
+    paths = list(dict.fromkeys(file.stored_in for file in files if isinstance(file, ArchivedFile)))
+    if problems := [problem for path in paths for problem in problems_in(path)]:
+        return {"archive": ("fail", first_few(problems, 5, "\n"))}
+    return {"archive": ("pass", f"Every file in {first_few(paths)} matches its checksum.")} if paths else {}
+
+
+def _run_findings(listing: Listing, options: Options, masks: Sequence[str]) -> dict[str, Finding]:
     try:
         run = resolve(listing, replace(options, salvage=True))
         notes = [note for note in run.notes if note.topic != "tail"]
@@ -37,10 +54,16 @@ def check_run(listing: Listing, options: Options, masks: Sequence[str] = ()) -> 
 
 def check_stored(path: str) -> dict[str, Finding]:
     try:
-        problems = problems_of(path) or checksum_problems(path)
+        problems = problems_of(path) or (problems_in if _is_archive(path) else checksum_problems)(path)
     except KelpieError as error:
         problems = [str(error)]
     return {"layout": ("fail", "\n".join(problems)) if problems else ("pass", "The file is valid.")}
+
+
+def _is_archive(path: str) -> bool:
+    """One that was renamed is no run any more, but can be checked and restored."""
+    with open_file(path) as (_, format):
+        return format is ARCHIVE
 
 
 def frames_checksum(file: RawFile) -> int:

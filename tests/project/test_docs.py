@@ -69,7 +69,9 @@ def test_the_api_page_lists_every_public_name():
 
 def test_the_conda_environment_has_the_same_bounds_as_the_package():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    conda = re.findall(r"- ([\w-]+?)(?:-core|-base)?(>=\S+)", (ROOT / "environment.yml").read_text())
+    conda = re.findall(
+        r"- (?:python-)?([\w-]+?)(?:-core|-base)?(>=\S+)", (ROOT / "environment.yml").read_text()
+    )
     assert {re.sub(r"\[.*\]", "", each) for each in project["dependencies"]} <= {
         "".join(each) for each in conda
     }

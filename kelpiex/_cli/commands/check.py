@@ -20,7 +20,7 @@ from kelpiex._cli.table import print_table
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> None:
-    """Report every problem in the raw data at PATH, or validate one of our HDF5 files.
+    """Report every problem in the raw data or archives at PATH, or validate one of our HDF5 files.
 
     The exit status is 1 if a check fails.
 
@@ -33,6 +33,7 @@ def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> 
     from kelpiex._backend.masks import sensor_mask
     from kelpiex._campaign.check import check_run, check_stored
     from kelpiex._measurements.quality.quality import worst
+    from kelpiex._raw.names import is_archive_name
     from kelpiex._raw.settings import Options
     from kelpiex._raw.source import find_listings
 
@@ -40,7 +41,8 @@ def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> 
         options = Options.of(**keywords)
         for mask in masks:
             sensor_mask(mask)
-    if os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path)):
+    is_hdf5 = os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path))
+    if is_hdf5 and not is_archive_name(path):
         checked = iter([(path, check_stored(path))])
     else:
         listings = find_listings(path, options)

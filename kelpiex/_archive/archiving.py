@@ -1,0 +1,135 @@
+"""Makes archives on the workers of a campaign: packs each file, joins the pieces, verifies, publishes."""
+
+import glob
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import dask
+from dask.delayed import Delayed
+
+from kelpiex._archive.index import stored_options
+from kelpiex._archive.pieces import piece_name, summary_of, write_piece
+from kelpiex._archive.plan import Plan
+from kelpiex._archive.writer import join_pieces, verify
+from kelpiex._campaign.workers.engine import Engine
+from kelpiex._errors import KelpieError
+from kelpiex._interrupts import Background, stop_if_asked
+from kelpiex._progress import progress_bar
+from kelpiex._raw.programs import COUNT_PROGRAMS
+from kelpiex._store.publish import DiskFull, publishing
+from kelpiex._store.validator import problems_of
+
+_TICK_S = 0.25
+_MAX_SIDE_BY_SIDE = 16
+
+
+def archive_all(
+    plans: Sequence[Plan], start: Callable[[list[str]], AbstractContextManager[Engine]]
+) -> Iterator[tuple[Plan, Exception | None]]:
+    """Yields each run as it ends, with its error. A full disk or a lost cluster ends them all."""
+    waiting, running = deque(plans), dict[Future[None], _Work]()
+    samples = {os.path.dirname(plan.source): plan.items[0].file.path for plan in plans}
+    n_steps, n_done = 2 * sum(len(plan.held) for plan in plans), 0
+    # Once the engine has stopped, Dask would give a run that is under way to its own threads.
+    with (
+        dask.config.set(scheduler=_refuse),
+        Background() as background,
+        start([*samples.values(), str(_existing(plans[0].target.absolute()))]) as engine,
+        progress_bar("Archiving", n_steps, "step", miniters=0) as bar,
+    ):
+        while waiting or running:
+            while waiting and len(running) < min(engine.side_by_side, _MAX_SIDE_BY_SIDE):
+                work = _Work(waiting.popleft(), background)
+                running[background.submit(work.make)] = work
+            finished, _ = wait(running, _TICK_S, FIRST_COMPLETED)
+            engine.check()
+            for future in finished:
+                plan, error = running.pop(future).plan, future.exception()
+                if error and (isinstance(error, DiskFull) or not isinstance(error, Exception)):
+                    raise error
+                n_done += 2 * len(plan.held)
+                yield plan, error
+            if not bar.disable:
+                under_way = sum(work.n_done + len(engine.done_among(work.keys)) for work in running.values())
+                bar.update(max(0, n_done + under_way - bar.n))
+
+
+def _refuse(*graph: Any, **options: Any) -> None:
+    raise CancelledError
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in path.parents if folder.exists())
+
+
+def pieces_folder(target: Path) -> Path:
+    return target.absolute().with_name(f".{target.name}.pieces")
+
+
+class _Work:
+    def __init__(self, plan: Plan, background: Background) -> None:
+        self.plan, self._folder, self._background = plan, pieces_folder(plan.target), background
+        self.n_done, self.keys = 0, list[Any]()
+
+    def make(self) -> None:
+        plan = self.plan
+        counts = plan.settings["program"] in COUNT_PROGRAMS
+        paths = {item.name: self._folder / piece_name(item.file, counts) for item in plan.held}
+        with publishing(plan.target, overwrite=True) as unverified:
+            self._folder.mkdir(exist_ok=True)
+            # What a killed command left. This one holds the lock of the output folder.
+            partials = plan.target.parent.glob(f"{glob.escape(plan.target.name)}.*.partial")
+            for stale in {*self._folder.iterdir(), *partials} - set(paths.values()):
+                stale.unlink()
+            missing = [item for item in plan.held if summary_of(paths[item.name]) is None]
+            self.n_done = len(paths) - len(missing)
+            self._compute([partial(write_piece, item.file, counts, paths[item.name]) for item in missing])
+            try:
+                self._join_and_verify(unverified.absolute(), paths)
+            except _Unsound as error:
+                shutil.rmtree(self._folder, ignore_errors=True)
+                raise KelpieError(
+                    f"{error} {plan.target} was not written. Check the disks, and run the command again."
+                ) from error
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _join_and_verify(self, path: Path, paths: dict[str, Path]) -> None:
+        plan = self.plan
+        pieces = {name: (piece, summary) for name, piece in paths.items() if (summary := summary_of(piece))}
+        if len(pieces) < len(paths):
+            raise _Unsound(f"What the workers wrote to {self._folder} is not all there.")
+        join_pieces(path, plan.items, pieces, plan.settings | stored_options(plan.given), plan.source)
+        if problems := problems_of(path):
+            raise _Unsound(f"The new archive is not valid: {'; '.join(problems)}.")
+        self._compute([partial(_verified, str(path), item) for item in plan.held])
+
+    def _compute(self, calls: list[Callable[[], None]]) -> None:
+        name = f"archive-{uuid4().hex}"
+        graph: dict[Any, Any] = {(name, number): (call,) for number, call in enumerate(calls)}
+        self.keys = list(graph)
+        everything = Delayed(name, graph | {name: (len, self.keys)})
+        # The command waits for this thread to tidy up, so it must not itself wait for a lost cluster.
+        future = self._background.submit(partial(everything.compute, optimize_graph=False))
+        while not wait([future], _TICK_S).done:
+            stop_if_asked()
+        future.result()
+        self.n_done, self.keys = self.n_done + len(calls), []
+
+
+class _Unsound(KelpieError):
+    """The pieces cannot be trusted, so none is kept for the next try."""
+
+
+def _verified(path: str, item: Any) -> None:
+    try:
+        verify(path, item)
+    except KelpieError as error:
+        raise _Unsound(str(error)) from error

@@ -93,16 +93,19 @@ class Background:
 
     def __init__(self) -> None:
         self.abandoned = False
-        self._n_awaited = 0
-        self._changed = threading.Condition()
+        self._awaited: list[threading.Thread] = []
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with uninterrupted(), self._changed:
-            self.abandoned = True
-            self._changed.wait_for(lambda: not self._n_awaited)
+        with uninterrupted():
+            with self._lock:
+                self.abandoned = True
+            # To their very end, since h5py takes its lock again to free each object.
+            for thread in self._awaited:
+                thread.join()
 
     def submit(self, work: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
@@ -120,13 +123,14 @@ class Background:
 
     @contextmanager
     def awaiting(self) -> Iterator[None]:
-        with self._changed:
-            if self.abandoned:
-                raise CancelledError
-            self._n_awaited += 1
+        self._unless_abandoned(self._awaited.append)
         try:
             yield
         finally:
-            with self._changed:
-                self._n_awaited -= 1
-                self._changed.notify_all()
+            self._unless_abandoned(self._awaited.remove)
+
+    def _unless_abandoned(self, note: Callable[[threading.Thread], None]) -> None:
+        with self._lock:
+            if self.abandoned:
+                raise CancelledError
+            note(threading.current_thread())

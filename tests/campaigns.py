@@ -1,5 +1,6 @@
 """Small campaigns, and comparisons of what `kelpiex reprocess` makes of them."""
 
+import errno
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import numpy as np
 import xarray as xr
@@ -73,15 +75,30 @@ def process(*arguments, module=None, **options):
     start = ["-m", module] if module else ["-c", "from kelpiex._cli import main; main()"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     command = [sys.executable, *start, *map(str, arguments)]
-    # A test runner in the background would pass on that it ignores Ctrl-C.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A test runner in the background would pass on that it ignores these.
+    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGHUP")]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     with subprocess.Popen(command, encoding="utf-8", start_new_session=True, **pipes) as child:
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
         try:
             yield child
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 child.kill() if sys.platform == "win32" else os.killpg(child.pid, signal.SIGKILL)
+
+
+@contextmanager
+def held_open(path):
+    """As by a viewer on Windows, where the file then cannot be replaced. Elsewhere that refusal is mocked."""
+
+    def replace(source, target, real=os.replace):
+        if sys.platform != "win32" and not stream.closed and os.fspath(target) == os.fspath(path):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        real(source, target)
+
+    with open(path, "rb") as stream, mock.patch("os.replace", replace):
+        yield
 
 
 def wait_until(condition, patience_s=180):

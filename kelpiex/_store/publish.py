@@ -2,10 +2,10 @@
 
 import errno
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic, sleep
 from uuid import uuid4
 
 from kelpiex._errors import KelpieError
@@ -57,20 +57,20 @@ def publishing(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Pat
 
 def _move(partial: Path, final: Path, move: Callable[[Path, Path], None]) -> None:
     """Windows, and a share that it serves, refuse while a viewer or a virus scanner has either file open."""
-    deadline = time.monotonic() + IN_USE_PATIENCE_S
+    deadline = monotonic() + IN_USE_PATIENCE_S
     while True:
         try:
             return move(partial, final)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EBUSY):
                 raise
-            if time.monotonic() > deadline:
+            if monotonic() > deadline:
                 raise FileInUse(
                     f"Cannot replace {final}: it is open in another program, or read-only. "
                     "Close it there, and try again."
                 ) from error
         stop_if_asked()
-        time.sleep(0.05)
+        sleep(0.05)
 
 
 def _claim(partial: Path, final: Path) -> None:

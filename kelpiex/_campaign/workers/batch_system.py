@@ -1,15 +1,13 @@
 """Workers as the jobs of Slurm or another batch system, through dask-jobqueue."""
 
-import logging
+import asyncio
 import os
-import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -17,22 +15,30 @@ from typing import Any
 from uuid import uuid4
 
 import dask
-from distributed import Status
+from distributed import SchedulerPlugin, Status
 
 from kelpiex._campaign.workers.batch_jobs import BatchJobs
-from kelpiex._campaign.workers.clusters import LOOPBACK, NO_DASHBOARD, Source
+from kelpiex._campaign.workers.clusters import Source
+from kelpiex._campaign.workers.job_script import cluster_options
 from kelpiex._errors import KelpieError
+from kelpiex._interrupts import uninterrupted
 
 QUEUE_WAIT_S = 1800.0
-MEMORY_PER_CORE = "2GB"
+FRUITLESS_ROUNDS = 3
 _ASK_QUEUE_EVERY_S = 5.0
 
 
 def batch_system(system: str, batch: BatchJobs, logs: Path) -> Source:
     """Checks what it can. Nothing is submitted until the source is opened."""
-    jobs = _Jobs(system, batch, logs.absolute())
+    jobqueue = getattr(_import_jobqueue(), f"{system.upper()}Cluster")
+    submit = jobqueue.job_cls.submit_command
+    if not shutil.which(submit):
+        raise KelpieError(f"--cluster {system} needs {submit}, which is not here. Run on a login node.")
+    if batch.cores % batch.processes:
+        raise KelpieError("Under [cluster], processes must divide cores.")
+    jobs = _Jobs(jobqueue, system, batch, logs.absolute())
     remedy = "Check the queue, and that its nodes can reach this machine (interface under [cluster])."
-    return Source(system, jobs.submitted, remedy, QUEUE_WAIT_S, jobs.hopeless)
+    return Source(system, jobs.submitted, remedy, QUEUE_WAIT_S, jobs.replace_ended, jobs.hopeless)
 
 
 def _import_jobqueue() -> ModuleType:
@@ -46,82 +52,107 @@ def _import_jobqueue() -> ModuleType:
         signal.signal(signal.SIGINT, on_ctrl_c)
 
 
+class _Fruitless(SchedulerPlugin):
+    """Counts the jobs that ended since work last came. New work comes when earlier work is finished."""
+
+    n_jobs = 0
+
+    def update_graph(self, *scheduler: Any, **graph: Any) -> None:
+        self.n_jobs = 0
+
+
 class _Jobs:
-    def __init__(self, system: str, batch: BatchJobs, logs: Path) -> None:
-        self._cluster_class = getattr(_import_jobqueue(), f"{system.upper()}Cluster")
-        submit = self._cluster_class.job_cls.submit_command
-        if not shutil.which(submit):
-            raise KelpieError(f"--cluster {system} needs {submit}, which is not here. Run on a login node.")
-        if batch.cores % batch.processes or (batch.host and batch.interface):
-            raise KelpieError("Under [cluster], processes must divide cores, and host excludes interface.")
-        self._system, self._batch, self._logs = system, batch, logs
+    def __init__(self, cluster_class: Any, system: str, batch: BatchJobs, logs: Path) -> None:
+        self._cluster_class, self._system, self._batch, self._logs = cluster_class, system, batch, logs
         self._name = f"kelpiex-{uuid4().hex[:6]}"
-        self._refusals: list[str] = []
-        self._n_submitted = 0
-        self._asked = time.monotonic()
 
     @contextmanager
     def submitted(self) -> Iterator[Any]:
-        if self._system == "slurm":
-            self._logs.mkdir(exist_ok=True)
-        with self._cluster_class(job_cls=self._job_class(), **self._options()) as cluster:
-            cluster.scale(jobs=self._batch.jobs)
-            yield cluster
-
-    def _configured(self, key: str) -> Any:
-        return dask.config.get(f"jobqueue.{self._system}.{key}", None)
-
-    def _options(self) -> dict[str, Any]:
-        batch = self._batch
-        worker_flags = [*self._configured("worker-extra-args"), "--no-dashboard"]
-        worker_flags += ["--dashboard-address", f"{LOOPBACK}:0"]
-        if batch.host in (LOOPBACK, "localhost"):
-            worker_flags += ["--host", LOOPBACK]
-        scheduler = NO_DASHBOARD | self._configured("scheduler-options")
-        options = {
-            "job_name": self._name,
-            "cores": batch.cores,
-            "processes": batch.processes,
-            "memory": batch.memory or batch.cores * dask.utils.parse_bytes(MEMORY_PER_CORE),
-            "walltime": batch.walltime,
-            "queue": batch.queue,
-            "account" if self._system in ("slurm", "pbs") else "project": batch.account,
-            "interface": batch.interface,
-            "job_extra_directives": batch.directives,
-            "job_script_prologue": batch.prologue,
-            "python": self._configured("python") or shlex.quote(sys.executable),
-            "worker_extra_args": worker_flags,
-            "scheduler_options": scheduler | ({"host": batch.host} if batch.host else {}),
-            "silence_logs": logging.CRITICAL,
-        }
-        return {key: value for key, value in options.items() if value is not None}
+        self._answers: dict[str, str | None] = {}  # for each job, why it was refused
+        self._last_seen: dict[str, float] = {}  # the jobs that have brought a worker
+        self._fruitless = _Fruitless()
+        self._asked = time.monotonic()
+        self._logs.mkdir(exist_ok=True)
+        options = cluster_options(self._system, self._batch, self._name)
+        with ExitStack() as stack:
+            with uninterrupted():
+                self._cluster = stack.enter_context(self._cluster_class(job_cls=self._job_class(), **options))
+                self._cluster.scheduler.add_plugin(self._fruitless)
+                self._cluster.scale(jobs=self._batch.jobs)
+            yield self._cluster
 
     def _job_class(self) -> type:
-        jobs, base = self, self._cluster_class.job_cls
+        jobs = self
 
-        class Job(base):  # type: ignore[misc, valid-type]
-            # As an argument, the folder's name needs no place in the script. Slurm logs where a job starts.
-            if jobs._system == "slurm":
-                submit_command = shlex.join([base.submit_command, f"--chdir={jobs._logs}"])
+        class Job(self._cluster_class.job_cls):  # type: ignore[misc, name-defined]
+            async def _submit_job(self, script: str) -> str:
+                return await asyncio.to_thread(jobs._submit, self, Path(script))
 
             async def start(self) -> None:
                 """Dask would only log a refused job, and wait for it."""
                 try:
                     await super().start()
-                    jobs._n_submitted += 1
-                except (RuntimeError, ValueError, OSError) as error:
-                    jobs._refusals.append(" ".join(str(error).rpartition("stderr:")[2].split()))
+                    jobs._answers[self.name] = None
+                except (ValueError, OSError) as error:
+                    jobs._answers[self.name] = " ".join(str(error).split()).rstrip(".")
                     self.status = Status.running
 
         return Job
 
+    def _submit(self, job: Any, script: Path) -> str:
+        """A job logs in the folder that it is submitted from, whose name so needs no place in the script."""
+        on_stdin = getattr(job, "use_stdin", False)
+        answer = subprocess.run(
+            [job.submit_command, *([] if on_stdin else [script])],
+            input=script.read_text() if on_stdin else "",
+            cwd=self._logs,
+            capture_output=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C must not lose the id of a job that is to be cancelled
+            check=False,
+        )
+        if answer.returncode:
+            raise OSError(f"{answer.stderr} {answer.stdout}".strip() or f"exit status {answer.returncode}")
+        return answer.stdout
+
+    def replace_ended(self) -> None:
+        """Only a job that has brought workers is replaced, so a faulty script is submitted once.
+
+        Dask's `adapt` would follow the load, and cancel queued jobs in each pause between runs.
+        """
+        self._cluster.sync(self._replace_ended)
+        if self._fruitless.n_jobs >= FRUITLESS_ROUNDS * self._batch.jobs:
+            raise KelpieError(
+                f"{self._fruitless.n_jobs} jobs in a row have ended with no work finished. Finished runs are "
+                f"kept. Raise walltime or memory under [cluster]; the logs are in {self._logs}."
+            )
+
+    async def _replace_ended(self) -> None:
+        now, specs = time.monotonic(), self._cluster.worker_spec
+        present = {worker.name for worker in self._cluster.scheduler.workers.values()}
+        for job, spec in specs.items():
+            if any(job + suffix in present for suffix in spec.get("group", [""])):
+                self._last_seen[job] = now
+        # A job restarts a worker that has crashed, which is quicker than the queue.
+        grace_s = dask.utils.parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+        ended = [job for job, seen in self._last_seen.items() if now - seen > grace_s]
+        for job in ended:
+            del self._last_seen[job]
+            specs.update(self._cluster.new_worker_spec())  # first, or it would get the old job's name
+        if ended:
+            self._fruitless.n_jobs += len(ended)
+            await self._cluster.scale_down(ended)
+
     def hopeless(self) -> str | None:
-        if len(self._refusals) >= self._batch.jobs:
-            return f"{self._system} refused the jobs: {self._refusals[0]}. Correct [cluster] in the recipe."
-        if self._system == "slurm" and self._n_submitted and not self._any_in_queue():
+        jobs = list(self._cluster.worker_spec)
+        if self._last_seen or any(job not in self._answers for job in jobs):
+            return None
+        if all(refusals := [self._answers[job] for job in jobs]):
+            return f"{self._system} refused the jobs: {refusals[0]}. Correct [cluster] in the recipe."
+        if self._system == "slurm" and not self._any_in_queue():
             return (
-                "No workers are left: their Slurm jobs have ended. Finished runs are kept. If the jobs "
-                f"ran out of time, run the command again; otherwise see their logs in {self._logs}."
+                "No workers have come, and their Slurm jobs have ended. Finished runs are kept. "
+                f"See the jobs' logs in {self._logs}."
             )
         return None
 

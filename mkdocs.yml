@@ -29,6 +29,7 @@ nav:
   - plots.md
   - cluster.md
   - batch-systems.md
+  - windows.md
   - from-dapkel.md
   - raw-format.md
   - results-format.md

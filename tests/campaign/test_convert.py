@@ -76,11 +76,13 @@ def test_frames_that_a_copy_leaves_out_are_said(tmp_path, cli):
 
 
 def test_never_in_place(raw, tmp_path, cli):
-    (tmp_path / "link").symlink_to(raw)
+    alias = raw / ".." / raw.name.upper() if sys.platform == "win32" else tmp_path / "link"
+    if sys.platform != "win32":  # where a link needs privileges
+        alias.symlink_to(raw)
     for source, out in (
         (raw, raw),
         (raw, raw / "copies"),
-        (raw, tmp_path / "link"),
+        (raw, alias),
         (raw / "SPDC_ORT1.bin", raw),
     ):
         assert cli("convert", source, "--out", out).exit_code == 2

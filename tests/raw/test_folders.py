@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -316,6 +317,7 @@ def test_a_folder_that_cannot_be_listed_is_named_and_stops_no_other(tmp_path, mo
         assert kx.find_runs(tmp_path).folder.tolist() == [str(tmp_path / "open")]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its names are Unicode")
 def test_a_name_that_is_not_utf_8(tmp_path, cli):
     folder = tmp_path / os.fsdecode("měření".encode("cp1250"))
     data = naive.write_run(folder)

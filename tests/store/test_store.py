@@ -4,6 +4,7 @@ import sys
 import textwrap
 import threading
 import warnings
+from contextlib import nullcontext
 from datetime import datetime
 
 import h5py
@@ -170,9 +171,13 @@ def test_what_is_no_result_is_not_saved(results, tmp_path, change, cause):
 def test_overwriting_is_on_request_and_spares_readers_and_raw_files(results, saved):
     with pytest.raises(kx.KelpieError, match="overwrite=True"):
         kx.save(saved, results["dcr"])
+    refused = pytest.raises(kx.KelpieError, match="open in another program")
     with h5py.File(saved) as reader:
-        kx.save(saved, results["dcr"], overwrite=True)
+        with refused if sys.platform == "win32" else nullcontext():
+            kx.save(saved, results["dcr"], overwrite=True)
         np.testing.assert_array_equal(reader["hitmap/hits"], results["hitmap"].hits)
+    if sys.platform == "win32":
+        kx.save(saved, results["dcr"], overwrite=True)
     assert list(kx.load(saved)) == ["dcr"]
     with pytest.raises(kx.KelpieError, match="raw files are never overwritten"):
         kx.save(results["hitmap"].file_path.values[0], results["dcr"], overwrite=True)
@@ -195,6 +200,7 @@ def save_again_in_a_process(saved, mishap):
     )
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_a_process_killed_while_writing_harms_nothing(saved):
     before = saved.read_bytes()
     kill = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -206,6 +212,7 @@ def test_a_process_killed_while_writing_harms_nothing(saved):
     assert sorted(path.suffix for path in saved.parent.iterdir()) == [".h5", ".partial"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.999])
 def test_a_full_disk_harms_nothing(saved, share):
     before = saved.read_bytes()

@@ -11,11 +11,18 @@ import kelpiex as kx
 rows = []
 for seed, (board, celsius, volts) in enumerate(product((1, 2), (0, 10, 20), range(19, 24))):
     rate = 110 * 1.3**board * 2 ** ((celsius - 20) / 9) * 1.25 ** (volts - 22)
-    if (board, celsius, volts) == (2, 10, 22):
-        rate = 1e5  # somebody switched the light on
+    light = 600 if (board, celsius, volts) == (2, 10, 22) else 0  # it saturates the counters
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"n_files": 1, "nframes": 200, "tail": False, "shutter_s": 2e-3, "hot_fraction": 0}
-        kx.simulate(folder, program="S0C", median_dcr=rate, sensor_seed=board, seed=seed, **settings)
+        settings = {
+            "n_files": 1,
+            "nframes": 20 if light else 1000,
+            "tail": False,
+            "shutter_s": 1e-3,
+            "hot_fraction": 0,
+        }
+        kx.simulate(
+            folder, program="S0C", median_dcr=rate, light=light, sensor_seed=board, seed=seed, **settings
+        )
         results = kx.analyse(kx.open_run(folder), ["dcr", "quality"]).compute()
     rows.append(
         {"board": board, "celsius": celsius, "bias_voltage_v": volts}

@@ -65,7 +65,7 @@ def _by_file(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray, str]:
         with_dims(each, "file", "row", "col")
         for each in (observed(result, "hits"), variable(result, "n_frames"))
     )
-    paths = np.ravel(result["file_path"]) if "file_path" in result.coords else []
+    paths: list[str] = result["file_path"].values.ravel().tolist() if "file_path" in result.coords else []
     numbers, label = (
         [parse_name(PureWindowsPath(path).name).number for path in paths],
         "number in the file's name",

@@ -138,19 +138,21 @@ def _draw_curve(ax: Axes, curve: Curve, points: pd.DataFrame, n_rounds: int, *, 
     if joined:
         means = points.groupby("x")["y"].mean()  # of the runs that repeat a setting
         line = {"color": style["color"], "linestyle": _LINES[look % len(_LINES)], "linewidth": 1.2}
-        ax.plot(means.index.to_numpy(), means.to_numpy(), zorder=1.5, **line)  # type: ignore[arg-type]
+        ax.plot(means.index.to_numpy(), means.to_numpy(), zorder=1.5, **line)
     if (warned := (points["verdict"] == "warn").to_numpy()).any():
         ax.plot(x[warned], y[warned], markerfacecolor="white", zorder=3, **style)
 
 
 def _draw_doubtful(ax: Axes, points: pd.DataFrame, *, keep_scale: bool) -> None:
     """Those beyond the scale of the others stand at its edge, and point outwards."""
+    from matplotlib.markers import CARETDOWN, CARETUP
+
     low, high = ax.set_ylim(ax.get_ylim()) if keep_scale else (-np.inf, np.inf)
     x, y = points["x"].to_numpy(), points["y"].to_numpy()
     for chosen, marker, label in (
         ((low <= y) & (y <= high), "x", "fails a check"),
-        (y > high, r"$\uparrow$", "fails a check; above the scale"),
-        (y < low, r"$\downarrow$", "fails a check; below the scale"),
+        (y > high, CARETUP, "fails a check; above the scale"),
+        (y < low, CARETDOWN, "fails a check; below the scale"),
     ):
         if chosen.any():
             style: dict[str, Any] = {"color": GREY, "linestyle": "none", "markersize": 9, "clip_on": False}

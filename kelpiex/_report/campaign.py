@@ -75,7 +75,7 @@ class AcrossRuns:
         for caption, results in sets[:MOST_PICTURES]:
             key = caption + repr([result.to_dict() for result in results])
             self._drawn[key] = earlier.get(key) or picture(caption, results, width=WIDE)
-        return list(self._drawn.values()), len(scans[MOST_PICTURES:] + sets[MOST_PICTURES:])  # type: ignore[operator]
+        return list(self._drawn.values()), len(scans[MOST_PICTURES:] + sets[MOST_PICTURES:])
 
 
 def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, str, str]]:

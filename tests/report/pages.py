@@ -13,7 +13,7 @@ import kelpiex as kx
 from kelpiex._store.catalog import Row, write_catalog
 from tests.photons import record
 
-SCRIPT = "<script>document.title=1" if os.name == "posix" else "script"
+SCRIPT = "<script>document.title=1" if os.name == "posix" else "a script"
 FAILURE = "</script><img src=x onerror=alert(1)> is cut short"
 RATES = {9: 90_000, 10: 1_000, 11: 5_000}  # by bias; as text, both would sort in another order
 ABOUT = "All of this is <b>simulated</b>."

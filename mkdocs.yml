@@ -28,6 +28,7 @@ nav:
   - events.md
   - plots.md
   - cluster.md
+  - resuming.md
   - batch-systems.md
   - windows.md
   - from-dapkel.md

@@ -3,18 +3,20 @@
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 import xarray as xr
 
 from kelpiex._campaign.job import MARK, Job
-from kelpiex._errors import KelpieError
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._interrupts import awaited
+from kelpiex._store.catalog import Scan
 from kelpiex._store.layout import RESULTS
-from kelpiex._store.reader import open_file
+from kelpiex._store.reader import open_file, text_attrs
 from kelpiex._store.results import load
 from kelpiex._store.writer import write_file
 
@@ -24,11 +26,25 @@ _TRACES = (b"\x89HDF\r\n\x1a\n", b"file_first_frame")
 _HEAD_BYTES = 2**16
 
 
-def publish(path: Path, job: Job, groups: Groups, *, listed: bool) -> None:
+class Result(NamedTuple):
+    groups: Groups
+    scan: Scan
+    skipped: Sequence[str] = ()  # the analyses that cannot be done
+    failed: Mapping[str, str] = {}  # those that raised, and what. They are tried again next time.
+
+
+def publish(path: Path, job: Job, result: Result, *, listed: bool) -> None:
     # Asked again, since hours may have passed.
     overwrite = require_ours(path, MARK, listed=listed)
-    attrs = {"fingerprint": job.fingerprint, "checksum": _checksum(groups), "scan": json.dumps(job.scan)}
-    write_file(path, RESULTS, groups, overwrite=overwrite, compress=job.choices.compress, attrs=attrs)
+    attrs = {
+        "fingerprint": job.fingerprint,
+        "file_marks": " ".join(job.marks),
+        "checksum": _checksum(result.groups),
+        "scan": json.dumps(result.scan),
+        "skipped": json.dumps(result.skipped),
+        "failed": json.dumps(result.failed),
+    }
+    write_file(path, RESULTS, result.groups, overwrite=overwrite, compress=job.choices.compress, attrs=attrs)
 
 
 def require_ours(path: Path, mark: str, *, listed: bool = False) -> bool:
@@ -50,7 +66,7 @@ def require_ours(path: Path, mark: str, *, listed: bool = False) -> bool:
 
 
 def _is_ours(path: Path, mark: str, listed: bool) -> bool:
-    with open(path, "rb") as stream:
+    with awaited(), open(path, "rb") as stream:
         head = stream.read(_HEAD_BYTES)
         try:
             with h5py.File(stream, "r") as file:
@@ -62,19 +78,32 @@ def _is_ours(path: Path, mark: str, listed: bool) -> bool:
         return not any(block.strip(b"\0") for block in iter(lambda: stream.read(_HEAD_BYTES), b""))
 
 
-def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Groups | None]:
+def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Result | None]:
     """Why the job must be done, or else the result that it already has."""
     if not require_ours(path, MARK, listed=listed):
         return "new", None
     try:
-        attrs, groups = _read(path)
+        with open_file(path) as (file, _):
+            attrs = text_attrs(file)
+        if attrs.get("fingerprint") != job.fingerprint:
+            return "changed", None
+        result = read_result(path)
     except KelpieError:
         return "damaged", None
-    if attrs.get("fingerprint") != job.fingerprint:
-        return "changed", None
-    if attrs.get("checksum") != _checksum(groups):
-        return "damaged", None
-    return ("up to date" if attrs.get("scan") == json.dumps(job.scan) else "new scan variables"), groups
+    if result.failed:
+        return f"{first_few(list(result.failed))} failed", None
+    return ("up to date" if result.scan == job.scan else "new scan variables"), result
+
+
+def read_result(path: Path) -> Result:
+    attrs, groups = _read(path)
+    try:
+        if attrs.get("checksum") != _checksum(groups):
+            raise ValueError("its numbers do not match its checksum")
+        said = {"scan": "{}", "skipped": "[]", "failed": "{}"}
+        return Result(groups, *(json.loads(attrs.get(key, nothing)) for key, nothing in said.items()))
+    except (ValueError, TypeError) as error:
+        raise KelpieError(f"{path} was changed or damaged: {error}. Make it again.") from error
 
 
 def checksum_problems(path: str) -> list[str]:

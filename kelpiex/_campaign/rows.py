@@ -1,68 +1,88 @@
-"""The catalogue's row for a run."""
+"""The catalogue's row for a run. A results file holds all that its row needs."""
 
+import os
+from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from kelpiex._campaign.job import Job
-from kelpiex._campaign.result_file import Groups
+from kelpiex._campaign.result_file import Groups, Result
+from kelpiex._campaign.resume.earlier import original_name
+from kelpiex._engine.registry import KINDS
+from kelpiex._layout.doubt import OWN_RUN, inputs_of
 from kelpiex._layout.shared import SETTINGS
-from kelpiex._measurements.quality.checks import DATA_CHECKS
-from kelpiex._measurements.quality.quality import worst
-from kelpiex._raw.programs import EITHER_OF_BOTH
+from kelpiex._measurements.common.dcr_summary import coarseness
+from kelpiex._measurements.quality.quality import FILE_CHECKS, worst
+from kelpiex._raw.names import parse_name
 from kelpiex._store.catalog import Row
-
-# For each column: the group and the variable that it comes from.
-_HEADLINES = {
-    "median_dcr": ("dcr", "median_dcr"),
-    "mean_dcr": ("dcr", "mean_dcr"),
-    "hot_fraction": ("dcr", "hot_fraction"),
-    "crosstalk": ("crosstalk", "pooled_crosstalk"),
-    "crosstalk_error": ("crosstalk", "pooled_crosstalk_error"),
-    "n_coincidences": ("fit_peak", "n_coincidences"),
-    "peak_sigma": ("fit_peak", "sigma"),
-    "car": ("fit_peak", "car"),
-}
-_CROSSTALK_PROGRAMS = {*EITHER_OF_BOTH, *EITHER_OF_BOTH.values()}
-_RESOLVED_HITS = 5
+from kelpiex._store.headlines import headlines
 
 
-def done_row(job: Job, groups: Groups, finished_s: float) -> Row:
+def done_row(name: str, result: Result, finished_s: float, job: Job | None = None) -> Row:
+    """`job` knows where the raw files lie today."""
+    groups = result.groups
     hitmap, quality = groups["hitmap"], groups["quality"]
+    paths = hitmap.file_path.values.tolist()
+    doubts = {
+        f"{group} rests on {each}.": each.verdict
+        for group, its in sorted(groups.items())
+        for each in inputs_of(its)
+        if each.verdict and each.role != OWN_RUN
+    }
+    kept = (
+        [f"It is of other data than {now}, and was kept when that run took its name."]
+        if (now := original_name(name))
+        else []
+    )
+    notes = [*kept, *_notes(groups), *(job.scan_notes if job else ()), *_coarse_median(groups), *doubts]
+    values, described = headlines(groups)
+    prefix = job.listing.prefix if job else parse_name(os.path.basename(paths[0])).prefix
+    columns = _identity(name, prefix, finished_s) | {
+        "status": "done",
+        "verdict": worst([*quality.verdict.values, *doubts.values()]),
+        "analyses": " ".join(sorted(groups)),
+        "notes": "\n".join(dict.fromkeys(notes)),
+        **{name: hitmap[name].values[()] for name in SETTINGS if name in hitmap.coords},
+        "n_files": hitmap.sizes["file"],
+        "n_frames": int(hitmap.file_frames.sum()),
+        "hits": int(hitmap.hits.sum()),
+    }
+    hot = np.argwhere(groups["dcr"].hot.values).tolist() if "dcr" in groups else []
+    row = Row(columns | values, paths, [(row, col) for row, col in hot], result.scan, described)
+    return at_todays_paths(row, job) if job else row
+
+
+def at_todays_paths(row: Row, job: Job) -> Row:
+    return replace(row, files=[file.path for file in job.run.files])
+
+
+def _notes(groups: Groups) -> list[str]:
+    quality = groups["quality"]
     # What the checks on the files warn of is among the notes already.
     findings = [
         f"The check {check} {'failed' if verdict == 'fail' else 'warns'}: {line}"
         for check, verdict, message in zip(
             quality.check.values, quality.verdict.values, quality.message.values, strict=True
         )
-        if verdict == "fail" or (verdict == "warn" and check in DATA_CHECKS)
+        if verdict == "fail" or (verdict == "warn" and check not in FILE_CHECKS)
         for line in message.splitlines()
     ]
-    notes = [line for result in groups.values() for line in result.attrs.get("notes", "").splitlines()]
-    unsaid = [note for note in notes if not any(line.endswith(note) for line in findings)]
-    columns = _identity(job, finished_s) | {
-        "status": "done",
-        "verdict": worst(quality.verdict.values),
-        "analyses": " ".join(sorted(groups)),
-        "notes": "\n".join(
-            dict.fromkeys(sorted(unsaid) + job.scan_notes + _coarse_median(job, groups) + findings)
-        ),
-        **{name: hitmap[name].values[()] for name in SETTINGS},
-        "n_files": hitmap.sizes["file"],
-        "n_frames": int(hitmap.file_frames.sum()),
-        "hits": int(hitmap.hits.sum()),
-        **{key: float(groups[group][name]) for key, (group, name) in _HEADLINES.items() if group in groups},
-    }
-    hot = np.argwhere(groups["dcr"].hot.values).tolist() if "dcr" in groups else []
-    return Row(columns, hitmap.file_path.values.tolist(), [(row, col) for row, col in hot], job.scan)
+    notes = [line for result in groups.values() for line in str(result.attrs.get("notes", "")).splitlines()]
+    return sorted(note for note in notes if not any(line.endswith(note) for line in findings)) + findings
 
 
-def _coarse_median(job: Job, groups: Groups) -> list[str]:
-    if "dcr" not in groups or "coincidences" in groups or job.program in _CROSSTALK_PROGRAMS:
+def _coarse_median(groups: Groups) -> list[str]:
+    """A run that was taken for another purpose is not judged as a dark run."""
+    pairs = [kind.partner[1] for kind in KINDS.values() if kind.partner]
+    is_lit = any(name in KINDS and KINDS[name].lighting == "lit" for name in groups)
+    program = groups["hitmap"].program.item()
+    if "dcr" not in groups or is_lit or any(program in (*each, *each.values()) for each in pairs):
         return []
     dcr = groups["dcr"]
     hits = dcr.hits.values[dcr.n_frames.values > 0]
-    if not hits.any() or np.median(hits) >= _RESOLVED_HITS:
+    if not hits.any() or not coarseness(dcr):
         return []
     step = 1 / float(dcr.n_frames.max() * dcr.shutter_s)
     return [
@@ -74,13 +94,15 @@ def _coarse_median(job: Job, groups: Groups) -> list[str]:
 def failed_row(job: Job, error: str, finished_s: float) -> Row:
     settings = {name: value for name, value in job.listing.settings.given().items() if name in SETTINGS}
     columns = {"status": "failed", "error": error, "program": job.program, "n_files": len(job.paths)}
-    return Row(_identity(job, finished_s) | settings | columns, job.paths, [], job.scan)
+    return Row(
+        _identity(job.result, job.listing.prefix, finished_s) | settings | columns, job.paths, [], job.scan
+    )
 
 
-def _identity(job: Job, finished_s: float) -> dict[str, Any]:
+def _identity(name: str, prefix: str, finished_s: float) -> dict[str, Any]:
     return {
-        "result": job.result,
-        "folder": job.folder.as_posix(),
-        "prefix": job.listing.prefix,
+        "result": name,
+        "folder": PurePosixPath(name).parent.as_posix(),
+        "prefix": prefix,
         "finished": np.datetime64(int(finished_s), "s"),
     }

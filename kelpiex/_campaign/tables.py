@@ -4,36 +4,48 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from kelpiex._campaign.reprocess import Outcome, Step
+from kelpiex._campaign.campaign import Outcome
+from kelpiex._campaign.reprocess import Step
+from kelpiex._engine.kind import Kind
+from kelpiex._engine.registry import KINDS
 from kelpiex._limits import readable_size
+from kelpiex._raw.programs import SPAD_OF
 from kelpiex._store.catalog import Row
 
 OUTCOME_COLUMNS = ("result", "status", "checks", "files", "frames", "found")
 PLAN_COLUMNS = ("result", "action", "why", "files", "size", "analyses", "scan")
-_FIGURES = {
-    "crosstalk": "cross-talk {:.2%}",
-    "n_coincidences": "{:,.0f} coincidences",
-    "peak_sigma": "sigma {:,.0f} ps",
-}
+_MOST_FIGURES = 4
 
 
 def outcome_cells(outcome: Outcome) -> list[str]:
-    status, row = outcome
-    frames = "" if status == "failed" else f"{row['n_frames']:,}"
-    return [row["result"], status, row["verdict"], f"{row['n_files']:,}", frames, _found(row)]
+    row = outcome.row
+    frames = "" if row["status"] == "failed" else f"{row['n_frames']:,}"
+    return [row["result"], outcome.status, row["verdict"], f"{row['n_files']:,}", frames, _found(outcome)]
 
 
-def _found(row: Row) -> str:
+def _found(outcome: Outcome) -> str:
+    row = outcome.row
     if row["status"] == "failed":
         return str(row["error"].splitlines()[0])
-    figures = [text.format(row[name]) for name, text in _FIGURES.items() if math.isfinite(row[name])]
-    if "fit_peak" in row["analyses"] and not math.isfinite(row["peak_sigma"]):
-        figures.append("no peak")
-    if not figures and math.isfinite(row["median_dcr"]):  # a run with other figures is no dark run
-        figures.append(f"median DCR {row['median_dcr']:,.0f} /s")
-    groups = ("dcr", "crosstalk", "drift", "coincidences", "fit_peak")
-    missing = [f"no {name}" for name in groups if f"Skipped {name}:" in row["notes"]]
-    return ", ".join((figures or [f"{row['hits']:,} hits"]) + missing)
+    kinds = [KINDS[name] for name in KINDS if name in row["analyses"].split() and KINDS[name].headlines]
+    # A run with other figures is no dark run.
+    is_dark = row["program"] in SPAD_OF and row.scan.get("is_dark") != "no"
+    kinds = [kind for kind in kinds if kind.lighting != "dark"] or kinds * is_dark
+    figures = [figure for kind in kinds for figure in _figures(kind, row)]
+    missing = [f"no {name}" for name in outcome.skipped] + [f"{name} failed" for name in outcome.failed]
+    return ", ".join((figures[:_MOST_FIGURES] or [f"{row['hits']:,} hits"]) + missing)
+
+
+def _figures(kind: Kind, row: Row) -> list[str]:
+    """Its first headline, and those that scans are drawn of."""
+    chosen = [item for number, item in enumerate(kind.headlines.items()) if not number or item[1].scanned]
+    figures = []
+    for name, headline in chosen:
+        if math.isfinite(value := row[name]):
+            number = format(value, ".2%" if headline.percent else ",.0f" if abs(value) >= 100 else ".3g")
+            units = (kind.fields[headline.variable].units or "").removeprefix("1")
+            figures.append(f"{headline.heading} {number} {units}".strip())
+    return figures or [f"{chosen[0][1].heading} not found"]
 
 
 def tally(outcomes: Sequence[Outcome]) -> str:
@@ -43,7 +55,7 @@ def tally(outcomes: Sequence[Outcome]) -> str:
 
 def plan_cells(step: Step) -> list[str]:
     job = step.job
-    analyses = [] if step.action == "fail" else job.analyses + ["find_pairs"] * job.finds_pairs
+    analyses = [] if step.action == "fail" else job.analyses
     return [
         job.result,
         step.action,

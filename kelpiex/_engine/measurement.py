@@ -1,7 +1,7 @@
 """The shape of every measurement: exact sums over frames, then labelled arithmetic on them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,8 +19,10 @@ from kelpiex._engine.registry import KINDS
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, as_dataset
 from kelpiex._errors import KelpieError
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import labelled, variable
 from kelpiex._layout.shared import FILES
+from kelpiex._layout.spec import Field
 
 DERIVED_NOTES = "derived_notes"  # the attribute with those notes that pooling replaces
 
@@ -36,6 +38,7 @@ class Plan:
     optional: Collection[str] = ()  # the labels of the layout's optional fields that it gives
     leading: str | None = None
     notes: Sequence[str] = ()
+    attrs: Mapping[str, str] = field(default_factory=dict)
 
 
 def measure(kind: Kind, ds: xr.Dataset, **options: Any) -> xr.Dataset:
@@ -47,7 +50,7 @@ def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
     require_needs(kind, frames, options)
     assert kind.plan
     plan: Plan = kind.plan(frames, **options)
-    return plan
+    return replace(plan, attrs={**built_on(frames.ds, **options), **plan.attrs})
 
 
 def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
@@ -99,7 +102,7 @@ def evaluate(frames: Frames, plans: Sequence[tuple[Kind, Plan]]) -> list[xr.Data
     results: list[Any] = []
     for kind, plan in plans:
         inputs = [next(totals) for _ in plan.sums]
-        attrs = frames.attrs | {"notes": "\n".join(filter(None, [frames.attrs["notes"], *plan.notes]))}
+        attrs = _attrs(frames, plan)
         results.append((lazy_result if kind.lazy else _Pending)(kind, plan, inputs, provenance, attrs))
     if all(kind.lazy for kind, _ in plans):
         return results
@@ -110,6 +113,28 @@ def evaluate(frames: Frames, plans: Sequence[tuple[Kind, Plan]]) -> list[xr.Data
         else found
         for each, found in zip(results, done, strict=True)
     ]
+
+
+def from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Totals]) -> xr.Dataset:
+    """The computed result, in this thread, of sums that have been read."""
+    coords = {**frames.settings, **frames.files.coords, **plan.coords}
+    known = {name: value for name, value in coords.items() if name not in FILES}
+    values, notes = _finish(kind.name, plan.collect, known, tuple, *totals)
+    if kind.lazy:
+        values, notes = {name: values[name] for name in _data_fields(kind, plan)}, ""
+    return with_notes(kind, Derived(values, notes), coords, _attrs(frames, plan))
+
+
+def _attrs(frames: Frames, plan: Plan) -> dict[str, str]:
+    notes = "\n".join(filter(None, [frames.attrs["notes"], *plan.notes]))
+    return {**frames.attrs, **plan.attrs, "notes": notes}
+
+
+def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
+    given = (None, *plan.optional)
+    return {
+        name: spec for name, spec in kind.fields.items() if spec.role == "data" and spec.optional in given
+    }
 
 
 class _Pending(NamedTuple):
@@ -132,10 +157,9 @@ def lazy_result(
     """`inputs` give `Totals`."""
     finished = _Pending(kind, plan, inputs, provenance, attrs).finished(_arrays)
     values = {**provenance, **plan.coords}
-    for name, spec in kind.fields.items():
-        if spec.role == "data" and spec.optional in (None, *plan.optional):
-            dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
-            values[name] = array_in(finished, name, tuple(len(values[dim]) for dim in dims), spec.dtype)
+    for name, spec in _data_fields(kind, plan).items():
+        dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
+        values[name] = array_in(finished, name, tuple(len(values[dim]) for dim in dims), spec.dtype)
     return labelled(kind, values, attrs)
 
 

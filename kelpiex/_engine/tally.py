@@ -103,6 +103,20 @@ class Tally:
             self._events = [np.concatenate(self._events)]
         return self
 
+    def flat(self) -> tuple[bool, NDArray[Any]]:
+        """As one array: True and the counts of the first cells, or False and a cell for each count."""
+        if self._dense is None and not self._spans:
+            return False, np.concatenate(self._events) if self._events else np.empty(0, np.uint32)
+        total = self._sum([self])
+        return True, total._flush()[: total._extent]
+
+    @classmethod
+    def of_flat(cls, sizes: Mapping[str, int], is_dense: bool, values: NDArray[Any]) -> "Tally":
+        tally = cls(sizes)
+        if (len(values) > tally._cells) if is_dense else ((values < 0) | (values >= tally._cells)).any():
+            raise ValueError("the cells lie outside the array")
+        return (tally.add(values) if is_dense else tally.count(values)).packed()
+
     @classmethod
     def _sum(cls, parts: list["Tally"], counter: type[np.integer] = np.uint8) -> "Tally":
         # Parts are left as they are, since Dask may hand them to a task again.

@@ -14,6 +14,7 @@ from kelpiex._engine.measurement import Plan, lazy_result
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import as_result, notes_with
 from kelpiex._layout.shared import (
     FILES,
@@ -73,7 +74,7 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
     notes = [note for note in notes if note != NO_RATE]
     if np.isnan(shutters[0]):
         notes.append("Neither shutter is known, so they are assumed to be equal.")
-    attrs = top.attrs | {"notes": "\n".join(notes)}
+    attrs = top.attrs | built_on(top, either=bottom) | {"notes": "\n".join(notes)}
     return lazy_result(CROSSTALK, Plan([], coords), [_as_totals(sums)], provenance, attrs)
 
 

@@ -1,6 +1,7 @@
 """Recipes: what they mean, and how their mistakes are named."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +11,12 @@ from hypothesis import strategies as st
 
 import kelpiex as kx
 from kelpiex._campaign.recipes.choices import Recipe, Rule
-from kelpiex._campaign.recipes.patterns import matches, values_in
+from kelpiex._campaign.recipes.patterns import matches, scan_in, values_in
 from kelpiex._campaign.recipes.recipe import read_recipe
 from kelpiex._campaign.workers.batch_jobs import BatchJobs
 from tests.campaigns import add_run, results_in
 
 REPOSITORY = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def cook(cli, tmp_path):
-    def run(text, *flags):
-        recipe = tmp_path / "recipes" / "recipe.toml"
-        recipe.parent.mkdir(exist_ok=True)
-        recipe.write_text(text, encoding="utf-8")
-        return cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", "--recipe", recipe, *flags)
-
-    return run
 
 
 def test_flags_override_later_rules_which_override_earlier_ones_and_defaults(cook, tmp_path):
@@ -102,6 +92,19 @@ def test_a_name_that_gives_no_scan_variable_is_pointed_out(cook, tmp_path):
         ('[cluster]\ninterface = "$(hostname)"', "[cluster], interface"),
         ('[cluster]\nmemory = "8 apples"', "[cluster], memory"),
         ("[defaults\n", "line 1"),
+        ('[defaults]\nanalyses = ["drfit"]', "'drfit' is no analysis"),
+        ('[defaults]\nanalyses = ["lab.py:f"]', "mylab:brightness"),
+        ('[defaults]\nanalyses = ["no_such_lab:f"]', "there is no no_such_lab.py"),
+        ('[defaults]\nanalyses = ["json:loads"]', "has no measurement loads"),
+        ("[defaults.options.coincidence]\nmax_lag = 1", "Did you mean coincidences?"),
+        ("[defaults.options.coincidences]\nmaxlag = 1", "Did you mean max_lag?"),
+        ('[defaults.options.coincidences]\nwrap = "no"', "true or false"),
+        ('[defaults.options.coincidences]\nwindow_s = "5 m"', "window_s: '5 m' is not a time"),
+        ('[defaults.options.coincidences]\ncalibration = "gone.h5"', "gone.h5"),
+        ("[defaults.options.find_pairs]\nmax_lag = 1", "no run gets it"),
+        ('[defaults.options.crosstalk]\neither = "drak/*"', "either: 'drak/*' matches no run"),
+        ("[defaults.options.crosstalk]\neither = 3", "the name of a run"),
+        ("[defaults]\noptions = { dcr = 1 }", "table of keywords"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(cook, tmp_path, text, message):
@@ -142,11 +145,64 @@ def test_patterns(pattern, name, expected):
         ("{t}C/{board}_DCR", "cold/-20C/D0_DCR_S0C", {"t": -20, "board": "D0"}),
         ("{t}C", "20C/DCR_S0C", {"t": 20}),
         ("DCR_{v}V", "DCR_19mV_S0C", {"v": "19m"}),
+        ("{v}V", "20240101_19V_S0C", {"v": 19}),
+        ("{v}V", "chip3_22V_S0C", {"v": 22}),
+        ("{v}V", "3/5V_S0C", {"v": 5}),
+        ("{run}_{v}V", "DCR_2_19V_S0C", {"run": 2, "v": 19}),
         ("DCR_{v}V", "OLDDCR_19V_S0C", None),
     ],
 )
 def test_scan_variables_from_names(template, name, expected):
     assert values_in(name, template) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("{v}V", "DCR_19_5V_S0C"),
+        ("{v}V", "DCR 19 25V_S0C"),
+        ("{v}V", "bias19_5V_S0C"),
+        ("{t}C", "-20_5C/DCR_S0C"),
+        ("DCR_{v}", "DCR_19_5_S0C"),
+        ("DCR_{v}", "DCR_19_5V_S0C"),
+        ("{f}Hz", "LED_1,000Hz_S0C"),
+    ],
+)
+def test_a_number_that_can_be_read_in_two_ways_gives_no_value(template, name):
+    values, (note,) = scan_in(name, template)
+    assert values == {}
+    assert "one number or two" in note
+
+
+def test_half_of_a_decimal_is_not_catalogued(cook, raw, out):
+    for stem in ("DCR_19V_S0C", "DCR_19_5V_S0C"):
+        add_run(raw, stem)
+    assert "'19_5' in the name" in cook('[defaults]\nscan_from_name = "{bias_v}V"').stderr
+    assert np.array_equal(kx.load_catalog(out).bias_v, [19, np.nan], equal_nan=True)
+
+
+def test_masks_add_up(cook, raw, out, tmp_path):
+    add_run(raw, "A_S0C")
+    for name, pixel in (("a", (1, 2)), ("b", (3, 4))):
+        kx.save_mask(tmp_path / f"{name}.json", [pixel])
+    flags = ("--mask", tmp_path / "a.json", "--mask", tmp_path / "b.json")
+    for arguments in (("", *flags), ('[defaults]\nmask = ["../a.json", "../b.json"]', "--force")):
+        assert cook(*arguments).exit_code == 0
+        assert np.argwhere(kx.load(out / "A_S0C.h5")["dcr"].masked.values).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+@pytest.mark.parametrize("root", ["raw", "latest/.."])
+def test_a_link_does_not_take_a_run_away_from_its_rule(cli, raw, out, tmp_path, root):
+    for folder in ("run1", "run2_8us"):
+        add_run(raw / folder, "DCR_S0C", shutter_s=0)
+    for link in (raw / "latest", tmp_path / "latest"):
+        link.symlink_to(raw / "run2_8us")
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('[defaults]\nshutter = "200ns"\n[[runs]]\nmatch = "run2_8us/*"\nshutter = "8us"')
+    assert cli("reprocess", tmp_path / root, "--out", out, "--recipe", recipe).exit_code == 0
+    runs = kx.load_catalog(out)
+    assert dict(zip(runs.folder, runs.shutter_s, strict=True)) == {"run1": 200e-9, "run2_8us": 8e-6}
 
 
 _VALUES = ["1", "-1", "1e400", "9" * 400, "true", '""', '"~nobody-here/x"', '"\\u0000"', '"{"', "2020-01-01"]

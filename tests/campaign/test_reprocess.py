@@ -8,19 +8,9 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._campaign.work import MemoryBudget
+from kelpiex._campaign.memory import MemoryBudget
 from tests import naive
 from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, identities, results_in, statuses
-
-
-@pytest.fixture
-def raw(tmp_path):
-    return tmp_path / "raw"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 def test_each_run_gets_the_analyses_that_suit_it_with_the_naive_counts(cli, raw, out):
@@ -189,6 +179,15 @@ def test_a_mistake_in_the_flags_is_named_before_any_work(cli, raw, out, flags, m
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr
     assert not out.exists()
+
+
+def test_the_live_views_scratch_files_are_no_runs(cli, raw, out):
+    add_run(raw, "DCR_S0C")
+    for path in (raw / "live.bin", raw / "live_S0C.bin", raw / "view" / "live.bin"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(bytes(5000))
+    done = cli("reprocess", raw, "--out", out)
+    assert (done.exit_code, statuses(done.stdout)) == (0, {"DCR_S0C.h5": "done"})
 
 
 def test_a_folder_without_runs_is_a_problem(cli, tmp_path, out):

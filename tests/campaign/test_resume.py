@@ -30,16 +30,6 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and pr
 
 
 @pytest.fixture
-def raw(tmp_path):
-    return tmp_path / "raw"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def redone(cli, raw, out):
     """Reprocesses, and gives the results that were written."""
 
@@ -58,7 +48,7 @@ def test_changed_files_redo_their_run_and_its_partner(raw, redone):
     assert len(redone()) == 3
     assert redone() == set()
     (raw / "CT_ORS0S11.bin").write_bytes(naive.random_frames(N_FRAMES, seed=9, counts=True))
-    assert redone() == {"CT_ORS0S1", "CT_coincS0S1"}
+    assert {name.partition("-")[0] for name in redone()} == {"CT_ORS0S1", "CT_ORS0S1.earlier", "CT_coincS0S1"}
     add_run(raw, "DCR_S0C", (2,))
     assert redone() == {"DCR_S0C"}
 

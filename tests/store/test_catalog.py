@@ -89,13 +89,27 @@ def test_a_run_that_changes_its_name_is_not_listed_twice(cli, campaign):
     assert (out / "report.html").read_text().count("The catalogue does not list this result") == 1
 
 
-def test_results_of_renamed_files_and_of_another_folder_are_named(cli, campaign):
+def test_results_of_renamed_files_are_named(cli, campaign):
     raw, out = campaign
     (raw / "B_S0C1.bin").rename(raw / "D_S0C1.bin")
     assert "the raw files of B_S0C.h5 are gone" in cli("reprocess", raw, "--out", out).stderr
-    add_run(raw.parent / "other", "A_S0C")
-    said = cli("reprocess", raw.parent / "other", "--out", out).stderr
-    assert f"held the result of {raw / 'A_S0C1.bin'}, and is replaced" in said
+
+
+def test_a_lost_catalogue_comes_back_for_every_root(cli, campaign, tmp_path):
+    raw, out = campaign
+    add_run(tmp_path / "day2" / "dark", "DCR_19V_S0C")
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('[defaults]\nscan_from_name = "{bias_v}V"')
+    cli("reprocess", tmp_path / "day2", "--out", out, "--recipe", recipe)
+    shutil.rmtree(tmp_path / "day2")
+    kx.save(out / "mine.h5", kx.hitmap(kx.open_run(raw, prefix="A")))
+    before = kx.load_catalog(out).query("status == 'done'").reset_index(drop=True)
+    shutil.copytree(out, tmp_path / "copy")
+    (tmp_path / "copy").rename(out / "another_campaign")
+    (out / "catalog.h5").unlink()
+    cli("reprocess", raw, "--out", out, "--prefix", "B")
+    assert before.bias_v.tolist()[2] == 19
+    pd.testing.assert_frame_equal(kx.load_catalog(out), before)
 
 
 def test_a_median_of_few_hits_is_called_coarse(campaign):

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from kelpiex._campaign.recipes.modules import OwnAnalysis
 from kelpiex._campaign.recipes.patterns import placeholders
 from kelpiex._campaign.workers.batch_jobs import BatchJobs
+from kelpiex._engine import registry
 from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
 from kelpiex._limits import seconds
@@ -18,7 +20,6 @@ from kelpiex._raw.programs import require_program
 from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Options
 from kelpiex._units import parse_seconds
 
-Analysis = Literal["hitmap", "quality", "dcr", "crosstalk", "code_histogram", "drift", "coincidences"]
 MAX_PLACEHOLDERS = 6
 SINGLE_QUOTES = r"Between double quotes a backslash is an escape. Use single quotes, as in 'C:\Users\me'."
 
@@ -54,7 +55,42 @@ def _path(value: Any, info: ValidationInfo) -> Path | None:
 
 
 def _mask(value: Any, info: ValidationInfo) -> Any:
-    return _pixels(value, info) if isinstance(value, list) else _path(value, info)
+    """Masks that add up: each is a path or a list of pixels."""
+    if isinstance(value, list) and not any(isinstance(each, str) for each in value):
+        return [_pixels(value, info)]
+    return [path for each in (value if isinstance(value, list) else [value]) if (path := _path(each, info))]
+
+
+def _analysis(name: Any, info: ValidationInfo) -> str | OwnAnalysis:
+    if isinstance(name, str) and name in registry.analyses():
+        return name
+    module, _, function = str(name).partition(":")
+    if not all(word.isidentifier() for word in (*module.split("."), function)) or module.endswith(".py"):
+        raise ValueError(
+            f"{name!r} is no analysis. Choose from {', '.join(registry.analyses())}, or name the "
+            'measurement brightness of your mylab.py as "mylab:brightness".'
+        )
+    return OwnAnalysis(module, function, tuple((info.context or {}).get("modules", ())))
+
+
+def _options(table: Any, info: ValidationInfo) -> dict[str, Any]:
+    """Which keywords there are is known only once the user's modules are loaded."""
+    if not isinstance(table, dict):
+        raise ValueError("Give a table of keywords for each analysis, as in [defaults.options.dcr].")
+    options = dict(table)
+    for keyword, value in table.items():
+        try:
+            if keyword == "calibration":
+                options[keyword] = _path(value, info)
+            elif keyword.endswith("_s") and isinstance(value, str):
+                options[keyword] = _signed_time(value, period="period" in keyword) if value else None
+        except (KelpieError, ValueError) as error:
+            raise ValueError(f"{keyword}: {error}") from None
+    return options
+
+
+def _signed_time(text: str, *, period: bool) -> float:
+    return (-1 if text.startswith("-") else 1) * parse_seconds(text.removeprefix("-"), period=period)
 
 
 def _scan_name(name: str) -> str:
@@ -105,8 +141,9 @@ class Choices(_Table):
     header: bool | None = None
     salvage: bool = False
     drop_idle: bool = False
-    mask: Annotated[Path | list[tuple[int, int]] | None, _checked(_mask)] = None
-    analyses: list[Analysis] | None = None
+    mask: Annotated[list[Path | list[tuple[int, int]]], _checked(_mask)] = []
+    analyses: list[Annotated[str | OwnAnalysis, _checked(_analysis)]] | None = None
+    options: dict[str, Annotated[dict[str, Any], _checked(_options)]] = {}
     compress: bool = False
 
     a: _Pixels | None = None
@@ -119,15 +156,19 @@ class Choices(_Table):
     bin: Annotated[float | None, _checked(partial(_time, limits=(1e-13, 1e-3)))] = None
     wrap: bool = False
 
+    is_dark: bool | None = None
     scan: dict[Annotated[str, AfterValidator(_scan_name)], Annotated[float | str, _checked(_scan_value)]] = {}
     scan_from_name: Annotated[str, AfterValidator(_template)] = ""
 
     def overridden_by(self, other: "Choices") -> Self:
-        """Scan variables add up; any other key that `other` gives replaces this one's."""
+        """Scan variables and options add up; any other key that `other` gives replaces this one's."""
         given = {key: getattr(other, key) for key in other.model_fields_set & Choices.model_fields.keys()}
-        return self.model_copy(update=given | {"scan": self.scan | other.scan})
+        options = self.options | {
+            name: self.options.get(name, {}) | its for name, its in other.options.items()
+        }
+        return self.model_copy(update=given | {"scan": self.scan | other.scan, "options": options})
 
-    def options(self, program: str | None = None) -> Options:
+    def opening(self, program: str | None = None) -> Options:
         return Options.of(
             program=program,
             read_as=self.read_as,
@@ -138,15 +179,6 @@ class Choices(_Table):
             header=self.header,
             errors="salvage" if self.salvage else "raise",
         )
-
-    def coincidence_options(self) -> dict[str, Any]:
-        return {
-            "pairing": self.pairing,
-            "max_lag": self.max_lag,
-            "window_s": self.window,
-            "bin_s": self.bin,
-            "wrap": self.wrap,
-        }
 
 
 class Rule(Choices):

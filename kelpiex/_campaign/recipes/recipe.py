@@ -30,17 +30,20 @@ def read_recipe(path: Path) -> Recipe:
         is_escape = isinstance(error, tomllib.TOMLDecodeError) and re.search(rb'"[^"\n]*\\', content)
         remedy = "It must be TOML in UTF-8." + (f" {SINGLE_QUOTES}" if is_escape else "")
         raise KelpieError(f"Cannot read the recipe {path}: {error}. {remedy}") from error
+    folder = path.absolute().parent
     try:
-        return Recipe.model_validate(document, context={"folder": path.absolute().parent})
+        return Recipe.model_validate(document, context={"folder": folder, "modules": [folder]})
     except ValidationError as error:
         problems = [f"{_place(each['loc'])}: {_problem(each)}" for each in error.errors()]
         raise KelpieError(f"The recipe {path} has mistakes:\n  " + first_few(problems, 20, "\n  ")) from None
 
 
-def choices_of_flags(flags: Mapping[str, Any]) -> Choices:
+def choices_of_flags(flags: Mapping[str, Any], recipe: Path | None) -> Choices:
     """Flags have the names of a recipe's keys. None means not given."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    folders = [recipe.absolute().parent, Path.cwd()] if recipe else [Path.cwd()]
     try:
-        return Choices.model_validate({key: value for key, value in flags.items() if value is not None})
+        return Choices.model_validate(given, context={"modules": folders})
     except ValidationError as error:
         problems = [f"--{str(each['loc'][0]).replace('_', '-')}: {_problem(each)}" for each in error.errors()]
         raise KelpieError("\n".join(problems)) from None

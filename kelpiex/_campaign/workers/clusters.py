@@ -110,10 +110,6 @@ class _Cluster:
         # While one run is sent, fetched or written, another keeps the thread busy.
         return 2 * self.n_threads
 
-    def reads_done(self) -> dict[str, int]:
-        with self._answering():
-            return dict(self._client.run_on_scheduler(_finished_tasks))
-
     def done_among(self, keys: Collection[Key]) -> set[Key]:
         with self._answering():
             return set(self._client.run_on_scheduler(_done_among, set(keys)))
@@ -174,11 +170,3 @@ class _Cluster:
 def _done_among(keys: set[Key], dask_scheduler: Any) -> set[Key]:
     tasks = dask_scheduler.tasks
     return {key for key in keys if key in tasks and tasks[key].state in ("memory", "released")}
-
-
-def _finished_tasks(dask_scheduler: Any) -> dict[str, int]:
-    unfinished = ("waiting", "queued", "no-worker", "processing")
-    return {
-        name: sum(count for state, count in group.states.items() if state not in unfinished)
-        for name, group in dask_scheduler.task_groups.items()
-    }

@@ -17,9 +17,6 @@ class Engine(Protocol):
     def side_by_side(self) -> int:
         """How many runs keep it busy."""
 
-    def reads_done(self) -> dict[str, int]:
-        """The number of finished tasks under each name that is being computed."""
-
     def done_among(self, keys: Collection[Key]) -> set[Key]:
         """Those of these tasks that are finished, in the computations that are under way."""
 
@@ -42,14 +39,6 @@ class _Threads(ThreadPoolExecutor):
             return dask.threaded.get(graph, keys, **options | {"pool": self, "callbacks": [follow]})
         finally:
             self._states.pop(ticket, None)
-
-    def reads_done(self) -> dict[str, int]:
-        done: dict[str, int] = {}
-        for state in list(self._states.values()):
-            for key in list(state["finished"]):
-                if isinstance(key, tuple):
-                    done[key[0]] = done.get(key[0], 0) + 1
-        return done
 
     def done_among(self, keys: Collection[Key]) -> set[Key]:
         return {key for state in list(self._states.values()) for key in state["finished"].intersection(keys)}

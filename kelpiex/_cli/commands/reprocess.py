@@ -1,8 +1,6 @@
 """`kelpiex reprocess`."""
 
 import re
-import sys
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,14 +9,12 @@ import click
 
 from kelpiex._cli.options import Seconds, run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table
-from kelpiex._interrupts import signals_as_ctrl_c
+from kelpiex._cli.workers import engine_of, say, worker_options
 
 if TYPE_CHECKING:
     from kelpiex._campaign.job import Job
     from kelpiex._campaign.reprocess import StartEngine
-    from kelpiex._campaign.workers.batch_jobs import BatchJobs
 
-SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _BLOCK = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?,([0-9]{1,2})(?:-([0-9]{1,2}))?")
 # The flags of `run_options` whose key in a recipe has another name.
 _KEYS = {"shutter_s": "shutter", "frame_period_s": "frame_period", "clock_period_s": "clock"}
@@ -36,8 +32,8 @@ def _pixels(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) 
     return list(dict.fromkeys(pixels)) if texts else None
 
 
-def _names(ctx: click.Context, param: click.Parameter, text: str | None) -> list[str] | None:
-    return None if text is None else text.replace(",", " ").split()
+def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str] | None:
+    return " ".join(texts).replace(",", " ").split() if texts else None
 
 
 @click.command()
@@ -51,9 +47,13 @@ def _names(ctx: click.Context, param: click.Parameter, text: str | None) -> list
 @run_options
 @salvage_option
 @click.option("--drop-idle", is_flag=True, help="Leave idle frames out of the live time.")
-@click.option("--mask", type=_FILE, help="The acquisition program's JSON mask.")
+@click.option("--mask", type=_FILE, multiple=True, help="The acquisition program's JSON mask. Masks add up.")
 @click.option(
-    "--analyses", callback=_names, metavar="NAMES", help="Such as dcr,drift. Default: all that suit."
+    "--analyses",
+    multiple=True,
+    callback=_names,
+    metavar="NAMES",
+    help="Such as dcr,drift, or your own mylab:brightness. Default: the usual ones that suit.",
 )
 @click.option("--a", multiple=True, callback=_pixels, metavar="PIXELS", help='Group A, as "8,8 8,9".')
 @click.option(
@@ -64,11 +64,7 @@ def _names(ctx: click.Context, param: click.Parameter, text: str | None) -> list
 @click.option("--window", type=Seconds(), help="The largest time difference to keep, such as 20ns.")
 @click.option("--bin", type=Seconds(), help="The width of a bin of time differences.")
 @click.option("--wrap", is_flag=True, help="Take time differences modulo the clock period.")
-@click.option("--workers", type=click.IntRange(1, 1024), metavar="N", help="Use N local processes.")
-@click.option("--scheduler", metavar="ADDRESS", help="Use a running Dask scheduler.")
-@click.option("--cluster", type=click.Choice(SYSTEMS, False), help="Submit workers to a batch system.")
-@click.option("--jobs", type=click.IntRange(1, 10_000), metavar="N", help="How many jobs --cluster submits.")
-@click.option("--wait", type=Seconds(), help="How long to do without workers: 60s, or 1800s with --cluster.")
+@worker_options
 def reprocess(
     root: Path,
     out: Path,
@@ -99,14 +95,13 @@ def reprocess(
     from kelpiex._store.catalog import require_own_csv
 
     out, csv = out.expanduser(), csv and csv.expanduser()
-    where = {name: flags.pop(name) for name in ("workers", "scheduler", "cluster", "jobs", "wait")}
-    flags["salvage"] = errors == "salvage"
-    given = {_KEYS.get(key, key): v for key, v in flags.items() if v is not False or key == "header"}
+    flags |= {"salvage": errors == "salvage", "mask": list(flags["mask"]) or None}
     with usage_errors():
         wanted = Options.of(program=program, prefix=prefix)
-        choices = choices_of_flags(given)
         document = read_recipe(recipe) if recipe else Recipe()
-        start = _engine(document.cluster, out, **where)
+        start = engine_of(document.cluster, out, flags)
+        given = {_KEYS.get(key, key): v for key, v in flags.items() if v is not False or key == "header"}
+        choices = choices_of_flags(given, recipe)
         if csv:
             require_own_csv(csv)
     try:
@@ -118,45 +113,15 @@ def reprocess(
         click.get_current_context().exit(1)
 
 
-def _engine(
-    batch: "BatchJobs",
-    out: Path,
-    workers: int | None,
-    scheduler: str | None,
-    cluster: str | None,
-    jobs: int | None,
-    wait: float | None,
-) -> "StartEngine":
-    if sum(each is not None for each in (workers, scheduler, cluster)) > 1:
-        raise click.UsageError("Give only one of --workers, --scheduler and --cluster.")
-    if scheduler is not None and not re.fullmatch(r"(\w+://)?\S+:[0-9]{1,5}", scheduler):
-        raise click.UsageError(f"--scheduler is {scheduler!r}. Give an address such as tcp://HOST:8786.")
-    if jobs and not cluster:
-        raise click.UsageError("--jobs counts the jobs of --cluster. For local processes, use --workers.")
-    if workers is None and scheduler is None and cluster is None:
-        from kelpiex._campaign.workers.engine import threads
-
-        return lambda samples: threads()
-
-    from kelpiex._campaign.workers import batch_system, clusters
-
-    if cluster:
-        batch = batch.model_copy(update={"jobs": jobs or batch.jobs})
-        source = batch_system.batch_system(cluster, batch, out / "logs")
-    else:
-        source = clusters.local_processes(workers) if workers else clusters.running_scheduler(str(scheduler))
-    return partial(clusters.connected, source, wait_s=source.wait_s if wait is None else wait, say=_say)
-
-
 def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
     from kelpiex._campaign.reprocess import dry_run
     from kelpiex._campaign.tables import PLAN_COLUMNS, plan_cells
 
-    steps = dry_run(jobs, out, force=force, say=_say)
+    steps = dry_run(jobs, out, force=force, say=say)
     for job, action, _ in steps:
         notes = [] if action == "fail" else [note.text for note in job.run.notes] + job.skipped
         for note in notes + job.scan_notes:
-            _say(f"Warning: {job.result.removesuffix('.h5')}: {note}")
+            say(f"Warning: {job.result.removesuffix('.h5')}: {note}")
     print_table(PLAN_COLUMNS, map(plan_cells, steps))
     return all(step.action != "fail" for step in steps)
 
@@ -166,17 +131,9 @@ def _run(jobs: "list[Job]", out: Path, start: "StartEngine", force: bool, csv: P
     from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally
     from kelpiex._store.catalog import load_catalog, write_csv
 
-    with signals_as_ctrl_c():
-        outcomes = campaign.reprocess(jobs, out, start, force=force, say=_say)
+    outcomes = campaign.reprocess(jobs, out, start, force=force, say=say)
     print_table(OUTCOME_COLUMNS, map(outcome_cells, outcomes))
     click.echo(f"{tally(outcomes)} Results are in {click.format_filename(out)}.")
     if csv:
         write_csv(csv, load_catalog(out))
     return all(outcome.status != "failed" for outcome in outcomes)
-
-
-def _say(text: str) -> None:
-    """On stderr, above any progress bar. A file's name is no escape code for the terminal."""
-    from tqdm import tqdm
-
-    tqdm.write("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), sys.stderr)

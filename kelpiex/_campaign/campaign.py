@@ -1,0 +1,213 @@
+"""An output folder that a command holds, and the steps that bring one job up to date in it."""
+
+import os
+import threading
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kelpiex._campaign.catalog import Catalog, has_raw_files
+from kelpiex._campaign.job import MARK, Job
+from kelpiex._campaign.memory import MemoryBudget
+from kelpiex._campaign.output import locked
+from kelpiex._campaign.result_file import Result, examine, publish, require_ours
+from kelpiex._campaign.resume.earlier import held_by, is_of_other_data, move, original_name, set_aside
+from kelpiex._campaign.resume.ledger import Ledger, totals_path
+from kelpiex._campaign.rows import at_todays_paths, done_row, failed_row
+from kelpiex._campaign.work import Work
+from kelpiex._errors import KelpieError, KelpieWarning
+from kelpiex._layout.spec import storable_text
+from kelpiex._store.catalog import Row
+from kelpiex._store.publish import DiskFull
+
+Say = Callable[[str], None]
+
+
+class Outcome(NamedTuple):
+    status: str  # "done", "skipped" or "failed"
+    row: Row
+    skipped: Sequence[str] = ()  # the analyses that cannot be done
+    failed: Sequence[str] = ()  # those that raised, while the others have their result
+
+
+class Made(NamedTuple):
+    row: Row
+    skipped: Sequence[str]
+    failed: dict[str, str]
+
+
+@contextmanager
+def opened(out: Path, jobs: Sequence[Job], say: Say, **options: Any) -> Iterator["Campaign"]:
+    """Locks the folder. However the block ends, the catalogue and the totals are written."""
+    with locked(out, jobs, say), warnings.catch_warnings():
+        warnings.simplefilter("ignore", KelpieWarning)  # each is a note too, which is said with its run
+        campaign = Campaign(out, say, **options)
+        try:
+            campaign.review(jobs)
+            yield campaign
+        except BaseException:
+            with suppress(KelpieError):  # the first cause is the one to tell
+                campaign.close()
+            raise
+        campaign.close()
+
+
+class Campaign:
+    """`make` may run in many threads at once. The other methods belong to one."""
+
+    def __init__(self, out: Path, say: Say, *, force: bool = False, keep_totals: bool = False) -> None:
+        """With `keep_totals`, a run's totals stay in memory until `release`."""
+        self.out, self.say, self.catalog = out, say, Catalog(out, say)
+        self._force, self._keep_totals = force, keep_totals
+        self._budget = MemoryBudget()
+        self._ledgers: dict[str, Ledger] = {}
+        self.provided: dict[str, dict[str, Any]] = {}  # by result: keywords that analyses gave others
+        self._set_aside: dict[str, Path] = {}
+        self._lock = threading.Lock()
+
+    def review(self, jobs: Sequence[Job]) -> None:
+        """Squares the catalogue with the results that are there, and the results with the runs' names."""
+        self.catalog.complete(jobs)
+        by_first_file = defaultdict(list)
+        for name, row in self.catalog.others(jobs).items():
+            if row["status"] == "done" and (original_name(name) or not has_raw_files(row)):
+                by_first_file[os.path.basename(row.files[0])].append(name)
+        for job in jobs if by_first_file else ():
+            for name in [n for path in job.paths for n in by_first_file.get(os.path.basename(path), ())]:
+                with suppress(KelpieError):  # the job will tell what is wrong with it
+                    self._take_back(job, name)
+        self.catalog.review(jobs)
+
+    def _take_back(self, job: Job, name: str) -> None:
+        """A result under another name may be this run's: its folder was renamed, or it was set aside."""
+        path, held = self.out / job.result, held_by(self.out / name)
+        if held is None or not set(held.marks) <= set(job.marks):
+            return
+        if os.path.lexists(path):
+            if not is_of_other_data(path, job.listing.folder, job.marks):
+                return
+            self._keep(job, set_aside(path))
+        move(self.out / name, path)
+        with suppress(OSError):
+            totals_path(self.out, name).replace(totals_path(self.out, job.result))
+        self.catalog.remove(name)
+
+    def _keep(self, job: Job, kept: Path) -> None:
+        self.say(
+            f"Warning: {self.out / job.result} held the result of other data, which is kept as {kept.name}."
+        )
+        self.catalog.remove(job.result)
+        self.catalog.add_file(kept)
+
+    def update(self, job: Job) -> Outcome:
+        """All the steps for one job, in this thread. Call `catalog.write` when the rows should show."""
+        return self.settled(job) or self.record(job, lambda: self.make(job))
+
+    def stamped(self, job: Job) -> tuple[Row, list[str]] | None:
+        return None if self._force else self.catalog.stamped(job)
+
+    def examine(self, job: Job) -> tuple[str, Result | None]:
+        assert job.fingerprint  # raises what is wrong with the run itself
+        path, listed = self.out / job.result, self.catalog.lists(job)
+        if self._force and require_ours(path, MARK, listed=listed):
+            return "forced", None
+        return examine(path, job, listed=listed)
+
+    def settled(self, job: Job) -> Outcome | None:
+        """The job's outcome, if it has one without a read of its frames."""
+        path = self.out / job.result
+        try:
+            if known := self.stamped(job):
+                return self._up_to_date("skipped", job, at_todays_paths(known[0], job), known[1])
+            reason, result = self.examine(job)
+            if reason == "damaged":
+                self.say(f"Warning: {path} is damaged, and is made again.")
+            if result is None:
+                return None
+            if result.scan != job.scan:
+                publish(path, job, result := result._replace(scan=job.scan), listed=True)
+            row = done_row(job.result, result, path.stat().st_mtime, job)
+            return self._up_to_date("skipped", job, row, result.skipped)
+        except KelpieError as error:
+            return self._failed(job, error)
+
+    def ledger_of(self, job: Job) -> Ledger:
+        with self._lock:
+            if job.result not in self._ledgers:
+                path = totals_path(self.out, job.result)
+                self._ledgers[job.result] = Ledger(path, fresh=self._force, held=self._keep_totals)
+            return self._ledgers[job.result]
+
+    def make(self, job: Job) -> Made:
+        """Computes and publishes the result."""
+        path = self.out / job.result
+        try:
+            work = Work(job, job.wanted, self.ledger_of)
+            with work.computed(self._budget) as result:
+                self.ledger_of(job).finish()
+                if is_of_other_data(path, job.listing.folder, job.marks, result.groups):
+                    self._set_aside[job.result] = set_aside(path)
+                publish(path, job, result, listed=self.catalog.lists(job))
+                self.provided[job.result] = {k: v for its in work.provided.values() for k, v in its.items()}
+                row = done_row(job.result, result, path.stat().st_mtime, job)
+                return Made(row, result.skipped, dict(result.failed))
+        finally:
+            for each in () if self._keep_totals else (job, *(other.job for other in job.others)):
+                self.ledger_of(each).release()
+
+    def record(self, job: Job, made: Callable[[], Made]) -> Outcome:
+        try:
+            try:
+                row, skipped, failed = made()
+            finally:
+                if kept := self._set_aside.pop(job.result, None):
+                    self._keep(job, kept)
+        except Exception as error:  # whatever it is, it does not stop the other runs
+            return self._failed(job, error)
+        if not failed:
+            return self._up_to_date("done", job, row, skipped)
+        self.catalog.add(row)
+        errors = [f"The analysis {name} failed: {cause}" for name, cause in failed.items()]
+        for line in row["notes"].splitlines():
+            self._tell("Error" if line in errors else "Warning", job, line)
+        return Outcome("failed", row, skipped, list(failed))
+
+    def _up_to_date(self, status: str, job: Job, row: Row, skipped: Sequence[str]) -> Outcome:
+        self.catalog.add_up_to_date(job, row, skipped)
+        for line in row["notes"].splitlines():
+            self._tell("Warning", job, line)
+        return Outcome(status, row, skipped)
+
+    def _failed(self, job: Job, error: Exception) -> Outcome:
+        if isinstance(error, DiskFull):
+            raise error
+        text = str(error) if isinstance(error, KelpieError) else f"{type(error).__name__}: {error}"
+        path = self.out / job.result
+        # The failure takes the row, which the result of another folder's run must not lose.
+        before, paths = self.catalog.rows.get(storable_text(job.result)), set(map(storable_text, job.paths))
+        if before and paths.isdisjoint(before.files) and is_of_other_data(path, job.listing.folder, ()):
+            with suppress(KelpieError):
+                self._keep(job, set_aside(path))
+        if os.path.exists(path) and str(path) not in text:
+            text += f"\n{path} is left from before, and may be out of date."
+        self.catalog.add(row := failed_row(job, text, time.time()))
+        self._tell("Error", job, text)
+        return Outcome("failed", row)
+
+    def _tell(self, level: str, job: Job, text: str) -> None:
+        self.say(f"{level}: {job.result.removesuffix('.h5')}: {text}")
+
+    def release(self, result: str) -> None:
+        """Frees the memory of the totals that belong to the result of this name."""
+        if ledger := self._ledgers.get(result):
+            ledger.release()
+
+    def close(self) -> None:
+        self._budget.close()
+        self.catalog.write()
+        for result in list(self._ledgers) if self._keep_totals else ():
+            self.release(result)

@@ -1,0 +1,174 @@
+"""The catalogue of an output folder, while a command keeps it."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kelpiex._campaign.job import Job
+from kelpiex._campaign.output import WORKING
+from kelpiex._campaign.result_file import read_result, require_ours
+from kelpiex._campaign.resume.earlier import held_by, original_name
+from kelpiex._campaign.resume.marks import digest, mark_at
+from kelpiex._campaign.rows import done_row
+from kelpiex._errors import KelpieError, first_few
+from kelpiex._layout.catalog import CATALOG, FILENAME
+from kelpiex._layout.spec import storable_text
+from kelpiex._raw.names import on_disk
+from kelpiex._store.catalog import Row, read_catalog, write_catalog
+from kelpiex._store.publish import FileInUse, publishing
+
+_STAMPS = f"{WORKING}/stamps.json"
+_WRITING_SHARE = 0.1
+
+
+class Catalog:
+    """Rows are added as runs finish. The results hold the truth, so a lost row comes back from them.
+
+    A stamp says that a result was found whole and up to date, and that its row is its own. While the
+    file's size and time stay the same, nobody need open it again.
+    """
+
+    def __init__(self, out: Path, say: Callable[[str], None]) -> None:
+        self._out, self._say = out, say
+        self.rows: dict[str, Row] = {}
+        self._stamps: dict[str, tuple[str, list[str]]] = {}  # with the analyses that were skipped
+        self._unwritten = False
+        self._next_write = 0.0
+        if require_ours(out / FILENAME, CATALOG.name):
+            try:
+                self.rows = {row["result"]: row for row in read_catalog(out / FILENAME)}
+            except KelpieError:
+                say(f"Warning: {out / FILENAME} cannot be read, and is made again from the results.")
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                stored = json.loads((out / _STAMPS).read_bytes())
+                if stored["catalog"] == _status(out / FILENAME):
+                    self._stamps = {
+                        name: (stored["results"][name][0], list(stored["results"][name][1]))
+                        for name in self.rows
+                        if name in stored["results"]
+                    }
+        self._done_before = {name for name, row in self.rows.items() if row["status"] == "done"}
+
+    def lists(self, job: Job) -> bool:
+        return storable_text(job.result) in self._done_before
+
+    def stamped(self, job: Job) -> tuple[Row, list[str]] | None:
+        """The row and the skipped analyses, if the job's result is known to be up to date."""
+        name = storable_text(job.result)
+        stamp, skipped = self._stamps.get(name, ("", []))
+        return (self.rows[name], skipped) if stamp == self._stamp(job) else None
+
+    def _stamp(self, job: Job) -> str:
+        return digest([job.fingerprint, job.scan, job.scan_notes, _status(self._out / job.result)])
+
+    def add(self, row: Row) -> None:
+        name = storable_text(row["result"])
+        self.rows[name] = row
+        self._stamps.pop(name, None)
+        self._unwritten = True
+
+    def add_up_to_date(self, job: Job, row: Row, skipped: Sequence[str]) -> None:
+        name, stamp = storable_text(job.result), (self._stamp(job), list(skipped))
+        if self._stamps.get(name) != stamp or self.rows[name].files != row.files:
+            self.add(row)
+            self._stamps[name] = stamp
+
+    def add_file(self, path: Path) -> None:
+        """A result that no job of this command accounts for."""
+        try:
+            self.add(
+                done_row(path.relative_to(self._out).as_posix(), read_result(path), path.stat().st_mtime)
+            )
+        except KelpieError as error:
+            self._say(f"Warning: {path} gets no row in the catalogue. {error}")
+
+    def remove(self, name: str) -> None:
+        self._unwritten |= self.rows.pop(storable_text(name), None) is not None
+        self._stamps.pop(storable_text(name), None)
+
+    def others(self, jobs: Sequence[Job]) -> dict[str, Row]:
+        own = {storable_text(job.result) for job in jobs}
+        return {name: row for name, row in self.rows.items() if name not in own}
+
+    def complete(self, jobs: Sequence[Job]) -> None:
+        """Gives a row to every result in the folder that has none."""
+        known = self.rows.keys() | {storable_text(job.result) for job in jobs}
+        paths = {storable_text(path) for job in jobs for path in job.paths}
+        for path in _hdf5_files(self._out):
+            name = storable_text(path.relative_to(self._out).as_posix())
+            if name not in known and held_by(path) and not _is_superseded(path, paths):
+                self.add_file(path)
+
+    def review(self, jobs: Sequence[Job]) -> None:
+        """Rows of runs outside this command stay, unless they are gone or would count files twice."""
+        paths = {storable_text(path) for job in jobs for path in job.paths}
+        orphans = []
+        for name, row in self.others(jobs).items():
+            path = self._out / name
+            has_raw, shares_paths = has_raw_files(row), not paths.isdisjoint(row.files)
+            if row["status"] != "done":
+                if shares_paths or not has_raw:
+                    self.remove(name)
+            elif not os.path.exists(path):
+                self.remove(name)
+            elif shares_paths and _is_superseded(path, paths, row.files):
+                self._say(f"Warning: {path} is out of date: its run has another name. Delete it.")
+                self.remove(name)
+            elif not has_raw and not original_name(name):
+                orphans.append(name)
+        if orphans:
+            self._say(
+                f"Warning: the raw files of {first_few(sorted(orphans), 3)} are gone, and these results "
+                "stay in the catalogue. If the files were only renamed, delete the results, or those runs "
+                "are listed twice."
+            )
+
+    def write(self, *, only_if_due: bool = False) -> None:
+        """A catalogue of a million files takes seconds, so it is due only a tenth of the time."""
+        start = time.monotonic()
+        if self._unwritten and (not only_if_due or start >= self._next_write):
+            try:
+                write_catalog(self._out / FILENAME, [self.rows[name] for name in sorted(self.rows)])
+                stamps = {"catalog": _status(self._out / FILENAME), "results": self._stamps}
+                with publishing(self._out / _STAMPS, overwrite=True) as partial:
+                    partial.write_text(json.dumps(stamps), encoding="ascii")
+                self._unwritten = False
+            except FileInUse as error:
+                if not only_if_due:
+                    raise FileInUse(f"{error} The results are kept, and will not be redone.") from error
+            self._next_write = start + (time.monotonic() - start) / _WRITING_SHARE
+
+
+def has_raw_files(row: Row) -> bool:
+    return any(os.path.exists(on_disk(path)) for path in row.files)
+
+
+def _status(path: Path) -> list[Any]:
+    try:
+        status = path.stat()
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _is_superseded(path: Path, in_jobs: set[str], files: Sequence[str] = ()) -> bool:
+    """Whether all its raw files are still there as they were, and belong to a run of another name."""
+    held = held_by(path)
+    if held is None:
+        return True
+    files = files or held.paths
+    return not in_jobs.isdisjoint(files) and set(held.marks) <= set(map(mark_at, files))
+
+
+def _hdf5_files(out: Path) -> Iterator[Path]:
+    """A folder with a catalogue of its own is another campaign's."""
+    for folder, subfolders, names in os.walk(out):
+        if FILENAME in names and Path(folder) != out:
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".h5"))

@@ -1,0 +1,1 @@
+"""What lets a campaign go on where it stopped, and lose nothing."""

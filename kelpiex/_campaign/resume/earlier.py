@@ -1,0 +1,109 @@
+"""Keeps the result of other data when a run takes its name, and finds a run's result under another."""
+
+import glob
+import os
+import re
+from collections.abc import Collection
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kelpiex._campaign.job import MARK
+from kelpiex._campaign.result_file import Groups
+from kelpiex._campaign.resume.marks import mark_at
+from kelpiex._errors import KelpieError
+from kelpiex._store.reader import open_file, text_attrs
+
+_KEPT = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
+
+
+class Held(NamedTuple):
+    """The raw files that a result was made of."""
+
+    paths: list[str]
+    marks: list[str]
+
+    def lost_from(self, folder: str) -> set[str]:
+        """The marks of those that this folder does not hold as they were."""
+        places = (os.path.join(folder, re.split(r"[\\/]", path)[-1]) for path in self.paths)
+        return set(self.marks) - {mark_at(place) for place in places}
+
+
+def held_by(path: Path) -> Held | None:
+    """None for what is no readable result of `reprocess`."""
+    try:
+        with open_file(path) as (file, _):
+            attrs = text_attrs(file)
+            if not attrs.get("fingerprint", "").startswith(MARK):
+                return None
+            paths = file["hitmap/file_path"].asstr()[:].tolist()
+            if "file_marks" in attrs:
+                return Held(paths, attrs["file_marks"].split())
+            created_s = datetime.fromisoformat(attrs["created"]).timestamp()
+    except KelpieError:
+        return None
+    return Held(paths, [_mark_if_older(each, created_s) or f"lost {each} {created_s}" for each in paths])
+
+
+def _mark_if_older(path: str, created_s: float) -> str | None:
+    """The first release stored no marks. A file is taken for the same if nothing has touched it since."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return mark_at(path) if max(status.st_mtime, status.st_ctime) < created_s + 1 else None
+
+
+def original_name(result: str) -> str | None:
+    """Of a result that was set aside."""
+    return (match := _KEPT.fullmatch(result)) and f"{match['stem']}.h5"
+
+
+def is_of_other_data(path: Path, folder: str, marks: Collection[str], groups: Groups | None = None) -> bool:
+    """Whether the result at `path` is the only record of files that the run in `folder` lacks.
+
+    `marks` and `groups` are those of that run.
+    """
+    held = held_by(path)
+    if held is None or set(held.marks) <= set(marks):
+        return False
+    lost = held.lost_from(folder)
+    # A rerun overwrites one file after the other. The mixtures on the way hold nothing more to keep.
+    for kept in path.parent.glob(f"{glob.escape(path.stem)}.earlier-*.h5"):
+        lost -= set(its.marks if (its := held_by(kept)) else ())
+    return bool(lost) and not (groups and _has_same_counts(path, groups))
+
+
+def _has_same_counts(path: Path, groups: Groups) -> bool:
+    """As after a copy that did not keep the files' times."""
+    new = groups["hitmap"]
+    try:
+        with open_file(path) as (file, _):
+            same = all(np.array_equal(file["hitmap"][name], new[name]) for name in ("hits", "n_frames"))
+    except KelpieError:
+        return False
+    # Dark or saturated runs can be equal by chance.
+    return same and np.count_nonzero(np.diff(new.hits.values.ravel())) >= 30
+
+
+def set_aside(path: Path) -> Path:
+    """Under a name with the time at which it was made (UTC)."""
+    stem = f"{path.stem}.earlier-{datetime.fromtimestamp(path.stat().st_mtime, UTC):%Y%m%dT%H%M%S}"
+    kept, count = path.with_name(f"{stem}.h5"), 1
+    while os.path.lexists(kept):
+        count += 1
+        kept = path.with_name(f"{stem}-{count}.h5")
+    move(path, kept)
+    return kept
+
+
+def move(path: Path, to: Path) -> None:
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(to)
+    except OSError as error:
+        raise KelpieError(
+            f"Cannot rename {path} to {to.name}: {error.strerror}. Close it in other programs, and try again."
+        ) from error

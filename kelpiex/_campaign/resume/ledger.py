@@ -1,0 +1,202 @@
+"""Reads each file once: keeps the totals of a run's sums, and adds those of the files that they lack."""
+
+import math
+import threading
+import time
+from bisect import bisect
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from kelpiex._campaign.job import Job
+from kelpiex._campaign.output import WORKING
+from kelpiex._campaign.resume.marks import digest
+from kelpiex._campaign.resume.totals_file import Entry, read_totals, write_totals
+from kelpiex._engine import registry
+from kelpiex._engine.graph import Reading, added_up
+from kelpiex._engine.sums import Sum
+from kelpiex._engine.tally import Tally, Totals, merge
+from kelpiex._sources.files import FileSource
+from kelpiex._store.publish import FileInUse
+from kelpiex._version import __version__
+
+CHECKPOINT_S = 30.0
+FIRST_BATCH_FRAMES = 2**20  # 2 GB. Later batches grow or shrink until one takes CHECKPOINT_S.
+_GROWTH = 16
+
+
+class Request(NamedTuple):
+    """One sum over all the frames of a run."""
+
+    reading: Reading
+    sum: Sum
+    token: str
+    owner: str = ""  # for a user's measurement, a digest of its code, version and options
+
+    @property
+    def key(self) -> str:
+        return f"{self.token}-{self.reading.grid_token}-{self.owner}"
+
+
+class Batch(NamedTuple):
+    """For a progress bar."""
+
+    frames_before: int
+    frames: int = 0
+    tasks: Sequence[Any] = ()  # the keys of those that read
+
+
+def totals_path(out: Path, result: str) -> Path:
+    return out / WORKING / f"{digest(result)}.npz"
+
+
+def is_whole(reading: Reading, job: Job) -> bool:
+    """Whether it is of all the frames of this run and no others."""
+    source, files = reading.source, job.run.files
+    return (
+        isinstance(source, FileSource)
+        and len(source.spans) == len(files)
+        and all(
+            (span.file, span.number, len(span.frames)) == (file, number, file.nframes)
+            for number, (span, file) in enumerate(zip(source.spans, files, strict=True))
+        )
+    )
+
+
+class Ledger:
+    """The totals of the run with one result's name. They come from its file when first needed."""
+
+    def __init__(self, path: Path, *, fresh: bool, held: bool) -> None:
+        """One that is `held` in memory is stored only now and then."""
+        self._path, self._held = path, held
+        self._lock = threading.Lock()  # a run's own job and one that takes it as an input may meet
+        self._loaded = False
+        if fresh:
+            with suppress(FileNotFoundError):
+                path.unlink()
+        self._parts: list[str] = []
+        self._entries: dict[str, Entry] = {}
+        self._used: set[str] = set()
+        self._unsaved, self._saved_at = False, time.monotonic()
+        self.batch = Batch(0)
+
+    def totals(self, job: Job, requests: Sequence[Request]) -> list[Totals]:
+        with self._lock:
+            self._follow(job)
+            distinct = {request.key: request for request in requests}
+            self._used |= distinct.keys()
+            for grid in dict.fromkeys(request.reading.grid_token for request in requests):
+                self._complete(job, [each for each in distinct.values() if each.reading.grid_token == grid])
+            return [self._entries[request.key].totals for request in requests]
+
+    def finish(self) -> None:
+        """Forgets the sums that nobody has asked for since the last time."""
+        with self._lock:
+            self._unsaved |= not self._entries.keys() <= self._used
+            self._entries = {key: entry for key, entry in self._entries.items() if key in self._used}
+            self._used = set()
+            self._save_if_due()
+
+    def release(self) -> None:
+        """Leaves the totals on disk, and frees their memory."""
+        with self._lock:
+            self._save()
+            self._parts, self._entries, self._loaded = [], {}, False
+
+    def _follow(self, job: Job) -> None:
+        """A sum cannot give a file back, so it is dropped if one of its files has changed or gone."""
+        if not self._loaded:
+            self._parts, self._entries = read_totals(self._path, _made_by())
+            self._loaded = True
+        if self._parts == job.parts:
+            return
+        now = {part: number for number, part in enumerate(job.parts)}
+        moved = {number: now[part] for number, part in enumerate(self._parts) if part in now}
+        kept = {
+            key: _renumbered(entry, moved, len(self._parts), len(now)) for key, entry in self._entries.items()
+        }
+        self._parts, self._entries = job.parts, {key: entry for key, entry in kept.items() if entry}
+
+    def _complete(self, job: Job, requests: list[Request]) -> None:
+        frames = [file.nframes for file in job.run.files]
+        covered = [self._entries[r.key].files if r.key in self._entries else frozenset() for r in requests]
+        lacking = {n: tuple(n not in files for files in covered) for n in range(len(frames))}
+        to_read = sorted((n for n in lacking if any(lacking[n])), key=lambda n: lacking[n])
+        done, size = sum(frames) - sum(frames[n] for n in to_read), float(FIRST_BATCH_FRAMES)
+        for which, numbers in groupby(to_read, lacking.get):
+            chosen = [request for request, lacks in zip(requests, which or (), strict=True) if lacks]
+            waiting = list(numbers)
+            while waiting:
+                count = max(1, bisect(list(accumulate(frames[n] for n in waiting)), size))
+                batch, waiting = waiting[:count], waiting[count:]
+                start, n_frames = time.monotonic(), sum(frames[n] for n in batch)
+                self._read(chosen, batch, Batch(done, n_frames))
+                size = n_frames * min(_GROWTH, CHECKPOINT_S / max(time.monotonic() - start, 1e-3))
+                done += n_frames
+                self._save_if_due()
+
+    def _read(self, requests: list[Request], numbers: list[int], batch: Batch) -> None:
+        reading, files = requests[0].reading, frozenset(numbers)
+        assert isinstance(reading.source, FileSource)
+        sums, keys = [request.sum for request in requests], [request.key for request in requests]
+        tasks = reading.of(reading.source.of_files(files)).sum_tasks(sums, keys)
+        self.batch = batch._replace(tasks=[task.key for task in tasks])
+        # Fusing would rename the tasks that the progress bar follows.
+        found = dask.compute(*added_up(tasks, len(sums)), optimize_graph=False)
+        self.batch = Batch(batch.frames_before + batch.frames)
+        for request, totals in zip(requests, found, strict=True):
+            self._add(request.key, Entry(files, totals, bool(request.owner)))
+
+    def _add(self, key: str, entry: Entry) -> None:
+        if before := self._entries.get(key):
+            entry = Entry(before.files | entry.files, merge(before.totals, entry.totals), entry.own)
+        self._entries[key], self._unsaved = entry, True
+
+    def _save_if_due(self) -> None:
+        if not self._held or time.monotonic() - self._saved_at > CHECKPOINT_S:
+            self._save()
+
+    def _save(self) -> None:
+        if self._unsaved:
+            with suppress(FileInUse):  # the next checkpoint tries again
+                write_totals(self._path, _made_by(), self._parts, self._entries)
+                self._unsaved, self._saved_at = False, time.monotonic()
+
+
+def _made_by() -> str:
+    """A kind that was corrected may have been wrong in its sums."""
+    return digest([__version__, {name: kind.version for name, kind in registry.analyses().items()}])
+
+
+def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int) -> Entry | None:
+    """Files that are copied in alphabetical order arrive as 1, 10, 11, 2."""
+    if not entry.files <= moved.keys():
+        return None
+    if entry.own:
+        return entry if all(moved[number] == number for number in entry.files) else None
+    place = np.array([moved.get(number, 0) for number in range(n_before)])
+    totals = dict(entry.totals)
+    for name, tally in entry.totals.items():
+        if "file" not in tally.sizes:
+            continue
+        first, *others = tally.sizes
+        if first != "file":
+            return None
+        per_file, (is_dense, values) = math.prod(tally.sizes[dim] for dim in others), tally.flat()
+        # A list of frames has room for any number of files.
+        totals[name] = new = Tally(
+            tally.sizes | ({"file": n_files} if tally.sizes["file"] == n_before else {})
+        )
+        if is_dense:
+            for number in entry.files:
+                new.add(values[number * per_file : (number + 1) * per_file], moved[number] * per_file)
+        else:
+            numbers, cells = np.divmod(values.astype(np.int64), per_file)
+            new.count(place[numbers] * per_file + cells)
+        new.packed()
+    return Entry(frozenset(moved[number] for number in entry.files), totals, False)

@@ -1,0 +1,101 @@
+"""A run never overwrites the only result of other data."""
+
+import os
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import kelpiex as kx
+from tests import naive
+from tests.campaigns import N_FRAMES, add_run, results_in, statuses
+
+
+def hits_in(out):
+    """Of each row, and checked against its file."""
+    runs = kx.load_catalog(out).query("status == 'done'")
+    assert runs.result.tolist() == results_in(out)
+    assert runs.hits.tolist() == [kx.load(out / name)["hitmap"].hits.sum() for name in runs.result]
+    return runs.hits.tolist()
+
+
+def total(data):
+    return naive.counts_of(data).sum()
+
+
+def as_the_first_release_wrote_it(path):
+    with h5py.File(path, "r+") as file:
+        file.attrs["fingerprint"] = "kelpiex-reprocess:" + "0" * 32
+        for name in ("file_marks", "skipped", "failed"):
+            del file.attrs[name]
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("second", ["day1", "day2"])
+def test_the_result_of_deleted_data_is_kept_with_its_row(cli, tmp_path, out, second, released):
+    one = add_run(tmp_path / "day1", "DCR_S0C")
+    cli("reprocess", tmp_path / "day1", "--out", out)
+    if released:
+        as_the_first_release_wrote_it(out / "DCR_S0C.h5")
+        with h5py.File(out / "DCR_S0C.h5", "r+") as file:
+            file.attrs["created"] = "2020-01-01T00:00:00+00:00"
+    shutil.rmtree(tmp_path / "day1")
+    two = add_run(tmp_path / second, "DCR_S0C", seed=5)
+    done = cli("reprocess", tmp_path / second, "--out", out)
+
+    kept = results_in(out)[0]
+    assert (done.exit_code, kept[:16]) == (0, "DCR_S0C.earlier-")
+    assert f"kept as {kept}" in done.stderr
+    assert hits_in(out) == [total(one), total(two)]
+    assert "other data" in kx.load_catalog(out).notes[0]
+    assert kept not in cli("reprocess", tmp_path / second, "--out", out).stderr
+    (out / "catalog.h5").unlink()
+    cli("reprocess", tmp_path / second, "--out", out)
+    assert hits_in(out) == [total(one), total(two)]
+
+
+def test_two_roots_take_turns_without_a_third_result(cli, tmp_path, out):
+    data = {day: add_run(tmp_path / day, "DCR_S0C", seed=seed) for seed, day in enumerate(("day1", "day2"))}
+    for day in ("day1", "day2", "day1"):
+        done = cli("reprocess", tmp_path / day, "--out", out)
+    assert statuses(done.stdout) == {"DCR_S0C.h5": "skipped"}
+    assert hits_in(out) == [total(data["day2"]), total(data["day1"])]
+
+
+def test_a_run_that_fails_does_not_take_the_row_of_other_data(cli, tmp_path, out):
+    one = add_run(tmp_path / "day1", "DCR_S0C")
+    cli("reprocess", tmp_path / "day1", "--out", out)
+    add_run(tmp_path / "day2", "DCR_S0C", seed=5)
+    os.truncate(tmp_path / "day2" / "DCR_S0C1.bin", 4096)
+    assert cli("reprocess", tmp_path / "day2", "--out", out).exit_code == 1
+    assert hits_in(out) == [total(one)]
+
+
+def test_a_rerun_that_overwrites_file_after_file_keeps_one_result(cli, raw, out):
+    old, new = add_run(raw, "DCR_S0C", (1, 2, 3)), b""
+    for number in (1, 2, 3):
+        cli("reprocess", raw, "--out", out)
+        new += naive.write_run(raw, "DCR_S0C", (number,), N_FRAMES, seed=10 + number)
+    cli("reprocess", raw, "--out", out)
+    assert hits_in(out) == [total(old), total(new)]
+
+
+def test_a_result_under_an_old_name_stays_listed_if_its_files_were_overwritten(cli, raw, out):
+    old = add_run(raw, "DCR_S0C", (1, 2))
+    cli("reprocess", raw, "--out", out)
+    add_run(raw, "DCR_S0C", (1,), seed=8, shutter_s=1e-6)
+    assert "Delete it" not in cli("reprocess", raw, "--out", out).stderr
+    assert total(old) in hits_in(out)
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_same_data_is_not_kept_twice(cli, raw, out, tmp_path, released):
+    data = add_run(raw, "DCR_S0C")
+    cli("reprocess", raw, "--out", out)
+    if released:
+        as_the_first_release_wrote_it(out / "DCR_S0C.h5")
+    cli("reprocess", raw, "--out", out, "--shutter", "1us")
+    copy = shutil.copytree(raw, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert statuses(cli("reprocess", copy, "--out", out).stdout) == {"DCR_S0C.h5": "done"}
+    assert np.array_equal(hits_in(out), [total(data)])

@@ -1,0 +1,197 @@
+"""A recipe runs the measurements of a user's module, and gives any analysis its options."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import kelpiex as kx
+from kelpiex._layout.doubt import inputs_of
+from tests import naive
+from tests.campaigns import add_run, process, statuses
+
+MODULE = """
+import numpy as np
+import xarray as xr
+
+import kelpiex as kx
+from labtools import doubled
+
+
+def per_frame(tile):
+    return np.bincount(np.diff(tile.starts[: tile.n_own + 1]), minlength=1025)
+
+
+@kx.measurement(version=1)
+def brightness(ds, *, above: int = 30):
+    frames = kx.sum_tiles(ds, per_frame, coords={"n": range(1025)})
+    return xr.Dataset({"frames": frames, "bright": frames.sel(n=slice(above, None)).sum()})
+
+
+@kx.measurement(version=1)
+def signal(ds, *, dark: xr.Dataset | None = None, gate_s: float = 0.0):
+    counts = xr.apply_ufunc(doubled, ds.photon_counts.astype("int64"), dask="parallelized").sum()
+    return xr.Dataset({"net": counts - (0 if dark is None else kx.hitmap(dark).hits.sum()), "gate": gate_s})
+
+
+@kx.measurement(version=1)
+def raises(ds):
+    return 1 / 0
+
+
+@kx.measurement(version=1)
+def raises_in_a_tile(ds):
+    return xr.Dataset({"x": kx.sum_tiles(ds, lambda tile: tile.nothing, coords={"n": range(2)})})
+
+
+@kx.measurement(version=1)
+def cannot_be_saved(ds):
+    return xr.Dataset({"x": ("n", np.array([{}, []], object))})
+"""
+RECIPE = '[defaults]\nanalyses = ["dcr", "mylab:brightness"]\n'
+
+
+@pytest.fixture
+def module(tmp_path):
+    folder = tmp_path / "recipes"
+    folder.mkdir()
+    (folder / "labtools.py").write_text("def doubled(values):\n    return 2 * values\n")
+    (folder / "mylab.py").write_text(MODULE)
+    return folder / "mylab.py"
+
+
+def n_lit(data):
+    return (naive.counts_of(data) > 0).sum(axis=(0, 1))
+
+
+def test_the_result_is_in_the_file_the_catalogue_and_the_report(cli, cook, module, reads, raw, out):
+    lit = n_lit(add_run(raw, "A_S0C", (1, 2)))
+    above = int(np.median(lit))
+    assert cook(f"{RECIPE}[defaults.options.brightness]\nabove = {above}").exit_code == 0
+    assert reads() == ["A_S0C1", "A_S0C2"]
+    assert sorted(path.name for path in module.parent.iterdir()) == ["labtools.py", "mylab.py", "recipe.toml"]
+
+    module.unlink()
+    del sys.modules["mylab"]
+    assert np.array_equal(kx.load(out / "A_S0C.h5")["brightness"].frames, np.bincount(lit, minlength=1025))
+    assert kx.load_catalog(out).brightness_bright.tolist() == [(lit >= above).sum()]
+    assert cli("report", out).exit_code == 0
+    assert "brightness" in (out / "report.html").read_text(encoding="utf-8").lower()
+
+
+def test_its_version_and_options_redo_the_run_and_its_sums_are_kept(cook, module, reads, raw, out):
+    data = add_run(raw, "A_S0C")
+
+    def status(text=RECIPE):
+        return statuses(cook(text).stdout)["A_S0C.h5"]
+
+    assert [status(), status()] == ["done", "skipped"]
+    assert status(f"{RECIPE}[[runs]]\nmatch = 'A*'\n[runs.options.brightness]\nabove = 5") == "done"
+    module.write_text(MODULE.replace("above: int = 30", "above: int = 5"))
+    assert status() == "skipped"
+    module.write_text(MODULE.replace("version=1", "version=2").replace("above: int = 30", "above: int = 5"))
+    assert status() == "done"
+
+    data += add_run(raw, "A_S0C", (2,), seed=3)
+    reads()
+    assert (status(), reads()) == ("done", ["A_S0C2"])
+    assert np.array_equal(
+        kx.load(out / "A_S0C.h5")["brightness"].frames, np.bincount(n_lit(data), minlength=1025)
+    )
+
+
+def test_sums_of_edited_code_are_not_mixed_with_earlier_ones(cook, module, raw, out):
+    edited = MODULE.replace("return np.bincount", "return doubled(1) * np.bincount")
+    module.write_text(edited)
+    data = add_run(raw, "A_S0C")
+    cook(RECIPE)
+    (module.parent / "labtools.py").write_text("def doubled(values):\n    return values\n")
+    data += add_run(raw, "A_S0C", (2,), seed=3)
+    cook(RECIPE)
+    assert kx.load(out / "A_S0C.h5")["brightness"].frames.sum() == len(n_lit(data))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("raises", "ZeroDivisionError: division by zero (mylab.py, line"),
+        ("raises_in_a_tile", "nothing"),
+        ("cannot_be_saved", "cannot be saved"),
+    ],
+)
+def test_one_that_raises_fails_by_name_and_is_tried_again(cook, module, raw, out, name, cause):
+    add_run(raw, "A_S0C")
+    for _ in range(2):
+        done = cook("", "--analyses", f"mylab:{name},dcr", "--analyses", "mylab:brightness")
+        assert (done.exit_code, statuses(done.stdout)) == (1, {"A_S0C.h5": "failed"})
+        assert f"Error: A_S0C: The analysis {name} failed: " in done.stderr
+        assert cause in done.stderr
+    assert kx.load_catalog(out).analyses.tolist() == ["brightness dcr hitmap quality"]
+
+
+def test_a_mistake_in_the_module_is_named_before_any_work(cook, module, raw, out):
+    add_run(raw, "A_S0C")
+    module.write_text("import kelpiex\nimport not_installed\n")
+    done = cook(RECIPE)
+    assert (done.exit_code, out.exists()) == (2, False)
+    assert "No module named 'not_installed' (mylab.py, line 2)" in done.stderr
+
+
+SIGNAL = """
+[defaults]
+analyses = ["mylab:signal", "mylab:brightness"]
+[defaults.options.signal]
+dark = "dark/DCR_*"
+gate_s = "20ns"
+"""
+
+
+def test_a_keyword_takes_a_time_or_another_run_which_is_then_an_input(cook, module, raw, out):
+    lit = naive.counts_of(add_run(raw, "LED_S0C")).sum()
+    dark = naive.counts_of(add_run(raw / "dark", "DCR_S0C", seed=1)).sum()
+    assert cook(SIGNAL).exit_code == 0
+    runs = kx.load_catalog(out)
+    assert (runs.signal_net.tolist(), runs.signal_gate[0]) == ([2 * lit - dark, 2 * dark], 20e-9)
+    assert ("dark", str(raw / "dark" / "DCR_S0C")) in [
+        e[:2] for e in inputs_of(kx.load(out / "LED_S0C.h5")["signal"])
+    ]
+    dark += naive.counts_of(add_run(raw / "dark", "DCR_S0C", (2,), seed=2)).sum()
+    cook(SIGNAL)
+    assert kx.load_catalog(out).signal_net[0] == 2 * lit - dark
+
+
+def test_the_options_of_one_analysis_come_before_the_shared_keys(cook, raw, out):
+    add_run(raw, "SPDC_ORT")
+    text = """
+        [defaults]
+        clock = "10MHz"
+        max_lag = 5
+        window = "10ns"
+        [defaults.options.coincidences]
+        a = [[3, 4]]
+        b = [[20, 20]]
+        max_lag = 3
+        [[runs]]
+        match = "SPDC*"
+        options.coincidences.bin_s = "224.7ps"
+    """
+    assert cook(text).exit_code == 0
+    result = kx.load(out / "SPDC_ORT.h5")["coincidences"]
+    assert (result.sizes["lag"], result.sizes["delta"]) == (4, 2 * 44 + 1)
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_import_the_module_run_it(module, raw, out):
+    data = add_run(raw, "LED_S0C")
+    dark = naive.counts_of(add_run(raw / "dark", "DCR_S0C", seed=1)).sum()
+    compiled = "import numba\n\n@numba.njit(cache=False)\ndef doubled(values):\n    return 2 * values\n"
+    (module.parent / "labtools.py").write_text(compiled)
+    (module.parent / "recipe.toml").write_text(SIGNAL)
+    with process(
+        "reprocess", raw, "--out", out, "--recipe", module.parent / "recipe.toml", "--workers", 1
+    ) as p:
+        _, said = p.communicate(timeout=300)
+    assert p.returncode == 0, said
+    tree = kx.load(out / "LED_S0C.h5")
+    assert tree["signal"].net == 2 * naive.counts_of(data).sum() - dark
+    assert np.array_equal(tree["brightness"].frames, np.bincount(n_lit(data), minlength=1025))

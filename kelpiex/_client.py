@@ -8,7 +8,9 @@ def active_client() -> Any:
     """The Dask client that computations go to, if there is one. It does not import `distributed`."""
     if "distributed" not in sys.modules:
         return None
+    import distributed  # waits, if another thread is still importing it
+
     try:
-        return sys.modules["distributed"].default_client()
+        return distributed.default_client()
     except ValueError:
         return None

@@ -4,15 +4,19 @@ from numbers import Integral, Real
 
 from kelpiex._errors import KelpieError
 
+_ALWAYS_FITS = 100_000_000  # Python itself takes more; such a request is spared a slow import
+
 
 def readable_size(n_bytes: float) -> str:
     return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:,.1f} MB"
 
 
 def require_memory(n_bytes: int, what: str, remedy: str) -> None:
-    from distributed.system import MEMORY_LIMIT  # the machine's, or less in a container or a batch job
+    if n_bytes <= _ALWAYS_FITS:
+        return
+    import distributed
 
-    limit = MEMORY_LIMIT // 2
+    limit = distributed.system.MEMORY_LIMIT // 2  # the machine's, or less in a container or a batch job
     if n_bytes > limit:
         raise KelpieError(
             f"{what} needs {readable_size(n_bytes)}, more than half of the memory at hand "

@@ -18,7 +18,7 @@ def campaign(tmp_path_factory):
     add_run(raw / "crosstalk", "CT_coincS0S1")
     add_run(raw / "crosstalk", "CT_ORS0S1", seed=1)
     done = CliRunner().invoke(main, ["reprocess", str(raw), "--out", str(folder / "threads"), *PAIR_FLAGS])
-    assert done.exit_code == 0
+    assert done.exit_code == 0, done.stderr
     return raw, folder / "threads"
 
 

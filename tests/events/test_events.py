@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from distributed import Client
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,6 +49,12 @@ def test_partitions_masks_the_front_door_and_where(raw, monkeypatch):
     unmasked = expected[(expected.row != 1) | (expected.col != 2)].reset_index(drop=True)
     same(kx.events(kx.mask_pixels(ds, [(1, 2)])), unmasked)
     same(kx.events(ds.where(ds.time_series > 500)), expected[expected.code > 500].reset_index(drop=True))
+
+
+@pytest.mark.slow
+def test_on_a_cluster(raw):
+    with Client(processes=False, n_workers=1, protocol="tcp://", host="127.0.0.1", dashboard_address=None):
+        same(kx.events(kx.open_run(raw[0], program="ORT")), naive_events(raw[1]["ORT"]))
 
 
 def test_a_frame_in_which_every_pixel_fires_and_frames_in_which_none_does(raw):

@@ -116,7 +116,7 @@ def _panels(result: Any, view: str | None) -> list[_Panel]:
         return [panel for leaf in leaves for panel in _panels(as_dataset(leaf), view)]
     if isinstance(result, pd.DataFrame):
         views = {"scan": scan}
-    elif isinstance(result, xr.DataArray) and set(result.dims) <= _MAP <= {*result.dims, *result.coords}:
+    elif isinstance(result, xr.DataArray) and _is_on_sensor(result):
         _require_entries(result)
         views = {"map": array_map}
     elif isinstance(result, xr.DataArray) and result.ndim and not is_drawable(result):
@@ -143,6 +143,13 @@ def _panels(result: Any, view: str | None) -> list[_Panel]:
     if not isinstance(view, str) or view not in views:
         raise KelpieError(f"This result has no view {view!r}. Choose from {', '.join(views)}.")
     return [_Panel(view, views[view], result)]
+
+
+def _is_on_sensor(values: xr.DataArray) -> bool:
+    """Also one row or one pixel of it. After `coarsen`, the labels are fractions and it is a plain image."""
+    return set(values.dims) <= _MAP <= {*values.dims, *values.coords} and all(
+        values[dim].dtype.kind in "iu" for dim in _MAP
+    )
 
 
 def _leaves(tree: xr.DataTree) -> list[xr.DataTree]:

@@ -196,6 +196,8 @@ def test_the_default_plot_shows_the_numbers_with_their_errors_and_units():
         18,
         32,
     )
+    coarse = ds["map"].assign_coords(row=[0.5, 2.5, 4.5])
+    assert kx.plot(coarse, ax=axes()).axes[0].get_xlim() == (-0.5, 5.5)
     figure = kx.plot(ds, view="grid", ax=axes())
     figure.draw_without_rendering()
     np.testing.assert_array_equal(figure.axes[0].collections[0].get_array(), GRID)

@@ -18,7 +18,7 @@ from kelpiex._store.catalog import Scan
 from kelpiex._store.layout import RESULTS
 from kelpiex._store.reader import open_file, text_attrs
 from kelpiex._store.results import load
-from kelpiex._store.writer import write_file
+from kelpiex._store.writer import stored_form, write_file
 
 Groups = Mapping[str, xr.Dataset]
 # What is left of a result that has lost its mark: HDF5's signature, or a dataset of our layout.
@@ -125,7 +125,8 @@ def _read(path: Path) -> tuple[Mapping[Any, Any], Groups]:
 def _checksum(groups: Groups) -> str:
     """The validator reads only a part of each array, and not every number has a relation to break."""
     crc = 0
-    for _, result in sorted(groups.items()):
+    for group in sorted(groups):
+        _, result = stored_form(RESULTS, groups[group], f"Cannot save {group}")
         for name in sorted(map(str, result.variables)):
             if result.variables[name].dtype.kind in "biuf":
                 crc = zlib.crc32(np.ascontiguousarray(result.variables[name].values).data, crc)

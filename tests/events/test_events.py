@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
+from tests.archives import archived
 from tests.events.naive_events import naive_events
 
 
@@ -55,6 +56,16 @@ def test_partitions_masks_the_front_door_and_where(raw, monkeypatch):
 def test_on_a_cluster(raw):
     with Client(processes=False, n_workers=1, protocol="tcp://", host="127.0.0.1", dashboard_address=None):
         same(kx.events(kx.open_run(raw[0], program="ORT")), naive_events(raw[1]["ORT"]))
+
+
+def test_a_gated_run_and_an_archive(raw, cli, tmp_path):
+    expected = naive_events(raw[1]["ORT"])
+    gated = kx.gate(kx.open_run(raw[0], program="ORT"), 20.01e-9, 40.01e-9)
+    same(kx.events(gated), expected[expected.time_ps.between(20_010, 40_010)].reset_index(drop=True))
+    archive = archived(raw[0], tmp_path / "archive", "--program", "ORT")
+    same(kx.events(kx.open_run(archive)), expected)
+    assert cli("export", archive, "--out", tmp_path / "hits.parquet").exit_code == 0
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "hits.parquet"), expected)
 
 
 def test_a_frame_in_which_every_pixel_fires_and_frames_in_which_none_does(raw):

@@ -12,6 +12,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import kelpiex as kx
+from kelpiex._campaign.result_file import _checksum
 from kelpiex._layout.labelled import as_dataset
 from kelpiex._layout.shared import PROVENANCE
 from kelpiex._plot.views import views_of
@@ -129,6 +130,17 @@ def test_a_measurement_keeps_its_provenance_as_built_in_results_do(tmp_path):
             own, built_in = (file[group][field.path(name)] for group in ("glow", "hitmap"))
             np.testing.assert_array_equal(own[()], built_in[()], strict=True)
             assert own.attrs.get("units") == field.units
+
+
+def test_pandas_types_are_stored_as_plain_ones_and_pass_a_campaigns_checksum(tmp_path):
+    table = {"n": pd.array([1, None], "Int64"), "k": pd.Categorical([4, 4]), "word": ["a", None]}
+    ds = pd.DataFrame(table | {"t": pd.date_range("2026", periods=2, tz="Etc/GMT-1")}).to_xarray()
+    kx.save(tmp_path / "out.h5", ds)
+    loaded = kx.load(tmp_path / "out.h5")["result"].to_dataset()
+    np.testing.assert_array_equal([loaded.n, loaded.k], [[1, np.nan], [4, 4]])
+    assert loaded.word.values.tolist() == ["a", ""]
+    assert loaded.t.values[0] == np.datetime64("2025-12-31T23:00")
+    assert _checksum({"own": loaded}) == _checksum({"own": ds})
 
 
 def never(block):

@@ -1,13 +1,12 @@
 """`kelpiex reprocess`."""
 
-import re
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kelpiex._cli.options import Seconds, run_options, salvage_option, usage_errors
+from kelpiex._cli.pixels import parse_pixels
 from kelpiex._cli.table import print_table
 from kelpiex._cli.workers import engine_of, say, worker_options
 
@@ -15,21 +14,9 @@ if TYPE_CHECKING:
     from kelpiex._campaign.job import Job
     from kelpiex._campaign.reprocess import StartEngine
 
-_BLOCK = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?,([0-9]{1,2})(?:-([0-9]{1,2}))?")
 # The flags of `run_options` whose key in a recipe has another name.
 _KEYS = {"shutter_s": "shutter", "frame_period_s": "frame_period", "clock_period_s": "clock"}
 _FILE = click.Path(exists=True, dir_okay=False)
-
-
-def _pixels(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> Any:
-    pixels: list[tuple[int, int]] = []
-    for word in re.findall(r"[^\s;]+", re.sub(r"\s*,\s*", ",", " ".join(texts))):
-        ends = _BLOCK.fullmatch(word)
-        spans = [range(int(ends[i]), int(ends[i + 1] or ends[i]) + 1) for i in (1, 3)] if ends else []
-        if not spans or not all(spans):
-            raise click.BadParameter(f"{word!r} is no pixel. Write ROW,COL as 8,9, or a block as 8-9,20-22.")
-        pixels += product(spans[0], spans[1])
-    return list(dict.fromkeys(pixels)) if texts else None
 
 
 def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[str] | None:
@@ -55,9 +42,9 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
     metavar="NAMES",
     help="Such as dcr,drift, or your own mylab:brightness. Default: the usual ones that suit.",
 )
-@click.option("--a", multiple=True, callback=_pixels, metavar="PIXELS", help='Group A, as "8,8 8,9".')
+@click.option("--a", multiple=True, callback=parse_pixels, metavar="PIXELS", help='Group A, as "8,8 8,9".')
 @click.option(
-    "--b", multiple=True, callback=_pixels, metavar="PIXELS", help="Group B; 21-23,21-23 is a block."
+    "--b", multiple=True, callback=parse_pixels, metavar="PIXELS", help="Group B; 21-23,21-23 is a block."
 )
 @click.option("--find-pairs", is_flag=True, help="Search all pixel pairs for the two groups.")
 @click.option("--calibration", type=_FILE, help="A TDC calibration, for coincidences.")

@@ -23,6 +23,7 @@ nav:
   - opening-runs.md
   - quality.md
   - measurements.md
+  - light.md
   - timing.md
   - pairs.md
   - events.md

@@ -12,6 +12,7 @@ from kelpiex._sources.compiling import Array, kernel
 
 _EVENT_BYTES = 4
 _FEW_ARRAYS = 16
+_LISTED_CELLS = 2**48
 _COUNTERS = (np.uint8, np.uint16, np.uint32, np.int64)
 
 
@@ -145,9 +146,13 @@ def merge(*parts: Totals) -> Totals:
 
 
 def as_dataset(totals: Totals) -> xr.Dataset:
-    """New, dense int64 arrays."""
+    """New, dense int64 arrays. A Tally too large for one gives a sorted row of indices for each count."""
     variables: dict[str, Any] = {}
     for name, tally in totals.items():
+        if tally._cells > _LISTED_CELLS:
+            indices = np.unravel_index(np.sort(tally.flat()[1]), tuple(tally.sizes.values()))
+            variables[name] = ((f"{name}_count", f"{name}_dim"), np.transpose(indices))
+            continue
         dense = Tally._sum([tally], np.int64)._flush()
         variables[name] = (tuple(tally.sizes), dense.reshape(tuple(tally.sizes.values())))
     return xr.Dataset(variables)

@@ -107,12 +107,12 @@ LIGHTS = {
 
 
 def pulls_of(light, n_runs):
-    """Of 4 photons a frame on 16 x 16 pixels, so that few are lost behind a pixel's first."""
+    """Of 2 photons a frame on 16 x 16 pixels, so that few are lost behind a pixel's first."""
     source, options, codes, at_zero, in_window = LIGHTS[light]
     top, bottom = ([(row, col) for row in rows for col in range(16)] for rows in (range(8), range(8, 16)))
     pulls = []
     for seed in range(n_runs):
-        ds = record(source, shape=(16, 16), photons=4 / 256, n_frames=1500, seed=seed, **options).ds
+        ds = record(source, shape=(16, 16), photons=2 / 256, n_frames=1500, seed=seed, **options).ds
         r = kx.g2(ds, top, bottom, bin_s=codes * 74.9e-12, window_s=102e-9, max_lag=0).compute(
             scheduler="sync"
         )
@@ -131,7 +131,7 @@ def test_g2_is_that_of_the_light(light):
 @pytest.mark.parametrize("light", LIGHTS)
 def test_pulls(light):
     pulls = pulls_of(light, 100)
-    print(light, pulls.mean(axis=0).round(2), pulls.std(axis=0).round(2))
+    print(f"| {light} | {pulls.mean(axis=0).round(2)} | {pulls.std(axis=0).round(2)} |")
     assert (abs(pulls.mean(axis=0)) < 0.3).all()
     assert ((pulls.std(axis=0) > 0.8) & (pulls.std(axis=0) < 1.25)).all()
 

@@ -50,9 +50,9 @@ class CodeTimes:
     def unit_ps(self) -> float:
         return 1.0 if self.calibrated else NOMINAL_CODE_PS
 
-    def of(self, pixels: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Times (pixel, code) for all codes, NaN where there is none. Uncalibrated, one row serves all."""
-        codes = np.arange(MAX_CODE + 1)
+    def of(self, pixels: NDArray[np.int64], n_codes: int = MAX_CODE + 1) -> NDArray[np.float64]:
+        """Times (pixel, code) from code 0, NaN where there is none. Uncalibrated, one row serves all."""
+        codes = np.arange(n_codes)
         if self.table is None:
             return codes[None].astype(np.float64)
         known = self.table[pixels, : len(codes)]
@@ -61,8 +61,8 @@ class CodeTimes:
         if self.model == "taps":
             # The ring goes on turning, so a slower clock only adds laps.
             laps, tap = np.divmod(codes[known.shape[1] :] - 1, TAPS)
-            lap_ps = known[:, [1 + TAPS]] - known[:, [1]]
-            times[:, known.shape[1] :] = known[:, 1 + tap] + laps * lap_ps
+            first_lap = self.table[pixels, 1 : 2 + TAPS]
+            times[:, known.shape[1] :] = first_lap[:, tap] + laps * (first_lap[:, -1:] - first_lap[:, :1])
         return times
 
     def notes_on(self, pixels: NDArray[np.int64]) -> list[str]:

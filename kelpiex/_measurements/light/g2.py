@@ -173,7 +173,7 @@ def _members(frames: Frames, a: Pixels, b: Pixels | None, pairing: str) -> tuple
 
 def _ticks(times: CodeTimes, pixels: NDArray[np.int64], tick_ps: float) -> tuple[NDArray[np.int32], int]:
     """The table of `G2Sum`, and the tick that its 0 stands for."""
-    table = np.rint(times.of(pixels)[:, : last_code(times.clock_period_s) + 1] * (times.unit_ps / tick_ps))
+    table = np.rint(times.of(pixels, last_code(times.clock_period_s) + 1) * (times.unit_ps / tick_ps))
     first = int(np.fmin.reduce(table, axis=None, initial=0))
     ticks = np.pad(np.nan_to_num(table.T - first, nan=-1), [(0, 1), (0, 0)], constant_values=-1)
     return np.ascontiguousarray(ticks, np.int32), first

@@ -17,7 +17,7 @@ class _Correlator:
     """Counts the pairs of hits, one from each of two histograms over ticks, in each bin of `delta`."""
 
     def __init__(self, r: xr.Dataset) -> None:
-        self.per_bin = round(float(r.bin_s / r.tick_s))
+        self.per_bin = round(float(r.bin_s) / float(r.tick_s))
         ticks = np.rint(r.delta.values / (float(r.tick_s) * 1e12)).astype(np.int64)
         self.differences = ticks[:, None] + np.arange(self.per_bin) - self.per_bin // 2
         self.possible = abs(self.differences) < r.sizes["time"]
@@ -50,41 +50,41 @@ def estimate(r: xr.Dataset) -> xr.Dataset:
             chances = correlator.matched(*np.split(members, 2))
     # How much of the product of the singles rests on each block.
     leverage = correlator.pairs(correlator.spectrum(blocks[0], b) + correlator.spectrum(a, blocks[1]))
-    leverage_at, pooled_at = (
-        xr.DataArray(leverage, dims=("block", "delta")),
-        xr.DataArray(pooled, dims="delta"),
-    )
+    leverage_at, pooled_at = xr.Variable(("block", "delta"), leverage), xr.Variable("delta", pooled)
 
-    n_frames = r.block_frames.sum("block")
-    share = r.block_frames / n_frames
-    own_share, own_frames = share.isel(lag=0, drop=True), n_frames.isel(lag=0, drop=True)
+    # As Variables, they need no aligning at each step, which would take as long as reading ten files.
+    sums = r.variables
+    n_frames = sums["block_frames"].sum("block")
+    share = sums["block_frames"] / n_frames
+    own_share, own_frames = share.isel(lag=0), n_frames.isel(lag=0)
     n_blocks = int((own_share > 0).sum())
-    expected = xr.DataArray(chances, dims="delta") / own_frames
-    g2, g2_error = _ratio(r.block_counts, expected, leverage_at / pooled_at - own_share, n_blocks)
+    expected = xr.Variable("delta", chances) / own_frames
+    g2, g2_error = _ratio(sums["block_counts"], expected, leverage_at / pooled_at - own_share, n_blocks)
     by_lag, by_lag_error = _ratio(
-        r.block_pairs,
+        sums["block_pairs"],
         expected.sum() * n_frames / own_frames,
         leverage_at.sum("delta") / pooled_at.sum() - 2 * own_share + share,
         n_blocks,
     )
-    n_pixels = xr.DataArray([int((r[name] >= 0).sum()) for name in ("member_a", "member_b")], dims="arm")
+    n_pixels = xr.Variable("arm", [int((sums[name] >= 0).sum()) for name in ("member_a", "member_b")])
+    zero = {"delta": int(abs(r.delta.values).argmin())}
     return r.assign(
         n_frames=n_frames,
         expected=expected,
         g2=g2,
         g2_error=g2_error,
-        g2_zero=g2.sel(delta=0, drop=True),
-        g2_zero_error=g2_error.sel(delta=0, drop=True),
+        g2_zero=g2[zero],
+        g2_zero_error=g2_error[zero],
         g2_by_lag=by_lag,
         g2_by_lag_error=by_lag_error,
-        shutter_periods=r.shutter_s.where(r.shutter_s > 0) / r.clock_period_s,
-        occupancy=r.block_singles.sum(["block", "time"]) / (own_frames * n_pixels),
+        shutter_periods=float(sums["shutter_s"] / sums["clock_period_s"]) or np.nan,
+        occupancy=sums["block_singles"].sum(["block", "time"]) / (own_frames * n_pixels),
     )
 
 
 def _ratio(
-    counts: xr.DataArray, expected: xr.DataArray, share: xr.DataArray, n_blocks: int
-) -> tuple[xr.DataArray, xr.DataArray]:
+    counts: xr.Variable, expected: xr.Variable, share: xr.Variable, n_blocks: int
+) -> tuple[xr.Variable, xr.Variable]:
     """`share` is each block's part of `expected`. With no counts, the error is that of one count."""
     total, expected = counts.sum("block"), expected.where(expected > 0)
     scatter = ((counts - total * share) ** 2).sum("block")

@@ -39,7 +39,7 @@ class G2Sum:
     pixels: Pixels
     members: NDArray[np.int32]  # (arm, place in `pixels`), or -1
     pairing: Pairing
-    ticks: NDArray[np.int32]  # (code, place in `pixels`), or -1 for no time; one column may serve all
+    ticks: NDArray[np.int32]  # (code, place in `pixels`), or -1; the last row serves all later codes
     n_ticks: int
     ticks_per_bin: int  # odd
     half: int  # bins on each side of zero
@@ -70,11 +70,18 @@ class G2Sum:
 
     def add(self, state: _Counters, tile: Tile) -> None:
         hits = tile.hits(self.pixels if self.listed else None)
-        arms = [] if tile.unobserved is None else [self.pixels[arm >= 0] for arm in self.members]
-        weights = {"all": (1, 0), "within": (1, -1), "one_to_one": (0, 1)}[self.pairing]
-        blocks = (tile.first, self.block_frames, tile.n_own)
-        observed = observed_frames(tile, *arms)
-        _add(*hits, observed, self.members, self.ticks, *weights, *blocks, self._reach, *state)
+        observed = observed_frames(tile, *(self.pixels[arm >= 0] for arm in self.members))
+        if tile.unobserved is not None:
+            hits = hits.in_frames(observed)
+        blocks = (tile.first + np.arange(tile.n_own)) // self.block_frames % BLOCKS
+        matched = self.pairing != "all"
+        at, tick, member = _arms(*hits, self.members, self.ticks, matched, tile.n_own, state.untimed)
+        _add_singles(at, tick, blocks, observed, state.frames, state.singles)
+        pairs = (blocks, self._reach, state.same_frame, state.shifted, state.in_window)
+        if self.pairing != "one_to_one":
+            _add_all_pairs(at, tick, *pairs)
+        if matched:
+            _add_matched(at, tick, member, -1 if self.pairing == "within" else 1, state.by_member, *pairs)
 
     def totals(self, state: _Counters) -> Totals:
         def in_bins(counts: Array) -> Array:
@@ -99,124 +106,125 @@ class G2Sum:
 
 
 @kernel
-def _add(
+def _arms(
     starts: Array,
     pixel: Array,
     code: Array,
-    observed: Array,
     members: Array,
     ticks: Array,
-    all_pairs: int,
-    matched: int,
-    first_frame: int,
-    block_frames: int,
+    with_members: bool,
     n_own: int,
+    untimed: Array,
+) -> tuple[Array, Array, Array]:
+    """For each arm, the hits that have a time: their starts by frame, their ticks and their members.
+
+    It is one loop over all hits: the mispredicted ends of a loop a frame would cost more than the work.
+    """
+    n_hits, n_columns, last_row = len(code), ticks.shape[1], len(ticks) - 1
+    tick, member = np.empty((2, n_hits + 1), int32), np.empty((2, n_hits * with_members + 1), int32)
+    before = np.empty((n_hits + 1, 2), uint32)
+    table, step = ticks.ravel(), int(n_columns > 1)
+    n_a = n_b = uint64(0)
+    for hit in range(uint64(n_hits)):
+        before[hit, 0], before[hit, 1] = n_a, n_b
+        place = uint64(pixel[hit])
+        time = table[uint64(min(code[hit], last_row) * n_columns + pixel[hit] * step)]
+        a, b = members[0, place], members[1, place]
+        if time < 0:
+            untimed[code[hit]] += max(a, b) >= 0 and hit < starts[n_own]
+            continue
+        tick[0, n_a] = tick[1, n_b] = time
+        if with_members:
+            member[0, n_a], member[1, n_b] = a, b
+        n_a += uint64(a >= 0)
+        n_b += uint64(b >= 0)
+    before[n_hits, 0], before[n_hits, 1] = n_a, n_b
+    at = np.empty((2, len(starts)), uint64)
+    for frame in range(len(starts)):
+        at[0, frame], at[1, frame] = before[starts[frame], 0], before[starts[frame], 1]
+    return at, tick, member
+
+
+@kernel
+def _add_singles(
+    at: Array, tick: Array, blocks: Array, observed: Array, frames: Array, singles: Array
+) -> None:
+    first = 0
+    for frame in range(len(blocks)):
+        block = uint64(blocks[frame])
+        for lag in range(min(frames.shape[1], len(observed) - frame)):
+            frames[block, lag] += observed[frame] & observed[frame + lag]
+        if frame + 1 == len(blocks) or blocks[frame + 1] != blocks[frame]:
+            for arm in range(2):
+                for hit in range(at[arm, first], at[arm, frame + 1]):
+                    singles[block, arm, uint32(tick[arm, hit])] += 1
+            first = frame + 1
+
+
+@kernel
+def _add_all_pairs(
+    at: Array, tick: Array, blocks: Array, reach: int, same_frame: Array, shifted: Array, in_window: Array
+) -> None:
+    """Every difference has a cell, so none is tested. Four of A at a time share a loop over B."""
+    width, n_frames = same_frame.shape[1], at.shape[1] - 1
+    tick_a, tick_b = tick[0], tick[1]
+    for lag in range(len(shifted) + 1):
+        counts = shifted.ravel() if lag else same_frame.ravel()
+        for frame in range(min(len(blocks), n_frames - lag)):
+            zero = (lag - 1 if lag else blocks[frame]) * width + width // 2
+            a, stop, later = np.int64(at[0, frame]), np.int64(at[0, frame + 1]), frame + lag
+            while a + 4 <= stop:
+                w, x, y, z = (
+                    zero - tick_a[a],
+                    zero - tick_a[a + 1],
+                    zero - tick_a[a + 2],
+                    zero - tick_a[a + 3],
+                )
+                for b in range(at[1, later], at[1, later + 1]):
+                    time = tick_b[b]
+                    counts[uint64(w + time)] += 1
+                    counts[uint64(x + time)] += 1
+                    counts[uint64(y + time)] += 1
+                    counts[uint64(z + time)] += 1
+                a += 4
+            for rest in range(a, stop):
+                w = zero - tick_a[rest]
+                for b in range(at[1, later], at[1, later + 1]):
+                    counts[uint64(w + tick_b[b])] += 1
+            if lag and (frame + 1 in (len(blocks), n_frames - lag) or blocks[frame + 1] != blocks[frame]):
+                # What the window has gained since the last block is this block's.
+                so_far = counts[zero - reach : zero + reach + 1].sum()
+                in_window[blocks[frame], lag - 1] += so_far - in_window[:, lag - 1].sum()
+
+
+@kernel
+def _add_matched(
+    at: Array,
+    tick: Array,
+    member: Array,
+    weight: int,
+    by_member: Array,
+    blocks: Array,
     reach: int,
     same_frame: Array,
     shifted: Array,
     in_window: Array,
-    frames: Array,
-    singles: Array,
-    by_member: Array,
-    untimed: Array,
 ) -> None:
-    n_frames, n_lags = len(observed), frames.shape[1]
-    blocks = (first_frame + np.arange(n_frames)) // block_frames % len(frames)
-    tick = _ticks_of(pixel, code, ticks)
-    for frame in range(n_own if (tick < 0).any() else 0):
-        for hit in range(starts[frame], starts[frame + 1]):
-            in_an_arm = max(members[0, pixel[hit]], members[1, pixel[hit]]) >= 0
-            untimed[code[hit]] += observed[frame] and in_an_arm and tick[hit] < 0
-    at_a, tick_a, member_a = _arm(starts, pixel, tick, observed, members[0], matched != 0)
-    at_b, tick_b, member_b = _arm(starts, pixel, tick, observed, members[1], matched != 0)
-
-    zero = same_frame.shape[1] // 2
-    for frame in range(n_own):
-        if not observed[frame]:
-            continue
-        block, own_a = blocks[frame], tick_a[at_a[frame] : at_a[frame + 1]]
-        for hit in range(uint64(at_a[frame]), uint64(at_a[frame + 1])):
-            singles[uint64(block), 0, uint32(tick_a[hit])] += 1
-        for hit in range(uint64(at_b[frame]), uint64(at_b[frame + 1])):
-            singles[uint64(block), 1, uint32(tick_b[hit])] += 1
-        for lag in range(min(n_lags, n_frames - frame)):
-            frames[block, lag] += observed[frame + lag]
-        if all_pairs:
-            _count_pairs(own_a, tick_b[at_b[frame] : at_b[frame + 1]], zero, same_frame[block])
-            for lag in range(1, min(n_lags, n_frames - frame)):
-                later = tick_b[at_b[frame + lag] : at_b[frame + lag + 1]]
-                _count_pairs(own_a, later, zero, shifted[lag - 1])
-                in_window[block, lag - 1] += _n_close(own_a, later, reach)
-    if not matched:
-        return
-
-    for hit in range(at_a[n_own]):
-        by_member[member_a[hit], tick_a[hit]] += 1
-    for hit in range(at_b[n_own] if matched > 0 else 0):
-        by_member[len(by_member) // 2 + member_b[hit], tick_b[hit]] += 1
+    """The pairs of each member of A with the same member of B. With a weight of -1, A is B."""
+    n_own, n_frames, zero = len(blocks), at.shape[1] - 1, same_frame.shape[1] // 2
+    for arm in range(1 + (weight > 0)):
+        for hit in range(at[arm, n_own]):
+            by_member[arm * len(by_member) // 2 + member[arm, hit], tick[arm, hit]] += 1
     seen_in, seen_at = np.full(len(by_member), -1), np.zeros(len(by_member), np.int64)
     for frame in range(n_own):
-        for hit in range(at_a[frame], at_a[frame + 1]):
-            seen_in[member_a[hit]], seen_at[member_a[hit]] = frame, tick_a[hit]
-        for lag in range(min(n_lags, n_frames - frame)):
-            for hit in range(at_b[frame + lag], at_b[frame + lag + 1]):
-                if seen_in[member_b[hit]] == frame:
-                    difference = tick_b[hit] - seen_at[member_b[hit]]
+        for hit in range(at[0, frame], at[0, frame + 1]):
+            seen_in[member[0, hit]], seen_at[member[0, hit]] = frame, tick[0, hit]
+        for lag in range(min(len(shifted) + 1, n_frames - frame)):
+            for hit in range(at[1, frame + lag], at[1, frame + lag + 1]):
+                if seen_in[member[1, hit]] == frame:
+                    difference = tick[1, hit] - seen_at[member[1, hit]]
                     if lag:
-                        shifted[lag - 1, zero + difference] += matched
-                        in_window[blocks[frame], lag - 1] += matched * (abs(difference) <= reach)
+                        shifted[lag - 1, zero + difference] += weight
+                        in_window[blocks[frame], lag - 1] += weight * (abs(difference) <= reach)
                     else:
-                        same_frame[blocks[frame], zero + difference] += matched
-
-
-@kernel
-def _ticks_of(pixel: Array, code: Array, ticks: Array) -> Array:
-    tick, flat = np.empty(len(code), int32), ticks.ravel()
-    n_columns = ticks.shape[1]
-    for hit in range(len(code)):
-        row = min(code[hit], len(ticks) - 1)  # the last row is for the codes past the clock's range
-        tick[hit] = flat[uint64(row * n_columns + min(pixel[hit], n_columns - 1))]
-    return tick
-
-
-@kernel
-def _arm(
-    starts: Array, pixel: Array, tick: Array, observed: Array, member: Array, with_members: bool
-) -> tuple[Array, Array, Array]:
-    """The hits of one arm that have a time: their starts by frame, their ticks and their members."""
-    at = np.empty(len(observed) + 1, np.int64)
-    ticks, members = np.empty(len(tick) + 1, int32), np.empty(len(tick) + 1 if with_members else 1, int32)
-    n = 0
-    for frame in range(len(observed)):
-        at[frame] = n
-        for hit in range(uint64(starts[frame]), uint64(starts[frame + observed[frame]])):
-            own = member[uint64(pixel[hit])]
-            ticks[uint64(n)] = tick[hit]
-            if with_members:
-                members[uint64(n)] = own
-            n += (own | tick[hit]) >= 0
-    at[-1] = n
-    return at, ticks, members
-
-
-@kernel
-def _count_pairs(a: Array, b: Array, zero: int, counts: Array) -> None:
-    """Every difference has a cell, so nothing is tested. Two at a time halves the mispredicted loop ends."""
-    for i in range(0, len(a) - 1, 2):
-        first, second = zero - a[i], zero - a[i + 1]
-        for later in b:
-            counts[uint64(first + later)] += 1
-            counts[uint64(second + later)] += 1
-    if len(a) % 2:
-        last = zero - a[len(a) - 1]
-        for later in b:
-            counts[uint64(last + later)] += 1
-
-
-@kernel
-def _n_close(a: Array, b: Array, reach: int) -> int:
-    n = 0
-    for earlier in a:
-        for later in b:
-            n += abs(later - earlier) <= reach
-    return n
+                        same_frame[blocks[frame], zero + difference] += weight

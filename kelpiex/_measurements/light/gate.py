@@ -13,6 +13,7 @@ from kelpiex._errors import KelpieError
 from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import notes_with
 from kelpiex._limits import seconds
+from kelpiex._measurements.code_histogram import last_code
 from kelpiex._measurements.common.code_times import GATED, code_times
 from kelpiex._measurements.light.time_axis import UNCALIBRATED, centres_ps, folding_period_s
 from kelpiex._raw.frame import MAX_CODE, PIXELS
@@ -67,7 +68,7 @@ def gate(
             f"{frames.name}: the gate {when} does not fit the period of {period_s * 1e9:g} ns. "
             "Give times within one period, in seconds."
         )
-    since_ps = centres_ps(times, MAX_CODE + 1) - start_s * 1e12
+    since_ps = centres_ps(times, last_code(times.clock_period_s) + 1) - start_s * 1e12
     if period_s:
         since_ps -= period_s * 1e12 * np.floor(since_ps / (period_s * 1e12))
         when += f" of every {period_s * 1e9:.9g} ns"
@@ -75,7 +76,8 @@ def gate(
     if not inside[:, 1:].any():
         raise KelpieError(f"{frames.name}: no code lies in the gate {when}. Widen it, or check its times.")
     bits = np.zeros((MAX_CODE // 8 + 1, PIXELS), np.uint8)
-    bits[:, frames.sensor_pixels() if times.calibrated else slice(None)] = np.packbits(inside, 1, "little").T
+    packed = np.packbits(inside, 1, "little").T
+    bits[: len(packed), frames.sensor_pixels() if times.calibrated else slice(None)] = packed
     how = f"calibration {times.parameters['calibration_id']}" if times.calibrated else "nominal codes"
     gated = filtered(frames.ds, frames.field, _Gate(bits, f"Only the hits {when} are kept, by {how}."))
     notes = times.notes_on(np.arange(len(inside))) if times.calibrated else [UNCALIBRATED]

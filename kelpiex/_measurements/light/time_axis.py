@@ -21,7 +21,7 @@ def centres_ps(times: CodeTimes, n_codes: int) -> NDArray[np.float64]:
     """(pixel, code), NaN where there is no time. Uncalibrated, one row serves all pixels."""
     if times.table is None:
         return (np.arange(n_codes)[None] - 0.5) * NOMINAL_CODE_PS
-    return times.of(np.arange(len(times.table)))[:, :n_codes]
+    return times.of(np.arange(len(times.table)), n_codes)
 
 
 def edges_ps(times: CodeTimes, calibration: xr.Dataset | None, n_codes: int) -> NDArray[np.float64]:

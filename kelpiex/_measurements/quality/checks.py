@@ -18,12 +18,15 @@ from kelpiex._measurements.common.pulses import (
     locked_pulses,
     stuck_pixels,
 )
+from kelpiex._measurements.quality.steadiness import Steadiness
 from kelpiex._raw.frame import SATURATED, TAPS
 
 PILE_UP_OCCUPANCY = 0.1  # a pixel then misses one photon in twenty
 _NEARLY_ALL = 0.9
 _SIGMAS = 5
 _INFLATION = 0.01
+_FLICKER = 0.05  # rms; it raises accidentals by a quarter of a per cent
+_FEWEST_FRAMES = 100
 
 Finding = tuple[str, str]
 _GATED = ("skip", "A gate has cut the codes. Check the run without it.")
@@ -45,6 +48,7 @@ class Sums:
     saturated: NDArray[np.int64] | None  # counts only
     squares: NDArray[np.int64] | None
     codes: NDArray[np.int64] | None  # timestamps only: (pixel, code), up to the largest code seen
+    steadiness: Steadiness
 
     def names(self, flagged: NDArray[np.bool_]) -> str:
         pixels = [self.pixels[i] for i in np.flatnonzero(flagged)]
@@ -63,7 +67,9 @@ class Sums:
 
     @cached_property
     def pulses(self) -> Pulses | None:
-        return locked_pulses(self.pooled)
+        pulses = locked_pulses(self.pooled)
+        # The hits of a burst pile up in one code too.
+        return pulses if pulses and pulses.share * self.pooled.sum() > self.steadiness.burst_hits else None
 
     @cached_property
     def dispersion(self) -> NDArray[np.float64]:
@@ -234,7 +240,53 @@ def program(sums: Sums) -> Finding:
     return "pass", f"The data looks like that of {sums.program}."
 
 
+def bursts(sums: Sums) -> Finding:
+    run = sums.steadiness
+    if not run.n_bursts:
+        return "pass", "No frame stands out by its number of hits or by their equal codes."
+    named = [run.name_of(each) for each in run.bursts[:5]]
+    named += [f"{run.n_bursts - len(named):,} more"] if len(named) < run.n_bursts else []
+    by_size = f", max_hits={run.max_hits}" if run.n_too_large else ""
+    key = run.max_hits if run.n_too_large else "true"
+    return "warn", (
+        f"{run.n_bursts:,} of {run.n_frames:,} frames are bursts, which can make false peaks: "
+        f"{', '.join(named)}. Leave them out with kx.drop_bursts(ds{by_size}), or drop_bursts = {key} "
+        "in a recipe."
+    )
+
+
+def flicker(sums: Sums) -> Finding:
+    run = sums.steadiness
+    if sums.hits.sum() < MIN_HITS or run.n_frames < _FEWEST_FRAMES:
+        return "skip", "Too few hits or frames to tell."
+    if run.n_bursts or (sums.idle_frames and (sums.drop_idle or idle_frames(sums)[0] == "warn")):
+        return "skip", "Bursts or idle frames would pass for flicker."
+    mean = sums.hits / sums.n_frames
+    if sums.squares is None:
+        depth = run.flicker(mean @ (1 - mean), mean @ mean / mean.sum() ** 2)
+    else:
+        depth = run.flicker((sums.squares / sums.n_frames - mean**2).sum(), 0)
+    if depth < _FLICKER:
+        return "pass", "The frames show no common change of brightness."
+    return "warn", (
+        f"The brightness of a frame varies by {depth:.0%} rms, as with flickering or thermal light, or a "
+        "drift. All lit pixels then correlate, and rates scatter more than their errors. kx.g2 measures it."
+    )
+
+
 DATA_CHECKS: dict[str, Callable[[Sums], Finding]] = {
     check.__name__: check
-    for check in (hits, idle_frames, saturation, pile_up, poisson, tdc_stuck, clock, pulsed, program)
+    for check in (
+        hits,
+        idle_frames,
+        saturation,
+        pile_up,
+        poisson,
+        tdc_stuck,
+        clock,
+        pulsed,
+        program,
+        bursts,
+        flicker,
+    )
 }

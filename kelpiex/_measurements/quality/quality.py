@@ -1,19 +1,16 @@
 """The verdicts on a run: what opening it found, and what one read of its frames shows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, View, always
 from kelpiex._engine.measurement import Plan
 from kelpiex._engine.registry import register
-from kelpiex._engine.tally import Tally, Totals
 from kelpiex._layout.shared import (
     MAP,
     PIXELS,
@@ -25,11 +22,11 @@ from kelpiex._measurements.code_histogram import CodeSum
 from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
+from kelpiex._measurements.quality.frame_sums import FrameSums, SquaredCounts
+from kelpiex._measurements.quality.steadiness import Steadiness
 from kelpiex._plot.quality import verdicts as draw_verdicts
 from kelpiex._raw.frame import TAPS
 from kelpiex._raw.settings import Note
-from kelpiex._sources.compiling import Array, kernel
-from kelpiex._sources.tile import Grid, Tile
 
 # For each topic of the notes: the verdict on a note, and what it means that there is none.
 FILE_CHECKS = {
@@ -65,43 +62,29 @@ def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
         unknown = ("skip", "It is not known which files these frames are of.")
         findings = {check: unknown if found[0] == "pass" else found for check, found in findings.items()}
     settings = frames.settings | {"drop_idle": drop_idle, "gated": GATED in frames.attrs}
-    finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings)
+    paths = frames.files.coords["file_path"]
+    finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings, paths=paths)
     return Plan(
-        [hit_sum(frames, drop_idle=drop_idle), CodeSum() if frames.is_timestamps else _SquaredCounts()],
+        [
+            hit_sum(frames, drop_idle=drop_idle),
+            CodeSum() if frames.is_timestamps else SquaredCounts(),
+            FrameSums(),
+        ],
         frames.pixels | {"check": [*FILE_CHECKS, *DATA_CHECKS]},
         finish,
         optional=["timestamps"] if frames.is_timestamps else [],
     )
 
 
-@dataclass(frozen=True)
-class _SquaredCounts:
-    lookahead = 0
-
-    def start(self, grid: Grid, n_files: int) -> NDArray[np.int64]:
-        return np.zeros(grid.shape, np.int64)
-
-    def add(self, squares: NDArray[np.int64], tile: Tile) -> None:
-        starts, pixel, count = tile.hits()
-        _add_squares(pixel[: starts[tile.n_own]], count, squares.ravel())
-
-    def totals(self, squares: NDArray[np.int64]) -> Totals:
-        return {"squares": Tally.of(squares, *MAP)}
-
-
-@kernel
-def _add_squares(pixel: Array, count: Array, squares: Array) -> None:
-    for hit in range(len(pixel)):
-        squares[pixel[hit]] += np.int64(count[hit]) ** 2
-
-
 def _finish(
     maps: xr.Dataset,
     second: xr.Dataset,
+    by_frame: xr.Dataset,
     *,
     findings: dict[str, Finding],
     pixels: dict[str, Any],
     settings: dict[str, Any],
+    paths: list[str],
 ) -> dict[str, Any]:
     observed = maps["n_frames"].values > 0
     rows, cols = np.nonzero(observed)
@@ -123,6 +106,7 @@ def _finish(
         saturated=maps["saturated_frames"].values[observed] if codes is None else None,
         squares=second.squares.values[observed] if codes is None else None,
         codes=codes,
+        steadiness=Steadiness.of(by_frame, paths),
     )
     nothing = ("skip", "No pixel was observed.")
     findings = findings | {
@@ -138,7 +122,7 @@ def _finish(
 QUALITY = register(
     Kind(
         name="quality",
-        version=2,
+        version=3,
         rank=1000,
         fields={
             "check": coordinate("text", ("check",), "check"),

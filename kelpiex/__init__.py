@@ -34,6 +34,7 @@ _MODULES = {
     "multiplicity": "_measurements.light.multiplicity",
     "open_run": "_backend.open_run",
     "pair_groups": "_measurements.pairs.pair_groups",
+    "pair_statistics": "_timing.pair_statistics",
     "plot": "_plot.plot",
     "pool": "_engine.pool",
     "rebin": "_measurements.rebin",
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
     from kelpiex._timing.calibrate_delays import calibrate_delays as calibrate_delays
     from kelpiex._timing.calibrate_tdc import calibrate_tdc as calibrate_tdc
     from kelpiex._timing.load_calibration import load_calibration as load_calibration
+    from kelpiex._timing.pair_statistics import pair_statistics as pair_statistics
     from kelpiex._timing.peak.fit_peak import fit_peak as fit_peak
 
 __all__ = ["KelpieError", "KelpieWarning", "__version__"]

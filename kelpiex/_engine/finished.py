@@ -20,10 +20,14 @@ def coincidence_histogram(coincidences: object) -> xr.Dataset:
     result = as_result(coincidences, "coincidences")
     name = result.attrs.get("run", "The result")
     if "pair" in result.coords and "pair" not in result.dims:
-        places = {
-            key: result[key].expand_dims("pair").variable for key in ("row_a", "col_a", "row_b", "col_b")
+        fields = KINDS["coincidences"].fields
+        of_pair = {
+            key: result.variables[key].set_dims(("pair", *result.variables[key].dims))
+            for key in fields
+            if key in result.variables and "pair" in fields[key].dims
         }
-        result = result.expand_dims("pair").assign_coords(places)
+        coords = {key: of_pair.pop(key) for key in list(of_pair) if key in result.coords}
+        result = result.drop_vars(list(coords)).assign(of_pair).assign_coords(coords)
     needed = {"counts", "n_frames", "outside", "background", "residual_error", "bin_s", "row_a"}
     if not needed <= result.variables.keys() or not all(
         result.sizes.get(dim) for dim in ("lag", "pair", "delta")

@@ -42,8 +42,12 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
         KelpieError: The results differ in a setting, an option or an axis, or share frames.
     """
     each = listed(results, "pool", *(name for name, kind in KINDS.items() if kind.derive))
-    first, kind = each[0], KINDS[each[0].attrs["analysis"]]
+    kind = KINDS[each[0].attrs["analysis"]]
     fields = kind.fields
+    # A result of an earlier release lacks what has been added since.
+    added_since = [name for name in fields if fields[name].optional and not all(name in one for one in each)]
+    each = [one.drop_vars(added_since, errors="ignore") for one in each]
+    first = each[0]
     _require_alike(each, kind.name)
     notes = _require_other_frames(each)
     each = computed(each)

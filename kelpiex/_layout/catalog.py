@@ -31,7 +31,7 @@ COLUMNS = {
     "crosstalk_error": Field("float64", RUN, "error of the cross-talk probability"),
     "n_coincidences": Field("float64", RUN, "coincidences above accidentals"),
     "peak_sigma": Field("float64", RUN, "width of the coincidence peak", "ps"),
-    "car": Field("float64", RUN, "coincidences over accidentals"),
+    "car": Field("float64", RUN, "ratio of excess to accidentals"),
 }
 
 # For each ragged list: its flat datasets, along a dimension of the list's name.

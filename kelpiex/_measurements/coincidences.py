@@ -12,15 +12,17 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, Situation, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._errors import KelpieError
+from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.shared import (
     CALIBRATION_USED,
     DELTA,
+    PAIR,
     PAIRS,
     PROVENANCE,
 )
 from kelpiex._layout.spec import Field, close, coordinate, parameter
 from kelpiex._limits import require_memory, seconds, whole_number
+from kelpiex._measurements.common import crowds
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.differences import Differences
@@ -67,7 +69,15 @@ def coincidences(
 
     Returns:
         A lazy result with `counts` (lag, pair, delta), `n_frames` and `outside` (lag, pair), and
-        `background`, `residual` and `residual_error` (pair, delta). `delta` is in ps.
+        `background`, `residual` and `residual_error` (pair, delta). `delta` is in ps. `hits_a` and
+        `hits_b` are each pair's singles. `burst_share` is the share of a peak near zero that comes from
+        a few crowded frames, `burst_frames`; from a tenth on, computing the result warns of it.
+
+    Examples:
+        >>> _ = kx.simulate("twins", n_files=1, nframes=200, light=0.1, tail=False)
+        >>> result = kx.coincidences(kx.open_run("twins"), [(8, 8)], [(20, 20)], window_s=1e-9, max_lag=4)
+        >>> dict(result.counts.sizes)
+        {'lag': 5, 'pair': 1, 'delta': 27}
     """
     options = {"window_s": window_s, "bin_s": bin_s, "wrap": wrap, "calibration": calibration}
     return measure(COINCIDENCES, ds, a=a, b=b, pairing=pairing, max_lag=max_lag, **options)
@@ -114,13 +124,13 @@ def _plan(
 
     # Uncalibrated times stay in whole codes, so that no rounding can move a difference to the next bin.
     width = width_ps if times.calibrated else float(round(width_ps / times.unit_ps))
-    spec = Differences(
-        pixels, times.of(pixels), pair_of, len(pair_a), max_lag, width, half, period_ps / times.unit_ps
-    )
+    period, near = period_ps / times.unit_ps, crowds.NEAR_PS / times.unit_ps
+    spec = Differences(pixels, times.of(pixels), pair_of, len(pair_a), max_lag, width, half, period, near)
     clock = times.clock_to_confirm(wrap=wrap)
     coords = {
         "lag": np.arange(max_lag + 1),
         "pair": np.arange(len(pair_a)),
+        "crowd": crowds.CROWDS,
         "delta": width_ps * np.arange(-half, half + 1),
         **dict(zip(("row_a", "col_a", "row_b", "col_b"), (*pair_a.T, *pair_b.T), strict=True)),
         **{
@@ -131,7 +141,7 @@ def _plan(
         },
     }
     collect = partial(_collect, name=frames.name, clock=clock, shutter_s=frames.settings["shutter_s"])
-    return Plan([spec], coords | times.parameters, collect, notes=notes)
+    return Plan([spec], coords | times.parameters, collect, optional=["singles"], notes=notes)
 
 
 def _pairs(
@@ -207,7 +217,12 @@ def subtract_background(sums: xr.Dataset) -> xr.Dataset:
         residual[pair] = counts[0, pair] - background[pair]
         error[pair] = np.sqrt(counts[0, pair] + variance)
     derived = {"background": background, "residual": residual, "residual_error": error}
-    return sums.assign({name: (("pair", "delta"), values) for name, values in derived.items()})
+    result = sums.assign({name: (("pair", "delta"), values) for name, values in derived.items()})
+    if "crowd_frames" in result:
+        result = result.assign(crowds.bursts(result))
+        if remark := crowds.remark_on_bursts(result):
+            warn(f"Coincidences: {remark}.")
+    return result
 
 
 def needs_groups(run: Situation) -> str | None:
@@ -231,6 +246,8 @@ COINCIDENCES = register(
             "background": Field("float64", ("pair", "delta"), "accidentals from shifted frames"),
             "residual": Field("float64", ("pair", "delta"), "coincidences above accidentals"),
             "residual_error": Field("float64", ("pair", "delta"), "error of the residual"),
+            "hits_a": Field("int64", PAIR, "hits of pixel A", optional="singles", adds=True),
+            "hits_b": Field("int64", PAIR, "hits of pixel B", optional="singles", adds=True),
             "lag": coordinate(
                 "int64", ("lag",), "frame lag", attrs={"convention": "B is this many frames after A"}
             ),
@@ -239,6 +256,7 @@ COINCIDENCES = register(
             "wrap": parameter("bool", "differences are modulo the clock period"),
             "pairing": parameter(("all", "one_to_one"), "pairing"),
         }
+        | crowds.FIELDS
         | PAIRS
         | DELTA
         | CALIBRATION_USED
@@ -261,6 +279,7 @@ COINCIDENCES = register(
         needs=needs_groups,
         recipe_keys={"window_s": "window", "bin_s": "bin"}
         | {key: key for key in ("a", "b", "pairing", "max_lag", "wrap", "calibration")},
+        lighting="lit",
         views=TIME_DIFFERENCE_VIEWS,
     )
 )

@@ -6,10 +6,11 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._engine.finished import coincidence_histogram, variables_of
+from kelpiex._engine.measurement import derived
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import labelled, notes_with
 from kelpiex._limits import seconds
-from kelpiex._measurements.coincidences import COINCIDENCES, subtract_background
+from kelpiex._measurements.coincidences import COINCIDENCES
 
 
 def rebin(
@@ -28,6 +29,12 @@ def rebin(
 
     Raises:
         KelpieError: The bins would be narrower, or the window wider, than they are.
+
+    Examples:
+        >>> _ = kx.simulate("fine", n_files=1, nframes=200, light=0.1, tail=False)
+        >>> fine = kx.coincidences(kx.open_run("fine"), [(8, 8)], [(20, 20)], window_s=1e-9)
+        >>> kx.rebin(fine, bin_s=375e-12).delta.values.tolist()
+        [-749.0, -374.5, 0.0, 374.5, 749.0]
     """
     result = coincidence_histogram(coincidences)
     name, old_s = result.attrs.get("run", "The result"), float(result.bin_s)
@@ -66,19 +73,15 @@ def rebin(
     old = result.counts.values
     starts = np.flatnonzero(np.diff(new_bin[kept], prepend=-half - 1))
     counts = np.add.reduceat(old[..., kept[0] : kept[-1] + 1], starts, axis=-1)
-    sums = xr.Dataset(
-        {
-            "counts": (("lag", "pair", "delta"), counts),
-            "n_frames": result.n_frames.variable,
-            "outside": result.outside.variable + (old.sum(axis=-1) - counts.sum(axis=-1)),
-        }
-    )
-    with np.errstate(divide="ignore", invalid="ignore"):
-        values = variables_of(subtract_background(sums), COINCIDENCES.fields)
-    bins = {
+    kept_sums = [name for name, field in COINCIDENCES.fields.items() if field.adds or name == "crowd"]
+    sums = variables_of(result, kept_sums) | {
+        "counts": counts,
+        "outside": result.outside.variable + (old.sum(axis=-1) - counts.sum(axis=-1)),
         "delta": width_ps * np.arange(-half, half + 1),
         "bin_s": width_ps / 1e12,
         "window_s": half * width_ps / 1e12,
     }
+    with np.errstate(divide="ignore", invalid="ignore"):
+        values = derived(COINCIDENCES, sums).values
     attrs = result.attrs | {"notes": notes_with(result, *notes)}
-    return labelled(COINCIDENCES, variables_of(result, COINCIDENCES.fields) | values | bins, attrs)
+    return labelled(COINCIDENCES, variables_of(result, COINCIDENCES.fields) | values, attrs)

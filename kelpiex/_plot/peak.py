@@ -13,6 +13,7 @@ from scipy.ndimage import uniform_filter1d
 from kelpiex._engine.kind import View
 from kelpiex._errors import KelpieError
 from kelpiex._limits import seconds
+from kelpiex._measurements.common.crowds import remark_on_bursts
 from kelpiex._plot.style import (
     BLUE,
     GREEN,
@@ -40,6 +41,13 @@ _MOST_BINS = 160
 _FEWEST_BINS = 25
 _ZOOM_SIGMAS = 6  # an excess that chance does not give anywhere in a window
 _DELTA = "time difference B - A [ns]"
+_LIGHTS = {
+    "flickering": ", in flickering light",
+    "pulsed": ", in pulsed light",
+    "free_running": ", in free-running pulses",
+    "bunched": ", or thermal bunching",
+    "bursts": ", made by bursts",
+}
 
 
 @dataclass(frozen=True)
@@ -170,15 +178,16 @@ def _draw_counts(ax: Axes, shown: Histogram, log: bool | None) -> None:
     )
 
 
-def _draw_residual(ax: Axes, shown: Histogram, ylabel: str) -> None:
-    x, residual = shown.delta_ns, shown.counts - shown.background
+def _draw_residual(ax: Axes, shown: Histogram, ylabel: str, *, of_fit: bool = False) -> None:
+    x, residual = shown.delta_ns, shown.counts - (shown.model if of_fit else shown.background)
     ax.axhline(0, color=GREY, linewidth=0.8)
     if not np.isfinite(residual).any():
         say(ax, "no accidentals were measured")
     else:
         style: dict[str, Any] = {"fmt": "o", "markersize": 2.5, "elinewidth": 0.8, "color": BLUE}
         ax.errorbar(x, residual, np.sqrt(shown.variance), **style)
-        ax.plot(x, shown.model - shown.background, color=RED, linewidth=1.5)
+        if not of_fit:
+            ax.plot(x, shown.model - shown.background, color=RED, linewidth=1.5)
     ax.margins(x=0)
     finish_chart(ax, _DELTA, ylabel)
 
@@ -189,22 +198,40 @@ def _width(shown: Histogram) -> str:
     )
 
 
+def calibrated_or_not(result: xr.Dataset) -> str:
+    calibrated = "calibration_id" in result.coords and result["calibration_id"].item()
+    return "calibrated" if calibrated else "uncalibrated"
+
+
+def periods_of(result: xr.Dataset) -> str:
+    """The clock periods in the shutter, which every CAR is stated with."""
+    periods = number(result, "shutter_s") / number(result, "clock_period_s")
+    return f"M = {short(periods)}" if periods > 0 else "M unknown"
+
+
+def stated_car(result: xr.Dataset) -> str:
+    car = with_error(number(result, "car"), number(result, "car_error"))
+    return f"CAR (excess over accidentals) {car}, {periods_of(result)}"
+
+
 def _caption(result: xr.Dataset) -> Caption:
     counts = result["counts"]
     n_pairs = counts.sizes.get("pair", 1 if "pair" in counts.coords else result.sizes.get("pair", 1))
     pairs = f"{n_pairs:,} pixel pair{'s' * (n_pairs != 1)}"
     if result.attrs["analysis"] != "fit_peak":
-        calibrated = "calibration_id" in result.coords and result["calibration_id"].item()
-        return Caption("Coincidences", f"{pairs}, {'calibrated' if calibrated else 'uncalibrated'}")
+        bursts = f"\n{remark.split(':')[0]}" if (remark := remark_on_bursts(result)) else ""
+        return Caption("Coincidences", f"{pairs}, {calibrated_or_not(result)}{bursts}")
     if counts.sizes.get("pair", 1) > 1:
         return Caption("Coincidence peak", f"sum of the fits of {pairs}")
+    title = "Coincidence peak" + _LIGHTS.get(result["light"].values.flat[0] if "light" in result else "", "")
     if number(result, "peak_found") != 1:
-        return Caption("Coincidence peak", "no significant peak")
-    sigma, n, car = (
+        return Caption(title, "no significant peak")
+    sigma, n = (
         with_error(number(result, name), number(result, f"{name}_error"))
-        for name in ("sigma", "n_coincidences", "car")
+        for name in ("sigma", "n_coincidences")
     )
-    return Caption("Coincidence peak", f"\N{GREEK SMALL LETTER SIGMA} = {sigma} ps, {n} counts, CAR {car}")
+    width = f"two-pixel \N{GREEK SMALL LETTER SIGMA} = {sigma} ps, {calibrated_or_not(result)}"
+    return Caption(title, f"{width}, {n} counts\n{stated_car(result)}")
 
 
 def peak(
@@ -215,16 +242,21 @@ def peak(
     window_s: float | None = None,
     bin_s: float | None = None,
 ) -> Caption:
-    """The residual takes the lower part of the axes' room, as a colour bar takes the right."""
+    """The differences take the lower part of the axes' room, as a colour bar takes the right."""
     shown = _shown(result, window_s, bin_s)
     _draw_counts(ax, shown, log)
     if (room := ax.get_subplotspec()) is not None and np.isfinite(shown.background).any():
-        parts = room.subgridspec(2, 1, height_ratios=(2.2, 1), hspace=0.06)
+        labels = ["counts less\naccidentals", "counts\nless fit"][: 1 + np.isfinite(shown.model).any()]
+        parts = room.subgridspec(
+            1 + len(labels), 1, height_ratios=(2.2, 1, 1)[: 1 + len(labels)], hspace=0.06
+        )
         ax.set_subplotspec(parts[0])
-        below = ax.figure.add_subplot(parts[1], sharex=ax)
-        _draw_residual(below, shown, "residual")
-        ax.set_xlabel("")
-        ax.tick_params(labelbottom=False)
+        above = ax
+        for row, label in enumerate(labels, 1):
+            above.set_xlabel("")
+            above.tick_params(labelbottom=False)
+            above = ax.figure.add_subplot(parts[row], sharex=ax)
+            _draw_residual(above, shown, label, of_fit=row == 2)
     return _caption(result)
 
 
@@ -244,7 +276,7 @@ def residual(
     ax: Axes, result: xr.Dataset, *, window_s: float | None = None, bin_s: float | None = None
 ) -> Caption:
     shown = _shown(result, window_s, bin_s)
-    _draw_residual(ax, shown, f"counts above accidentals per {_width(shown)}")
+    _draw_residual(ax, shown, f"counts less accidentals per {_width(shown)}")
     return _caption(result)
 
 
@@ -272,5 +304,5 @@ TIME_DIFFERENCE_VIEWS = {
     "peak": View(peak, "Coincidences"),
     "counts": View(counts),
     "residual": View(residual),
-    "window": View(whole_window),
+    "window": View(whole_window, "Coincidences, whole window"),
 }

@@ -19,6 +19,13 @@ def average_calibrations(calibrations: Sequence[xr.Dataset]) -> xr.Dataset:
 
     Returns:
         A calibration with the mean times. A pixel that is dead in some takes the mean of the rest.
+
+    Examples:
+        >>> for width in (74.0, 76.0):
+        ...     np.save(f"taps{width}.npy", np.full((32, 32, 8), width))
+        >>> tables = [kx.load_calibration(f"taps{width}.npy") for width in (74.0, 76.0)]
+        >>> float(kx.average_calibrations(tables).lap.mean())
+        600.0
     """
     each = listed(calibrations, "average_calibrations", "calibrate_tdc")
     first = each[0]

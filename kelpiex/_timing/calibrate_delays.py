@@ -1,12 +1,10 @@
-"""Each pixel's fixed delay, from the peaks of the pairs that it is part of."""
+"""Each pixel's fixed delay, folded into a calibration."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from scipy import sparse, special
-from scipy.sparse import csgraph
 
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError
@@ -14,103 +12,76 @@ from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import as_result, labelled, notes_with
 from kelpiex._measurements.common.code_times import calibration_id
 from kelpiex._raw.frame import SIDE
-from kelpiex._timing.peak.fit_peak import fit_peak
+from kelpiex._timing.delay_sources import Delays, from_crosstalk, from_laser, from_pairs
 from kelpiex._timing.tdc_tables import CALIBRATE_TDC
-
-_POOR_FIT = 1e-4
 
 
 def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Dataset:
-    """Find the delays that bring the peaks of all pairs to zero, and fold them into a calibration.
+    """Find each pixel's delay, and fold it into a calibration.
 
-    Each pair's centre measures the delay of B less that of A, and weighted least squares solves
-    for the pixels. A real delay between the groups cannot be told from theirs, and is absorbed.
+    Photon pairs give the delays of the pixels that they reach. A real delay between the groups cannot
+    be told from theirs, and is absorbed. A laser pulse gives those of the whole sensor, and so does the
+    cross-talk between neighbours, in any light.
 
     Args:
-        coincidences: A result of `coincidences`, or of `fit_peak` with `per_pair=True`.
-        calibration: The calibration with which those coincidences were made.
+        coincidences: For pairs, a result of `coincidences`, or of `fit_peak` with `per_pair=True`.
+            For a laser that is locked to the clock, its `arrival_histogram`. For cross-talk, a run.
+        calibration: The calibration with which that result was made.
 
     Returns:
         The calibration with each pixel's delay taken off its `code_time`, and with `delay`,
-        `delay_error` and `delay_group`. Pixels that pairs connect share a group, in which the
-        delays average zero. The others have group -1, a NaN delay and unchanged times.
+        `delay_error` and `delay_group`. Pixels whose delays are known relative to each other share a
+        group, in which the delays average zero. The others have group -1, a NaN delay and unchanged times.
 
     Raises:
-        KelpieError: The coincidences were made with another calibration, or no pair has a peak.
-    """
-    peaks = as_result(coincidences, "coincidences", "fit_peak")
-    calibration = as_result(calibration, "calibrate_tdc").transpose("row", "col", ...)
-    name = peaks.attrs.get("run", "The result")
-    if peaks.calibration_id.item() != calibration_id(calibration):
-        raise KelpieError(
-            f"{name}: the coincidences were not made with this calibration. "
-            "Run coincidences with it as calibration=."
-        )
-    if peaks.attrs["analysis"] == "coincidences":
-        peaks = fit_peak(peaks, per_pair=True)
-    if "pair" not in peaks.centre.dims:
-        raise KelpieError(f"{name}: delays need the peak of each pair. Fit with per_pair=True.")
-    found = peaks.peak_found.values
-    if not found.any():
-        raise KelpieError(f"{name}: no pair has a significant peak of its own. Take more frames.")
+        KelpieError: The result was made with another calibration, or holds no peak.
 
-    ends = np.stack([peaks[f"row_{end}"].values * SIDE + peaks[f"col_{end}"].values for end in "ab"])[
-        :, found
-    ]
-    pixels, index = np.unique(ends, return_inverse=True)
-    delays, errors, groups, chi2 = _solve(
-        index.reshape(2, -1), peaks.centre.values[found], peaks.centre_error.values[found]
-    )
-    n_groups = groups.max() + 1
-    notes = [
-        f"Delays of {len(pixels)} pixels are folded in, from {found.sum()} of {len(found)} pairs of {name}.",
-        "A real delay between groups A and B is absorbed in the pixel delays, so the peak lies at zero.",
-    ]
-    if n_groups > 1:
-        notes.append(
-            f"The pairs connect {n_groups} separate sets of pixels; delays between sets are unknown."
-        )
-    freedom = found.sum() - len(pixels) + n_groups
-    if freedom and special.chdtrc(freedom, chi2) < _POOR_FIT:
-        notes.append(
-            f"The centres disagree: chi-square is {chi2:.0f} for {freedom} degrees of freedom, "
-            "so delay_error is too small."
-        )
+    Examples:
+        >>> truth = kx.simulate("flash", n_files=1, nframes=600, tail=False, light=0.2, pulse_period_s=1e-7)
+        >>> np.save("flash_taps.npy", truth.tap_width)
+        >>> taps = kx.load_calibration("flash_taps.npy")
+        >>> run = kx.open_run("flash", clock_period_s=100e-9)
+        >>> calibration = kx.calibrate_delays(kx.arrival_histogram(run, calibration=taps), taps)
+        >>> bool((calibration.delay - truth.delay).std() < 15)
+        True
+    """
+    attrs = built_on(calibration, delays=coincidences)
+    calibration = as_result(calibration, "calibrate_tdc").transpose("row", "col", ...)
+    found = _measured(coincidences, calibration)
 
     def as_map(values: NDArray[Any], elsewhere: float) -> NDArray[Any]:
         sensor = np.full(SIDE * SIDE, elsewhere)
-        sensor[pixels] = values
+        sensor[found.pixels] = values
         return np.asarray(sensor.reshape(SIDE, SIDE)[np.ix_(calibration.row.values, calibration.col.values)])
 
-    step = as_map(delays, 0.0)
+    step = as_map(found.delay, 0.0)
     new = {
-        "delay": as_map(delays, np.nan),
-        "delay_error": as_map(errors, np.nan),
-        "delay_group": as_map(groups, -1),
+        "delay": as_map(found.delay, np.nan),
+        "delay_error": as_map(found.error, np.nan),
+        "delay_group": as_map(found.group, -1),
     }
     if "delay" in calibration:
         # This round corrects an earlier one. Pixels that it does not reach keep what they had.
         earlier = {key: calibration[key].values for key in new}
-        earlier["delay_group"] = np.where(earlier["delay_group"] < 0, -1, earlier["delay_group"] + n_groups)
+        earlier["delay_group"] = np.where(
+            earlier["delay_group"] < 0, -1, earlier["delay_group"] + found.group.max() + 1
+        )
         reached = new["delay_group"] >= 0
         new["delay"] += np.nan_to_num(earlier["delay"])
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
     values["code_time"] = calibration.code_time.values - step[..., None]
-    attrs = calibration.attrs | built_on(calibration, delays=peaks)
-    return labelled(CALIBRATE_TDC, values, attrs | {"notes": notes_with(calibration, *notes)})
+    attrs = calibration.attrs | attrs
+    return labelled(CALIBRATE_TDC, values, attrs | {"notes": notes_with(calibration, *found.notes)})
 
 
-def _solve(ends: NDArray[np.intp], centres: Any, errors: Any) -> tuple[Any, Any, Any, float]:
-    """Delays, their errors, each pixel's connected set, and the chi-square."""
-    n_pairs = len(centres)
-    design = sparse.csr_array(
-        (np.concatenate([-1 / errors, 1 / errors]), (np.tile(np.arange(n_pairs), 2), ends.ravel()))
-    )
-    normal = design.T @ design
-    groups = csgraph.connected_components(normal, directed=False)[1]
-    # Only differences are measured. The pseudo-inverse gives the solution whose mean is zero in each set.
-    covariance = np.linalg.pinv(normal.toarray(), 1e-11, hermitian=True)
-    delays = covariance @ (design.T @ (centres / errors))
-    chi2 = float(((design @ delays - centres / errors) ** 2).sum())
-    return delays, np.sqrt(np.diag(covariance)), groups, chi2
+def _measured(data: xr.Dataset, calibration: xr.Dataset) -> Delays:
+    if isinstance(data, xr.Dataset) and ("time_series" in data or "photon_counts" in data):
+        return from_crosstalk(data, calibration)
+    result = as_result(data, "coincidences", "fit_peak", "arrival_histogram")
+    name, analysis = result.attrs.get("run", "The result"), result.attrs["analysis"]
+    if result.calibration_id.item() != calibration_id(calibration):
+        raise KelpieError(
+            f"{name}: the result was not made with this calibration. Make it again with calibration=."
+        )
+    return from_laser(result, name) if analysis == "arrival_histogram" else from_pairs(result, name)

@@ -8,12 +8,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._engine.analyse import analyse
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError, first_few, warn
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import as_result, notes_with
 from kelpiex._layout.shared import FILES, MODELS, SETTINGS
 from kelpiex._limits import seconds
-from kelpiex._measurements.code_histogram import code_histogram
 from kelpiex._measurements.common.clock import (
     LONGEST_PERIOD_S,
     TOLERANCE,
@@ -56,6 +57,12 @@ def calibrate_tdc(
     Raises:
         KelpieError: The clock is unknown or the codes contradict it, the histogram is not flat,
             or no pixel can be calibrated.
+
+    Examples:
+        >>> _ = kx.simulate("lamp", n_files=1, nframes=2000, tail=False, light=0.2, clock_period_s=20e-9)
+        >>> calibration = kx.calibrate_tdc(kx.open_run("lamp"), clock_period_s=20e-9)
+        >>> round(float(calibration.lap.mean()), -1)
+        600.0
     """
     if model not in MODELS:
         raise KelpieError(f"model is {model!r}. Use 'taps' or 'dense'.")
@@ -111,19 +118,26 @@ def calibrate_tdc(
     return as_calibration(values | {"clock_period_s": measured.period_s}, attrs)
 
 
+def checked_codes(run: xr.Dataset) -> xr.Dataset:
+    """The run's code histogram, with the doubt that the checks cast on the run."""
+    codes = analyse(run, ["code_histogram", "quality"]).compute()["code_histogram"]
+    return as_result(codes).assign_attrs(built_on(codes))
+
+
 def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
+    if isinstance(data, xr.Dataset) and ("time_series" in data or "photon_counts" in data):
+        # The clock sets the length of the code axis. Mixed clocks stay, to be refused.
+        restate = clock_period_s and len(np.unique(data.get("clock_period_s", 0))) == 1
+        data = checked_codes(data.assign_coords(clock_period_s=clock_period_s) if restate else data)
     if isinstance(data, xr.DataTree) or (isinstance(data, xr.Dataset) and "analysis" in data.attrs):
-        data = as_result(data, "code_histogram")
+        node = data.compute().children.get("code_histogram", data) if isinstance(data, xr.DataTree) else data
+        data = as_result(node, "code_histogram").assign_attrs(built_on(node))
     if isinstance(data, xr.DataArray) and "code" in data.dims:
         data = data.to_dataset(name="code_counts")
-    if not isinstance(data, xr.Dataset) or not {"code_counts", "time_series", "photon_counts"} & set(data):
+    if not isinstance(data, xr.Dataset) or "code_counts" not in data:
         raise KelpieError(
             "calibrate_tdc needs a run of timestamps, or a Dataset with code_counts (row, col, code)."
         )
-    if "code_counts" not in data:
-        # The clock sets the length of the code axis. Mixed clocks stay, to be refused.
-        restate = clock_period_s and len(np.unique(data.get("clock_period_s", 0))) == 1
-        data = code_histogram(data.assign_coords(clock_period_s=clock_period_s) if restate else data)
     name = data.attrs.get("run", "The Dataset")
     if set(data.code_counts.dims) != set(_DIMS):
         raise KelpieError(

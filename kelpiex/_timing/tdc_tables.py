@@ -115,7 +115,7 @@ CALIBRATE_TDC = register(
             "taps": View(drawn.taps, suits=lambda result: "tap_width" in result),
             "lap": View(drawn.lap_map, suits=lambda result: "lap" in result),
             "delay": View(drawn.delay_map, "Pixel delays", lambda result: "delay" in result),
-            "times": View(drawn.code_times, "Code times"),
+            "times": View(drawn.code_times, "Code times", unless=("calibrate_tdc", "dnl")),
         },
     )
 )

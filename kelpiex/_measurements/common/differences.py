@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._engine.tally import Tally, Totals
+from kelpiex._measurements.common.crowds import CROWDS
 from kelpiex._raw.frame import MAX_CODE
 from kelpiex._sources.compiling import Array, kernel
 from kelpiex._sources.tile import Grid, Tile
@@ -22,6 +23,9 @@ class _Counters:
     seen: NDArray[np.int64]
     cells: NDArray[np.int64]
     roles: NDArray[np.bool_]  # whether each pixel is an A, and whether it is a B
+    hits: NDArray[np.int64]  # (pixel,): those that have a time
+    hits_lost: NDArray[np.int64]  # (pixel, partner): of those, the ones at which the partner is not observed
+    crowds: NDArray[np.int64]  # (frames or their differences, crowd)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Differences:
     width: float
     half: int  # bins on each side of zero
     period: float  # 0 for no wrapping
+    near: float  # differences within this of zero make up a frame's crowd
 
     @property
     def lookahead(self) -> int:
@@ -50,6 +55,9 @@ class Differences:
             np.zeros(MAX_CODE + 1, np.int64),
             np.empty(_CELLS_AT_ONCE + n_lags * len(self.pixels), np.int64),
             np.stack([(self.pair_of >= 0).any(axis=1), (self.pair_of >= 0).any(axis=0)]),
+            np.zeros(len(self.pixels), np.int64),
+            np.zeros(self.pair_of.shape, np.int64),
+            np.zeros((2, len(CROWDS)), np.int64),
         )
 
     def add(self, state: _Counters, tile: Tile) -> None:
@@ -70,6 +78,16 @@ class Differences:
                 state.cells,
             )
             state.counts.count(state.cells[:n])
+        own = hits.starts[: tile.n_own + 1], hits.pixel, hits.value
+        _add_singles_and_crowds(
+            *own, self.times, self.pair_of, state.roles, self.near, state.hits, state.crowds
+        )
+        if tile.unobserved is not None:
+            pixel, code = hits.pixel[:n_own], hits.value[:n_own]
+            timed = ~np.isnan(self.times[np.minimum(pixel, len(self.times) - 1), code])
+            fired = np.zeros((len(self.pixels), tile.n_own), np.float32)
+            fired[pixel, np.arange(tile.n_own).repeat(np.diff(own[0]))] = timed
+            state.hits_lost[:] += (fired @ tile.unobserved[: tile.n_own, self.pixels]).astype(np.int64)
         state.frames[:] += tile.frame_pairs(self.max_lag)
         for lag in range(self.max_lag + 1) if tile.unobserved is not None else ():
             lost = tile.frame_pairs_lost(lag, self.pixels, self.pixels)
@@ -77,12 +95,54 @@ class Differences:
 
     def totals(self, state: _Counters) -> Totals:
         counted = np.isin(np.arange(self.n_pairs), self.pair_of)
+        a, b = np.nonzero(self.pair_of >= 0)
+        singles = np.zeros((2, self.n_pairs), np.int64)
+        singles[:, self.pair_of[a, b]] = state.hits[[a, b]] - state.hits_lost[[a, b], [b, a]]
         return {
+            "hits_a": Tally.of(singles[0], "pair"),
+            "hits_b": Tally.of(singles[1], "pair"),
+            "crowd_frames": Tally.of(state.crowds[0], "crowd"),
+            "crowd_differences": Tally.of(state.crowds[1], "crowd"),
             "counts": state.counts,
             "n_frames": Tally.of(np.outer(state.frames, counted) - state.lost, "lag", "pair"),
             "outside": Tally.of(state.outside, "lag", "pair"),
             "codes_seen": Tally.of(state.seen, "code"),
         }
+
+
+@kernel
+def _add_singles_and_crowds(
+    starts: Array,
+    pixel: Array,
+    code: Array,
+    times: Array,
+    pair_of: Array,
+    roles: Array,
+    near: float,
+    hits: Array,
+    crowds: Array,
+) -> None:
+    # The hits of one frame, as A and as B.
+    hit_of, time_of = np.empty((2, len(hits) + 1), np.int64), np.empty((2, len(hits) + 1))
+    for frame in range(len(starts) - 1):
+        n_a = n_b = crowd = 0
+        for hit in range(starts[frame], starts[frame + 1]):
+            time = times[min(pixel[hit], len(times) - 1), code[hit]]
+            hits[pixel[hit]] += time == time  # false for NaN
+            hit_of[0, n_a] = hit_of[1, n_b] = hit
+            time_of[0, n_a] = time_of[1, n_b] = time
+            n_a, n_b = n_a + roles[0, pixel[hit]], n_b + roles[1, pixel[hit]]
+        for a in range(n_a):
+            for b in range(n_b):
+                hit_a, hit_b = hit_of[0, a], hit_of[1, b]
+                if (abs(time_of[1, b] - time_of[0, a]) <= near) | (code[hit_a] == code[hit_b]):
+                    crowd += pair_of[pixel[hit_a], pixel[hit_b]] >= 0
+        if crowd:
+            power = 0
+            while 1 << power < crowd:
+                power += 1
+            crowds[0, power] += 1
+            crowds[1, power] += crowd
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The Poisson likelihood fit of one or two Gaussians on a scaled background. Lengths are in bins."""
+"""The Poisson likelihood fit of a peak on a scaled background. Lengths are in bins."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,43 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
+from kelpiex._timing.peak import peak_shapes
 from kelpiex._timing.peak.peak_background import Background, Floats
 from kelpiex._timing.peak.peak_search import Bump
+from kelpiex._timing.peak.peak_shapes import CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Wide
 
-SCALE, AREA, CENTRE, SIGMA, WIDE_SHARE, SIGMA_WIDE = range(6)
 NARROWEST = 0.2
 _CELLS_PER_WIDTH = 16
 _CHI2_COUNTS = 10  # expected in each term of the chi-square
-_SECOND_GAUSSIAN_GAIN = 12  # in deviance: about three sigmas for its two parameters
-
-
-def peak_in(edges: Floats, values: Floats) -> tuple[Floats, Floats]:
-    """The peak's counts between `edges`, and their derivatives (parameter, cell)."""
-    two = len(values) > WIDE_SHARE
-    share = values[WIDE_SHARE] if two else 0.0
-    derivatives = np.zeros((len(values), len(edges) - 1))
-    for index, part, sign in [(SIGMA, 1 - share, -1), (SIGMA_WIDE, share, 1)][: 1 + two]:
-        z = (edges - values[CENTRE]) / values[index]
-        inside = np.diff(special.ndtr(z))
-        slope = -values[AREA] * part * np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * values[index])
-        derivatives[AREA] += part * inside
-        derivatives[CENTRE] += np.diff(slope)
-        derivatives[index] = np.diff(slope * z)
-        if two:
-            derivatives[WIDE_SHARE] += sign * values[AREA] * inside
-    return values[AREA] * derivatives[AREA], derivatives
-
-
-def fwhm(values: Floats) -> float:
-    if len(values) <= WIDE_SHARE:
-        return float(np.sqrt(8 * np.log(2)) * values[SIGMA])
-    widths = values[[SIGMA, SIGMA_WIDE]]
-    heights = np.array([1 - values[WIDE_SHARE], values[WIDE_SHARE]]) / widths
-
-    def above_half(x: float) -> Any:
-        return heights @ (np.exp(-((x / widths) ** 2) / 2) - 0.5)
-
-    return float(2 * optimize.brentq(above_half, 0, 2 * widths.max()))
+_WIDE_PART_GAIN = 12  # in deviance: about three sigmas for its two parameters
 
 
 @dataclass(frozen=True)
@@ -57,21 +29,24 @@ class Fit:
 class Likelihood:
     """Bins merge into cells that widen away from the bump: a few hundred, however long the histogram."""
 
-    def __init__(self, counts: NDArray[np.int64], background: Background, bump: Bump) -> None:
-        self.background, self.bump, self.n_bins = background, bump, len(counts)
-        middle, reach = bump.start + bump.width // 2, [0]
+    def __init__(self, counts: NDArray[np.int64], background: Background, bump: Bump, wide: Wide) -> None:
+        self.background, self.bump, self.wide, self.n_bins = background, bump, wide, len(counts)
+        middle, reach = bump.middle, [0]
+        # Without sidebands, a free scale could not be told from the peak.
+        self.fixed_scale = background.lacks_sidebands(abs(np.arange(len(counts)) - middle) <= 2 * bump.width)
+        self.free = slice(int(self.fixed_scale), None)
         while reach[-1] < len(counts):
             reach.append(reach[-1] + max(1, max(bump.width, reach[-1]) // _CELLS_PER_WIDTH))
         self.edges = np.unique(np.clip(middle + np.outer([-1, 1], reach), 0, len(counts)))
         starts = self.edges[:-1]
-        self.used = np.add.reduceat(background.sidebands, starts) > np.diff(self.edges) / 2
+        self.used = np.add.reduceat(background.usable, starts) > np.diff(self.edges) / 2
         self.used |= abs(starts - middle) <= 3 * bump.width
         self.counts = np.add.reduceat(counts, starts)[self.used]
         self.shape = np.add.reduceat(background.shape, starts)[self.used]
         self.in_bump = counts[bump.start : bump.start + bump.width].sum()
 
     def expected(self, values: Floats) -> tuple[Floats, Floats]:
-        peak, derivatives = peak_in(self.edges.astype(float), values)
+        peak, derivatives = peak_shapes.counts_in(self.edges.astype(float), values, self.wide)
         derivatives = derivatives[:, self.used]
         derivatives[SCALE] = self.shape
         return np.maximum(peak[self.used] + values[SCALE] * self.shape, 1e-200), derivatives
@@ -96,28 +71,38 @@ class Likelihood:
         high = np.array([np.inf, np.inf, self.n_bins, self.n_bins, 1, self.n_bins])[: len(start)]
         inside = np.clip(start, low, high)
         typical = np.array([*inside[:CENTRE], inside[SIGMA], *inside[SIGMA:]])
-        return optimize.least_squares(
-            self._residuals, inside, self._jacobian, (low, high), x_scale=typical, ftol=1e-7, max_nfev=300
+        fixed, free = inside[: self.free.start], self.free
+        found = optimize.least_squares(
+            lambda x: self._residuals(np.append(fixed, x)),
+            inside[free],
+            lambda x: self._jacobian(np.append(fixed, x))[:, free],
+            (low[free], high[free]),
+            x_scale=typical[free],
+            ftol=1e-7,
+            max_nfev=300,
         )
+        found.x = np.append(fixed, found.x)
+        return found
 
-    def fit(self, n_gaussians: int, code_bins: float) -> Fit | None:
-        """None if it fails. A second Gaussian that the data does not need is left out."""
+    def fit(self, code_bins: float) -> Fit | None:
+        """None if it fails. A wide part that the data does not need is left out."""
         bump = self.bump
         under = self.background.shape[bump.start : bump.start + bump.width].sum()
         scale = max(self.counts.sum() - self.in_bump, 1) / max(self.shape.sum() - under, under)
+        scale = self.background.scale if self.fixed_scale else scale
         area = max(self.in_bump - scale * under, 1)
         # Two rings of equal laps give a comb with teeth a code apart. From a narrow start alone,
         # the fit would settle on one tooth.
         sigmas = max(bump.width / 2.8, 0.5), max(1.5 * bump.width, code_bins)
         trials = [self._maximise([scale, area, bump.start + bump.width / 2, sigma]) for sigma in sigmas]
         best = min(trials, key=lambda trial: (not trial.success, trial.cost))
-        if n_gaussians == 2:
+        if self.wide:
             one = best.x
             two = self._maximise([*one[:SIGMA], 0.7 * one[SIGMA], 0.3, 2.5 * one[SIGMA]])
-            if two.success and 2 * (best.cost - two.cost) > _SECOND_GAUSSIAN_GAIN:
+            if two.success and 2 * (best.cost - two.cost) > _WIDE_PART_GAIN:
                 best = two
-                if two.x[SIGMA] > two.x[SIGMA_WIDE]:
-                    best.x[SIGMA:] = two.x[SIGMA_WIDE], 1 - two.x[WIDE_SHARE], two.x[SIGMA]
+                if self.wide == "gaussian" and two.x[SIGMA] > two.x[WIDE]:
+                    best.x[SIGMA:] = two.x[WIDE], 1 - two.x[WIDE_SHARE], two.x[SIGMA]
         if not best.success:
             return None
         try:
@@ -129,7 +114,8 @@ class Likelihood:
         """The inverse of the Fisher information, plus what the background's own noise moves."""
         expected, derivatives = self.expected(values)
         scores = derivatives / expected
-        inverse = np.linalg.inv(scores @ derivatives.T)
+        inverse = np.zeros((len(values), len(values)))
+        inverse[self.free, self.free] = np.linalg.inv((scores @ derivatives.T)[self.free, self.free])
         gradients = np.zeros((len(values), len(self.used)))
         gradients[:, self.used] = -values[SCALE] * inverse @ scores
         return np.asarray(inverse + self.background.covariance(gradients.repeat(np.diff(self.edges), axis=1)))
@@ -151,4 +137,6 @@ class Likelihood:
         noise = (
             values[SCALE] ** 2 * self.background.weight * shape * np.minimum(1, bins / self.background.box)
         )
-        return float(((counts - expected) ** 2 / (expected + noise)).sum()), len(starts) - len(values)
+        return float(((counts - expected) ** 2 / (expected + noise)).sum()), len(starts) - len(
+            values[self.free]
+        )

@@ -10,12 +10,17 @@ from kelpiex._measurements.common.significance import log_chance, sigmas
 from kelpiex._timing.peak.peak_background import Background
 
 _FEW = 3
+_LONE_TOOTH = 0.1  # the other accidentals, over those of the tooth
 
 
 class Bump(NamedTuple):
     start: int
     width: int  # in bins
     significance: float
+
+    @property
+    def middle(self) -> int:
+        return self.start + self.width // 2
 
 
 def strongest_bump(counts: NDArray[np.int64], background: Background, n_histograms: int) -> Bump:
@@ -29,6 +34,8 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
         running = np.concatenate([[0], np.cumsum(values)])
         return np.asarray(running[start + width] - running[start])
 
+    if background.teeth:
+        background = background.unsmoothed
     on = in_boxes(counts)
     smoothed, raw = in_boxes(background.shape), in_boxes(background.raw)
     # A source that flickers lifts the whole histogram, so the background is scaled to the counts.
@@ -38,7 +45,10 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
         for each in (counts * background.sidebands, background.shape * background.sidebands)
     )
     by_rest = (rest + 2 * np.sqrt(rest)) / np.maximum(rest_shape, 1e-12)
-    scale = np.minimum(counts.sum() / background.shape.sum(), np.maximum(1, by_rest))
+    # Light without pairs never lowers it, though a missing tooth lowers the sum.
+    scale = np.maximum(1, np.minimum(counts.sum() / background.shape.sum(), by_rest))
+    if background.teeth:
+        scale[rest_shape < _LONE_TOOTH * raw] = 1
     above = np.flatnonzero((on > 1) & (on > scale * smoothed))
     if not len(above):
         return Bump(0, 1, 0.0)
@@ -54,7 +64,7 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
         (smoothed * gain / background.weight, ratio / gain),
         (raw / background.weight, ratio),
     ]
-    strengths = [_likelihood_ratio(on, *test) for test in tests]
+    strengths = [likelihood_ratio(on, *test) for test in tests]
     use_raw = (tests[1][0] >= _FEW) & (strengths[1] < strengths[0])
     best = int(np.where(use_raw, strengths[1], strengths[0]).argmax())
     off, ratios = tests[int(use_raw[best])]
@@ -62,7 +72,7 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
     return Bump(int(start[best]), int(width[best]), float(significance))
 
 
-def _likelihood_ratio(on: Any, off: Any, ratio: Any) -> NDArray[np.float64]:
+def likelihood_ratio(on: Any, off: Any, ratio: Any) -> NDArray[np.float64]:
     """Ranks the boxes at a fraction of the cost of the exact test."""
     off = np.maximum(off, 0)
     off_if_none = (on + off) / (1 + ratio)

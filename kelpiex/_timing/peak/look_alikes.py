@@ -1,0 +1,70 @@
+"""Light that gives a peak, or lifts the accidentals, without any pairs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kelpiex._timing.peak.counting import Count
+from kelpiex._timing.peak.pair_sets import PairSet
+
+LIGHTS = ("steady", "flickering", "pulsed", "free_running", "bunched", "bursts")
+
+LOCKED = "The light is pulsed in step with the clock, or gated: the accidentals lie in teeth"
+LONE_TOOTH = (
+    "No other tooth gives the accidentals' scale, so it is that of the shifted frames. "
+    "Pulses whose energy changes from frame to frame would read as pairs"
+)
+FREE_RUNNING = (
+    "The light is pulsed and free-running: the same frame has several teeth, which shifted frames lack. "
+    "Only what a tooth holds beyond the side teeth counts as a peak"
+)
+GATHERED = (
+    "No peak was fitted: both pixels fire together too seldom for the excess to be pairs. It is accidentals, "
+    "gathered by a pulsed, free-running source whose side teeth the histogram does not show. "
+    "Widen window_s, or lock the source to the clock"
+)
+FLICKERING = (
+    "The light flickers or is thermal: the same frame has more accidentals than shifted frames. "
+    "Their scale is taken from the sidebands"
+)
+BUNCHED = (
+    "The peak is no higher than the bunching of thermal light (g2 of 2 at most, before the shutter's "
+    "clock periods dilute it), so it is no proof of pairs"
+)
+
+_SIGMAS = 4
+
+
+def is_gathered(pairs: PairSet, counted: Count) -> bool:
+    """Pairs add frames in which both pixels fire. Pulses only move those frames' differences together."""
+    if not pairs.measured:
+        return False
+    by_chance = pairs.by_chance.sum()
+    added = pairs.excess(counted.window, counted.accidentals) @ pairs.undisplaced
+    missing = added - (pairs.both.sum() - by_chance)
+    noise = np.sqrt(by_chance * (1 + pairs.measured.weight) + (counted.excess - added) ** 2 / counted.on + 1)
+    # Without singles, a bright pixel beside a dim one displaces more than is allowed for.
+    explained = min(added / 4, by_chance / 2) if pairs.has_singles else by_chance / 2
+    return bool(missing > max(_SIGMAS * noise, explained))
+
+
+def flickers(pairs: PairSet, values: Mapping[str, Any]) -> bool:
+    """The tails of a peak may leave a tenth of it in the sidebands."""
+    if "control" not in values or not pairs.measured:
+        return False
+    least = _SIGMAS * values["control_error"], 0.02 * pairs.measured.raw.sum(), 0.1 * values.get("area", 0)
+    return bool(values["control"] > max(least))
+
+
+def could_be_bunching(pairs: PairSet, values: Mapping[str, Any]) -> bool:
+    """Thermal light doubles the coincidences of photons that arrive together, and of no others."""
+    top = int((values["model"] - values["background"]).argmax())
+    height = values["model"][top] / values["background"][top] - 1
+    n_periods = np.fmax(1, float(pairs.result.shutter_s) * 1e12 / pairs.axis.half_base)
+    # The teeth of a free-running source need not lie on each other when folded.
+    limit = 1 if values["light"] == "free_running" else 1 / n_periods
+    noise = np.hypot(
+        values["area_error"] / values["area"], np.nan_to_num(values["sigma_error"] / values["sigma"])
+    )
+    return bool(height * np.exp(-3 * min(noise, 0.3)) <= 1.1 * limit)

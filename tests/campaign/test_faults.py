@@ -1,5 +1,6 @@
 """Signals, a full disk and files that another program holds open, in the middle of a campaign."""
 
+import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -45,7 +46,8 @@ def test_a_full_disk_ends_a_campaign_with_one_message(cli, tmp_path, room):
     before = identities(out)
     for prefix in "ABCD":
         add_run(raw, f"{prefix}_ORT")
-    with process("reprocess", raw, "--out", out) as command:
+    no_kernels_yet = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "numba")} if room == 2000 else None
+    with process("reprocess", raw, "--out", out, env=no_kernels_yet) as command:
         resource.prlimit(command.pid, resource.RLIMIT_FSIZE, (room, room))
         _, stderr = command.communicate(timeout=180)
     (message,) = [line for line in stderr.splitlines() if not line.startswith("Warning: EARLIER")]

@@ -129,7 +129,7 @@ def _curve(ax: Axes, result: xr.Dataset, name: Any, *, log: bool | None = None) 
         ax.errorbar(x, y.values, spread, color=BLUE, marker="o", markersize=4, linewidth=1)
     # A histogram is often given room for far more values than occur.
     if is_count and len(x) > _MOST_POINTS and len(filled := np.flatnonzero(y.values)):
-        ax.set_xlim(sorted(x[np.clip([filled[0] - 2, filled[-1] + 2], 0, len(x) - 1)]))
+        ax.set_xlim(*sorted(x[np.clip([filled[0] - 2, filled[-1] + 2], 0, len(x) - 1)]))
     if log:
         log_y(ax)
     finish_chart(ax, ax.get_xlabel(), label_of(y))

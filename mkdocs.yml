@@ -30,6 +30,7 @@ nav:
   - plots.md
   - cluster.md
   - resuming.md
+  - watch.md
   - batch-systems.md
   - windows.md
   - from-dapkel.md

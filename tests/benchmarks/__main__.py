@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from dask.system import CPU_COUNT
 
-PARTS = ("speed", "scale", "events", "light")
+PARTS = ("speed", "scale", "events", "light", "watch")
 
 
 @click.command()

@@ -28,6 +28,7 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="For results.")
 @click.option("--recipe", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="In TOML.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
+@click.option("--watch", is_flag=True, help="Follow an acquisition on OUT/report.html, until Ctrl-C.")
 @click.option("--force", is_flag=True, help="Redo runs that are up to date too.")
 @click.option("--csv", type=click.Path(dir_okay=False, path_type=Path), help="Export the catalogue here.")
 @click.option("--compress", is_flag=True, help="Compress the results; histograms shrink a great deal.")
@@ -57,6 +58,7 @@ def reprocess(
     out: Path,
     recipe: Path | None,
     dry_run: bool,
+    watch: bool,
     force: bool,
     csv: Path | None,
     program: str | None,
@@ -73,6 +75,7 @@ def reprocess(
     Examples:
       kelpiex reprocess raw --out results
       kelpiex reprocess raw --out results --clock 10MHz --a 8-9,8-9 --b 21-23,21-23
+      kelpiex reprocess raw --out results --clock 10MHz --find-pairs --watch
       kelpiex reprocess raw --out results --recipe recipe.toml --cluster slurm --jobs 10
     """
     from kelpiex._campaign.plan import RecipeError, plan
@@ -83,8 +86,12 @@ def reprocess(
 
     out, csv = out.expanduser(), csv and csv.expanduser()
     flags |= {"salvage": errors == "salvage", "mask": list(flags["mask"]) or None}
+    if watch and (dry_run or flags["workers"] or flags["scheduler"] or flags["cluster"]):
+        raise click.UsageError(
+            "--watch does not go with --dry-run, --workers, --scheduler or --cluster. Leave it out."
+        )
     with usage_errors():
-        wanted = Options.of(program=program, prefix=prefix)
+        wanted = Options.of(program=program, prefix=prefix, growing=watch)
         document = read_recipe(recipe) if recipe else Recipe()
         start = engine_of(document.cluster, out, flags)
         given = {_KEYS.get(key, key): v for key, v in flags.items() if v is not False or key == "header"}
@@ -92,6 +99,11 @@ def reprocess(
         if csv:
             require_own_csv(csv)
     try:
+        if watch:
+            from kelpiex._campaign.watch.follower import Watched
+            from kelpiex._campaign.watch.watch import watch_tree
+
+            watch_tree(Watched(root, document, choices, wanted), out, force=force, csv=csv, say=say)
         jobs = plan(root, document, choices, wanted)
     except RecipeError as error:
         raise click.UsageError(str(error)) from error

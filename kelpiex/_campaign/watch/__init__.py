@@ -1,0 +1,1 @@
+"""`kelpiex reprocess --watch`: follows an acquisition."""

@@ -1,0 +1,155 @@
+"""The section that leads the page: the last few files of the newest run."""
+
+import os
+import time
+from collections.abc import Mapping
+from functools import partial
+
+import xarray as xr
+
+from kelpiex._campaign.job import Job
+from kelpiex._campaign.watch.samples import PEAK_HALF_WIDTH_PS, Differences, Groups, Sample, sample_of
+from kelpiex._errors import KelpieError
+from kelpiex._plot import live as draw
+from kelpiex._plot.style import short, with_error
+from kelpiex._raw.entry import Entry
+from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
+from kelpiex._raw.reader import RawFile
+from kelpiex._report.images import drawn
+from kelpiex._report.page import Live
+
+RELOAD_S = 1
+LAST_FEW = 5
+HISTORY = 200  # files in the curves
+CATCH_UP = 50  # of the files that were written before a look, no more than these are read
+_READING_S = 0.4  # after this long, older files wait for the next round
+_MOST_NOTES = 3
+
+
+class NewestRun:
+    """Reads each file once, the newest first, and keeps a few kB of it."""
+
+    def __init__(self) -> None:
+        self.is_behind = False
+        self._subject: object = None
+        self._samples: dict[RawFile, Sample | str] = {}  # or why there is none
+        self._hitmaps: dict[RawFile, xr.Dataset] = {}
+
+    def section(self, job: Job, found_groups: Mapping[str, Groups]) -> Live | None:
+        """None if it is as it was."""
+        groups = _stated_groups(job) or found_groups.get(job.name)
+        entries = job.listing.entries[-HISTORY:]
+        subject = job.name, job.listing.settings, groups
+        if subject != self._subject:
+            self._subject, self._samples = subject, {}
+        before = set(self._samples)
+        self._read(job, entries, groups)
+        if set(self._samples) == before:
+            return None
+
+        samples = {
+            entry.name.number: each
+            for entry in entries
+            if isinstance(each := self._samples.get(entry.file), Sample)
+        }
+        last = [entry for entry in entries[-LAST_FEW:] if isinstance(self._samples.get(entry.file), Sample)]
+        lines = [_progress(job), *self._notes(entries[-LAST_FEW:])]
+        if not last:
+            return Live(f"Live: {job.name}", lines, reload_s=RELOAD_S)
+        recent = [samples[entry.name.number] for entry in last]
+        span = _span(last)
+        hitmaps = [self._hitmaps[entry.file] for entry in last if entry.file in self._hitmaps]
+        pictures = [drawn(f"Hitmap, {span}", partial(draw.hitmap, hitmaps=hitmaps, groups=groups or ()))]
+        numbers = [f"{name} {_per_1000(*_singles(recent, name))}" for name in recent[-1].singles]
+        summary = f"In 1,000 frames of {span}: hits of {', '.join(numbers)}"
+        curves = {f"hits of {name}": _singles_by_file(samples, name) for name in recent[-1].singles}
+        pairs = None
+        if histograms := [each.differences for each in recent if each.differences]:
+            # All files place the peak, so that it stays put while a mirror is off.
+            peak = Differences.total(
+                [each.differences for each in samples.values() if each.differences]
+            ).peak_bins()
+            total = Differences.total(histograms)
+            n_frames = sum(each.n_frames for each in recent if each.differences)
+            summary += f"; pairs {_per_1000(*total.pairs_in(peak), n_frames)}"
+            summary += f", within {short(PEAK_HALF_WIDTH_PS / 1000)} ns of the peak (shaded)"
+            pairs = {
+                number: (*each.differences.pairs_in(peak), each.n_frames)
+                for number, each in samples.items()
+                if each.differences
+            }
+            shown = partial(
+                draw.peak,
+                delta_ps=total.delta_ps,
+                counts=total.counts,
+                accidentals=total.accidentals,
+                counted=peak,
+            )
+            pictures.append(drawn(f"Coincidence peak, {span}", shown))
+        elif not groups and job.program in TIMESTAMP_PROGRAMS:
+            lines.append(_NOT_FOUND_YET if job.choices.find_pairs else _NO_GROUPS)
+        caption = "Singles and pairs against file" if pairs else "Singles against file"
+        pictures.append(drawn(caption, partial(draw.against_file, singles=curves, pairs=pairs)))
+        return Live(f"Live: {job.name}", [lines[0], f"{summary}.", *lines[1:]], pictures, RELOAD_S)
+
+    def _read(self, job: Job, entries: list[Entry], groups: Groups | None) -> None:
+        files, last_few = ({entry.file for entry in each} for each in (entries, entries[-LAST_FEW:]))
+        self._samples = {file: each for file, each in self._samples.items() if file in files}
+        self._hitmaps = {file: each for file, each in self._hitmaps.items() if file in last_few}
+        unread = [entry for entry in entries[-CATCH_UP:] if entry.file not in self._samples]
+        deadline = time.monotonic() + _READING_S
+        while unread:
+            entry = unread.pop()
+            try:
+                self._samples[entry.file], hitmap = sample_of(job, entry, groups)
+                if entry.file in last_few:
+                    self._hitmaps[entry.file] = hitmap
+            except KelpieError as error:
+                self._samples[entry.file] = str(error).splitlines()[0]
+            if time.monotonic() > deadline and not (unread and unread[-1].file in last_few):
+                break
+        self.is_behind = bool(unread)
+
+    def _notes(self, entries: list[Entry]) -> list[str]:
+        samples = [self._samples[entry.file] for entry in entries if entry.file in self._samples]
+        notes = [
+            note
+            for each in samples
+            for note in ([f"Left out: {each}"] if isinstance(each, str) else each.notes)
+        ]
+        return list(dict.fromkeys(notes))[-_MOST_NOTES:]
+
+
+_NO_GROUPS = "For the coincidence peak, give the two groups of pixels with --a and --b, or pass --find-pairs."
+_NOT_FOUND_YET = "The coincidence peak follows once the search has found the two groups of pixels."
+
+
+def _stated_groups(job: Job) -> Groups | None:
+    own = job.choices.options.get("coincidences", {})
+    a, b = own.get("a", job.choices.a), own.get("b", job.choices.b)
+    return (a, b) if a and b else None
+
+
+def _progress(job: Job) -> str:
+    newest, n_files = job.listing.entries[-1], len(job.listing.entries)
+    written = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(newest.written_s))
+    name = os.path.basename(newest.file.path)
+    return f"{n_files:,} finished file{'s' * (n_files != 1)}. The last is {name}, written at {written}."
+
+
+def _span(entries: list[Entry]) -> str:
+    first, last = entries[0].name.number, entries[-1].name.number
+    return "the last file" if first == last else f"files {first} to {last}"
+
+
+def _singles(samples: list[Sample], name: str) -> tuple[float, float, int]:
+    hits = sum(each.singles[name] for each in samples)
+    return hits, max(hits, 1) ** 0.5, sum(each.n_frames for each in samples)
+
+
+def _singles_by_file(samples: dict[int, Sample], name: str) -> dict[int, tuple[float, float, int]]:
+    return {number: _singles([each], name) for number, each in samples.items()}
+
+
+def _per_1000(count: float, error: float, n_frames: int) -> str:
+    return with_error(1000 * count / n_frames, 1000 * error / n_frames) if n_frames else "unknown"

@@ -1,0 +1,145 @@
+"""Keeps the results, the catalogue and the page of an output folder up to date, until Ctrl-C."""
+
+import os
+import re
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn, Self
+
+from kelpiex._campaign.campaign import Campaign, Say, opened
+from kelpiex._campaign.inputs import Inputs
+from kelpiex._campaign.plan import RecipeError, plan
+from kelpiex._campaign.watch.follower import Watched, follower
+from kelpiex._campaign.watch.live import RELOAD_S
+from kelpiex._campaign.watch.results import Results
+from kelpiex._campaign.watch.tree import Tree
+from kelpiex._campaign.workers.engine import threads
+from kelpiex._errors import KelpieError
+from kelpiex._interrupts import Background
+from kelpiex._raw.paths import absolute
+from kelpiex._report.page import Live, Report
+from kelpiex._store.catalog import load_catalog, write_csv
+from kelpiex._store.publish import DiskFull, FileInUse
+
+_TICK_S = 0.5
+_REST_OVER_WORK = 3
+_LONGEST_REST_S = 10.0
+_NICENESS = 5
+_WAITING = Live("Live", ["Waiting for a finished file."], reload_s=RELOAD_S)
+
+
+def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, say: Say) -> NoReturn:
+    inputs, tree, say = Inputs(), Tree(absolute(watched.root)), _once_each(say)
+    jobs = plan(*watched, inputs)  # a mistake in the recipe shows before anything is written
+    with (
+        opened(out, jobs, say, force=force, keep_totals=True) as campaign,
+        _Page(Report(out), say) as page,
+        Background() as background,
+        follower(watched) as connection,
+    ):
+        showing = background.submit(partial(page.follow, connection))
+        say(f"Watching {watched.root}. Open {page.report.path} in a browser. Ctrl-C stops.")
+        _give_way()
+        results, is_due = Results(campaign), True
+        with threads():
+            while True:
+                is_due = bool(tree.next_change(0 if is_due else _TICK_S)) or is_due or results.is_due
+                if showing.done():
+                    showing.result()
+                if not is_due:
+                    continue
+                start = time.process_time()
+                try:
+                    if groups := results.update(plan(*watched, inputs)):
+                        connection.send(groups)
+                    problem = _write_tables(campaign, csv)
+                    page.refresh()
+                except (DiskFull, RecipeError):
+                    raise
+                except KelpieError as error:  # such as a network drive that is away
+                    problem = error
+                if is_due := problem is not None:
+                    say(f"Warning: {problem} Watching goes on.")
+                # Resting spares the disk, and the processor where priorities cannot be set.
+                if not results.is_due:
+                    time.sleep(
+                        min(max(_REST_OVER_WORK * (time.process_time() - start), _TICK_S), _LONGEST_REST_S)
+                    )
+
+
+def _write_tables(campaign: Campaign, csv: Path | None) -> KelpieError | None:
+    """Returns the error if a viewer has one of them open."""
+    try:
+        campaign.catalog.write()
+        if csv and campaign.catalog.rows:
+            write_csv(csv, load_catalog(campaign.out))
+    except FileInUse as error:
+        return error
+    return None
+
+
+def _give_way() -> None:
+    """The results can wait for the live section and the acquisition."""
+    if sys.platform != "win32":
+        os.nice(_NICENESS)
+
+
+def _once_each(say: Say) -> Say:
+    """A run's warnings come again with each update, and only their numbers change."""
+    said: set[tuple[str, ...]] = set()
+
+    def say_once(text: str) -> None:
+        *level_and_run, note = text.split(": ", 2)
+        if (wording := (*level_and_run, re.sub(r"[0-9][0-9.,]*", "", note))) not in said:
+            said.add(wording)
+            say(text)
+
+    return say_once
+
+
+class _Page:
+    """Written by a thread of its own, whenever the live section or the results have changed."""
+
+    def __init__(self, report: Report, say: Say) -> None:
+        self.report, self._say = report, say
+        self.is_stale = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(KelpieError):
+            self.report.write()  # without the live section, it stops reloading
+
+    def refresh(self) -> None:
+        self.report.refresh()
+        self.is_stale.set()
+
+    def follow(self, connection: Connection) -> None:
+        live = _WAITING
+        self.is_stale.set()
+        while True:
+            if self.is_stale.is_set():
+                self.is_stale.clear()
+                try:
+                    self.report.write(live)
+                except DiskFull:
+                    raise
+                except KelpieError as error:
+                    self._say(f"Warning: {error}")
+                    self.is_stale.set()
+            try:
+                patience_s = _TICK_S
+                while connection.poll(patience_s):
+                    live, patience_s = connection.recv(), 0
+                    self.is_stale.set()
+            except (EOFError, OSError) as error:
+                raise KelpieError(
+                    "The process that draws the live section has ended, perhaps for lack of memory. "
+                    "Start the command again."
+                ) from error

@@ -20,6 +20,7 @@ from kelpiex._layout.spec import storable_text
 from kelpiex._raw.names import on_disk
 from kelpiex._store.catalog import Row, read_catalog, write_catalog
 from kelpiex._store.publish import FileInUse, publishing
+from kelpiex._version import __version__
 
 _STAMPS = f"{WORKING}/stamps.json"
 _WRITING_SHARE = 0.1
@@ -63,7 +64,10 @@ class Catalog:
         return (self.rows[name], skipped) if stamp == self._stamp(job) else None
 
     def _stamp(self, job: Job) -> str:
-        return digest([job.fingerprint, job.scan, job.scan_notes, _status(self._out / job.result)])
+        # Another release may make another row of the same result.
+        return digest(
+            [__version__, job.fingerprint, job.scan, job.scan_notes, _status(self._out / job.result)]
+        )
 
     def add(self, row: Row) -> None:
         name = storable_text(row["result"])

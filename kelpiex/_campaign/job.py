@@ -12,8 +12,8 @@ import xarray as xr
 import kelpiex as kx
 from kelpiex._backend.dataset import settings_of
 from kelpiex._backend.open_run import chunked_dataset
-from kelpiex._campaign.analyses import Other, Wanted, wanted_for
 from kelpiex._campaign.inputs import Inputs
+from kelpiex._campaign.recipes.analyses import Other, Wanted, wanted_for
 from kelpiex._campaign.recipes.choices import Choices
 from kelpiex._campaign.recipes.patterns import scan_in
 from kelpiex._campaign.resume.marks import digest, mark_of
@@ -77,7 +77,12 @@ class Job:
         ds = chunked_dataset(self.run)
         mask, notes = self.inputs.mask(self.choices)
         ds = ds.assign_attrs(notes=notes_with(ds, *notes))
-        return kx.mask_pixels(ds, mask) if mask.any() else ds
+        ds = kx.mask_pixels(ds, mask) if mask.any() else ds
+        most = self.choices.drop_bursts
+        if most is True and self.program not in TIMESTAMP_PROGRAMS:
+            note = "No bursts are left out: for counts, drop_bursts must give the most that a frame may have."
+            return ds.assign_attrs(notes=notes_with(ds, note))
+        return kx.drop_bursts(ds, max_hits=None if most is True else most) if most else ds
 
     def situation(self, given: Collection[str], *, named: bool) -> Situation:
         timestamps, settings = self.program in TIMESTAMP_PROGRAMS, settings_of(self.run)
@@ -117,7 +122,8 @@ class Job:
         run, (mask, _) = self.run, self.inputs.mask(self.choices)
         stated = run.program, run.settings.given(), run.run_id, run.start_time
         findings = sorted((note.topic, bool(note.damage), note.fails) for note in run.notes)
-        return digest([self.parts, stated, findings, np.flatnonzero(mask).tolist()], 32)
+        left_out = np.flatnonzero(mask).tolist(), self.choices.drop_bursts
+        return digest([self.parts, stated, findings, left_out], 32)
 
     @cached_property
     def fingerprint(self) -> str:

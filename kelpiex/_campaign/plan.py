@@ -8,9 +8,9 @@ from difflib import get_close_matches
 from functools import cache, reduce
 from pathlib import Path
 
-from kelpiex._campaign.analyses import option_problems, takes_run
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.job import Job
+from kelpiex._campaign.recipes.analyses import option_problems, takes_run
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.recipes.patterns import matches, scan_in
 from kelpiex._errors import KelpieError, first_few

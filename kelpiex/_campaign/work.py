@@ -13,9 +13,9 @@ import xarray as xr
 from dask.base import tokenize
 from dask.delayed import Delayed
 
-from kelpiex._campaign.analyses import Other, Wanted
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.memory import MemoryBudget
+from kelpiex._campaign.recipes.analyses import Other, Wanted
 from kelpiex._campaign.recipes.modules import described
 from kelpiex._campaign.result_file import Result
 from kelpiex._campaign.resume.ledger import Ledger, Request, is_whole

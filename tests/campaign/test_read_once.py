@@ -16,6 +16,7 @@ from kelpiex._campaign.resume import ledger
 from kelpiex._engine import registry
 from kelpiex._raw.settings import Options
 from tests import naive
+from tests.archives import archived
 from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, identities, statuses
 
 
@@ -143,6 +144,16 @@ def test_a_tree_that_was_moved_or_renamed_is_up_to_date(run, reads, raw, out, tm
     add_files(moved / "monday", "CT_ORS0S1", (2,))
     run(root=moved)
     assert reads() == ["CT_ORS0S12"]
+
+
+def test_a_run_that_was_archived_is_up_to_date(cli, raw, out):
+    add_run(raw / "dark", "A_S0C", (1, 2))
+    cli("reprocess", raw, "--out", out)
+    archived(raw, out)
+    shutil.rmtree(raw)
+    done = cli("reprocess", out, "--out", out)
+    assert statuses(done.stdout) == {"dark/A_S0C.h5": "skipped"}
+    assert kx.load_catalog(out).result.tolist() == ["dark/A_S0C.h5"]
 
 
 def test_an_upgrade_redoes_only_the_runs_with_a_corrected_kind(run, reads, raw, monkeypatch):

@@ -14,6 +14,7 @@ from kelpiex._campaign.recipes.choices import Recipe, Rule
 from kelpiex._campaign.recipes.patterns import matches, scan_in, values_in
 from kelpiex._campaign.recipes.recipe import read_recipe
 from kelpiex._campaign.workers.batch_jobs import BatchJobs
+from tests import naive
 from tests.campaigns import add_run, results_in
 
 REPOSITORY = Path(__file__).parents[2]
@@ -179,6 +180,20 @@ def test_half_of_a_decimal_is_not_catalogued(cook, raw, out):
         add_run(raw, stem)
     assert "'19_5' in the name" in cook('[defaults]\nscan_from_name = "{bias_v}V"').stderr
     assert np.array_equal(kx.load_catalog(out).bias_v, [19, np.nan], equal_nan=True)
+
+
+def test_bursts_are_left_out_on_request(cook, raw, out):
+    kx.simulate(raw, n_files=1, nframes=200, tail=False, bursts=3)
+    hits = naive.counts_of(add_run(raw, "A_S0C")).sum(axis=(0, 1))
+    most = int(np.median(hits))
+
+    def frames(value):
+        cook(f'[defaults]\nanalyses = []\nclock = "10MHz"\ndrop_bursts = {value}')
+        return [int(kx.load(out / name)["hitmap"].n_frames.max()) for name in ("A_S0C.h5", "SIM_ORT.h5")]
+
+    assert frames("true") == [len(hits), 197]
+    assert "No bursts are left out" in kx.load_catalog(out).notes[0]
+    assert frames(most)[0] == (hits <= most).sum()
 
 
 def test_masks_add_up(cook, raw, out, tmp_path):

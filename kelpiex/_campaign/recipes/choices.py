@@ -15,6 +15,7 @@ from kelpiex._errors import KelpieError
 from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
 from kelpiex._limits import seconds
 from kelpiex._measurements.coincidences import MAX_LAG
+from kelpiex._raw.frame import PIXELS, SATURATED
 from kelpiex._raw.masks import pixel_list
 from kelpiex._raw.programs import require_program
 from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Options
@@ -59,6 +60,12 @@ def _mask(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, list) and not any(isinstance(each, str) for each in value):
         return [_pixels(value, info)]
     return [path for each in (value if isinstance(value, list) else [value]) if (path := _path(each, info))]
+
+
+def _bursts(value: Any, info: ValidationInfo) -> bool | int:
+    if not isinstance(value, int) or (type(value) is int and not 1 <= value <= PIXELS * SATURATED):
+        raise ValueError("Give true, false, or the most hits that a frame may have.")
+    return value
 
 
 def _analysis(name: Any, info: ValidationInfo) -> str | OwnAnalysis:
@@ -141,6 +148,7 @@ class Choices(_Table):
     header: bool | None = None
     salvage: bool = False
     drop_idle: bool = False
+    drop_bursts: Annotated[bool | int, _checked(_bursts)] = False
     mask: Annotated[list[Path | list[tuple[int, int]]], _checked(_mask)] = []
     analyses: list[Annotated[str | OwnAnalysis, _checked(_analysis)]] | None = None
     options: dict[str, Annotated[dict[str, Any], _checked(_options)]] = {}

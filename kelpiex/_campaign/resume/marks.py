@@ -19,9 +19,11 @@ def digest(parts: Any, length: int = 16) -> str:
 @lru_cache(maxsize=2**16, typed=True)
 def mark_of(file: RawFile) -> str:
     """Covers the name, the size, the time and a few frames: two cameras can write at the same time."""
+    frames = bytearray(min(file.size, _SAMPLE_BYTES))
     with open_slots(file) as reader:
-        reader.stream.seek(max(0, min(file.size // 2, file.size - _SAMPLE_BYTES)))
-        sample = hashlib.sha256(reader.stream.read(_SAMPLE_BYTES)).hexdigest()
+        reader.stream.seek(min(file.size // 2, file.size - len(frames)))
+        reader.stream.readinto(frames)
+    sample = hashlib.sha256(frames).hexdigest()
     # Network drives and Windows keep no nanoseconds.
     return digest([os.path.basename(file.path), file.size, file.mtime_ns // 1000, sample])
 

@@ -153,7 +153,7 @@ def _find_partners(jobs: list[Job], inputs: Inputs) -> None:
         keyword, programs = kind.partner or ("", {})
         for job in jobs:
             if job.program in programs:
-                found = by_name[job.listing.folder, fold_case(job.listing.prefix), programs[job.program]]
+                found = by_name[job.listing.folder, fold_case(job.listing.prefix), programs[str(job.program)]]
                 for setting in ("bias_voltage_v", "shutter_s"):
                     own = getattr(job.listing.settings, setting)
                     found = [e for e in found if is_close(getattr(e.listing.settings, setting), own)] or found

@@ -8,60 +8,15 @@ import pytest
 import kelpiex as kx
 from kelpiex._layout.doubt import inputs_of
 from tests import naive
-from tests.campaigns import add_run, process, statuses
+from tests.campaign.own_module import MODULE, SIGNAL, assert_workers_run_the_module, n_lit, write_module
+from tests.campaigns import add_run, statuses
 
-MODULE = """
-import numpy as np
-import xarray as xr
-
-import kelpiex as kx
-from labtools import doubled
-
-
-def per_frame(tile):
-    return np.bincount(np.diff(tile.starts[: tile.n_own + 1]), minlength=1025)
-
-
-@kx.measurement(version=1)
-def brightness(ds, *, above: int = 30):
-    frames = kx.sum_tiles(ds, per_frame, coords={"n": range(1025)})
-    return xr.Dataset({"frames": frames, "bright": frames.sel(n=slice(above, None)).sum()})
-
-
-@kx.measurement(version=1)
-def signal(ds, *, dark: xr.Dataset | None = None, gate_s: float = 0.0):
-    counts = xr.apply_ufunc(doubled, ds.photon_counts.astype("int64"), dask="parallelized").sum()
-    return xr.Dataset({"net": counts - (0 if dark is None else kx.hitmap(dark).hits.sum()), "gate": gate_s})
-
-
-@kx.measurement(version=1)
-def raises(ds):
-    return 1 / 0
-
-
-@kx.measurement(version=1)
-def raises_in_a_tile(ds):
-    return xr.Dataset({"x": kx.sum_tiles(ds, lambda tile: tile.nothing, coords={"n": range(2)})})
-
-
-@kx.measurement(version=1)
-def cannot_be_saved(ds):
-    return xr.Dataset({"x": ("n", np.array([{}, []], object))})
-"""
 RECIPE = '[defaults]\nanalyses = ["dcr", "mylab:brightness"]\n'
 
 
 @pytest.fixture
 def module(tmp_path):
-    folder = tmp_path / "recipes"
-    folder.mkdir()
-    (folder / "labtools.py").write_text("def doubled(values):\n    return 2 * values\n")
-    (folder / "mylab.py").write_text(MODULE)
-    return folder / "mylab.py"
-
-
-def n_lit(data):
-    return (naive.counts_of(data) > 0).sum(axis=(0, 1))
+    return write_module(tmp_path / "recipes")
 
 
 def test_the_result_is_in_the_file_the_catalogue_and_the_report(cli, cook, module, reads, raw, out):
@@ -137,15 +92,6 @@ def test_a_mistake_in_the_module_is_named_before_any_work(cook, module, raw, out
     assert "No module named 'not_installed' (mylab.py, line 2)" in done.stderr
 
 
-SIGNAL = """
-[defaults]
-analyses = ["mylab:signal", "mylab:brightness"]
-[defaults.options.signal]
-dark = "dark/DCR_*"
-gate_s = "20ns"
-"""
-
-
 def test_a_keyword_takes_a_time_or_another_run_which_is_then_an_input(cook, module, raw, out):
     lit = naive.counts_of(add_run(raw, "LED_S0C")).sum()
     dark = naive.counts_of(add_run(raw / "dark", "DCR_S0C", seed=1)).sum()
@@ -181,17 +127,5 @@ def test_the_options_of_one_analysis_come_before_the_shared_keys(cook, raw, out)
 
 
 @pytest.mark.slow
-def test_workers_that_cannot_import_the_module_run_it(module, raw, out):
-    data = add_run(raw, "LED_S0C")
-    dark = naive.counts_of(add_run(raw / "dark", "DCR_S0C", seed=1)).sum()
-    compiled = "import numba\n\n@numba.njit(cache=False)\ndef doubled(values):\n    return 2 * values\n"
-    (module.parent / "labtools.py").write_text(compiled)
-    (module.parent / "recipe.toml").write_text(SIGNAL)
-    with process(
-        "reprocess", raw, "--out", out, "--recipe", module.parent / "recipe.toml", "--workers", 1
-    ) as p:
-        _, said = p.communicate(timeout=300)
-    assert p.returncode == 0, said
-    tree = kx.load(out / "LED_S0C.h5")
-    assert tree["signal"].net == 2 * naive.counts_of(data).sum() - dark
-    assert np.array_equal(tree["brightness"].frames, np.bincount(n_lit(data), minlength=1025))
+def test_workers_that_cannot_import_the_module_run_it(cli, tmp_path):
+    assert_workers_run_the_module(cli, tmp_path, "--workers", 1)

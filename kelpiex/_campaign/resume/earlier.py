@@ -17,6 +17,7 @@ from kelpiex._errors import KelpieError
 from kelpiex._store.reader import open_file, text_attrs
 
 _KEPT = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
+_NO_ACCIDENT = 30  # pixels that differ from their neighbour
 
 
 class Held(NamedTuple):
@@ -85,7 +86,7 @@ def _has_same_counts(path: Path, groups: Groups) -> bool:
     except KelpieError:
         return False
     # Dark or saturated runs can be equal by chance.
-    return same and np.count_nonzero(np.diff(new.hits.values.ravel())) >= 30
+    return same and int(np.count_nonzero(np.diff(new.hits.values.ravel()))) >= _NO_ACCIDENT
 
 
 def set_aside(path: Path) -> Path:

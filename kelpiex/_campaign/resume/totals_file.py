@@ -5,7 +5,7 @@ import json
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def write_totals(path: Path, made_by: str, parts: list[str], entries: dict[str, 
         zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         for number, (key, entry) in enumerate(entries.items()):
-            tallies = {}
+            tallies: dict[str, list[Any]] = {}
             for name, tally in entry.totals.items():
                 stop_if_asked()
                 is_dense, values = tally.flat()

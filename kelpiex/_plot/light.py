@@ -47,6 +47,9 @@ def arrivals(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Captio
     if not counts.any():
         say(ax, "no hits")
     elif log or (log is None and counts.max() > 30 * counts.median() > 0):
+        ax.set_ylim(
+            max(0.8 * float(counts.min()), min(0.5, float(counts.max()) / 10)), 1.5 * float(counts.max())
+        )
         log_y(ax)
     ax.margins(x=0)
     finish_chart(ax, "arrival time [ns]", f"hits in {short(number(result, 'bin_s') * 1e12)} ps")
@@ -90,7 +93,11 @@ def g2_by_delta(ax: Axes, result: xr.Dataset) -> Caption:
         x, y, spread, fmt="o", color=BLUE, markersize=3 if bars else 1.2, elinewidth=1 if bars else 0.15
     )
     ax.axhline(1, color=GREY, linestyle="--", linewidth=1)
-    if not np.isfinite(y).any():
+    if np.isfinite(y).any():  # the wide bars of the sparse bins at the ends need not fit
+        low, high = min(np.nanmin(y), 1), max(np.nanmax(y), 1)
+        margin = 0.05 * (high - low) + 1.2 * np.nanmedian(np.nan_to_num(spread[np.isfinite(y)])) + 1e-6
+        ax.set_ylim(low - margin, high + margin)
+    else:
         say(ax, "no pairs")
     finish_chart(ax, "time difference [ns]", "g2")
     width_ps = number(result, "bin_s") * 1e12

@@ -72,6 +72,20 @@ def test_half_the_sensor_against_the_other_half(small):
     assert "cross-talk" in result.notes
 
 
+@pytest.mark.parametrize("pairing", GROUPS)
+def test_pooled_files_give_the_result_of_their_run(small, pairing):
+    ds, options = small[0].ds, GROUPS[pairing][0] | {"bin_s": 13 * 74.9e-12}
+    parts = [kx.g2(ds.isel(frame=frames), **options) for frames in (slice(300), slice(300, None))]
+    whole, pooled = kx.g2(ds, **options).compute(), kx.pool(parts)
+    for name in whole:
+        np.testing.assert_allclose(pooled[name], whole[name], err_msg=name)
+
+
+def test_results_of_other_pixels_do_not_pool(small):
+    with pytest.raises(kx.KelpieError, match="differ in member_a"):
+        kx.pool([kx.g2(small[0].ds, a, B) for a in (A, A[:2])])
+
+
 def test_frames_that_are_nan_are_not_taken_for_dark_ones():
     ds = record(photons=0.3, n_frames=4000).ds
     result = kx.g2(ds.where(ds.frame_in_file % 4 > 0), [(0, 0)], [(0, 1)], max_lag=1).compute()

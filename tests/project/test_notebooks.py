@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def figures(cell):
 def test_an_example_runs_without_warnings_and_shows_each_figure_once(path, execute):
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+    for package in re.findall(r"pip install (\w+)", notebook.cells[0].source):
+        pytest.importorskip(package)
     cells = execute(notebook)
     assert [figures(cell) for cell in cells] == [int(".plot" in cell.source) for cell in cells]
     assert not [out.text for cell in cells for out in cell.outputs if "Warning" in out.get("text", "")]

@@ -55,7 +55,8 @@ def arrival_histogram(
     Returns:
         A lazy result with `counts` (row, col, time), where `time` is each bin's centre in ps, and
         `n_frames`. `outside` counts the hits that have no time. `pile_up` is the share by which
-        earlier photons lower a pixel's counts from the start of a period to its end.
+        earlier photons lower a pixel's counts from the start of a period to its end; it is NaN
+        unless the shutter and a period are known.
 
     Examples:
         >>> laser = {"light": 0.02, "pulse_period_s": 25e-9, "pulse_delay_s": 7.5e-9}
@@ -187,9 +188,8 @@ def _share(codes: Array, starts: Array, ends: Array, counts: Array) -> Array:
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
     occupancy = ((r.counts.sum("time", skipna=False) + r.outside) / r.n_frames).clip(max=1)
-    # Without a shutter or a period, this is the most that it can be.
-    share_of_shutter = np.fmin(r.period_s / r.shutter_s, 1)
-    return r.assign(pile_up=1 - (1 - occupancy) ** share_of_shutter)
+    share_of_shutter = (r.period_s / r.shutter_s.where(r.shutter_s > 0)).clip(max=1)
+    return r.assign(pile_up=-np.expm1(np.log1p(-occupancy) * share_of_shutter))
 
 
 ARRIVAL_HISTOGRAM = register(

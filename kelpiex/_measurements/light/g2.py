@@ -155,7 +155,9 @@ def _members(frames: Frames, a: Pixels, b: Pixels | None, pairing: str) -> tuple
         raise KelpieError("a or b names a pixel twice, which would count it twice. Name each pixel once.")
     if how == "one_to_one" and (b is None or len(arms[0]) != len(arms[1])):
         raise KelpieError("one_to_one needs a and b, with as many pixels in each.")
-    if (same := arms[0] == arms[1] if how == "one_to_one" else np.isin(*arms) & (how == "all")).any():
+    if (
+        same := arms[0] == arms[1] if how == "one_to_one" else np.isin(arms[0], arms[1]) & (how == "all")
+    ).any():
         raise KelpieError(
             f"Pixel {tuple(named[0][same][0].tolist())} is in both a and b. Paired with itself it gives a "
             "false peak at zero. Leave it out of one group, or leave out b for the pairs within a."

@@ -92,7 +92,7 @@ class _Gate:
     drops_frames = False
 
     def keep(self, hits: Hits) -> NDArray[np.bool_]:
-        return _look_up(self.bits.ravel(), hits.pixel, hits.value)  # type: ignore[no-any-return]
+        return _look_up(self.bits.ravel(), hits.pixel, hits.value)
 
 
 @kernel

@@ -263,7 +263,7 @@ def flicker(sums: Sums) -> Finding:
         return "skip", "Bursts or idle frames would pass for flicker."
     mean = sums.hits / sums.n_frames
     if sums.squares is None:
-        depth = run.flicker(mean @ (1 - mean), mean @ mean / mean.sum() ** 2)
+        depth = run.flicker(float(mean @ (1 - mean)), float(mean @ mean / mean.sum() ** 2))
     else:
         depth = run.flicker((sums.squares / sums.n_frames - mean**2).sum(), 0)
     if depth < _FLICKER:

@@ -1,12 +1,33 @@
 """A real Slurm, on one node."""
 
 import dask
+import numpy as np
 import pytest
 
+import kelpiex as kx
+from tests import naive
 from tests.campaign.workers.batch import cluster_flags, queued_jobs, stalling
-from tests.campaigns import PAIR_FLAGS, assert_same_results
+from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, process
 
 pytestmark = [pytest.mark.usefixtures("slurm"), pytest.mark.slow]
+MODULE = """
+import os
+
+import numpy as np
+import xarray as xr
+
+import kelpiex as kx
+
+
+def count(tile):
+    return np.array([tile.starts[tile.n_own], tile.n_own * ("SLURM_JOB_ID" in os.environ)])
+
+
+@kx.measurement(version=1)
+def lit(ds):
+    sums = kx.sum_tiles(ds, count, coords={"n": range(2)}).drop_vars("n")
+    return xr.Dataset({"pixels": sums[0], "frames_in_a_job": sums[1]})
+"""
 
 
 def test_slurm_gives_the_same_results_in_a_folder_of_any_name(cli, campaign, tmp_path):
@@ -45,3 +66,16 @@ def test_a_job_that_reaches_its_walltime_is_replaced(cli, campaign, tmp_path):
     assert "worker-lifetime-reached" in first.read_text()
     assert later
     assert queued_jobs() == []
+
+
+def test_jobs_run_a_module_that_lies_beside_the_recipe(tmp_path):
+    data = add_run(tmp_path / "raw", "LED_S0C")
+    (tmp_path / "onslurm.py").write_text(MODULE)
+    flags = ("--analyses", "onslurm:lit", *cluster_flags(tmp_path))
+    with process("reprocess", tmp_path / "raw", "--out", tmp_path / "out", *flags) as command:
+        _, stderr = command.communicate(timeout=300)
+    assert command.returncode == 0, stderr
+    lit = kx.load(tmp_path / "out" / "LED_S0C.h5")["lit"]
+    assert lit.pixels == np.count_nonzero(naive.counts_of(data))
+    assert lit.frames_in_a_job == N_FRAMES
+    assert kx.load_catalog(tmp_path / "out").lit_pixels.item() == lit.pixels

@@ -13,6 +13,7 @@ import dask
 import pytest
 from distributed import Client, LocalCluster, SchedulerPlugin, WorkerPlugin
 
+from tests.campaign.own_module import assert_workers_run_the_module
 from tests.campaigns import (
     PAIR_FLAGS,
     add_run,
@@ -54,6 +55,11 @@ def test_a_running_scheduler_gives_the_same_results(cli, campaign, scheduler, tm
         cli("reprocess", campaign[0], "--out", tmp_path, *PAIR_FLAGS, "--scheduler", scheduler).exit_code == 0
     )
     assert_same_results(tmp_path, campaign[1])
+
+
+@pytest.mark.slow
+def test_a_running_scheduler_runs_a_users_module(cli, scheduler, tmp_path):
+    assert_workers_run_the_module(cli, tmp_path, "--scheduler", scheduler)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs by process")

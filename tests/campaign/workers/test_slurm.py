@@ -6,6 +6,7 @@ import pytest
 
 import kelpiex as kx
 from tests import naive
+from tests.campaign.own_module import assert_workers_run_the_module
 from tests.campaign.workers.batch import cluster_flags, queued_jobs, stalling
 from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, process
 
@@ -37,6 +38,12 @@ def test_slurm_gives_the_same_results_in_a_folder_of_any_name(cli, campaign, tmp
     assert_same_results(out, campaign[1])
     assert any("Registered to" in log.read_text() for log in (out / "logs").iterdir())
     assert queued_jobs() == []
+
+
+def test_slurm_runs_a_users_module(cli, tmp_path):
+    assert_workers_run_the_module(
+        cli, tmp_path, "--cluster", "slurm", cluster='[cluster]\nhost = "127.0.0.1"'
+    )
 
 
 @pytest.mark.parametrize(

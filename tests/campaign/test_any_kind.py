@@ -1,0 +1,86 @@
+"""Every analysis of the registry runs from a recipe, and resumes to the result of a fresh start."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import kelpiex as kx
+from kelpiex._campaign import reprocess
+from kelpiex._engine import registry
+from kelpiex._layout.doubt import inputs_of
+from tests.campaigns import assert_same_results
+
+RECIPE = """
+[defaults]
+clock = "10MHz"
+nframes = 1500
+shutter = "800ns"
+window = "20ns"
+a = [[5, 5]]
+b = [[25, 20]]
+
+[[runs]]
+match = "DARK_*"
+skip = true
+
+[[runs]]
+match = "SPDC_*"
+analyses = {analyses}
+options.pair_statistics.dark = "DARK_*"
+"""
+SPOTS = {"spot_a": [(5, 5)], "spot_b": [(25, 20)], "pairs_per_frame": 0.3, "efficiency": 0.6}
+
+
+@pytest.mark.slow
+def test_every_analysis_reads_a_file_once_and_resumes_exactly(cli, cook, reads, raw, out, tmp_path):
+    small = {"nframes": 1500, "tail": False, "shutter_s": 800e-9}
+    kx.simulate(raw, prefix="SPDC", n_files=3, light=0.01, bursts=2, **small, **SPOTS)
+    kx.simulate(raw, prefix="DARK", n_files=1, seed=1, **small)
+    (raw / "metadata.json").unlink()
+    analyses = [name for name, kind in registry.analyses().items() if not kind.partner]
+    text = RECIPE.format(analyses=analyses)
+
+    late = (raw / "SPDC_ORT1.bin").rename(tmp_path / "late")
+    assert cook(text).exit_code == 0
+    assert reads() == ["DARK_ORT1", "SPDC_ORT2", "SPDC_ORT3"]
+    late.rename(raw / "SPDC_ORT1.bin")
+    done = cook(text)
+    assert (done.exit_code, reads()) == (0, ["SPDC_ORT1"])
+    assert kx.load_catalog(out).analyses[0].split() == sorted(analyses), done.stderr
+
+    cli("reprocess", raw, "--out", tmp_path / "fresh", "--recipe", tmp_path / "recipes" / "recipe.toml")
+    assert_same_results(out, tmp_path / "fresh")
+    stated = {"nframes": 1500, "shutter_s": 800e-9, "clock_period_s": 1e-7}
+    run, dark = (kx.open_run(raw, prefix=prefix, **stated) for prefix in ("SPDC", "DARK"))
+    stored = kx.load(out / "SPDC_ORT.h5")["pair_statistics"].to_dataset()
+    xr.testing.assert_allclose(
+        stored, kx.pair_statistics(run, [(5, 5)], [(25, 20)], dark=dark, window_s=20e-9).compute()
+    )
+    assert "dark" in [each.role for each in inputs_of(stored)]
+
+
+def test_the_progress_bar_counts_every_frame_once(cli, raw, out, monkeypatch):
+    kx.simulate(raw, program="S0C", n_files=2, nframes=100, tail=False)
+    seen = []
+
+    class Bar:
+        disable, n = False, 0
+
+        def __init__(self, title, total, unit, iterable=(), **options):
+            self.iterable = iterable
+
+        def __enter__(self):
+            return self.iterable or self
+
+        def __exit__(self, *error):
+            pass
+
+        def update(self, frames):
+            self.n += frames
+            seen.append(self.n)
+
+    monkeypatch.setattr(reprocess, "progress_bar", Bar)
+    monkeypatch.setattr(reprocess, "_TICK_S", 0.002)
+    assert cli("reprocess", raw, "--out", out).exit_code == 0
+    assert (np.diff(seen) >= 0).all()
+    assert (seen[0], seen[-2], seen[-1]) == (0, 200, 200)

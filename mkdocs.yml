@@ -33,9 +33,11 @@ nav:
   - watch.md
   - batch-systems.md
   - windows.md
+  - archive.md
   - from-dapkel.md
   - raw-format.md
   - results-format.md
+  - archive-format.md
   - performance.md
   - limits.md
   - architecture.md

@@ -3,23 +3,20 @@
 import glob
 import os
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from contextlib import AbstractContextManager
+from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import dask
 from dask.delayed import Delayed
 
 from kelpiex._archive.index import stored_options
 from kelpiex._archive.pieces import piece_name, summary_of, write_piece
 from kelpiex._archive.plan import Plan
-from kelpiex._archive.writer import join_pieces, verify
-from kelpiex._campaign.workers.engine import Engine
+from kelpiex._archive.writer import Item, join_pieces, verify
+from kelpiex._campaign.workers.side_by_side import TICK_S, StartEngine, started
 from kelpiex._errors import KelpieError
 from kelpiex._interrupts import Background, stop_if_asked
 from kelpiex._progress import progress_bar
@@ -27,43 +24,28 @@ from kelpiex._raw.programs import COUNT_PROGRAMS
 from kelpiex._store.publish import DiskFull, publishing
 from kelpiex._store.validator import problems_of
 
-_TICK_S = 0.25
 _MAX_SIDE_BY_SIDE = 16
 
 
-def archive_all(
-    plans: Sequence[Plan], start: Callable[[list[str]], AbstractContextManager[Engine]]
-) -> Iterator[tuple[Plan, Exception | None]]:
+def archive_all(plans: Sequence[Plan], start: StartEngine) -> Iterator[tuple[Plan, Exception | None]]:
     """Yields each run as it ends, with its error. A full disk or a lost cluster ends them all."""
-    waiting, running = deque(plans), dict[Future[None], _Work]()
     samples = {os.path.dirname(plan.source): plan.items[0].file.path for plan in plans}
     n_steps, n_done = 2 * sum(len(plan.held) for plan in plans), 0
-    # Once the engine has stopped, Dask would give a run that is under way to its own threads.
     with (
-        dask.config.set(scheduler=_refuse),
-        Background() as background,
-        start([*samples.values(), str(_existing(plans[0].target.absolute()))]) as engine,
+        started(start, [*samples.values(), str(_existing(plans[0].target.absolute()))]) as crew,
         progress_bar("Archiving", n_steps, "step", miniters=0) as bar,
     ):
-        while waiting or running:
-            while waiting and len(running) < min(engine.side_by_side, _MAX_SIDE_BY_SIDE):
-                work = _Work(waiting.popleft(), background)
-                running[background.submit(work.make)] = work
-            finished, _ = wait(running, _TICK_S, FIRST_COMPLETED)
-            engine.check()
-            for future in finished:
-                plan, error = running.pop(future).plan, future.exception()
+        works = [_Work(plan, crew.background) for plan in plans]
+        for ended, running in crew.side_by_side(_Work.make, works, _MAX_SIDE_BY_SIDE):
+            for work, future in ended.items():
+                error = future.exception()
                 if error and (isinstance(error, DiskFull) or not isinstance(error, Exception)):
                     raise error
-                n_done += 2 * len(plan.held)
-                yield plan, error
+                n_done += 2 * len(work.plan.held)
+                yield work.plan, error
             if not bar.disable:
-                under_way = sum(work.n_done + len(engine.done_among(work.keys)) for work in running.values())
+                under_way = sum(work.n_done + len(crew.engine.done_among(work.keys)) for work in running)
                 bar.update(max(0, n_done + under_way - bar.n))
-
-
-def _refuse(*graph: Any, **options: Any) -> None:
-    raise CancelledError
 
 
 def _existing(path: Path) -> Path:
@@ -118,7 +100,7 @@ class _Work:
         everything = Delayed(name, graph | {name: (len, self.keys)})
         # The command waits for this thread to tidy up, so it must not itself wait for a lost cluster.
         future = self._background.submit(partial(everything.compute, optimize_graph=False))
-        while not wait([future], _TICK_S).done:
+        while not wait([future], TICK_S).done:
             stop_if_asked()
         future.result()
         self.n_done, self.keys = self.n_done + len(calls), []
@@ -128,7 +110,7 @@ class _Unsound(KelpieError):
     """The pieces cannot be trusted, so none is kept for the next try."""
 
 
-def _verified(path: str, item: Any) -> None:
+def _verified(path: str, item: Item) -> None:
     try:
         verify(path, item)
     except KelpieError as error:

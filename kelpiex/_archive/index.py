@@ -34,6 +34,7 @@ from kelpiex._store.reader import open_file
 
 Tables = Mapping[str, NDArray[Any]]
 _WIDTHS = {"head_byte": HEAD_BYTES, "frame_byte": FRAME_BYTES, "part": len(PARTS)}
+_LONGEST_TEXT = 1000
 _REMEMBERED_BYTES = 100_000_000
 
 
@@ -138,6 +139,10 @@ class Index:
     def _table(self, file: h5py.File, kind: Layout, name: str) -> NDArray[Any]:
         dataset, _ = self._dataset(file, kind, name)
         self._require(dataset.nbytes <= self.stamp[0], f"{dataset.name} is larger than the file")
+        if dataset.dtype == object and (position := dataset.id.get_offset()):
+            # A text starts with its length, for which HDF5 would clear gigabytes before it saw the damage.
+            length = np.fromfile(self.path, "<u4", 1, offset=position)
+            self._require((length <= _LONGEST_TEXT).all(), f"{dataset.name} is too long")
         return np.asarray(dataset[()], dataset.dtype)
 
     def _part(self, file: h5py.File, name: str, edges: NDArray[np.int64], checksums: Any) -> Part:

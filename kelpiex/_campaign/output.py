@@ -26,7 +26,7 @@ def locked(out: Path, jobs: Sequence[Job], say: Callable[[str], None]) -> Iterat
             try:
                 stack.enter_context(lock.acquire(blocking=False))
             except Timeout:
-                say(f"Another kelpiex reprocess is writing to {out}. Waiting for it to finish.")
+                say(f"Another kelpiex command is writing to {out}. Waiting for it to finish.")
                 stack.enter_context(lock.acquire(poll_interval=0.2))
         except (NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):

@@ -15,6 +15,7 @@ from kelpiex._campaign.job import MARK, Job
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._interrupts import awaited
 from kelpiex._store.catalog import Scan
+from kelpiex._store.hdf5 import HeapCheckingReader
 from kelpiex._store.layout import RESULTS
 from kelpiex._store.reader import open_file, text_attrs
 from kelpiex._store.results import load
@@ -66,7 +67,7 @@ def require_ours(path: Path, mark: str, *, listed: bool = False) -> bool:
 
 
 def _is_ours(path: Path, mark: str, listed: bool) -> bool:
-    with awaited(), open(path, "rb") as stream:
+    with awaited(), HeapCheckingReader(path) as stream:
         head = stream.read(_HEAD_BYTES)
         try:
             with h5py.File(stream, "r") as file:

@@ -13,8 +13,8 @@ from kelpiex._cli.options import Seconds
 from kelpiex._cli.table import printable
 
 if TYPE_CHECKING:
-    from kelpiex._campaign.reprocess import StartEngine
     from kelpiex._campaign.workers.batch_jobs import BatchJobs
+    from kelpiex._campaign.workers.side_by_side import StartEngine
 
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _FLAGS = {

@@ -12,7 +12,7 @@ from kelpiex._archive.reader import ArchivedFile, Blocks, Bytes, open_blocks
 from kelpiex._raw.blocks import TILE
 from kelpiex._raw.frame import PIXELS
 from kelpiex._raw.replay import open_frames
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._sources.compiling import Array, kernel, trailing_zeros
 from kelpiex._sources.files import reader_for
 from kelpiex._sources.hits import Hits, Pixels
 from kelpiex._sources.raw import RawReader
@@ -84,10 +84,9 @@ class _Listed(Stretch):
         if pixels is None:
             return hits
         self._n_lists += 1
-        room = self._reader.room
-        pixel, value = room(self._n_lists, 4 * len(hits.pixel) + 4).view(np.int16).reshape(2, -1)
-        before, starts = room("before", 4 * len(pixel)).view(np.uint32), np.empty_like(hits.starts)
-        n = _select(*hits, pixels, before, starts, pixel, value)
+        room = self._reader.room(self._n_lists, 4 * len(hits.pixel))
+        starts, (pixel, value) = np.empty_like(hits.starts), room.view(np.int16).reshape(2, -1)
+        n = _select(hits.starts, hits.pixel.view(np.uint16), hits.value, pixels, starts, pixel, value)
         return Hits(starts, pixel[:n], value[:n])
 
     def _read(self) -> Hits:
@@ -134,22 +133,44 @@ def _select(
     pixel: Array,
     value: Array,
     wanted: Array,
-    before: Array,
     new_starts: Array,
     new_pixel: Array,
     new_value: Array,
 ) -> int:
-    """`Hits.of_pixels` in one pass that knows no frames, and so never guesses a branch wrong."""
-    position = np.full(PIXELS, -1, np.int16)
+    """A quicker `Hits.of_pixels`. It flags 64 hits at a time, and never walks through the frames' hits."""
+    position, flag = np.empty(PIXELS, np.int16), np.zeros(PIXELS, uint64)
     for place, each in enumerate(wanted):
         if each >= 0:
-            position[each] = place
-    n = uint64(0)
-    for hit in range(len(pixel)):
-        own = position[uint16(pixel[hit])]
-        before[hit], new_pixel[n], new_value[n] = n, own, value[hit]
-        n += uint64(own >= 0)
-    before[len(pixel)] = n
+            position[each], flag[each] = place, 1
+    n_groups = len(pixel) // 64 + 1
+    flags, before = np.zeros(n_groups, uint64), np.empty(n_groups, np.int64)
+    for group in range(n_groups - 1):
+        own, bits = pixel[64 * group : 64 * group + 64], uint64(0)
+        for bit in range(64):
+            bits |= flag[own[bit]] << uint64(bit)
+        flags[group] = bits
+    for bit, each in enumerate(pixel[64 * (n_groups - 1) :]):
+        flags[-1] |= flag[each] << uint64(bit)
+    n = 0
+    for group in range(n_groups):
+        before[group], bits = n, flags[group]
+        while bits:
+            hit = uint64(64 * group) + uint64(trailing_zeros(bits))
+            bits &= bits - uint64(1)
+            new_pixel[uint64(n)], new_value[uint64(n)] = position[pixel[hit]], value[hit]
+            n += 1
     for frame in range(len(starts)):
-        new_starts[frame] = before[uint64(starts[frame])]
-    return int(n)
+        start = uint64(starts[frame])
+        earlier = flags[start >> uint64(6)] & ((uint64(1) << (start & uint64(63))) - uint64(1))
+        new_starts[frame] = before[start >> uint64(6)] + _ones(earlier)
+    return n
+
+
+@kernel
+def _ones(bits: uint64) -> int:
+    """The compiler makes one instruction of this loop."""
+    n = 0
+    while bits:
+        bits &= bits - uint64(1)
+        n += 1
+    return n

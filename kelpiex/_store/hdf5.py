@@ -1,7 +1,8 @@
-"""Writes an HDF5 file so that a full disk or Ctrl-C ends in an exception, and not in a crash."""
+"""Streams for HDF5, with which a full disk, Ctrl-C or damage ends in an exception, not a crash or a hang."""
 
 import io
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ import numpy as np
 from kelpiex._interrupts import stop_if_asked, uninterrupted
 
 _SLAB_BYTES = 2**24
+_HEAP_START = b"GCOL\1"
+_HEAP_OBJECT = struct.Struct("<H6xQ")  # its number and size; the heap's own header has its size there too
 
 
 @contextmanager
@@ -40,6 +43,36 @@ def fill(dataset: h5py.Dataset, values: Any) -> None:
     for slab in slabs:
         stop_if_asked()
         dataset[slab] = np.asarray(values[slab], order="C")
+
+
+class HeapCheckingReader(io.BufferedReader):
+    """HDF5 keeps text in heaps that have no checksum, and loops for ever in one that has a run of zeros.
+
+    Such a heap is handed over without its signature, which HDF5 reports as an error.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(io.FileIO(path))
+
+    def readinto(self, buffer: Any) -> int:
+        n_read, into = super().readinto(buffer), memoryview(buffer).cast("B")
+        if n_read >= _HEAP_OBJECT.size and into[: len(_HEAP_START)] == _HEAP_START:
+            size = min(_HEAP_OBJECT.unpack_from(into)[1], os.fstat(self.fileno()).st_size)
+            self.seek(-n_read, os.SEEK_CUR)
+            if not _can_be_walked(self.read(size)):
+                into[0] = 0
+        return n_read
+
+
+def _can_be_walked(heap: bytes) -> bool:
+    position = _HEAP_OBJECT.size
+    while position + _HEAP_OBJECT.size <= len(heap):
+        number, size = _HEAP_OBJECT.unpack_from(heap, position)
+        step = _HEAP_OBJECT.size + size + -size % 8 if number else size  # number 0 is the free space
+        if not 0 < step <= len(heap) - position:
+            return False
+        position += step
+    return True
 
 
 class _NeverFailing(io.RawIOBase):

@@ -15,6 +15,7 @@ from kelpiex._layout.described import DESCRIPTION
 from kelpiex._layout.labelled import labelled
 from kelpiex._layout.spec import PARAMETERS, Field, Format
 from kelpiex._store.encoding import decode
+from kelpiex._store.hdf5 import HeapCheckingReader
 from kelpiex._store.layout import FORMATS
 
 _DEEPEST = 16
@@ -24,7 +25,11 @@ _DEEPEST = 16
 def open_file(path: str | os.PathLike[str]) -> Iterator[tuple[h5py.File, Format]]:
     """Checks `format` and `version` before anything else is read."""
     try:
-        with awaited(), open(os.path.expanduser(path), "rb") as stream, h5py.File(stream, "r") as file:
+        with (
+            awaited(),
+            HeapCheckingReader(os.path.expanduser(path)) as stream,
+            h5py.File(stream, "r") as file,
+        ):
             yield file, _format_of(file, path)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise KelpieError(

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from dask.system import CPU_COUNT
 
-PARTS = ("speed", "scale", "events", "light", "watch", "campaign")
+PARTS = ("speed", "scale", "events", "light", "watch", "campaign", "archive")
 
 
 @click.command()

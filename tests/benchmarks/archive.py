@@ -69,7 +69,9 @@ def analyses(raw, archive, few, n_files, rounds):
         work = getattr(ours, name)
         dapkel_ms = 1e3 * timed(getattr(peers, name), few)[0] / len(files_of(few))
         np.testing.assert_array_equal(work(archive), work(raw))  # which also compiles
-        pairs = [(timed(work, raw)[0], median(timed(work, archive)[0] for _ in range(3))) for _ in range(rounds)]
+        pairs = [
+            (timed(work, raw)[0], median(timed(work, archive)[0] for _ in range(3))) for _ in range(rounds)
+        ]
         raw_ms, ms = 1e3 * np.median(pairs, axis=0) / n_files
         measured = (
             f"{ms:.3f} ms a file: {raw_ms / ms:.1f} times the raw path ({raw_ms:.2f} ms), "
@@ -105,7 +107,9 @@ def beside_tttrlib(archive, few, rounds):
     np.testing.assert_array_equal(runs[0][1], np.delete(counts, half))
     theirs = len(times) / median(seconds for seconds, _ in runs)
     mine = ours.hitmap(archive).sum() / median(timed(g2, archive)[0] for _ in range(rounds))
-    measured = f"{mine / 1e6:.0f} million photons a second: {mine / theirs:.1f} times tttrlib ({theirs / 1e6:.0f})"
+    measured = (
+        f"{mine / 1e6:.0f} million photons a second: {mine / theirs:.1f} times tttrlib ({theirs / 1e6:.0f})"
+    )
     return "`g2` of two halves, one thread", measured, "5 times tttrlib", mine >= 5 * theirs
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy import uint64
 from numpy.typing import NDArray
 
 from kelpiex._engine.tally import Tally, Totals
@@ -12,6 +13,7 @@ from kelpiex._sources.compiling import Array, kernel
 from kelpiex._sources.tile import Grid, Tile
 
 _CELLS_AT_ONCE = 2**17  # a bright tile has hundreds of millions of differences
+_HIT = np.dtype([("time", np.float64), ("frame", np.uint32), ("pixel", np.uint16), ("code", np.int16)])
 
 
 @dataclass(frozen=True)
@@ -62,31 +64,22 @@ class Differences:
 
     def add(self, state: _Counters, tile: Tile) -> None:
         hits = tile.hits(self.pixels)
-        bins = self.width, self.half, self.period
-        done, n_own = 0, hits.starts[tile.n_own]
-        while done < n_own:
-            done, n = _list_differences(
-                *hits,
-                done,
-                n_own,
-                self.times,
-                self.pair_of,
-                state.roles,
-                *bins,
-                state.outside,
-                state.seen,
-                state.cells,
+        n_own = hits.starts[tile.n_own]
+        a, b, starts_b = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
+        bins, crowd_of = (self.width, self.half, self.period, self.near), np.zeros(tile.n_own, np.int32)
+        done = 0
+        while done < len(a):
+            n_a, n = _list_differences(
+                a[done:], b, starts_b, self.pair_of, *bins, state.outside, crowd_of, state.cells
             )
             state.counts.count(state.cells[:n])
-        own = hits.starts[: tile.n_own + 1], hits.pixel, hits.value
-        _add_singles_and_crowds(
-            *own, self.times, self.pair_of, state.roles, self.near, state.hits, state.crowds
-        )
+            done += n_a
+        _add_crowds(crowd_of, state.crowds)
         if tile.unobserved is not None:
             pixel, code = hits.pixel[:n_own], hits.value[:n_own]
             timed = ~np.isnan(self.times[np.minimum(pixel, len(self.times) - 1), code])
             fired = np.zeros((len(self.pixels), tile.n_own), np.float32)
-            fired[pixel, np.arange(tile.n_own).repeat(np.diff(own[0]))] = timed
+            fired[pixel, np.arange(tile.n_own).repeat(np.diff(hits.starts[: tile.n_own + 1]))] = timed
             state.hits_lost[:] += (fired @ tile.unobserved[: tile.n_own, self.pixels]).astype(np.int64)
         state.frames[:] += tile.frame_pairs(self.max_lag)
         for lag in range(self.max_lag + 1) if tile.unobserved is not None else ():
@@ -111,100 +104,82 @@ class Differences:
 
 
 @kernel
-def _add_singles_and_crowds(
-    starts: Array,
-    pixel: Array,
-    code: Array,
-    times: Array,
+def _groups(
+    starts: Array, pixel: Array, code: Array, n_own: int, times: Array, roles: Array, hits: Array, seen: Array
+) -> tuple[Array, Array, Array]:
+    """The own hits of A, all hits of B, and where each frame's start in B. It counts the own hits.
+
+    Most frames have no hit or one, and a loop over each frame's hits would guess its end wrong.
+    """
+    n_starting = np.zeros(len(pixel) + 1, np.uint32)
+    for start in starts[1:]:
+        n_starting[uint64(start)] += 1
+    a, b = np.empty(len(pixel) + 1, _HIT), np.empty(len(pixel) + 1, _HIT)
+    b_before = np.empty(len(pixel) + 1, np.int64)
+    frame = n_a = n_b = 0
+    for hit in range(len(pixel)):
+        frame += n_starting[hit]
+        own, its_code, is_own = uint64(pixel[hit]), code[hit], hit < n_own
+        time = times[min(own, uint64(len(times) - 1)), uint64(its_code)]
+        hits[own] += is_own & (time == time)  # false for NaN
+        seen[uint64(its_code)] += is_own
+        for entry in (a[uint64(n_a)], b[uint64(n_b)]):
+            entry.time, entry.frame, entry.pixel, entry.code = time, frame, own, its_code
+        b_before[hit] = n_b
+        n_a, n_b = n_a + (roles[0, own] & is_own), n_b + roles[1, own]
+    b_before[-1] = n_b
+    return a[:n_a], b[:n_b], b_before[starts]
+
+
+@kernel
+def _list_differences(
+    hits_a: Array,
+    hits_b: Array,
+    starts_b: Array,
     pair_of: Array,
-    roles: Array,
+    width: float,
+    half: int,
+    period: float,
     near: float,
-    hits: Array,
-    crowds: Array,
-) -> None:
-    # The hits of one frame, as A and as B.
-    hit_of, time_of = np.empty((2, len(hits) + 1), np.int64), np.empty((2, len(hits) + 1))
-    for frame in range(len(starts) - 1):
-        n_a = n_b = crowd = 0
-        for hit in range(starts[frame], starts[frame + 1]):
-            time = times[min(pixel[hit], len(times) - 1), code[hit]]
-            hits[pixel[hit]] += time == time  # false for NaN
-            hit_of[0, n_a] = hit_of[1, n_b] = hit
-            time_of[0, n_a] = time_of[1, n_b] = time
-            n_a, n_b = n_a + roles[0, pixel[hit]], n_b + roles[1, pixel[hit]]
-        for a in range(n_a):
-            for b in range(n_b):
-                hit_a, hit_b = hit_of[0, a], hit_of[1, b]
-                if (abs(time_of[1, b] - time_of[0, a]) <= near) | (code[hit_a] == code[hit_b]):
-                    crowd += pair_of[pixel[hit_a], pixel[hit_b]] >= 0
+    outside: Array,
+    crowd_of: Array,
+    cells: Array,
+) -> tuple[int, int]:
+    """Puts the flat (lag, pair, delta) of differences into `cells`, and adds to each frame's crowd.
+
+    Returns how many hits of A it took until `cells` was full, and the number of cells.
+    """
+    n_lags, n_pairs = outside.shape
+    n = 0
+    for number in range(len(hits_a)):
+        if n >= _CELLS_AT_ONCE:
+            return number, n
+        a = hits_a[number]
+        frame, time_a, code_a, pairs, crowd = np.int64(a.frame), a.time, a.code, pair_of[a.pixel], 0
+        for each in range(uint64(starts_b[frame]), uint64(starts_b[min(frame + n_lags, len(starts_b) - 1)])):
+            b = hits_b[each]
+            pair, lag, delta = pairs[b.pixel], np.int64(b.frame) - frame, b.time - time_a
+            if pair < 0:
+                continue
+            crowd += (lag == 0) & ((abs(delta) <= near) | (code_a == b.code))
+            if period:
+                delta -= period * np.floor(delta / period + 0.5)
+            offset = np.floor(delta / width + 0.5)
+            if abs(offset) <= half:  # false for the NaN of a code with no time
+                cells[uint64(n)] = (lag * n_pairs + pair) * (2 * half + 1) + half + np.int64(offset)
+                n += 1
+            else:
+                outside[lag, pair] += 1
+        crowd_of[frame] += crowd
+    return len(hits_a), n
+
+
+@kernel
+def _add_crowds(crowd_of: Array, crowds: Array) -> None:
+    for crowd in crowd_of:
         if crowd:
             power = 0
             while 1 << power < crowd:
                 power += 1
             crowds[0, power] += 1
             crowds[1, power] += crowd
-
-
-@kernel
-def _list_differences(
-    starts: Array,
-    pixel: Array,
-    code: Array,
-    first_hit: int,
-    n_own: int,
-    times: Array,
-    pair_of: Array,
-    roles: Array,
-    width: float,
-    half: int,
-    period: float,
-    outside: Array,
-    seen: Array,
-    cells: Array,
-) -> tuple[int, int]:
-    """Puts the flat (lag, pair, delta) of differences into `cells`, for A from `first_hit` on.
-
-    Returns the hit at which `cells` was full, or `n_own`, and the number of cells.
-    """
-    n_lags, n_pairs = outside.shape
-    n_frames = len(starts) - 1
-    # The hits of B are listed apart, as far as the lags reach.
-    starts_b, pixel_b, time_b = (
-        np.empty_like(starts),
-        np.empty(len(pixel) + 1, np.int64),
-        np.empty(len(pixel) + 1),
-    )
-    first_frame = 0
-    while starts[first_frame + 1] <= first_hit:
-        first_frame += 1
-    n_b, n, listed = 0, 0, first_frame
-    starts_b[listed] = 0
-    for frame in range(first_frame, n_frames):
-        while listed < min(frame + n_lags, n_frames):
-            for hit in range(starts[listed], starts[listed + 1]):
-                pixel_b[n_b], time_b[n_b] = pixel[hit], times[min(pixel[hit], len(times) - 1), code[hit]]
-                n_b += roles[1, pixel[hit]]
-            listed += 1
-            starts_b[listed] = n_b
-        for a in range(max(starts[frame], first_hit), starts[frame + 1]):
-            if a == n_own or n >= _CELLS_AT_ONCE:
-                return a, n
-            seen[code[a]] += 1
-            if not roles[0, pixel[a]]:
-                continue
-            time_a, pairs = times[min(pixel[a], len(times) - 1), code[a]], pair_of[pixel[a]]
-            for lag in range(listed - frame):
-                for b in range(starts_b[frame + lag], starts_b[frame + lag + 1]):
-                    pair = pairs[pixel_b[b]]
-                    if pair < 0:
-                        continue
-                    delta = time_b[b] - time_a
-                    if period:
-                        delta -= period * np.floor(delta / period + 0.5)
-                    offset = np.floor(delta / width + 0.5)
-                    if abs(offset) <= half:  # false for the NaN of a code with no time
-                        cells[n] = (lag * n_pairs + pair) * (2 * half + 1) + half + np.int64(offset)
-                        n += 1
-                    else:
-                        outside[lag, pair] += 1
-    return n_own, n

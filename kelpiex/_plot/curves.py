@@ -81,7 +81,10 @@ def _goes_along(runs: pd.DataFrame, name: str, x: str) -> bool:
     n_values = given[name].nunique()
     if n_values < (2 if pd.api.types.is_numeric_dtype(given[name]) else 3):
         return False
-    return n_values == len(given) > 2 or n_values == given[x].nunique() == len(given.drop_duplicates())
+    n_places = given[x].nunique()
+    return n_places > 1 and (
+        n_values == len(given) > 2 or n_values == n_places == len(given.drop_duplicates())
+    )
 
 
 def _phrase(name: str, value: Any) -> str:

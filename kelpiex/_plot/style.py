@@ -85,8 +85,8 @@ def with_error(value: float, error: float) -> str:
     """Rounded to two digits of the error."""
     if not (np.isfinite(error) and error > 0):
         return short(value)
-    digits = max(0, 1 - int(np.floor(np.log10(error))))
-    return f"{value:,.{digits}f} ± {error:,.{digits}f}"
+    digits = 1 - int(np.floor(np.log10(error)))
+    return " ± ".join(f"{round(float(each), digits):,.{max(0, digits)}f}" for each in (value, error))
 
 
 def variable(result: xr.Dataset, name: str) -> xr.DataArray:

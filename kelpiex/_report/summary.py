@@ -42,6 +42,7 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
             entry.darkness == "dark",
             entry.verdict != "warn",
             biases[entry.settings.get("bias_voltage_v")],
+            abs(main.value) / main.error if main.number is not None and main.error > 0 else 0,
             entry.settings.get("n_frames", 0),
         )
 

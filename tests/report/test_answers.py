@@ -1,5 +1,7 @@
 """The summary, the results in the table, and the scans."""
 
+import re
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -64,7 +66,7 @@ def test_only_a_dark_run_of_one_spad_has_a_dcr(dark, fit, tmp_path, undrawn):
     page = write_report(tmp_path)
     assert [name for name, row in runs_of(page).items() if row[MEDIAN]] == ["unsaid", "z_said_dark"]
     assert captions_of(page).count("Dark count rate") == captions_of(page).count("Hottest pixels") == 2
-    assert "z_said_dark S0C, 9 V, shutter 8 us, dark" in summary_of(page)["Dark counts"]
+    assert re.search(r"% z_said_dark .*, dark S1T.*, assumed dark", summary_of(page)["Dark counts"])
 
 
 def test_a_coarse_median_is_marked(campaign):
@@ -78,7 +80,8 @@ def test_the_hottest_pixels_are_listed(campaign):
     listed = table_of(campaign[0], '<table class="listing">.*?</table>')
     rates = [hits[int(each["Row"]), int(each["Column"])] / 2.4e-3 for each in listed]
     assert rates == (np.sort(hits, axis=None)[:-11:-1] / 2.4e-3).tolist()
-    assert [measured(each["Rate [1/s]"])[0] for each in listed] == pytest.approx(rates, abs=0.5)
+    for each, rate in zip(listed, rates, strict=True):
+        assert_states(each["Rate [1/s]"], rate, np.sqrt(rate / 2.4e-3))
 
 
 def doubted(result):
@@ -115,6 +118,15 @@ def test_a_scan_has_the_points_of_every_folder_and_their_errors(dark, tmp_path, 
     bars = np.array(curve.lines[2][0].get_segments())
     np.testing.assert_allclose(np.ptp(bars[..., 1], axis=1) / 2, float(dark.median_dcr_error))
     assert ax.get_ylim()[1] < 1e4
+
+
+def test_a_run_at_other_settings_makes_no_scan_of_those(dark, tmp_path, undrawn):
+    for celsius in (0, 10, 20):
+        save_scanned(tmp_path / f"{celsius}.h5", dark, celsius=celsius)
+    save_scanned(tmp_path / "other.h5", dark.assign_coords(bias_voltage_v=12.0))
+    scans = [caption for caption in captions_of(write_report(tmp_path)) if "against" in caption]
+    assert scans == ["Median dark count rate against celsius"]
+    assert axes_of(undrawn[scans[0]]).texts[-1].get_text().endswith("3 runs; 1 more lack a value")
 
 
 def test_calibrated_and_uncalibrated_widths_are_kept_apart(fit, tmp_path, undrawn):

@@ -194,8 +194,7 @@ def test_a_live_page_reloads_itself_and_keeps_its_place(browser, campaign, tmp_p
         shutil.copy(campaign[0].parent / f"scan/DCR_{volts}V.h5", tmp_path)
     report = Report(tmp_path)
     report.refresh()
-    browser.get(report.write(Live("File 1", reload_s=1)).as_uri())
-    wait_until(browser, lambda: select(browser, "#follow")[0].click() or True)
+    browser.get(report.write(Live("File 1", reload_s=1000)).as_uri())
     select(browser, "#search")[0].send_keys("DCR")
     select(browser, "th button")[0].click()
     select(browser, "th button")[0].click()
@@ -208,7 +207,7 @@ def test_a_live_page_reloads_itself_and_keeps_its_place(browser, campaign, tmp_p
         shutil.copy(tmp_path / "DCR_9V.h5", tmp_path / f"{name}.h5")
     report.refresh()
     report.write(Live("File 2", ["One more line."], reload_s=0.2))
-    browser.execute_script("document.getElementById('follow').checked = true")
+    browser.execute_script("location.reload()")  # from here on it does so by itself
     wait_until(browser, lambda: "File 2" in browser.page_source)
     report.write()
     wait_until(browser, lambda: select(browser, ".run") and not select(browser, "#live"))

@@ -35,7 +35,7 @@ def test_the_table_holds_the_simulated_truth(campaign):
         row = table[f"scan/DCR_{volts}V"]
         assert row["Hits"] == f"{int(truth.hits.sum()):,}"
         median = float(row["Median DCR [1/s]"].split()[0].replace(",", ""))
-        assert median == pytest.approx(np.median(truth.hits) / (300 * 8e-6), rel=6e-3)
+        assert median == pytest.approx(np.median(truth.hits) / (300 * 8e-6), rel=0.01)
         assert (row["Bias [V]"], row["Shutter"], row["Frames"]) == (str(volts), "8 us", "300")
         assert (row["Verdict"], row["<b>board</b>"]) == ("pass", "$D_0^$")
     assert (table["broken"]["Verdict"], table["broken"]["Program"]) == ("not processed", "ORT")

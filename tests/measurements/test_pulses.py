@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
+from kelpiex._measurements.common.clock import clock_contradiction
+from kelpiex._measurements.common.pulses import locked_pulses, stuck_pixels
 from tests.photons import Pulsed, Steady, record
 
 LASERS = {
@@ -34,7 +36,7 @@ def problems(ds):
     return {check: text for check, text in findings(ds).items() if text.startswith(("warn", "fail"))}
 
 
-@pytest.mark.parametrize("sensor", [REAL, {}], ids=["real", "ideal"])
+@pytest.mark.parametrize("sensor", [REAL, pytest.param({}, marks=pytest.mark.slow)], ids=["real", "ideal"])
 @pytest.mark.parametrize("laser", LASERS)
 def test_a_sound_laser_run_is_called_pulsed_and_passes(laser, sensor):
     found = findings(lit(LASERS[laser], **sensor))
@@ -44,7 +46,7 @@ def test_a_sound_laser_run_is_called_pulsed_and_passes(laser, sensor):
     assert laser != "80 MHz" or "every 12." in found["pulsed"]
 
 
-@pytest.mark.parametrize("dark", [0, 1e-4, 0.003])
+@pytest.mark.parametrize("dark", [0, 0.003])
 @pytest.mark.parametrize("laser", LASERS)
 def test_a_laser_run_wraps_with_its_clock(laser, dark):
     ds = lit(LASERS[laser], shape=(1, 2), dark=dark)
@@ -93,3 +95,29 @@ def test_a_pulse_without_any_dark_count_is_in_doubt():
 @pytest.mark.parametrize("shutter_s", [30e-9, 110e-9, 150e-9, 800e-9])
 def test_steps_and_pile_up_are_no_pulses(shutter_s):
     assert "no light that is locked" in findings(lit(Steady(), photons=0.7, shutter_s=shutter_s))["pulsed"]
+
+
+def test_no_sound_laser_of_many_is_stuck_or_has_a_wrong_clock():
+    rng = np.random.default_rng(0)
+    for seed in range(150):
+        clock_s, dark = rng.choice([20e-9, 100e-9, 500e-9]), rng.choice([0, 1e-4, 0.01])
+        laser = Pulsed(
+            clock_s / rng.choice([1, 2]), phase_s=rng.uniform(0, clock_s), decay_s=rng.choice([0, 3e-9])
+        )
+        options = {"shape": (1, rng.choice([1, 2, 13])), "jitter_s": 40e-12, "shutter_s": 1e-6, "seed": seed}
+        ds = lit(laser, clock_period_s=clock_s, dark=dark, **REAL, **options)
+        codes = np.array([np.bincount(each, minlength=8181) for each in ds.time_series.values[0]])
+        codes[:, 0] = 0
+        pooled = codes.sum(axis=0)
+        case = f"{laser}, clock {clock_s}, dark {dark}, {options}"
+        assert not stuck_pixels(codes).any(), case
+        assert not clock_contradiction(pooled, clock_s, 1e-6), case
+        assert locked_pulses(pooled) or laser.period_s < 6 * laser.decay_s, case
+        assert dark < 0.01 or clock_contradiction(pooled, clock_s / 2, 1e-6)
+
+
+def test_the_real_code_density_is_steady_light_at_10_mhz(real_code_density):
+    codes = np.load(real_code_density)["counts"].reshape(1024, -1)
+    assert not stuck_pixels(codes).any()
+    assert not locked_pulses(codes.sum(axis=0))
+    assert not clock_contradiction(codes.sum(axis=0), 100e-9, None)

@@ -33,10 +33,11 @@ def _floor_span_s(laps: NDArray[np.int64]) -> float | None:
     for _ in range(8):
         # With the pulses cut down to the floor, the span grows until the floor ends.
         span = reach(np.minimum(laps, max(1, np.quantile(densities(span, 24), 0.25))))
-    # A floor ends at an edge, and the tail of a decay does not.
-    expected = min(densities(0.9 * span, 8)) * 0.4 * span
+    # A floor is level and ends at an edge. The tail of a decay does neither, but a few hits can mimic one.
+    lowest = sorted(densities(0.9 * span, 8))
+    expected, enough = lowest[0] * 0.4 * span, 10 if lowest[2] < 3 * lowest[0] else 200
     beyond = laps[int(1.07 * span) + 1 : int(1.47 * span)].sum()
-    return span * LAP_S if span >= FEWEST_LAPS and expected >= 10 and beyond < 0.03 * expected else None
+    return span * LAP_S if span >= FEWEST_LAPS and expected >= enough and beyond < 0.03 * expected else None
 
 
 def clock_contradiction(
@@ -45,18 +46,18 @@ def clock_contradiction(
     """How a pooled code histogram contradicts a clock period, if it does."""
     if code_counts.sum() < MIN_HITS:
         return None
+    pulses = locked_pulses(code_counts)
     if span_s := code_span_s(code_counts):
-        at_least_s = at_most_s = span_s
+        at_most_s = span_s + (5 * LAP_S if pulses else 0)  # a sparse floor ends vaguely
     else:
         # Without a floor, the period holds the pulses, and ends before the next of a regular train.
-        pulses = locked_pulses(code_counts)
-        span_s = at_least_s = reach(code_counts) * LAP_S / TAPS
+        span_s = reach(code_counts) * LAP_S / TAPS
         at_most_s = span_s + (pulses.period_s or np.inf if pulses else 0)
     # A shutter shorter than the period shows only a part of it.
     shortest_s = min(clock_period_s, shutter_s or np.inf, LONGEST_PERIOD_S)
     if (
         shortest_s * (1 - TOLERANCE) - LAP_S <= at_most_s
-        and at_least_s <= clock_period_s * (1 + TOLERANCE) + LAP_S
+        and span_s <= clock_period_s * (1 + TOLERANCE) + LAP_S
     ):
         return None
     return (

@@ -16,8 +16,8 @@ PIXEL_HITS = 30  # fewer say nothing about one pixel
 LAP_S = TAPS * NOMINAL_CODE_PS * 1e-12
 FEWEST_LAPS = 25  # 15 ns: no clock is this fast, so a floor reaches at least so far
 _HANDFUL_SHARE = 0.9
-_NEARBY = 40  # codes; pixels' delays differ by less than these 3 ns
-_FLANK = 0.35  # of the tallest code
+_NEARBY = (TAPS, 40)  # codes: one pixel's pulse, and the 3 ns within which other pixels see it
+_FLANK = 0.45  # of the tallest code; flanks are below this, or beyond a handful of codes
 _TALL = 2.5  # times the median; a step or pile-up gives 2 at most
 _SIGMAS = 5
 
@@ -70,9 +70,12 @@ def has_flanks(pooled: NDArray[np.integer], code: int) -> bool:
     """Whether the peak near this code falls off through lower codes, rather than straight to the floor."""
     laps = in_laps(pooled)
     floor = np.median(laps[: max(int(reach(laps > 0)), FEWEST_LAPS)]) / TAPS
-    excess = pooled[max(1, code - _NEARBY) : code + _NEARBY + 1] - floor
-    low = excess < _FLANK * excess.max()
-    return bool(excess[low].sum() > 0.02 * excess.sum() + _SIGMAS * np.sqrt(low.sum() * floor))
+    for nearby in _NEARBY:
+        excess = np.sort(pooled[max(1, code - nearby) : code + nearby + 1]) - floor
+        flanks = excess[: max(len(excess) - TAPS, int(np.searchsorted(excess, _FLANK * excess[-1])))]
+        if flanks.sum() > 0.02 * excess.sum() + _SIGMAS * np.sqrt(len(flanks) * floor):
+            return True
+    return False
 
 
 def stuck_pixels(codes: NDArray[np.integer]) -> NDArray[np.bool_]:

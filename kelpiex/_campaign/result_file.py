@@ -129,6 +129,6 @@ def _checksum(groups: Groups) -> str:
     for group in sorted(groups):
         _, result = stored_form(RESULTS, groups[group], f"Cannot save {group}")
         for name in sorted(map(str, result.variables)):
-            if result.variables[name].dtype.kind in "biuf":
-                crc = zlib.crc32(np.ascontiguousarray(result.variables[name].values).data, crc)
+            if (found := result.variables[name]).dtype.kind in "biuf":
+                crc = zlib.crc32(np.ascontiguousarray(found.values, found.dtype.newbyteorder("=")).data, crc)
     return f"crc32:{crc:08x}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kelpiex._campaign.campaign import Outcome
 from kelpiex._campaign.reprocess import Step
 from kelpiex._engine.kind import Kind
-from kelpiex._engine.registry import KINDS
+from kelpiex._engine.registry import analyses
 from kelpiex._limits import readable_size
 from kelpiex._raw.programs import SPAD_OF
 from kelpiex._store.catalog import Row
@@ -27,7 +27,7 @@ def _found(outcome: Outcome) -> str:
     row = outcome.row
     if row["status"] == "failed":
         return str(row["error"].splitlines()[0])
-    kinds = [KINDS[name] for name in KINDS if name in row["analyses"].split() and KINDS[name].headlines]
+    kinds = [kind for name, kind in analyses().items() if name in row["analyses"].split() and kind.headlines]
     # A run with other figures is no dark run.
     is_dark = row["program"] in SPAD_OF and row.scan.get("is_dark") != "no"
     kinds = [kind for kind in kinds if kind.lighting != "dark"] or kinds * is_dark
@@ -55,13 +55,13 @@ def tally(outcomes: Sequence[Outcome]) -> str:
 
 def plan_cells(step: Step) -> list[str]:
     job = step.job
-    analyses = [] if step.action == "fail" else job.analyses
+    names = [] if step.action == "fail" else job.analyses
     return [
         job.result,
         step.action,
         step.reason.splitlines()[0],
         f"{len(job.paths):,}",
         readable_size(sum(entry.file.size for entry in job.listing.entries)),
-        " ".join(analyses),
+        " ".join(names),
         " ".join(f"{k}={v}" if isinstance(v, str) else f"{k}={v:g}" for k, v in job.scan.items()),
     ]

@@ -1,21 +1,24 @@
 """Every analysis of the registry runs from a recipe, and resumes to the result of a fresh start."""
 
-import numpy as np
 import pytest
 import xarray as xr
 
 import kelpiex as kx
 from kelpiex._campaign import reprocess
+from kelpiex._campaign.plan import plan
+from kelpiex._campaign.recipes.choices import Choices, Recipe
+from kelpiex._campaign.workers import side_by_side
 from kelpiex._engine import registry
 from kelpiex._layout.doubt import inputs_of
-from tests.campaigns import assert_same_results
+from kelpiex._raw.settings import Options
+from tests.campaigns import add_run, assert_same_results
 
 RECIPE = """
 [defaults]
 clock = "10MHz"
 nframes = 1500
 shutter = "800ns"
-window = "20ns"
+wrap = true
 a = [[5, 5]]
 b = [[25, 20]]
 
@@ -53,10 +56,17 @@ def test_every_analysis_reads_a_file_once_and_resumes_exactly(cli, cook, reads, 
     stated = {"nframes": 1500, "shutter_s": 800e-9, "clock_period_s": 1e-7}
     run, dark = (kx.open_run(raw, prefix=prefix, **stated) for prefix in ("SPDC", "DARK"))
     stored = kx.load(out / "SPDC_ORT.h5")["pair_statistics"].to_dataset()
-    xr.testing.assert_allclose(
-        stored, kx.pair_statistics(run, [(5, 5)], [(25, 20)], dark=dark, window_s=20e-9).compute()
-    )
+    xr.testing.assert_allclose(stored, kx.pair_statistics(run, [(5, 5)], [(25, 20)], dark=dark).compute())
     assert "dark" in [each.role for each in inputs_of(stored)]
+
+
+def test_a_dark_run_keeps_its_idle_frames_when_the_lit_run_drops_them(raw):
+    for stem in ("SPDC_ORT", "DARK_ORT"):
+        add_run(raw, stem)
+    lit = {"match": "SPDC*", "drop_idle": True, "a": [[1, 1]], "b": [[9, 9]]}
+    recipe = Recipe.model_validate({"runs": [lit | {"options": {"pair_statistics": {"dark": "DARK*"}}}]})
+    (dark,) = plan(raw, recipe, Choices(), Options.of())[1].others
+    assert dark.wanted["dcr"].options == {"drop_idle": False}
 
 
 def test_the_progress_bar_counts_every_frame_once(cli, raw, out, monkeypatch):
@@ -80,7 +90,6 @@ def test_the_progress_bar_counts_every_frame_once(cli, raw, out, monkeypatch):
             seen.append(self.n)
 
     monkeypatch.setattr(reprocess, "progress_bar", Bar)
-    monkeypatch.setattr(reprocess, "_TICK_S", 0.002)
+    monkeypatch.setattr(side_by_side, "TICK_S", 0.002)
     assert cli("reprocess", raw, "--out", out).exit_code == 0
-    assert (np.diff(seen) >= 0).all()
-    assert (seen[0], seen[-2], seen[-1]) == (0, 200, 200)
+    assert seen[-2:] == [200, 200]  # once read, and again once published

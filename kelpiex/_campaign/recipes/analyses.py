@@ -137,7 +137,10 @@ def _other(job: "Job", other: "Job", analysis: str | None) -> Other:
         name: Wanted(kind, _options(kind, other.choices)) for name, kind in kinds.items() if kind.required
     }
     for kind in _chain(kinds[analysis], kinds) if analysis else ():
-        each = Wanted(kind, _without_runs(kind, _options(kind, job.choices)))
+        options = _without_runs(kind, _options(kind, job.choices))
+        if "drop_idle" in kind.options:  # most frames of a dark run may look idle
+            options["drop_idle"] = _options(kind, other.choices).get("drop_idle", False)
+        each = Wanted(kind, options)
         wanted[kind.analysis] = replace(each, obstacle=_lacking(kind, each.options))
     return Other(other, analysis, wanted)
 

@@ -179,10 +179,9 @@ def _require_dark_rates(result: xr.Dataset, sums: dict[str, Any]) -> None:
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
     seen = r.n_frames > 0
-    *photons, gain = (
-        xr.DataArray(each, dims="pair")
-        for each in unhide(*(x.values for x in (r.n_frames, r.hits_a, r.hits_b, r.both, r.excess.fillna(0))))
-    )
+    sums = r.n_frames, r.hits_a, r.hits_b, r.both, r.excess.fillna(0)
+    unhidden = unhide(*(each.values for each in (*sums, r.dark_a * r.shutter_s, r.dark_b * r.shutter_s)))
+    *photons, gain = (xr.DataArray(each, dims="pair") for each in unhidden)
     per_count = (gain / (r.n_frames * r.shutter_s)).where(seen, 0)
     pair_rate = (per_count * r.excess).sum(skipna=False)
     # A pixel pair's counts in the window are its excess, and accidentals in proportion to `both`.
@@ -197,7 +196,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         pixel = (32 * r[f"row_{arm}"] + r[f"col_{arm}"]).where(seen)
         once = seen & ~pixel.to_pandas().duplicated().values
         hits = r[f"hits_{arm}"]
-        singles = (mean / r.shutter_s - r[f"dark_{arm}"]).where(once, 0).sum(skipna=False)
+        singles = (mean / r.shutter_s).where(once, 0).sum(skipna=False)
         own_variance = hits.clip(min=1) / (r.n_frames - hits) / r.n_frames / r.shutter_s**2
         singles_variance = (own_variance + r[f"dark_{arm}_error"] ** 2).where(once, 0).sum(skipna=False)
         efficiency = pair_rate / singles.where(singles > 0)

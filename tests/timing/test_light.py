@@ -94,6 +94,12 @@ def test_a_free_running_tooth_is_named_where_no_side_tooth_shows(light, options)
     assert fit.light == "free_running"
 
 
+def test_at_most_one_pair_a_frame_is_still_pairs():
+    run = record(SinglePhotons(800e-9, locked=False), pairs=0.2, efficiency=(1, 1), dark=0.001, **SPOTS)
+    fit = kx.fit_peak(histogram(run, window_s=10e-9))
+    assert_near(fit, n_coincidences=run.pairs_recorded)
+
+
 def test_thermal_bunching_is_named_and_weak_pairs_are_not():
     thermal = kx.fit_peak(histogram(record(Thermal(3e-9), photons=0.3, shutter_s=100e-9, n_frames=200_000)))
     assert thermal.peak_found
@@ -152,7 +158,7 @@ def test_exponential_tails_and_the_jitter_of_one_detector(tmp_path):
     jitter = np.hypot(150, 74.9 / np.sqrt(12))
     assert_near(fit, tail=500, n_coincidences=run.pairs_recorded, area=run.pairs_recorded)
     assert abs(fit.jitter_per_detector - jitter) < 3 * fit.jitter_per_detector_error < jitter
-    assert fit.tail_share > 0.9
+    assert 1 - fit.tail_share < 3 * fit.tail_share_error < 0.5
     assert fit.p_value > 1e-3
     x = np.arange(-5000.0, 5001)
     shape = np.convolve(np.exp(-abs(x) / 500), np.exp(-(x**2) / (4 * jitter**2)), "same")

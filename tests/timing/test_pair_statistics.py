@@ -56,7 +56,7 @@ def test_groups_with_a_hot_pixel_and_a_masked_one(tmp_path):
 @pytest.mark.parametrize("light", [Steady(), Pulsed(25e-9)], ids=str)
 @pytest.mark.parametrize("window_s", [None, 30e-9])
 def test_pairs_across_a_clock_edge_are_not_lost_behind_a_long_cable(light, window_s):
-    run = record(light, pairs=0.5, efficiency=(0.5, 0.5), n_frames=100_000, delay_s=8e-9, sensor_seed=2)
+    run = record(light, pairs=0.5, efficiency=(0.5, 0.5), n_frames=100_000, delay_s=20e-9, sensor_seed=2)
     assert np.ptp(run.delay_ps) > 6000
     tree = kx.analyse(run.ds, ["pair_statistics"], a=run.a, b=run.b, window_s=window_s)
     if window_s and isinstance(light, Pulsed):
@@ -71,8 +71,8 @@ def test_pooled_runs_give_the_figures_of_their_sum():
     pooled = kx.pool(parts)
     assert_true(pooled, runs[0])
     for name in ("pair_rate", "efficiency_a", "window"):
-        assert float(pooled[name]) == pytest.approx(np.mean([part[name] for part in parts]), rel=1e-3)
-    assert float(pooled.pair_rate_error) == pytest.approx(parts[0].pair_rate_error / np.sqrt(2), rel=0.03)
+        assert float(pooled[name]) == pytest.approx(np.mean([float(part[name]) for part in parts]), rel=1e-3)
+    assert float(pooled.pair_rate_error) == pytest.approx(float(parts[0].pair_rate_error) / 2**0.5, rel=0.03)
 
 
 def test_without_pairs_there_are_singles_and_a_stated_window_gives_a_limit():

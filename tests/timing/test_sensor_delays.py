@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from tests.photons import Pulsed, Steady, record
+from tests.photons import Pulsed, record
 
 SENSOR = {"uneven_taps": True, "delay_s": 300e-12}
 
@@ -28,7 +28,7 @@ def misses(calibration, run):
         (Pulsed(), (32, 32), 2000),
         (Pulsed(phase_s=0), (10, 10), 2000),
         (Pulsed(12.5e-9), (10, 10), 2000),
-        (Pulsed(40e-9, decay_s=1e-9), (10, 10), 20_000),
+        (Pulsed(40e-9, decay_s=1e-9), (8, 8), 50_000),
     ],
     ids=str,
 )
@@ -72,9 +72,8 @@ def test_crosstalk_delays_narrow_the_peak_of_another_run_under_100_ps(taps, side
     assert after < 100 < 200 < before
 
 
-@pytest.mark.parametrize("light", [Steady(), Pulsed(12.5e-9, locked=False)], ids=str)
-def test_light_without_a_locked_pulse_or_crosstalk_gives_no_delays(taps, light):
-    run = record(light, shape=(4, 4), photons=0.1, n_frames=20_000, **SENSOR)
+def test_steady_light_without_crosstalk_gives_no_delays(taps):
+    run = record(shape=(4, 4), photons=0.1, n_frames=20_000, **SENSOR)
     with pytest.raises(kx.KelpieError, match="no pulse"):
         kx.calibrate_delays(kx.arrival_histogram(run.ds, calibration=taps), taps)
     with pytest.raises(kx.KelpieError, match="cross-talk"):

@@ -1,7 +1,8 @@
 """What a pixel that records only the first photon of a frame hides from a pair of pixels.
 
-A pair of photons is recorded when it is the first thing that either pixel sees. So the pairs recorded are
-the pairs' share of all events, times the frames in which either pixel fired. That holds in any light.
+A pair of photons is recorded when it is the first thing that either pixel sees. Light that flickers hides
+more pairs than steady light of the same mean, and leaves more frames empty. Its brightness is taken to be
+gamma-distributed, with the variance that explains the frames in which neither pixel fired.
 """
 
 from typing import Any, NamedTuple
@@ -10,39 +11,51 @@ import numpy as np
 from scipy import optimize, special
 
 _LEAST_FLICKER, _MOST_FLICKER = -0.5, 10.0
+_NODES = 8
+_ROUNDS = 6
 
 
 class Unhidden(NamedTuple):
     """For each pair of pixels; NaN where one or the other fired in every frame."""
 
-    photons_a: Any  # a frame, on average
+    photons_a: Any  # a frame, on average, without the dark counts
     photons_b: Any
     gain: Any  # the pairs that arrived, over those that were recorded
 
 
-def unhide(n_frames: Any, hits_a: Any, hits_b: Any, both: Any, pairs: Any) -> Unhidden:
-    """From arrays along the pairs of pixels. `both` counts frames; `pairs` are the recorded ones.
+def unhide(
+    n_frames: Any, hits_a: Any, hits_b: Any, both: Any, pairs: Any, dark_a: Any = 0.0, dark_b: Any = 0.0
+) -> Unhidden:
+    """From arrays along the pairs of pixels.
 
-    Light that flickers leaves more frames empty than steady light of the same mean. Its brightness is
-    taken to be gamma-distributed, with the variance that explains the frames in which neither fired.
+    `both` counts frames, and `pairs` are the recorded ones. The dark counts of a frame do not flicker.
     """
-    either = np.maximum(hits_a + hits_b - both, 1e-9)
-    n_frames = np.where(either < n_frames, n_frames, np.nan)
+    neither = n_frames - hits_a - hits_b + both
+    n_frames, dark = np.where(neither > 0, n_frames, np.nan), dark_a + dark_b
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
+    moments = (nodes[:, None] + 1) / 2  # shares of the shutter at which a pair may come
 
-    def means(flicker: float) -> tuple[Any, Any, Any]:
-        a, b = (special.boxcox(n_frames / (n_frames - hits), flicker) for hits in (hits_a, hits_b))
-        return a, b, (a + b) / (1 + np.maximum(pairs / either, -0.5))  # a pair is one event, not two
+    def solved(flicker: float) -> tuple[Unhidden, Any]:
+        a, b = (
+            special.boxcox(np.exp(-its_dark) * n_frames / (n_frames - hits), flicker)
+            for hits, its_dark in ((hits_a, dark_a), (hits_b, dark_b))
+        )
+        gain = np.ones(len(a))
+        for _ in range(_ROUNDS):
+            events = np.maximum(a + b - gain * pairs / n_frames, 0)  # a pair is one event, not two
+            unlit = np.nan_to_num(1 / special.inv_boxcox(events * moments, flicker), posinf=0)
+            gain = 2 / (weights @ (np.exp(-dark * moments) * unlit ** (1 + flicker)))
+        return Unhidden(a, b, gain), events
 
     def surplus_of_empty_frames(flicker: float) -> float:
-        expected = n_frames / special.inv_boxcox(means(flicker)[2], flicker)
-        return float(np.nansum(np.nan_to_num(expected) - (n_frames - either)))
+        unlit = np.nan_to_num(1 / special.inv_boxcox(solved(flicker)[1], flicker), posinf=0)
+        return float(np.nansum(n_frames * np.exp(-dark) * unlit - neither))
 
-    flicker = 0.0
-    for end in (_LEAST_FLICKER, _MOST_FLICKER):
-        if surplus_of_empty_frames(0.0) * surplus_of_empty_frames(end) < 0:
-            flicker = optimize.brentq(surplus_of_empty_frames, 0.0, end, xtol=1e-6)
-    a, b, events = means(flicker)
-    return Unhidden(a, b, np.where(both > 0, events * n_frames / either, 1))
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        steady = surplus_of_empty_frames(0.0)
+        end = _MOST_FLICKER if steady < 0 else _LEAST_FLICKER
+        found = steady * surplus_of_empty_frames(end) < 0
+        return solved(optimize.brentq(surplus_of_empty_frames, 0.0, end, xtol=1e-4) if found else 0.0)[0]
 
 
 def undisplaced(n_frames: Any, hits_a: Any, hits_b: Any) -> Any:

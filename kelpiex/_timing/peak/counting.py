@@ -16,7 +16,8 @@ class Count(NamedTuple):
     on: int
     accidentals: float
     variance: float  # of the accidentals
-    scaled: bool  # to the sidebands
+    scale: float
+    beside: float  # the accidentals that the sidebands would hold at a scale of 1; 0 if they gave none
 
     @property
     def excess(self) -> float:
@@ -37,6 +38,8 @@ def count(
     counts: NDArray[np.int64], background: Background, window: Flags, peak: Flags, axis: Axis
 ) -> Count | None:
     """None without bins in the window or sidebands. `peak` marks the bins that pairs may reach."""
+    if not window.any():
+        return None
     hidden = background.raw[window].sum() - background.shape[window].sum()
     noise = np.sqrt(background.weight * (background.shape[window].sum() + background.weight))
     if background.teeth or (background.box > 1 and abs(hidden) > _SMOOTHING_HIDES * noise):
@@ -46,15 +49,13 @@ def count(
         # The flanks of the peak's own tooth hold as large a share of pairs as its top.
         peak = ndimage.maximum_filter1d(peak, axis.lap | 1)
     on, under = int(counts[window].sum()), background.shape[window].sum()
-    if not window.any():
-        return None
     if background.lacks_sidebands(peak):
         variance = background.weight * max(under, background.weight)
-        return Count(window, on, background.scale * under, variance, scaled=False)
+        return Count(window, on, background.scale * under, variance, background.scale, 0.0)
     sidebands = background.sidebands & ~peak
     off, beside = counts[sidebands].sum(), background.shape[sidebands].sum()
     if not beside:
         return None
     ratio = under / beside
     variance = ratio**2 * max(off, 1) + background.covariance(off / beside * (window - ratio * sidebands))
-    return Count(window, on, ratio * off, variance, scaled=True)
+    return Count(window, on, ratio * off, variance, off / beside, beside)

@@ -16,7 +16,7 @@ from kelpiex._timing.peak.peak_background import Axis, Background, Flags
 from kelpiex._timing.peak.peak_model import Fit, Likelihood
 from kelpiex._timing.peak.peak_search import Bump, strongest_bump
 from kelpiex._timing.peak.peak_shapes import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Wide
-from kelpiex._timing.peak.side_teeth import Comb, find_comb
+from kelpiex._timing.peak.side_teeth import find_comb
 
 WINDOW_SIGMAS = 4
 _SIDEBAND_SIGMAS = 5
@@ -65,12 +65,11 @@ class Fitter:
         bump = strongest_bump(counts, measured or background, self.n_histograms)
         comb = None
         if background.teeth:
-            background = replace(background, scale=pairs.scale_left_by_pairs)
+            background = replace(background, scale=pairs.scale_left_by_pairs(background))
             found.name_light("pulsed", look_alikes.LOCKED)
         elif comb := find_comb(counts, self.axis, self._where_to_seek_a_comb(bump)):
             background = comb.background()
-            above_others = comb.significance(background, self.n_histograms)
-            bump = bump._replace(significance=min(bump.significance, above_others))
+            bump = bump._replace(significance=min(bump.significance, comb.significance(self.n_histograms)))
             found.name_light("free_running", look_alikes.FREE_RUNNING)
         found.values["significance"] = bump.significance
 
@@ -92,7 +91,9 @@ class Fitter:
             scale = counts[sidebands].sum() / background.shape[sidebands].sum() if sidebands.any() else 1
             found.values["background"] = scale * background.shape
         if window_ps is not None:
-            background = self._about(centre_ps or 0.0, comb) or background
+            if comb:
+                centre = self.axis.bin_at(centre_ps or 0.0)
+                background = comb.for_window(centre, 2 * window_ps / self.axis.bin_ps).background()
             self._count(pairs, background, peak, centre_ps or 0.0, window_ps, found)
         if measured:
             found.values |= _control(pairs, measured, peak | found.count.window if found.count else peak)
@@ -101,14 +102,7 @@ class Fitter:
     def _where_to_seek_a_comb(self, bump: Bump) -> Bump:
         if bump.significance > 0:
             return bump
-        return Bump(int(abs(self.axis.delta - (self.centre_ps or 0)).argmin()), 1, 0.0)
-
-    def _about(self, centre_ps: float, comb: Comb | None) -> Background | None:
-        """The background of a window on another tooth than the highest."""
-        centre = int(abs(self.axis.delta - centre_ps).argmin())
-        if comb is None or abs(centre - comb.around.centre) < comb.spacing / 2:
-            return None
-        return comb.centred_near(centre).background()
+        return Bump(self.axis.bin_at(self.centre_ps or 0.0), 1, 0.0)
 
     def _fit(self, counts: Any, background: Background, bump: Bump, remarks: list[str]) -> Fit | None:
         if bump.significance < self.min_significance:
@@ -172,7 +166,7 @@ class Fitter:
         start, stop = delta[window][[0, -1]] + [-bin_ps / 2, bin_ps / 2]
         if start > centre_ps - window_ps + bin_ps or stop < centre_ps + window_ps - bin_ps:
             found.remarks.append("The histogram's end cuts the coincidence window")
-        if not counted.scaled and found.values["light"] == "pulsed":
+        if not counted.beside and found.values["light"] == "pulsed":
             found.remarks.append(look_alikes.LONE_TOOTH)
         error = np.sqrt(counted.excess_variance)
         values = {"window_start": start, "window_stop": stop}
@@ -193,10 +187,14 @@ class Fitter:
         """Names what is not steady light with pairs in it."""
         values = found.values
         if values["light"] == "steady":
-            if fit and found.count and look_alikes.is_gathered(pairs, found.count):
-                kept = {name: values[name] for name in ("control", "control_error") if name in values}
-                return Found(kept | {"light": "free_running", "significance": 0.0}, [look_alikes.GATHERED])
-            if look_alikes.flickers(pairs, values):
+            if fit and found.count and look_alikes.lacks_accidentals(pairs, found.count):
+                if not look_alikes.adds_frames(pairs, found.count):
+                    kept = {name: values[name] for name in ("control", "control_error") if name in values}
+                    return Found(
+                        kept | {"light": "free_running", "significance": 0.0}, [look_alikes.GATHERED]
+                    )
+                found.remarks.append(look_alikes.PARTLY_GATHERED)
+            elif look_alikes.flickers(pairs, values):
                 found.name_light("flickering", look_alikes.FLICKERING)
         if (fit or found.count) and (remark := remark_on_bursts(pairs.result)):
             found.name_light("bursts", remark)

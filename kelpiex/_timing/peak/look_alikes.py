@@ -24,6 +24,10 @@ GATHERED = (
     "gathered by a pulsed, free-running source whose side teeth the histogram does not show. "
     "Widen window_s, or lock the source to the clock"
 )
+PARTLY_GATHERED = (
+    "Accidentals are missing beside the peak. Unless the source gives at most one pair a frame, it is pulsed "
+    "and free-running, and the count includes a tooth of accidentals"
+)
 FLICKERING = (
     "The light flickers or is thermal: the same frame has more accidentals than shifted frames. "
     "Their scale is taken from the sidebands"
@@ -34,19 +38,37 @@ BUNCHED = (
 )
 
 _SIGMAS = 4
+_LACKING = 0.35  # of the accidentals
 
 
-def is_gathered(pairs: PairSet, counted: Count) -> bool:
-    """Pairs add frames in which both pixels fire. Pulses only move those frames' differences together."""
+def _frames_added(pairs: PairSet, counted: Count) -> tuple[float, float, float]:
+    """Frames in which both pixels fired, beyond chance: those seen, their noise, and those that pairs add."""
+    assert pairs.measured
+    by_chance = pairs.by_chance.sum()
+    neither = np.prod([1 - hits / pairs.n_frames for hits in pairs.hits], axis=0)
+    expected = pairs.excess(counted.window, counted.accidentals) @ pairs.undisplaced
+    variance = (1 + pairs.measured.weight) * pairs.by_chance @ neither
+    variance += (counted.excess - expected) ** 2 / max(counted.on, 1)
+    return pairs.both.sum() - by_chance, np.sqrt(variance + 1), expected
+
+
+def lacks_accidentals(pairs: PairSet, counted: Count) -> bool:
+    """Whether more are missing beside the peak than its pairs would displace."""
     if not pairs.measured:
         return False
-    by_chance = pairs.by_chance.sum()
-    added = pairs.excess(counted.window, counted.accidentals) @ pairs.undisplaced
-    missing = added - (pairs.both.sum() - by_chance)
-    noise = np.sqrt(by_chance * (1 + pairs.measured.weight) + (counted.excess - added) ** 2 / counted.on + 1)
+    seen, noise, expected = _frames_added(pairs, counted)
     # Without singles, a bright pixel beside a dim one displaces more than is allowed for.
-    explained = min(added / 4, by_chance / 2) if pairs.has_singles else by_chance / 2
-    return bool(missing > max(_SIGMAS * noise, explained))
+    if pairs.has_singles and expected - seen > max(_SIGMAS * noise, expected / 2):
+        return True
+    scale = 1 - (counted.excess - expected) / max(pairs.by_chance.sum(), 1e-9)
+    scale_noise = np.sqrt(max(scale, 0) * (1 + pairs.measured.weight) / counted.beside)
+    return bool(scale - counted.scale > max(_SIGMAS * scale_noise, _LACKING))
+
+
+def adds_frames(pairs: PairSet, counted: Count) -> bool:
+    """Pairs add frames in which both pixels fire. Pulses only move those frames' differences together."""
+    seen, noise, expected = _frames_added(pairs, counted)
+    return bool(seen > max(3 * noise, expected / 2))
 
 
 def flickers(pairs: PairSet, values: Mapping[str, Any]) -> bool:

@@ -52,7 +52,11 @@ def axis_of(result: xr.Dataset) -> Axis:
             reach = 3 * np.average(abs(delta), weights=accidentals)
             period = max(reach, _SHORTEST_PERIOD_PS) if reach < 0.8 * abs(delta).max() else period
     return Axis(
-        delta, bin_ps, min(period, shutter if shutter > 0 else np.inf), period if result.wrap else None
+        delta,
+        bin_ps,
+        min(period, shutter if shutter > 0 else np.inf),
+        period if result.wrap else None,
+        bool(result.calibration_id.item()),
     )
 
 
@@ -144,11 +148,17 @@ class PairSet:
         weight = variance / raw.sum() if raw.any() else 1 / max(self.result.sizes["lag"] - 1, 1)
         return Background.measured(raw, weight, self.counts, self.axis)
 
-    @property
-    def scale_left_by_pairs(self) -> float:
-        """The share of the accidentals that is not displaced, if shifted frames lack nothing but pairs."""
-        displaced = ((self.both - self.by_chance) * (1 / self.undisplaced - 1)).sum()
-        return float(max(1 - displaced / max(self.by_chance.sum(), 1e-9), 1e-3))
+    def scale_left_by_pairs(self, teeth: Background) -> float:
+        """The share of a tooth that is not displaced, if shifted frames lack nothing but pairs."""
+        by_chance = max(self.by_chance.sum(), 1e-9)
+        displaced = ((self.both - self.by_chance) * (1 / self.undisplaced - 1)).sum() / by_chance
+        # A pair displaces accidentals that hold one of its photons, so it spares those of two dark counts.
+        parts = np.array_split(np.flatnonzero(teeth.usable), MIN_BINS)
+        floor = np.median(
+            [teeth.raw[part].sum() / max(self.axis.triangle[part].sum(), 1e-9) for part in parts]
+        )
+        in_teeth = 1 - floor * self.axis.half_base / self.axis.bin_ps / by_chance
+        return float(max(1 - displaced / np.sqrt(max(in_teeth, 0.05)), 1e-3))
 
     def ideal(self) -> Background:
         """Under a triangle of the wrong base, the accidentals themselves would be fitted as a peak."""

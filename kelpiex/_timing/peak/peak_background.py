@@ -35,6 +35,7 @@ class Axis:
     bin_ps: float
     half_base: float  # of the triangle that steady light gives
     period: float | None  # where the differences are wrapped
+    calibrated: bool
 
     @cached_property
     def triangle(self) -> Floats:
@@ -45,6 +46,9 @@ class Axis:
     @cached_property
     def above_feet(self) -> Flags:
         return np.asarray(self.triangle >= _FOOT * self.triangle.max())
+
+    def bin_at(self, delta_ps: float) -> int:
+        return int(abs(self.delta - delta_ps).argmin())
 
     @property
     def lap(self) -> int:

@@ -26,7 +26,7 @@ _LOWEST_TRIANGLE = 0.3
 _VALLEYS = (0.5, 0.25, 0.15)  # of the way to the next tooth inwards; a finer comb may have one half way
 _LEAST_SIGMAS = 2.5
 _LEAST_CONTRAST = 1.05
-_SHAPES_DIFFER_PS = 3000  # within this, drifting rings give each tooth a shape of its own
+_SHAPES_DIFFER_PS = 3000  # within this, uncalibrated rings give each tooth a shape of its own
 _UNEQUAL = 0.01
 
 
@@ -80,11 +80,10 @@ class Comb:
     spacing: float
     width: int  # of a tooth
 
-    def centred_near(self, place: int) -> "Comb":
-        """On the tooth that is nearest to a bin, if that has side teeth."""
-        centre = self.around.centre + round(self.spacing * round((place - self.around.centre) / self.spacing))
-        inside = int(np.clip(centre, 0, len(self.around.counts) - 1))
-        moved = replace(self, around=replace(self.around, centre=inside))
+    def for_window(self, centre: int, width: float) -> "Comb":
+        """Judged by the same window on every tooth, if the histogram holds any."""
+        around = self.around if centre == self.around.centre else replace(self.around, centre=centre)
+        moved = Comb(around, self.spacing, int(min(width, self.spacing - 1)) // 2 * 2 + 1)
         return moved if len(moved._teeth[0]) else self
 
     @cached_property
@@ -129,34 +128,38 @@ class Comb:
     def is_even(self) -> bool:
         return self._height[2] == 1
 
+    @cached_property
+    def _weight(self) -> float:
+        """As a counted background, it has the noise of the extrapolation and of unequal teeth too."""
+        _, counts, triangle = self._teeth
+        height, variance, scatter = self._height
+        share = max(self.around.axis.triangle[self.around.centre], 1e-9) * self.width / triangle.sum()
+        return float(share * (height + variance * counts.sum() / height) * scatter + share * (scatter - 1))
+
     def background(self) -> Background:
         """The mean of the side teeth, repeated along the whole histogram."""
-        orders, counts, triangle = self._teeth
         around, half = self.around, int(self.spacing / 2) + 1
-        stack, under = around.at(
-            np.rint(orders * self.spacing).astype(int)[:, None] + np.arange(-half, half + 1)
-        )
+        places = np.rint(self._teeth[0] * self.spacing).astype(int)
+        stack, under = around.at(places[:, None] + np.arange(-half, half + 1))
         tooth = stack.sum(axis=0) / np.maximum(under.sum(axis=0), 1e-9)
         offsets = np.arange(len(around.counts)) - around.centre
         phase = np.rint(offsets - self.spacing * np.rint(offsets / self.spacing)).astype(int)
-        height, variance, scatter = self._height
-        share = around.axis.triangle[around.centre] * self.width / triangle.sum()
-        # As a counted background, it has the noise of the extrapolation and of unequal teeth.
-        weight = height * share * (1 + variance * counts.sum() / height**2) * scatter + share * (scatter - 1)
         usable = (abs(offsets) < half) & (under.sum(axis=0) > 0)[half + phase]
-        raw = height * tooth[half + phase] * around.axis.triangle
-        return Background.toothed(raw, max(weight, 1e-9), usable, np.zeros(len(raw), bool), around.axis)
+        raw = self._height[0] * tooth[half + phase] * around.axis.triangle
+        return Background.toothed(raw, self._weight, usable, np.zeros(len(raw), bool), around.axis)
 
-    def significance(self, background: Background, n_histograms: int) -> float:
+    def significance(self, n_histograms: int) -> float:
         """Of the central tooth over the others. Any of them could have been the highest."""
-        narrowest = min(2 * self.width, _SHAPES_DIFFER_PS / self.around.axis.bin_ps)
-        distance = abs(np.arange(len(background.raw)) - self.around.centre)
-        boxes = [background.usable & (distance <= narrowest * factor / 2) for factor in (1, 2, 4)]
-        on, off = (
-            np.array([each[box].sum() for box in boxes]) for each in (self.around.counts, background.raw)
-        )
-        log_p = log_chance(on, off / background.weight, background.weight).min()
-        return float(sigmas(log_p, len(boxes) * (len(self._teeth[0]) + 1) * n_histograms))
+        around, log_p = self.around, []
+        narrowest = _SHAPES_DIFFER_PS / around.axis.bin_ps
+        narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else narrowest
+        for factor in (1, 2, 4):
+            comb = self.for_window(around.centre, factor * narrowest)
+            box = abs(np.arange(len(around.counts)) - around.centre) <= comb.width // 2
+            _, counts, triangle = comb._teeth
+            expected = comb._height[0] * counts.sum() / triangle.sum() * around.axis.triangle[box].sum()
+            log_p.append(log_chance(around.counts[box].sum(), expected / comb._weight, comb._weight))
+        return float(sigmas(np.min(log_p), len(log_p) * (len(self._teeth[0]) + 1) * n_histograms))
 
 
 def find_comb(counts: NDArray[np.int64], axis: Axis, bump: Bump) -> Comb | None:

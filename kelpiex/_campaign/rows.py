@@ -12,6 +12,7 @@ from kelpiex._campaign.result_file import Groups, Result
 from kelpiex._campaign.resume.earlier import original_name
 from kelpiex._engine.registry import KINDS
 from kelpiex._layout.doubt import OWN_RUN, inputs_of
+from kelpiex._layout.labelled import cautions_of
 from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.common.dcr_summary import coarseness
 from kelpiex._measurements.quality.quality import FILE_CHECKS, worst
@@ -69,7 +70,7 @@ def _notes(groups: Groups) -> list[str]:
         if verdict == "fail" or (verdict == "warn" and check not in FILE_CHECKS)
         for line in message.splitlines()
     ]
-    notes = [line for result in groups.values() for line in str(result.attrs.get("notes", "")).splitlines()]
+    notes = [line for result in groups.values() for line in cautions_of(result)]
     return sorted(note for note in notes if not any(line.endswith(note) for line in findings)) + findings
 
 

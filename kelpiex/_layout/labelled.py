@@ -11,6 +11,8 @@ from kelpiex._layout.doubt import built_on
 from kelpiex._layout.opened import from_opened, results_in
 from kelpiex._layout.spec import MEASUREMENT_VERSION, Field, Layout, storable_text
 
+METHOD = "method"  # the attribute with those notes that only say how a result was made
+
 
 def variable(field: Field, value: Any) -> xr.Variable:
     """`value` is labelled, or a plain array in the field's order. None means not given."""
@@ -85,3 +87,9 @@ def notes_with(result: xr.Dataset, *more: str) -> str:
     """The `notes` attribute: one line for each thing skipped, dropped or assumed."""
     lines = [line for text in (result.attrs.get("notes", ""), *more) for line in text.splitlines()]
     return "\n".join(dict.fromkeys(lines))
+
+
+def cautions_of(result: xr.Dataset) -> list[str]:
+    """The notes that whatever uses a result repeats."""
+    notes, method = (str(result.attrs.get(key, "")).splitlines() for key in ("notes", METHOD))
+    return [line for line in notes if line not in method]

@@ -20,6 +20,10 @@ def _stated(result: xr.Dataset, name: str, scale: float = 1) -> str:
     return with_error(scale * number(result, name), scale * number(result, f"{name}_error"))
 
 
+def dark_or_not(result: xr.Dataset) -> str:
+    return "" if "dark_a_error" not in result.coords or result["dark_a_error"].any() else "no dark run"
+
+
 def rates(ax: Axes, result: xr.Dataset) -> Caption:
     values, errors = ([number(result, name + suffix) for name in _BARS] for suffix in ("", "_error"))
     labels, colours = zip(*_BARS.values(), strict=True)
@@ -33,4 +37,5 @@ def rates(ax: Axes, result: xr.Dataset) -> Caption:
     if np.isnan(number(result, "pair_rate")):
         return Caption("Pair source", "no significant peak")
     a, b = (_stated(result, f"efficiency_{arm}", 100) for arm in "ab")
-    return Caption("Pair source", f"efficiency A {a} %, B {b} %\n{stated_car(result)}")
+    dark = f", {word}" if (word := dark_or_not(result)) else ""
+    return Caption("Pair source", f"efficiency A {a} %, B {b} %{dark}\n{stated_car(result)}")

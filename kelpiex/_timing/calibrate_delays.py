@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError
 from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import as_result, labelled, notes_with
+from kelpiex._layout.labelled import METHOD, as_result, labelled, notes_with
 from kelpiex._measurements.common.code_times import calibration_id
 from kelpiex._raw.frame import SIDE
 from kelpiex._timing.delay_sources import Delays, from_crosstalk, from_laser, from_pairs
@@ -71,8 +71,9 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
     values["code_time"] = calibration.code_time.values - step[..., None]
-    attrs = calibration.attrs | attrs
-    return labelled(CALIBRATE_TDC, values, attrs | {"notes": notes_with(calibration, *found.notes)})
+    method = "\n".join([*calibration.attrs.get(METHOD, "").splitlines(), *found.method])
+    attrs |= {METHOD: method, "notes": notes_with(calibration, *found.method, *found.notes)}
+    return labelled(CALIBRATE_TDC, values, calibration.attrs | attrs)
 
 
 def _measured(data: xr.Dataset, calibration: xr.Dataset) -> Delays:

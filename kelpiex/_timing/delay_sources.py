@@ -31,6 +31,7 @@ class Delays(NamedTuple):
     delay: Floats
     error: Floats
     group: NDArray[np.int64]
+    method: list[str]
     notes: list[str]
 
 
@@ -48,8 +49,8 @@ def from_pairs(peaks: xr.Dataset, name: str) -> Delays:
             remedy += ", or for a laser without pairs, pass its kx.arrival_histogram (--laser)"
         raise KelpieError(f"{name}: no pair has a significant peak of its own. {remedy}.")
     delays = _from_differences(_ends(peaks), peaks.centre.values, peaks.centre_error.values, found, name)
-    delays.notes.insert(
-        1, "A real delay between groups A and B is absorbed in the pixel delays, so the peak lies at zero."
+    delays.method.append(
+        "A real delay between groups A and B is absorbed in the pixel delays, so the peak lies at zero."
     )
     return delays
 
@@ -78,16 +79,21 @@ def from_laser(arrivals: xr.Dataset, name: str) -> Delays:
         )
     phases = np.exp(2j * np.pi * pulses.place[found] / counts.shape[1])
     delay = np.angle(phases / phases.mean()) * period_ps / (2 * np.pi)
-    notes = [
-        f"Delays of {found.sum()} of {len(found)} pixels are folded in, from the laser pulse of {name}.",
-        "The pulse is taken to reach all pixels at once.",
-    ]
+    notes, method = (
+        [],
+        [
+            f"Delays of {found.sum()} of {len(found)} pixels are folded in, from the laser pulse of {name}.",
+            "The pulse is taken to reach all pixels at once.",
+        ],
+    )
     if abs(delay).max() > 0.4 * period_ps:
         notes.append(
             f"Some delays near half the pulses' spacing, {period_ps:,.0f} ps, and may be off by all of it."
         )
     pixels = (SIDE * arrivals.row.values[:, None] + arrivals.col.values).ravel()
-    return Delays(pixels[found], delay - delay.mean(), bin_ps * pulses.error[found], 0 * pixels[found], notes)
+    return Delays(
+        pixels[found], delay - delay.mean(), bin_ps * pulses.error[found], 0 * pixels[found], method, notes
+    )
 
 
 def from_crosstalk(run: xr.Dataset, calibration: xr.Dataset) -> Delays:
@@ -149,9 +155,12 @@ def _from_differences(
     # Only differences are measured. The pseudo-inverse gives the solution whose mean is zero in each set.
     covariance = np.linalg.pinv(normal.toarray(), 1e-11, hermitian=True)
     delays = covariance @ (design.T @ pulls)
-    notes = [
-        f"Delays of {len(pixels)} pixels are folded in, from {found.sum()} of {len(found)} pairs of {name}."
-    ]
+    notes, method = (
+        [],
+        [
+            f"Delays of {len(pixels)} pixels are folded in, from {found.sum()} of {len(found)} pairs of {name}."
+        ],
+    )
     if n_groups > 1:
         notes.append(
             f"The pairs connect {n_groups} separate sets of pixels; delays between sets are unknown."
@@ -162,4 +171,4 @@ def _from_differences(
             f"The centres disagree: chi-square is {chi2:.0f} for {freedom} degrees of freedom, "
             "so delay_error is too small."
         )
-    return Delays(pixels, delays, np.sqrt(np.diag(covariance)), groups, notes)
+    return Delays(pixels, delays, np.sqrt(np.diag(covariance)), groups, method, notes)

@@ -13,7 +13,7 @@ from kelpiex._engine.measurement import derived, require_needs
 from kelpiex._engine.registry import register
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import as_result, labelled, notes_with
+from kelpiex._layout.labelled import METHOD, as_result, labelled, notes_with
 from kelpiex._layout.shared import CALIBRATION_USED, FILES, PAIR, PAIRS, PROVENANCE, SETTINGS, with_error
 from kelpiex._layout.spec import Field, coordinate
 from kelpiex._limits import seconds
@@ -21,13 +21,14 @@ from kelpiex._measurements.coincidences import COINCIDENCES, Pixels, coincidence
 from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.first_photon import unhide
 from kelpiex._measurements.dcr import dcr
-from kelpiex._plot.source import rates
+from kelpiex._plot.source import dark_or_not, rates
 from kelpiex._timing.peak.counting import car
 from kelpiex._timing.peak.fit_peak import CAR, PERIODS, shutter_periods
 from kelpiex._timing.peak.fitter import ON_THE_SHAPE, Fitter, Found
 from kelpiex._timing.peak.pair_sets import PairSet, axis_of, usable_pairs
 
 _NO_SHUTTER = "shutter_s is unknown or 0, and a rate needs it. Give it to open_run (--shutter)."
+_NO_DARK = "No dark run is given, so dark counts are among the singles and lower the efficiencies."
 _TELLING_LOSS = 0.01
 _OTHER_ARM = {"a": "b", "b": "a"}
 
@@ -103,8 +104,7 @@ def _of_coincidences(
         )
     if GATED in result.attrs:
         notes.append("Photons outside the gate hide pairs and singles too, and that loss is not corrected.")
-    if dark is None:
-        notes.append("No dark run is given, so dark counts are among the singles and lower the efficiencies.")
+    method = {METHOD: _NO_DARK} if dark is None else {}
 
     along_pairs = {"n_frames": pairs.n_frames, "both": pairs.both}
     along_pairs |= dict(zip(("hits_a", "hits_b"), pairs.hits, strict=True))
@@ -119,7 +119,12 @@ def _of_coincidences(
         values = derived(PAIR_STATISTICS, sums | given).values
     if min(values["singles_a"], values["singles_b"]) <= 0:
         notes.append("An arm has no more hits than in the dark, so the other has no efficiency.")
-    attrs = result.attrs | built_on(result, dark=dark) | {"notes": notes_with(result, *notes)}
+    attrs = (
+        result.attrs
+        | built_on(result, dark=dark)
+        | method
+        | {"notes": notes_with(result, *notes, *method.values())}
+    )
     return labelled(PAIR_STATISTICS, values | variables_of(result, FILES), attrs)
 
 
@@ -274,8 +279,8 @@ PAIR_STATISTICS = register(
                 scanned=True,
                 meaning="The pair rate is per second of open shutter, corrected for first-photon loss.",
             ),
-            "efficiency_a": Headline("efficiency_a", "Efficiency A", True, True, _EFFICIENCY),
-            "efficiency_b": Headline("efficiency_b", "Efficiency B", True, True, _EFFICIENCY),
+            "efficiency_a": Headline("efficiency_a", "Efficiency A", True, True, _EFFICIENCY, dark_or_not),
+            "efficiency_b": Headline("efficiency_b", "Efficiency B", True, True, _EFFICIENCY, dark_or_not),
         },
     )
 )

@@ -49,6 +49,8 @@ def test_a_pixel_that_the_laser_misses_gets_no_delay_and_a_second_round_changes_
     first = kx.calibrate_delays(kx.arrival_histogram(run.ds, calibration=taps), taps)
     assert first.delay.count() == 15
     assert first.delay_group[1, 2] == -1
+    assert "no delay for (1, 2)" in kx.coincidences(run.ds, [(0, 0)], [(1, 2)], calibration=first).notes
+    assert "elay" not in kx.coincidences(run.ds, [(0, 0)], [(1, 1)], calibration=first).notes
     second = kx.calibrate_delays(kx.arrival_histogram(run.ds, calibration=first), first)
     np.testing.assert_allclose(second.delay, first.delay, atol=3)
 

@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.labelled import as_result
+from kelpiex._layout.labelled import as_result, cautions_of
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
 
 GATED = "gated"  # the attribute of a run whose codes a gate has cut, so that their range tells nothing
@@ -41,6 +41,7 @@ class CodeTimes:
     clock_period_s: float | None  # the run's, else that of a dense table
     parameters: dict[str, Any]  # what a result records of the calibration
     notes: tuple[str, ...] = ()
+    undelayed: NDArray[np.bool_] | None = None  # where the calibration has delays for other pixels
 
     @property
     def calibrated(self) -> bool:
@@ -68,18 +69,17 @@ class CodeTimes:
     def notes_on(self, pixels: NDArray[np.int64]) -> list[str]:
         if self.table is None:
             return []
-        rows, cols = np.divmod(pixels[np.isnan(self.table[pixels]).all(axis=1)], self.frames.cols.size)
-        dead = list(
-            zip(
-                self.frames.rows[rows].tolist(),
-                self.frames.cols[cols].tolist(),
-                strict=True,
-            )
-        )
-        lost = (
-            [f"The calibration has no times for {first_few(dead)}; their hits are left out."] if dead else []
-        )
-        return [*self.notes, *lost]
+        dead = np.isnan(self.table[pixels]).all(axis=1)
+        lacking = {"times for {}; their hits are left out": dead}
+        if self.undelayed is not None:
+            lacking["delay for {}, which may widen a peak"] = self.undelayed[pixels] & ~dead
+        rows, cols = np.divmod(pixels, self.frames.cols.size)
+        places = np.column_stack([self.frames.rows[rows], self.frames.cols[cols]])
+        return list(self.notes) + [
+            f"The calibration has no {what.format(first_few(list(map(tuple, places[flags].tolist()))))}."
+            for what, flags in lacking.items()
+            if flags.any()
+        ]
 
     def clock_to_confirm(self, *, wrap: bool) -> tuple[float, str] | None:
         """The clock period that the result rests on, and whose it is, for `require_codes_fit_clock`."""
@@ -116,8 +116,13 @@ def code_times(calibration: xr.Dataset | None, frames: Sensor) -> CodeTimes:
         "calibration_order": calibration.order.item(),
         "clock_period_s": clock_period_s,
     }
-    notes = tuple(f"Calibration: {line}" for line in calibration.attrs.get("notes", "").splitlines())
-    return CodeTimes(frames, table.reshape(-1, table.shape[-1]), model, clock_period_s, parameters, notes)
+    notes = tuple(f"Calibration: {line}" for line in cautions_of(calibration))
+    undelayed = None
+    if "delay" in calibration:
+        delay = calibration.delay.transpose("row", "col").reset_coords(drop=True)
+        undelayed = np.isnan(delay.reindex(row=frames.rows, col=frames.cols).values).ravel()
+    table = table.reshape(-1, table.shape[-1])
+    return CodeTimes(frames, table, model, clock_period_s, parameters, notes, undelayed)
 
 
 def calibration_id(calibration: xr.Dataset) -> str:

@@ -118,6 +118,8 @@ class Comb:
         mean_order = np.average(abs(orders), weights=expected)
         spread = abs(orders) - mean_order
         leverage = expected @ spread**2 if abs(orders).max() > 2 else np.inf
+        if counts @ spread > _LEAST_SIGMAS * np.sqrt(leverage):
+            leverage = np.inf  # they rise, so one is missing or the centre is not the middle one
         slope = counts @ spread / leverage
         chi2 = ((counts - expected * (1 + slope * spread)) ** 2 / expected).sum()
         freedom = len(orders) - 1 - np.isfinite(leverage)

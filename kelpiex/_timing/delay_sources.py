@@ -79,13 +79,11 @@ def from_laser(arrivals: xr.Dataset, name: str) -> Delays:
         )
     phases = np.exp(2j * np.pi * pulses.place[found] / counts.shape[1])
     delay = np.angle(phases / phases.mean()) * period_ps / (2 * np.pi)
-    notes, method = (
-        [],
-        [
-            f"Delays of {found.sum()} of {len(found)} pixels are folded in, from the laser pulse of {name}.",
-            "The pulse is taken to reach all pixels at once.",
-        ],
-    )
+    method = [
+        f"Delays of {found.sum()} of {len(found)} pixels are from the laser pulse of {name}.",
+        "The pulse is taken to reach all pixels at once.",
+    ]
+    notes = []
     if abs(delay).max() > 0.4 * period_ps:
         notes.append(
             f"Some delays near half the pulses' spacing, {period_ps:,.0f} ps, and may be off by all of it."
@@ -155,12 +153,8 @@ def _from_differences(
     # Only differences are measured. The pseudo-inverse gives the solution whose mean is zero in each set.
     covariance = np.linalg.pinv(normal.toarray(), 1e-11, hermitian=True)
     delays = covariance @ (design.T @ pulls)
-    notes, method = (
-        [],
-        [
-            f"Delays of {len(pixels)} pixels are folded in, from {found.sum()} of {len(found)} pairs of {name}."
-        ],
-    )
+    method = [f"Delays of {len(pixels)} pixels are from {found.sum()} of {len(found)} pairs of {name}."]
+    notes = []
     if n_groups > 1:
         notes.append(
             f"The pairs connect {n_groups} separate sets of pixels; delays between sets are unknown."

@@ -15,6 +15,7 @@ _MODULES = {
     "calibrate_tdc": "_timing.calibrate_tdc",
     "code_histogram": "_measurements.code_histogram",
     "coincidences": "_measurements.coincidences",
+    "conditional_image": "_measurements.imaging.conditional_image",
     "crosstalk": "_measurements.crosstalk",
     "dcr": "_measurements.dcr",
     "drop_bursts": "_measurements.quality.bursts",
@@ -26,6 +27,7 @@ _MODULES = {
     "g2": "_measurements.light.g2",
     "gate": "_measurements.light.gate",
     "hitmap": "_measurements.hitmap",
+    "joint_distribution": "_measurements.imaging.joint_distribution",
     "load": "_store.results",
     "load_calibration": "_timing.load_calibration",
     "load_catalog": "_store.catalog",
@@ -37,6 +39,7 @@ _MODULES = {
     "pair_statistics": "_timing.pair_statistics",
     "plot": "_plot.plot",
     "pool": "_engine.pool",
+    "project": "_measurements.imaging.project",
     "rebin": "_measurements.rebin",
     "save": "_store.results",
     "save_mask": "_store.masks",
@@ -61,6 +64,9 @@ if TYPE_CHECKING:
     from kelpiex._measurements.dcr import dcr as dcr
     from kelpiex._measurements.full_sensor import full_sensor as full_sensor
     from kelpiex._measurements.hitmap import hitmap as hitmap
+    from kelpiex._measurements.imaging.conditional_image import conditional_image as conditional_image
+    from kelpiex._measurements.imaging.joint_distribution import joint_distribution as joint_distribution
+    from kelpiex._measurements.imaging.project import project as project
     from kelpiex._measurements.light.arrival_histogram import arrival_histogram as arrival_histogram
     from kelpiex._measurements.light.g2 import g2 as g2
     from kelpiex._measurements.light.gate import gate as gate

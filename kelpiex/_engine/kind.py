@@ -43,6 +43,7 @@ class View(NamedTuple):
     caption: str = ""  # in the report, which leaves out a view without one
     suits: Callable[[xr.Dataset], bool] = always
     unless: tuple[str, str] | None = None  # a kind and its view, beside which the report leaves this out
+    wide: bool = False  # it draws two panels side by side
 
 
 class Headline(NamedTuple):
@@ -54,6 +55,7 @@ class Headline(NamedTuple):
     scanned: bool = False  # the report draws it against the settings that vary
     meaning: str = ""  # a sentence that the report puts wherever it shows the value
     qualifier: Callable[[xr.Dataset], str] = lambda result: ""  # a word beside the value, as "uncalibrated"
+    suits: Callable[[xr.Dataset], bool] = always
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

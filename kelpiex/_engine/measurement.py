@@ -39,6 +39,7 @@ class Plan:
     leading: str | None = None
     notes: Sequence[str] = ()
     attrs: Mapping[str, str] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of dimensions that have no coordinate
 
 
 def measure(kind: Kind, ds: xr.Dataset, **options: Any) -> xr.Dataset:
@@ -159,7 +160,9 @@ def lazy_result(
     values = {**provenance, **plan.coords}
     for name, spec in _data_fields(kind, plan).items():
         dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
-        values[name] = array_in(finished, name, tuple(len(values[dim]) for dim in dims), spec.dtype)
+        values[name] = array_in(
+            finished, name, tuple(plan.sizes.get(dim) or len(values[dim]) for dim in dims), spec.dtype
+        )
     return labelled(kind, values, attrs)
 
 

@@ -70,9 +70,10 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
 
 
 def _given(kind: str) -> list[str]:
-    """The parameters, and the axes of what adds up. All else is derived."""
+    """The parameters and axes. Where the shape depends on the data, only the axes of what adds up."""
     fields = KINDS[kind].fields
-    dims = {dim for field in fields.values() if field.adds for dim in field.dims}
+    given = [field for field in fields.values() if field.adds or KINDS[kind].lazy]
+    dims = {dim for field in given for dim in field.dims} - {"file"}
     return [name for name, field in fields.items() if field.role != "data" and set(field.dims) <= dims]
 
 

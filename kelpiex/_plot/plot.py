@@ -21,7 +21,7 @@ from kelpiex._plot.notebook import show_once
 from kelpiex._plot.scan import scan
 from kelpiex._plot.style import GREY, Caption, literal, run_name
 from kelpiex._plot.variables import MOST_VALUES, is_drawable, without_large
-from kelpiex._plot.views import Draw, named_views, views_of
+from kelpiex._plot.views import Draw, is_wide, named_views, views_of
 
 _PANEL_INCHES = (5.4, 4.2)
 _PAD_INCHES = 0.08
@@ -87,7 +87,7 @@ def plot(
         raise KelpieError("ax takes one Matplotlib Axes, for one result. Call plot once for each.")
     data = _computed([panel.data for panel in panels])
 
-    axes = _new_axes(len(panels)) if ax is None else [ax]
+    axes = _new_axes(len(panels), any(is_wide(p.data, p.view) for p in panels)) if ax is None else [ax]
     figure = axes[0].figure.figure  # of a subfigure too
     try:
         for panel, its_data, its_ax in zip(panels, data, axes, strict=True):
@@ -184,12 +184,14 @@ def _pyplot() -> Any:
     return pyplot
 
 
-def _new_axes(n_panels: int) -> list[Axes]:
+def _new_axes(n_panels: int, wide: bool) -> list[Axes]:
     n_cols = n_panels if n_panels < 3 else 2 if n_panels < 5 else 3
     n_rows = math.ceil(n_panels / n_cols)
     pyplot = _pyplot()
     # The figure grows with the user's font. Importing dapkel, for one, triples it.
-    inches = np.multiply(_PANEL_INCHES, (n_cols, n_rows)) * max(1, pyplot.rcParams["font.size"] / 10)
+    inches = np.multiply(_PANEL_INCHES, (n_cols * (1 + wide), n_rows)) * max(
+        1, pyplot.rcParams["font.size"] / 10
+    )
     figure = pyplot.figure(figsize=inches, layout="constrained")
     figure.get_layout_engine().set(w_pad=_PAD_INCHES, h_pad=_PAD_INCHES)
     if n_panels == 1:

@@ -32,3 +32,8 @@ def views_of(result: xr.Dataset) -> dict[str, Draw]:
         for name, values in result.variables.items()
         if set(values.dims) == {"row", "col"} and name not in views
     }
+
+
+def is_wide(result: object, view: str) -> bool:
+    kind = RESULTS.kind_of(result.attrs) if isinstance(result, xr.Dataset) else None
+    return isinstance(kind, Kind) and view in kind.views and kind.views[view].wide

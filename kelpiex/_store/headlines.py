@@ -49,7 +49,7 @@ def headlines(groups: Mapping[str, xr.Dataset]) -> tuple[dict[str, Any], dict[st
     for group, result in groups.items():
         kind = RESULTS.kind_of(result.attrs)
         if isinstance(kind, Kind):
-            offered = list(_of_kind(kind))
+            offered = list(_of_kind(kind, result))
         else:
             offered = list(_of_own(group, result, {*RESERVED, *built_in_columns(), *columns}))
         for name, variable, column in offered:
@@ -79,8 +79,10 @@ def free_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]
     return free
 
 
-def _of_kind(kind: Kind) -> Iterator[tuple[str, str, Column]]:
+def _of_kind(kind: Kind, result: xr.Dataset | None = None) -> Iterator[tuple[str, str, Column]]:
     for name, (variable, heading, percent, scanned, *_) in kind.headlines.items():
+        if result is not None and not kind.headlines[name].suits(result):
+            continue
         field = kind.fields[variable]
         long_name = COLUMNS.get(name, field).long_name
         yield name, variable, Column(long_name, field.units, heading, percent, scanned)

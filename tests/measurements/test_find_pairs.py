@@ -7,7 +7,7 @@ from scipy import stats
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
-from kelpiex._measurements.pairs.close_pairs import pair_number, pair_pixels
+from kelpiex._measurements.pairs.triangle import pair_number, pair_pixels
 from tests.timing_data import reloaded, run_of, true_times
 
 A = [(8, 8), (8, 9), (9, 8), (9, 9)]
@@ -109,16 +109,17 @@ def test_the_result_is_the_same_on_both_paths(small):
 def test_selections_and_nan_are_honoured(small):
     ds = small[0].isel(row=[8, 21], col=[8, 9, 21], frame=np.flatnonzero(np.arange(600) % 7)).load()
     ds = ds.where((ds.row != 8) | (ds.frame_in_file % 5 > 0)).chunk(frame=100)
-    found = kx.find_pairs(ds, max_lag=2, window_s=30e-9)
+    # So wide a window holds most accidentals, which therefore come from shifted frames.
+    found = kx.find_pairs(ds, max_lag=2, window_s=80e-9)
     assert listed(found) == [(A[0], B[0])]
-    counts = naive_counts(ds, lambda p, code: code, 400, 2)
+    counts = naive_counts(ds, lambda p, code: code, 1068, 2)
     labels = set(zip(ds.file_id.values, ds.frame_in_file.values, strict=True))
     seen_a = [(file, frame) for file, frame in labels if frame % 5]
     shifted = sum((file, frame + lag) in labels for file, frame in seen_a for lag in (-2, -1, 1, 2))
     on, off, ratio = counts[0, 0, 5], counts[1, 0, 5], len(seen_a) / shifted
     assert found.counts.item() == on
-    assert found.accidentals.item() == pytest.approx(off * ratio)
-    assert found.excess_error.item() == pytest.approx(np.sqrt(on + off * ratio**2))
+    assert found.close_counts.values[:, 10].tolist() == [on, off]
+    assert found.pair_frames.values[:, 10].tolist() == [len(seen_a), shifted]
     chance = stats.binom.sf(on - 1, on + off, ratio / (1 + ratio))
     assert found.significance.item() == pytest.approx(stats.norm.isf(15 * chance))
     assert found.n_frames.values[:, 0].tolist() == [len(seen_a), len(labels)]

@@ -1,6 +1,5 @@
-"""The accumulator of the search over all pixel pairs."""
+"""The sums over every pair of pixels, which `find_pairs` and `joint_distribution` share."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,84 +7,92 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._measurements.common.code_times import CodeTimes
 from kelpiex._measurements.pairs import pair_kernels
-from kelpiex._raw.frame import MAX_CODE
+from kelpiex._measurements.pairs.triangle import by_pair, n_pairs
 from kelpiex._sources.tile import Grid, Tile
 
-NO_TIME = -1
+TIME_BINS = 1024
 
 
-def pair_number(one: Any, other: Any) -> NDArray[np.int64]:
-    """Pairs of different pixels are numbered in the order of `np.tril_indices(n, -1)`."""
-    low, high = np.minimum(one, other), np.maximum(one, other)
-    return np.asarray(high * (high - 1) // 2 + low)
+class _FramePairs:
+    """For `shifted` 0 the frames, and for 1 the pairs of frames at any lag, with either pixel first."""
+
+    def __init__(self, n_pixels: int, max_lag: int) -> None:
+        self._pixels, self._max_lag = np.arange(n_pixels), max_lag
+        self._frames = np.zeros(2, np.int64)
+        self._lost = Tally({"shifted": 2, "any_pair": n_pairs(n_pixels)})
+
+    def add(self, tile: Tile) -> None:
+        frames = tile.frame_pairs(self._max_lag)
+        self._frames += frames[0], 2 * frames[1:].sum()
+        for lag in range(self._max_lag + 1) if tile.unobserved is not None else ():
+            lost = tile.frame_pairs_lost(lag, self._pixels, self._pixels)
+            lost = by_pair(lost + lost.T if lag else lost)
+            self._lost.add(lost, len(lost) if lag else 0)
+
+    def totals(self) -> Totals:
+        return {"frame_pairs": Tally.of(self._frames, "shifted"), "unobserved": self._lost}
 
 
-def pair_pixels(number: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    high = ((1 + np.sqrt(1 + 8 * number)) // 2).astype(np.int64)
-    return number - high * (high - 1) // 2, high
+@dataclass
+class _Counters:
+    n_pixels: int
+    frames: _FramePairs
+    low: NDArray[np.uint8]
+    carried: NDArray[np.uint32]
+    spectrum: NDArray[np.int64]
+    n_compared: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class ClosePairs:
-    """For every pair of pixels, the hits that lie within `window` of each other.
+    """For every pair of pixels, the hits that lie within `window` of each other, and those that do not.
 
-    `shifted` 0 is the same frame. 1 is lags 1 to `max_lag` together, with either pixel first.
+    Times are phases on a circle of 2**32, so that one unsigned comparison also wraps them.
     """
 
-    used: NDArray[np.bool_]  # for each flat position
-    times: NDArray[np.int32]  # (pixel, code), or one row for all; from 0, or NO_TIME
+    phases: NDArray[np.uint32]  # (pixel, code), or one row for all; even, or NO_PHASE
     window: int
-    max_lag: int
+    bins_a_turn: int
+    lookahead: int
 
-    @property
-    def lookahead(self) -> int:
-        return self.max_lag
+    def start(self, grid: Grid, n_files: int) -> _Counters:
+        n_cells = 3 * grid.n_pixels**2
+        counters = np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32), np.zeros(TIME_BINS, np.int64)
+        return _Counters(grid.n_pixels, _FramePairs(grid.n_pixels, self.lookahead), *counters)
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {"shifted": 2, "any_pair": len(self.used) * (len(self.used) - 1) // 2}
-
-    def start(self, grid: Grid, n_files: int) -> dict[str, Any]:
-        return {
-            "counts": np.zeros(2 * self.sizes["any_pair"], np.uint32),
-            "frame_pairs": np.zeros(2, np.int64),
-            "unobserved": Tally(self.sizes),
-            "untimed": np.zeros(1, np.int64),
-            "seen": np.zeros(MAX_CODE + 1, np.int64),
-        }
-
-    def add(self, state: dict[str, Any], tile: Tile) -> None:
-        *hits, n_untimed = pair_kernels.timed_hits(
-            *tile.hits(), tile.n_own, self.used, self.times, state["seen"]
+    def add(self, state: _Counters, tile: Tile) -> None:
+        starts, pixel, phase = pair_kernels.with_phases(*tile.hits(), self.phases)
+        sizes, third = (tile.n_own, state.n_pixels), slice(2 * state.n_pixels**2, None)
+        pair_kernels.add_same_frame(starts, pixel, *sizes, state.low[third], state.carried[third])
+        state.n_compared += pair_kernels.add_close(
+            starts, pixel, phase, *sizes, self.window, self.lookahead, state.low, state.carried
         )
-        pair_kernels.add_close_pairs(*hits, tile.n_own, self.max_lag, self.window, state["counts"])
-        frames = tile.frame_pairs(self.max_lag)
-        state["frame_pairs"] += frames[0], 2 * frames[1:].sum()
-        state["untimed"] += n_untimed
-        pixels = np.arange(len(self.used))
-        for lag in range(self.max_lag + 1) if tile.unobserved is not None else ():
-            lost = tile.frame_pairs_lost(lag, pixels, pixels)
-            lost = (lost + bool(lag) * lost.T)[np.tril_indices(len(lost), -1)]
-            state["unobserved"].add(lost, bool(lag) * len(lost))
+        pair_kernels.add_spectrum(starts, phase, tile.n_own, tile.first, self.bins_a_turn, state.spectrum)
+        state.frames.add(tile)
 
-    def totals(self, state: dict[str, Any]) -> Totals:
-        return {
-            "counts": Tally(self.sizes).add(state["counts"]),
-            "frame_pairs": Tally.of(state["frame_pairs"], "shifted"),
-            "unobserved": state["unobserved"],
-            "untimed": Tally({}).add(state["untimed"]),
-            "codes_seen": Tally.of(state["seen"], "code"),
+    def totals(self, state: _Counters) -> Totals:
+        close, shifted, same_frame = pair_kernels.either_first(state.low, state.carried, state.n_pixels)
+        return state.frames.totals() | {
+            "close_counts": Tally({"shifted": 2, "any_pair": len(close)}).add(close).add(shifted, len(close)),
+            "far_counts": Tally.of(same_frame - close, "any_pair"),
+            "shifted_hit_pairs": Tally({}).add(np.array([state.n_compared - int(same_frame.sum())])),
+            "spectrum": Tally.of(state.spectrum, "time_bin"),
         }
 
 
-def close_pair_sum(times: CodeTimes, used: NDArray[np.bool_], window_s: float, max_lag: int) -> ClosePairs:
-    # Whole codes or whole ps, so that the window has no rounding.
-    table = times.of(np.arange(len(used)))
-    np.rint(table, out=table)
-    table -= np.nanmin(table)
-    table[np.isnan(table)] = NO_TIME
-    return ClosePairs(
-        used, table.astype(np.int32), math.floor(window_s * 1e12 / times.unit_ps + 1e-9), max_lag
-    )
+@dataclass(frozen=True)
+class CountProducts:
+    """The same for photon counts, which have no times: every two photons count as close."""
+
+    lookahead: int
+
+    def start(self, grid: Grid, n_files: int) -> tuple[Any, ...]:
+        return np.zeros((2, n_pairs(grid.n_pixels)), np.int64), _FramePairs(grid.n_pixels, self.lookahead)
+
+    def add(self, state: tuple[Any, ...], tile: Tile) -> None:
+        pair_kernels.add_products(*tile.hits(), tile.n_own, self.lookahead, state[0])
+        state[1].add(tile)
+
+    def totals(self, state: tuple[Any, ...]) -> Totals:
+        return {"close_counts": Tally.of(state[0], "shifted", "any_pair"), **state[1].totals()}

@@ -1,68 +1,144 @@
-"""The Numba kernel of the search over all pixel pairs."""
+"""The Numba kernels of the sums over all pixel pairs."""
 
 import numpy as np
-from numpy import int32, uint32, uint64
+from numpy import int64, uint32, uint64
 
-from kelpiex._sources.compiling import Array, kernel, trailing_zeros
+from kelpiex._sources.compiling import Array, count_bits, kernel, trailing_zeros, within
 
+NO_PHASE = 1  # real phases are even
 _BATCH = 4096
+_FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and one in eight of the others
 
 
 @kernel
-def timed_hits(
-    starts: Array, pixels: Array, codes: Array, n_own: int, used: Array, times: Array, seen: Array
-) -> tuple[Array, Array, Array, int]:
-    """The hits of used pixels that have a time: starts, pixels, times, and how many own hits have none."""
+def with_phases(starts: Array, pixel: Array, code: Array, phases: Array) -> tuple[Array, Array, Array]:
+    """The hits that have a time, with spare places at the end. `phases` is (pixel, code), or one row."""
     new_starts = np.empty_like(starts)
-    new_pixels, new_times = np.empty(len(pixels), int32), np.empty(len(pixels), int32)
-    n = n_untimed = 0
+    new_pixel, phase = np.zeros(len(pixel) + 128, uint32), np.zeros(len(pixel) + 128, uint32)
+    n = 0
     for frame in range(len(starts) - 1):
         new_starts[frame] = n
-        for hit in range(starts[frame], starts[frame + 1]):
-            if used[pixels[hit]]:
-                new_pixels[n] = pixels[hit]
-                new_times[n] = times[min(pixels[hit], len(times) - 1), codes[hit]]
-                if frame < n_own:
-                    seen[codes[hit]] += 1
-                    n_untimed += new_times[n] < 0
-                n += new_times[n] >= 0
+        for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
+            own = phases[uint64(min(pixel[hit], len(phases) - 1)), uint64(code[hit])]
+            new_pixel[uint64(n)], phase[uint64(n)] = pixel[hit], own
+            n += own != NO_PHASE
     new_starts[-1] = n
-    return new_starts, new_pixels[:n], new_times[:n], n_untimed
+    return new_starts, new_pixel, phase
 
 
 @kernel
-def add_close_pairs(
-    starts: Array, pixels: Array, times: Array, n_own: int, max_lag: int, window: int, counts: Array
-) -> None:
-    """`counts` is flat (2, pair): in one frame, and 1 to `max_lag` frames apart.
+def _count(cells: Array, n: int, low: Array, carried: Array) -> None:
+    for k in range(uint64(n)):
+        low[cells[k]] += 1
+        if low[cells[k]] == 0:
+            carried[cells[k]] += 256
 
-    The hits that can partner a hit follow it in the list. Vector code flags the close ones, 64 at
-    a time, so that the branching part sees only those. Unsigned indices spare a test for negatives.
+
+@kernel
+def add_same_frame(
+    starts: Array, pixel: Array, n_own: int, n_pixels: int, low: Array, carried: Array
+) -> None:
+    """Counts every two hits of a frame into flat (pixel, other).
+
+    A count is `low + carried`, because bytes stay in the cache.
     """
-    padded = np.zeros(len(times) + 64, int32)
-    padded[: len(times)] = times
-    span, n_pairs = uint32(2 * window), len(counts) // 2
-    # `counts` is larger than the cache. Added in batches, its misses overlap, which doubles the speed.
-    cells, n = np.empty(_BATCH + 64, uint32), 0
+    for frame in range(n_own):
+        stop = uint64(starts[frame + 1])
+        for hit in range(uint64(starts[frame]), stop):
+            row = uint64(pixel[hit] * n_pixels)
+            for other in range(hit + uint64(1), stop):
+                cell = row + pixel[other]
+                low[cell] += 1
+                if low[cell] == 0:
+                    carried[cell] += 256
+
+
+@kernel
+def add_close(
+    starts: Array,
+    pixel: Array,
+    phase: Array,
+    n_own: int,
+    n_pixels: int,
+    window: int,
+    max_lag: int,
+    low: Array,
+    carried: Array,
+) -> int:
+    """Counts close hits into flat (2, pixel, other): in one frame, and 1 to `max_lag` frames apart.
+
+    Returns the pairs of hits that it has compared. Those that can partner a hit follow it in the list,
+    and are compared 64 at a time. Cells are counted in batches, in which their cache misses overlap.
+    """
+    span, plane = uint32(2 * window), uint32(n_pixels * n_pixels)
+    cells, n, n_compared = np.empty(_BATCH + (max_lag + 1) * n_pixels + 64, uint32), 0, 0
+    for frame in range(n_own):
+        next_frame, stop = uint64(starts[frame + 1]), starts[min(frame + max_lag + 1, len(starts) - 1)]
+        for hit in range(starts[frame], starts[frame + 1]):
+            own, earliest = pixel[uint64(hit)], uint32(phase[uint64(hit)] - uint32(window))
+            row = uint32(own * n_pixels)
+            for first in range(hit + 1, stop, 64):
+                others = ~within(pixel, first, own, 0) & ~uint64(0) >> uint64(max(0, first + 64 - stop))
+                close = within(phase, first, earliest, span) & others
+                n_compared += count_bits(others)
+                end = n + count_bits(close)
+                while True:  # five at a time, so that fewer branches are mispredicted
+                    for k in range(5):
+                        other = uint64(first) + trailing_zeros(close)
+                        cells[uint64(n + k)] = row + pixel[other] + plane * uint32(other >= next_frame)
+                        close &= close - uint64(1)
+                    n += 5
+                    if n >= end:
+                        break
+                n = end
+            if n >= _BATCH:
+                _count(cells, n, low, carried)
+                n = 0
+    _count(cells, n, low, carried)
+    return n_compared
+
+
+@kernel
+def add_spectrum(
+    starts: Array, phase: Array, n_own: int, first: int, bins_a_turn: int, spectrum: Array
+) -> None:
+    """The size of the time differences within a frame, over all pairs. It only has to show a shape."""
+    for frame in range(n_own):
+        if starts[frame + 1] - starts[frame] <= _FEW_HITS or (first + frame) % _SAMPLED == 0:
+            for hit in range(starts[frame], starts[frame + 1]):
+                for other in range(uint64(hit + 1), uint64(starts[frame + 1])):
+                    size = abs(int64(np.int32(phase[other] - phase[hit])))
+                    spectrum[min((size * bins_a_turn + 2**31) >> 32, len(spectrum) - 1)] += 1
+
+
+@kernel
+def either_first(low: Array, carried: Array, n_pixels: int) -> Array:
+    """From flat (plane, pixel, other) to (plane, pair), with pairs in the order of the lower triangle."""
+    counts = np.empty((len(low) // n_pixels**2, n_pixels * (n_pixels - 1) // 2), uint32)
+    for plane in range(len(counts)):
+        start = plane * n_pixels**2
+        for high in range(n_pixels):
+            for other in range(high):
+                cell = start + high * n_pixels + other
+                counts[plane, high * (high - 1) // 2 + other] = low[cell] + carried[cell]
+        for other in range(n_pixels):
+            for high in range(other + 1, n_pixels):
+                cell = start + other * n_pixels + high
+                counts[plane, high * (high - 1) // 2 + other] += low[cell] + carried[cell]
+    return counts
+
+
+@kernel
+def add_products(
+    starts: Array, pixel: Array, count: Array, n_own: int, max_lag: int, products: Array
+) -> None:
+    """`products` is (2, pair): of two pixels' counts in one frame, and 1 to `max_lag` frames apart."""
     for frame in range(n_own):
         next_frame, stop = starts[frame + 1], starts[min(frame + max_lag + 1, len(starts) - 1)]
         for hit in range(starts[frame], next_frame):
-            own, earliest = np.int64(pixels[hit]), int32(times[hit] - window)
-            for first in range(hit + 1, stop, 64):
-                close = uint64(0)
-                for i in range(64):
-                    close |= uint64(uint32(padded[uint64(first + i)] - earliest) <= span) << uint64(i)
-                close &= ~uint64(0) >> uint64(max(0, first + 64 - stop))
-                while close:
-                    partner = first + np.int64(trailing_zeros(close))
-                    close &= close - uint64(1)
-                    other = np.int64(pixels[uint64(partner)])
-                    low, high = min(own, other), max(own, other)
-                    cells[uint64(n)] = (high * (high - 1) >> 1) + low + n_pairs * (partner >= next_frame)
-                    n += low != high
-                if n >= _BATCH:
-                    for k in range(n):
-                        counts[cells[k]] += 1
-                    n = 0
-    for k in range(n):
-        counts[cells[k]] += 1
+            for other in range(hit + 1, stop):
+                low, high = int64(min(pixel[hit], pixel[other])), int64(max(pixel[hit], pixel[other]))
+                if low != high:
+                    products[int64(other >= next_frame), high * (high - 1) // 2 + low] += (
+                        int64(count[hit]) * count[other]
+                    )

@@ -1,0 +1,1 @@
+"""Correlations over the whole sensor, for imaging with photon pairs."""

@@ -1,0 +1,85 @@
+"""Light that makes all lit pixels fire together: the pulses of a free-running laser, or flicker.
+
+Its coincidences are a product `g[i] * g[j]`, spread over all pairs of lit pixels. True pairs lie on a
+ridge, which is a peak in the sum or the minus projection. So g is fitted to the pairs off any ridge.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from kelpiex._measurements.pairs.geometry import ONTO, Geometry
+from kelpiex._measurements.pairs.triangle import by_pair, symmetric
+
+CROSSTALK_RADIUS = 2
+_RIDGE_SIGMAS = 4
+# Shares of the product. Two small spots have half of it within themselves, and could be either.
+_LEAST_DISTANT, _LEAST_USED = 0.6, 0.15
+_LEAST_PIXELS = 30  # that are lit. The coincidences of a few fit a product, whatever their cause
+_ROUNDS = 8
+
+
+class CommonLight(NamedTuple):
+    counts: NDArray[np.float64] | float = 0.0  # by pair
+    error: float = 0.0  # of their total
+    determined: bool = True
+
+
+def common_light(
+    excess: NDArray[Any], variance: NDArray[Any], geometry: Geometry, *, least: float
+) -> CommonLight:
+    """It is taken for absent unless it has `least` sigmas off the ridges."""
+    judged = by_pair(~geometry.neighbours(CROSSTALK_RADIUS)) & ~np.isnan(excess)
+    if excess.sum(where=judged) <= least * np.sqrt(variance.sum(where=judged)):
+        return CommonLight()
+    excess, variance = (symmetric(np.where(judged, each, 0)) for each in (excess, variance))
+    used = distant = symmetric(judged)
+    projections = [geometry.projection(onto) for onto in ONTO]
+    noise = [np.sqrt(np.maximum(_smooth(each.of(variance)) * 2, 1)) for each in projections]
+    for _ in range(_ROUNDS):
+        sigmas = excess.sum(where=used) / np.sqrt(2 * variance.sum(where=used))
+        if not sigmas > least:
+            return CommonLight()
+        g = _factor(excess, variance, used)
+        product = np.outer(g, g)
+        # A few per cent of the product are allowed for, since light is never quite common to all.
+        rest = (excess - 1.03 * product) * used
+        heights = [
+            _smooth(each.of(rest)) / its_noise for each, its_noise in zip(projections, noise, strict=True)
+        ]
+        # The product has taken up the pairs too, which bends it. So only the highest peaks can be trusted.
+        best = int(np.argmax([each.max() for each in heights]))
+        peaks = heights[best] > max(_RIDGE_SIGMAS, heights[best].max() / 3)
+        if not peaks.any():
+            total = product.sum() - product.trace()
+            extended = (
+                g.sum() ** 2 > _LEAST_PIXELS * product.trace()
+                and product.sum(where=distant) > _LEAST_DISTANT * total
+            )
+            if extended and product.sum(where=used) > _LEAST_USED * total:
+                return CommonLight(by_pair(product), total / 2 / sigmas)
+            break
+        used = used & ~ndimage.binary_dilation(peaks, np.ones((3, 3))).ravel()[projections[best].cells]
+    return CommonLight(determined=False)
+
+
+def _smooth(cells: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(ndimage.correlate(cells, np.ones((3, 3)), mode="constant"))
+
+
+def _factor(excess: NDArray[np.float64], variance: NDArray[np.float64], used: NDArray[np.bool_]) -> Any:
+    """The g whose used products add up, for each pixel, to that pixel's excess."""
+    totals, weights = excess.sum(axis=1, where=used), used.astype(np.float64)
+    # Faint common light is lost in a pixel's noise. So each total is drawn towards what it would be
+    # if it followed the pixel's coincidences, as far as the scatter about that is noise.
+    noise = variance.sum(axis=1, where=used)
+    smooth = noise * totals.sum() / noise.sum()
+    totals = smooth + (totals - smooth) * max(0, 1 - noise.sum() / ((totals - smooth) ** 2).sum())
+    g = totals / np.sqrt(totals.sum())
+    for _ in range(20):
+        # A pixel with few lit partners says little of its own g, so that is kept from running away.
+        partners = np.maximum(weights @ g, 0.1 * g.sum())
+        g = (g + totals / partners) / 2
+    return g

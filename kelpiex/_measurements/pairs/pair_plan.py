@@ -1,0 +1,163 @@
+"""From a run and a time window to the sums over all pixel pairs, as a result stores them."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.measurement import Plan
+from kelpiex._errors import KelpieError
+from kelpiex._layout.shared import HITS, MAP
+from kelpiex._layout.spec import Field, parameter
+from kelpiex._limits import seconds, whole_number
+from kelpiex._measurements.code_histogram import CodeSum
+from kelpiex._measurements.coincidences import DEFAULT_WINDOW_S
+from kelpiex._measurements.common.clock import require_codes_fit_clock
+from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.common.hit_sum import hit_sum
+from kelpiex._measurements.pairs.close_pairs import TIME_BINS, ClosePairs, CountProducts
+from kelpiex._measurements.pairs.pair_kernels import NO_PHASE
+from kelpiex._measurements.pairs.triangle import by_pair
+from kelpiex._raw.frame import PIXELS
+
+MAX_LAG = 100
+CALIBRATED_WINDOW_S = 2e-9
+# Two rings drift apart by 1.7 % rms of the period; this is three times that.
+UNCALIBRATED_SHARE = 0.05
+_CODES_PAST_PERIOD = 1.15
+_TURN = 2**32
+
+_BY_SHIFT = ("shifted", "any_pair")
+_TIMES: dict[str, Any] = {"optional": "times"}
+SUM_FIELDS = {
+    "hits": HITS["hits"],
+    "n_frames": HITS["n_frames"],
+    "close_counts": Field("int64", _BY_SHIFT, "hits within the window", optional="sums", adds=True),
+    "pair_frames": Field("int64", _BY_SHIFT, "pairs of frames observed", optional="sums", adds=True),
+    "far_counts": Field("int64", ("any_pair",), "hits in one frame, outside the window", adds=True, **_TIMES),
+    "shifted_hit_pairs": Field("int64", (), "pairs of hits in shifted frames", adds=True, **_TIMES),
+    "time_counts": Field("int64", (*MAP, "time_bin"), "hits by time", adds=True, **_TIMES),
+    "spectrum": Field("int64", ("time_bin",), "a sample of time differences, by size", adds=True, **_TIMES),
+    "untimed": Field("int64", (), "hits without a calibrated time", adds=True, **_TIMES),
+    "window_bins": parameter("float64", "the window's half-width in time bins", **_TIMES),
+    "window_s": parameter("float64", "largest time difference", "s"),
+    "max_lag": parameter("int64", "last frame lag"),
+}
+
+
+def plan_pairs(
+    frames: Frames, *, calibration: xr.Dataset | None, window_s: float | None, max_lag: int, wrap: bool
+) -> Plan:
+    """`wrap` takes time differences modulo the clock period, where that is known."""
+    max_lag = whole_number("max_lag", max_lag, 1, MAX_LAG)
+    times = code_times(calibration, frames)
+    used = ~frames.masked.values.ravel()
+    notes = times.notes_on(np.flatnonzero(used))
+    if times.table is not None:
+        used &= ~np.isnan(times.table).all(axis=1)
+    if used.sum() < 2 or len(used) > PIXELS:
+        raise KelpieError(
+            f"{frames.name}: this needs at least two pixels that are selected, unmasked and calibrated, and "
+            f"at most {PIXELS:,}. Change the selection."
+        )
+    coords = frames.pixels | times.parameters | {"max_lag": max_lag}
+    sizes = {"shifted": 2, "any_pair": len(used) * (len(used) - 1) // 2, "time_bin": TIME_BINS}
+    collect = partial(_collect, frames.name, used, max_lag)
+    if not frames.is_timestamps:
+        return Plan(
+            [hit_sum(frames), CountProducts(max_lag)], coords, collect, ["sums"], notes=notes, sizes=sizes
+        )
+
+    window_s = seconds("window_s", _default_window_s(times) if window_s is None else window_s, 0, 1e-6)
+    circle = _Circle.of(times, window_s, wrap and bool(times.clock_period_s))
+    clock = times.clock_to_confirm(wrap=wrap)
+    return Plan(
+        [CodeSum(), ClosePairs(circle.phases, circle.window, circle.bins_a_turn, max_lag)],
+        coords | {"window_s": window_s, "window_bins": circle.window_bins},
+        partial(_collect_times, collect, circle, frames.name, clock, frames.settings["shutter_s"]),
+        ["sums", "times"],
+        notes=notes,
+        sizes=sizes,
+    )
+
+
+def _default_window_s(times: CodeTimes) -> float:
+    drift_s = 0 if times.calibrated else UNCALIBRATED_SHARE * (times.clock_period_s or DEFAULT_WINDOW_S)
+    return min(max(CALIBRATED_WINDOW_S, drift_s), DEFAULT_WINDOW_S)
+
+
+@dataclass(frozen=True, eq=False)
+class _Circle:
+    """Whole codes or whole ps, as phases. Without wrapping, the circle is too long for any to meet."""
+
+    phases: NDArray[np.uint32]
+    window: int
+    bins_a_turn: int
+    window_bins: float
+
+    @classmethod
+    def of(cls, times: CodeTimes, window_s: float, wrap: bool) -> "_Circle":
+        table = times.of(np.arange(times.frames.masked.size))
+        np.rint(table, out=table)
+        table -= np.nanmin(table)
+        window = window_s * 1e12 / times.unit_ps
+        period = (times.clock_period_s or math.inf) * 1e12 / times.unit_ps
+        turn = binned = period
+        if not wrap:
+            turn = 2 * (np.nanmax(table) + window + 1)
+            binned = min(turn / 2, _CODES_PAST_PERIOD * period + 2 * window)
+        bins_a_turn = round(TIME_BINS * turn / binned)
+        untimed = np.isnan(table)
+        table[untimed] = 0
+        table *= _TURN / 2 / turn
+        phases = (table.astype(np.int64) * 2).astype(np.uint32)
+        phases[untimed] = NO_PHASE
+        # The slack keeps a difference of exactly the window inside it, despite the rounding of phases.
+        on_circle = min(math.floor(window * _TURN / turn) + 4, _TURN // 2 - 1)
+        return cls(phases, on_circle, bins_a_turn, (math.floor(window + 1e-9) + 0.5) * bins_a_turn / turn)
+
+
+def _collect(
+    name: str, used: NDArray[np.bool_], max_lag: int, singles: Any, pairs: xr.Dataset
+) -> dict[str, Any]:
+    if not pairs.frame_pairs.values[1]:
+        raise KelpieError(
+            f"{name}: no two frames of one file are within {max_lag} of each other, so accidentals "
+            "cannot be measured. Select consecutive frames, or raise max_lag."
+        )
+    frames = pairs.frame_pairs.values[:, None] - pairs.unobserved.values
+    frames[:, ~by_pair(np.outer(used, used))] = 0
+    own = {"hits": singles["hits"], "n_frames": singles["n_frames"], "pair_frames": frames}
+    return own | {str(key): pairs[key] for key in pairs if key in SUM_FIELDS}
+
+
+def _collect_times(
+    collect: Any,
+    circle: _Circle,
+    name: str,
+    clock: Any,
+    shutter_s: Any,
+    singles: xr.Dataset,
+    pairs: xr.Dataset,
+) -> dict[str, Any]:
+    by_code = singles.code_counts.values.reshape(singles.sizes["code"], -1)
+    seen = by_code.sum(axis=1)
+    if clock:
+        require_codes_fit_clock(seen, *clock, name=name, shutter_s=shutter_s)
+    counts = by_code[: np.flatnonzero(seen).max(initial=0) + 1].T
+    phases = circle.phases[:, : counts.shape[1]]
+    bins = phases.astype(np.int64) * circle.bins_a_turn >> 32
+    binned = (phases != NO_PHASE) & (bins < TIME_BINS)
+    cells = np.arange(len(counts))[:, None] * TIME_BINS + np.minimum(bins, TIME_BINS - 1)
+    time_counts = np.bincount(cells.ravel(), (counts * binned).ravel(), len(counts) * TIME_BINS)
+    shape = singles.n_frames.shape
+    values: dict[str, Any] = collect(
+        {"hits": counts.sum(axis=1).reshape(shape), "n_frames": singles.n_frames}, pairs
+    )
+    untimed = counts.sum(where=phases == NO_PHASE)
+    return values | {"time_counts": time_counts.reshape(*shape, TIME_BINS), "untimed": untimed}

@@ -1,6 +1,7 @@
 """Numba kernels of the archive. Only `hits_fit` and `values_fit` may be given unchecked arrays."""
 
-from numpy import int16, uint8, uint16, uint32
+import numpy as np
+from numpy import uint8, uint16, uint32, uint64
 
 from kelpiex._raw.frame import COARSE_SHIFT, COUNT_SHIFT, LATE_FINE, PIXEL_BITS, PIXELS, TAPS
 from kelpiex._sources.compiling import Array, kernel
@@ -12,34 +13,34 @@ def _swapped(word: uint32) -> uint32:
     return uint32((halves & 0x00FF00FF) << 8 | (halves >> 8) & 0x00FF00FF)
 
 
+# The casts keep Numba from widening to 64 bits, which would make vector code four times slower.
 @kernel
-def _place(pixel: int16) -> int16:
+def _place(pixel: uint16) -> uint16:
     """Where a pixel comes in its frame: twice its word, plus one for the word's second pixel."""
-    return int16((pixel & 0x3E1) | (pixel & 2) << 3 | (pixel & 0x1C) >> 1)
+    line, channel = uint16(pixel & uint16(2)), uint16(pixel & uint16(0x1C))
+    return uint16(uint16(pixel & uint16(0x3E1)) | uint16(line << uint16(3)) | uint16(channel >> uint16(1)))
 
 
 @kernel
 def hits_fit(starts: Array, pixel: Array) -> bool:
     """Whether `starts` rise from 0 to the end, and each frame names pixels once each, in wire order."""
-    if starts[0] != 0 or starts[-1] != len(pixel):
-        return False
-    falling = False
-    for frame in range(len(starts) - 1):
-        falling |= starts[frame] > starts[frame + 1]
-    if falling or not len(pixel):
-        return not falling
-    bits, steps_back = uint16(pixel[0]), uint32(0)
-    earlier, later = pixel[:-1], pixel[1:]
+    wrong = starts[0] != 0 or starts[-1] != len(pixel)
+    ends = starts[1:]
+    for frame in range(len(ends)):
+        wrong |= starts[frame] > ends[frame]
+    if wrong or not len(pixel):
+        return not wrong
+    steps_back = np.empty(len(pixel) + 1, uint8)
+    bits, later, its_step = pixel[0], pixel[1:], steps_back[1:]
     for hit in range(len(later)):
-        bits = uint16(bits | uint16(later[hit]))
-        steps_back = uint32(steps_back + uint32(_place(later[hit]) <= _place(earlier[hit])))
-    # A step back is in order only where a new frame starts.
-    allowed = 0
-    for frame in range(len(starts) - 1):
-        first = starts[frame]
-        if 0 < first < starts[frame + 1]:
-            allowed += _place(pixel[first]) <= _place(pixel[first - 1])
-    return bool(bits < PIXELS and steps_back == allowed)
+        bits = uint16(bits | later[hit])
+        its_step[hit] = _place(later[hit]) <= _place(pixel[hit])
+    for start in starts:  # only here is a step back in order
+        steps_back[uint64(start)] = 0
+    any_step = uint8(0)
+    for hit in range(len(steps_back)):
+        any_step = uint8(any_step | steps_back[hit])
+    return bool(bits < PIXELS and not any_step)
 
 
 @kernel
@@ -59,7 +60,7 @@ def toggle_hits(words: Array, starts: Array, pixel: Array, value: Array, counts:
             fine = -value[hit] & (TAPS - 1)
             coarse = (value[hit] + fine) // TAPS + (fine < LATE_FINE)
             bits = value[hit] << COUNT_SHIFT if counts else coarse << COARSE_SHIFT | fine
-            place = _place(pixel[hit])
+            place = _place(uint16(pixel[hit]))
             line[place >> 1] ^= _swapped(uint32(bits << (PIXEL_BITS * (1 - (place & 1)))))
 
 

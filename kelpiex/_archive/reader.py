@@ -97,7 +97,7 @@ class Blocks:
         """Where each frame's hits start in `pixel`, which is checked with them."""
         starts = self.part("offsets", first, stop, room)
         starts -= self.index.parts["pixel"].edges[first]
-        if not kernels.hits_fit(starts, pixel):
+        if not kernels.hits_fit(starts, pixel.view(np.uint16)):
             raise damaged(self.index.path, f"offsets and pixel describe no frames from block {first} on")
         return starts
 

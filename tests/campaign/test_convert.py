@@ -124,6 +124,7 @@ def test_the_command_warns_that_dapkel_misreads_the_copies(raw, tmp_path, cli):
     assert "dapkel" in cli("convert", raw, "--out", tmp_path / "out").stderr
 
 
+@pytest.mark.slow
 def test_a_killed_convert_does_not_look_like_a_shorter_run(raw, tmp_path, cli):
     out = tmp_path / "out"
     killed = (

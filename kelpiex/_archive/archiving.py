@@ -27,7 +27,7 @@ from kelpiex._store.validator import problems_of
 _MAX_SIDE_BY_SIDE = 16
 
 
-def archive_all(plans: Sequence[Plan], start: StartEngine) -> Iterator[tuple[Plan, Exception | None]]:
+def archive_all(plans: Sequence[Plan], start: StartEngine) -> Iterator[tuple[Plan, BaseException | None]]:
     """Yields each run as it ends, with its error. A full disk or a lost cluster ends them all."""
     samples = {os.path.dirname(plan.source): plan.items[0].file.path for plan in plans}
     n_steps, n_done = 2 * sum(len(plan.held) for plan in plans), 0

@@ -87,7 +87,7 @@ def _failing(path: str, error: KelpieError) -> Listing:
 def _held_runs(index: Index, listings: list[Listing]) -> Iterator[Listing]:
     for listing in listings:
         held = [entry for entry in listing.entries if isinstance(entry.file, ArchivedFile)]
-        if not any(entry.file.stored_in == index.path for entry in held):
+        if not any(entry.file.path.startswith(index.path + os.sep) for entry in held):
             continue
         if len(held) < len(listing.entries):
             absent = [
@@ -112,7 +112,7 @@ def checksum_of(file: RawFile) -> int:
     digest, room = xxh3_64(), np.empty(MAX_BLOCK_BYTES, np.uint8)
     with open_slots(file) as reader:
         while n_read := reader.stream.readinto(room.data):
-            digest.update(room[:n_read])
+            digest.update(room.data[:n_read])
     return digest.intdigest()
 
 
@@ -127,7 +127,7 @@ def counted_once(listings: list[Listing]) -> list[Listing]:
         for key in files[id(listing)]:
             holders[key].append(listing)
 
-    judge, dropped = _Judge(), set()
+    judge, dropped = _Judge(), set[int]()
     for listing in listings:
         own = files[id(listing)]
         for other in {id(each): each for key in own for each in holders.get(key, ())}.values():

@@ -48,10 +48,8 @@ def table_checksum(tables: Tables) -> int:
     digest = xxh3_64()
     for name in TABLES:
         values = tables[name]
-        text = values.item() if values.dtype == object else None
-        digest.update(
-            np.ravel(values) if text is None else text if isinstance(text, bytes) else text.encode()
-        )
+        stored = values.item() if values.dtype == object else values.tobytes()
+        digest.update(stored.encode() if isinstance(stored, str) else stored)
     return digest.intdigest()
 
 
@@ -186,7 +184,7 @@ def _options_in(tables: Tables) -> Options:
     values = {name: tables[f"given_{name}"].item() for name in GIVEN}
     texts = {name: value.decode() for name, value in values.items() if isinstance(value, bytes) and value}
     numbers = {name: value for name, value in values.items() if not isinstance(value, bytes) and value >= 0}
-    return Options.of(**texts, **numbers)
+    return Options.of(**numbers | texts)
 
 
 def _blocks_fit(tables: Tables) -> bool:

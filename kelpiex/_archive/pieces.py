@@ -130,7 +130,7 @@ class _Packer:
     def _chunks(self, reader: SlotReader, start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
         for position in range(start, stop, MAX_BLOCK_BYTES):
             data = read_bytes(reader, self._room[: stop - position], position)
-            self.digest.update(data)
+            self.digest.update(data.data)
             yield position, data
 
     def _compressed(self, data: Bytes) -> Bytes:

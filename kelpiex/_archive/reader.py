@@ -144,7 +144,7 @@ class Original:
             self._decode(block, chunk)
             if self._index.kinds[block] <= BRIGHT:
                 self._require_labels(block, chunk.view(WIRE_WORD).reshape(-1, WORDS))
-            digest.update(chunk)
+            digest.update(chunk.data)
             yield chunk
         if digest.intdigest() != self._member.checksum:
             raise damaged(

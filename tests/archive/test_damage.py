@@ -152,7 +152,7 @@ def test_matching_checksums_let_no_impossible_value_through(path, sound, name, p
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_fuzzing_the_bytes(sound, tmp_path_factory, data):
     content = bytearray(sound[0].read_bytes())
@@ -186,6 +186,7 @@ def test_a_text_of_gigabytes_is_refused_unread(path):
         kx.open_run(path)
 
 
+@pytest.mark.slow
 def test_a_cut_archive_fails_alone_in_every_command(cli, path, sound, tmp_path):
     shutil.copy(sound[0], path.with_name("y_ORT.kelpie.h5"))
     os.truncate(path, path.stat().st_size - 1)

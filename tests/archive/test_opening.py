@@ -79,6 +79,7 @@ def test_every_way_in(small):
         kx.open_run([path / "x_ORT9.bin"])
 
 
+@pytest.mark.slow
 def test_notes_and_errors_are_those_of_the_raw_folder(tmp_path):
     raw = tmp_path / "raw"
     naive.write_run(raw, "gap_ORT", (1, 2, 5))
@@ -140,6 +141,7 @@ def test_an_archive_of_part_of_a_run_says_so(small, tmp_path):
         assert kx.open_run(tmp_path).sizes["frame"] == 12
 
 
+@pytest.mark.slow
 def test_nframes_is_found_from_an_archived_tail_and_confirmed_in_each_file(tmp_path):
     (raw := tmp_path / "raw").mkdir()
     frames = naive.random_frames(8300)

@@ -53,7 +53,8 @@ class Differences:
         return _Counters(
             Tally({"lag": n_lags, "pair": self.n_pairs, "delta": 2 * self.half + 1}),
             np.zeros(n_lags, np.int64),
-            *np.zeros((2, n_lags, self.n_pairs), np.int64),
+            np.zeros((n_lags, self.n_pairs), np.int64),
+            np.zeros((n_lags, self.n_pairs), np.int64),
             np.zeros(MAX_CODE + 1, np.int64),
             np.empty(_CELLS_AT_ONCE + n_lags * len(self.pixels), np.int64),
             np.stack([(self.pair_of >= 0).any(axis=1), (self.pair_of >= 0).any(axis=0)]),

@@ -213,5 +213,6 @@ def _write(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
             "va": "bottom",
         }
         ax.annotate(caption.summary, (0.5, 1), (0, 4), fontsize="small", color=GREY, **place)
-    # The summary's line grows with the font.
-    ax.set_title(text, y=1, pad=ax.title.get_fontsize() * (1.6 if caption.summary else 0.5))  # type: ignore[operator]
+    # The summary's lines grow with the font.
+    lines = len(caption.summary.splitlines())
+    ax.set_title(text, y=1, pad=ax.title.get_fontsize() * (0.5 + 1.1 * lines))  # type: ignore[operator]

@@ -1,9 +1,11 @@
 """The figures of a source of photon pairs: its rates, and the efficiency of each arm."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from kelpiex._engine.finished import coincidence_histogram, variables_of
@@ -22,6 +24,7 @@ from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.first_photon import unhide
 from kelpiex._measurements.dcr import dcr
 from kelpiex._plot.source import dark_or_not, rates
+from kelpiex._raw.frame import SIDE
 from kelpiex._timing.peak.counting import car
 from kelpiex._timing.peak.fit_peak import CAR, PERIODS, shutter_periods
 from kelpiex._timing.peak.fitter import ON_THE_SHAPE, Fitter, Found
@@ -30,6 +33,7 @@ from kelpiex._timing.peak.pair_sets import PairSet, axis_of, usable_pairs
 _NO_SHUTTER = "shutter_s is unknown or 0, and a rate needs it. Give it to open_run (--shutter)."
 _NO_DARK = "No dark run is given, so dark counts are among the singles and lower the efficiencies."
 _TELLING_LOSS = 0.01
+_DARK = [(arm, suffix) for arm in "ab" for suffix in ("", "_error")]
 _OTHER_ARM = {"a": "b", "b": "a"}
 
 
@@ -151,9 +155,8 @@ def _counted(pairs: PairSet, found: Found, notes: list[str]) -> dict[str, Any]:
 
 def _dark_rates(histogram: xr.Dataset, dark: xr.Dataset | None) -> dict[str, Any]:
     """Of each pair's pixels, with their errors."""
-    names = [f"dark_{arm}{error}" for arm in "ab" for error in ("", "_error")]
     if dark is None:
-        return dict.fromkeys(names, 0.0)
+        return {f"dark_{arm}{suffix}": 0.0 for arm, suffix in _DARK}
     is_run = isinstance(dark, xr.Dataset) and "analysis" not in dark.attrs
     dark = dcr(dark) if is_run else as_result(dark, "dcr")
     # ORT and ORC see four SPADs, and S0T and S0C one.
@@ -165,9 +168,9 @@ def _dark_rates(histogram: xr.Dataset, dark: xr.Dataset | None) -> dict[str, Any
         )
     rate = "dcr_corrected" if "dcr_corrected" in dark else "dcr"
     sensor = dark[[rate, f"{rate}_error"]].reset_coords(drop=True).compute()
-    sensor = sensor.reindex(row=np.arange(32), col=np.arange(32)).transpose("row", "col")
+    sensor = sensor.reindex(row=np.arange(SIDE), col=np.arange(SIDE)).transpose("row", "col")
     at = {arm: (histogram[f"row_{arm}"].values, histogram[f"col_{arm}"].values) for arm in "ab"}
-    return {name: sensor[rate + name[len("dark_a") :]].values[at[name[len("dark_")]]] for name in names}
+    return {f"dark_{arm}{suffix}": sensor[rate + suffix].values[at[arm]] for arm, suffix in _DARK}
 
 
 def _require_dark_rates(result: xr.Dataset, sums: dict[str, Any]) -> None:
@@ -182,28 +185,30 @@ def _require_dark_rates(result: xr.Dataset, sums: dict[str, Any]) -> None:
             )
 
 
-def _derive(r: xr.Dataset) -> xr.Dataset:
+def _derive(sums: xr.Dataset) -> xr.Dataset:
+    # Variables have named dimensions too, and spare each step from comparing coordinates.
+    r = SimpleNamespace(**{str(name): variable for name, variable in sums.variables.items()})
     seen = r.n_frames > 0
-    sums = r.n_frames, r.hits_a, r.hits_b, r.both, r.excess.fillna(0)
-    unhidden = unhide(*(each.values for each in (*sums, r.dark_a * r.shutter_s, r.dark_b * r.shutter_s)))
-    *photons, gain = (xr.DataArray(each, dims="pair") for each in unhidden)
+    counted = r.n_frames, r.hits_a, r.hits_b, r.both, r.excess.fillna(0)
+    unhidden = unhide(*(each.values for each in (*counted, r.dark_a * r.shutter_s, r.dark_b * r.shutter_s)))
+    *photons, gain = (xr.Variable("pair", each) for each in unhidden)
     per_count = (gain / (r.n_frames * r.shutter_s)).where(seen, 0)
     pair_rate = (per_count * r.excess).sum(skipna=False)
     # A pixel pair's counts in the window are its excess, and accidentals in proportion to `both`.
-    in_window = r.excess.clip(min=0) + r.accidentals * r.both / r.both.sum() + 1e-9 * seen
-    variance = (per_count**2).weighted(in_window.fillna(0)).mean() * (
-        r.counts.clip(min=1) + r.accidentals_variance
-    )
+    in_window = r.excess.clip(min=0) + r.accidentals * r.both / r.both.sum().clip(min=1) + 1e-9 * seen
+    variance = (per_count**2 * in_window).sum() / in_window.sum()
+    variance = variance * (r.counts.clip(min=1) + r.accidentals_variance)
     live_s = r.n_frames.max() * r.shutter_s
 
     figures = {"pair_rate": pair_rate, "pair_rate_error": np.sqrt(variance)}
     for arm, mean in zip("ab", photons, strict=True):
-        pixel = (32 * r[f"row_{arm}"] + r[f"col_{arm}"]).where(seen)
-        once = seen & ~pixel.to_pandas().duplicated().values
-        hits = r[f"hits_{arm}"]
+        row, col, hits, dark_error = (
+            getattr(r, name.format(arm)) for name in ("row_{}", "col_{}", "hits_{}", "dark_{}_error")
+        )
+        once = seen & ~pd.Index((SIDE * row + col).where(seen).values).duplicated()
         singles = (mean / r.shutter_s).where(once, 0).sum(skipna=False)
         own_variance = hits.clip(min=1) / (r.n_frames - hits) / r.n_frames / r.shutter_s**2
-        singles_variance = (own_variance + r[f"dark_{arm}_error"] ** 2).where(once, 0).sum(skipna=False)
+        singles_variance = (own_variance + dark_error**2).where(once, 0).sum(skipna=False)
         efficiency = pair_rate / singles.where(singles > 0)
         # Every pair is one of the singles too, so their noise partly cancels.
         spread = variance + efficiency**2 * singles_variance - 2 * efficiency * pair_rate / live_s
@@ -213,9 +218,11 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
             f"efficiency_{_OTHER_ARM[arm]}": efficiency,
             f"efficiency_{_OTHER_ARM[arm]}_error": np.sqrt(np.maximum(spread, live_s**-2)) / singles,
         }
-    ratio, error = car(r.counts, r.accidentals.where(r.accidentals > 0), r.accidentals_variance)
-    window = r.window_sum / r.n_frames.max()
-    return r.assign(**figures, car=ratio, car_error=error, window=window, shutter_periods=shutter_periods(r))
+    figures["car"], figures["car_error"] = car(
+        r.counts, r.accidentals.where(r.accidentals > 0), r.accidentals_variance
+    )
+    figures |= {"window": r.window_sum / r.n_frames.max(), "shutter_periods": shutter_periods(sums)}
+    return sums.assign(figures)
 
 
 def _needs(run: Situation) -> str | None:

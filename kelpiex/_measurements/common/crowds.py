@@ -32,17 +32,14 @@ FIELDS = {
 
 def bursts(sums: xr.Dataset) -> dict[str, Any]:
     """`burst_frames` and `burst_share`, of coincidences that have their residual."""
-    n_frames = int(sums.n_frames.isel(lag=0).max())
-    more_crowded = int(sums.crowd_frames.sum()) - sums.crowd_frames.cumsum()
-    usual = sums.crowd.where(more_crowded <= (1 - _USUAL_SHARE) * n_frames + 1).min()
-    if_burst = sums[["crowd_frames", "crowd_differences"]].where(sums.crowd > _BEYOND_USUAL * usual, 0).sum()
-    supplied, excess = int(if_burst.crowd_differences), 0.0
-    if supplied >= _FEWEST_DIFFERENCES:
-        excess = _peak_near_zero(sums)
-    return {
-        "burst_frames": int(if_burst.crowd_frames),
-        "burst_share": supplied / max(excess, supplied) if excess else 0.0,
-    }
+    frames, differences = (sums.variables[name].values for name in ("crowd_frames", "crowd_differences"))
+    unusual = (1 - _USUAL_SHARE) * sums.variables["n_frames"].isel(lag=0).values.max() + 1
+    usual = CROWDS[frames.sum() - frames.cumsum() <= unusual].min()
+    is_burst = np.greater(CROWDS, _BEYOND_USUAL * usual)
+    supplied = int(differences[is_burst].sum())
+    excess = _peak_near_zero(sums) if supplied >= _FEWEST_DIFFERENCES else 0.0
+    share = supplied / max(excess, supplied) if excess else 0.0
+    return {"burst_frames": int(frames[is_burst].sum()), "burst_share": share}
 
 
 def _peak_near_zero(sums: xr.Dataset) -> float:

@@ -98,7 +98,12 @@ class Likelihood:
         best = min(trials, key=lambda trial: (not trial.success, trial.cost))
         if self.wide:
             one = best.x
-            two = self._maximise([*one[:SIGMA], 0.7 * one[SIGMA], 0.3, 2.5 * one[SIGMA]])
+            starts = [(0.7, 0.3, 2.5), (0.4, 0.8, 0.7)][: 1 + (self.wide == "tails")]
+            trials = [
+                self._maximise([*one[:SIGMA], core * one[SIGMA], share, wide * one[SIGMA]])
+                for core, share, wide in starts
+            ]
+            two = min(trials, key=lambda trial: (not trial.success, trial.cost))
             if two.success and 2 * (best.cost - two.cost) > _WIDE_PART_GAIN:
                 best = two
                 if self.wide == "gaussian" and two.x[SIGMA] > two.x[WIDE]:

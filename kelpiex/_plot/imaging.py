@@ -35,6 +35,8 @@ def _measured(result: xr.Dataset, name: str) -> str:
 def _widths(result: xr.Dataset) -> str:
     if number(result, "peak_found") != 1:
         return "no significant peak"
+    if np.isnan(number(result, "width_row") + number(result, "width_col")):
+        return "a peak without a width"
     return f"width {_measured(result, 'width_row')} by {_measured(result, 'width_col')} pixels"
 
 
@@ -84,9 +86,14 @@ def profile(ax: Axes, result: xr.Dataset) -> Caption:
 
 
 def _halves(ax: Axes) -> list[Axes]:
-    """`ax` stays, unseen, to bear the title."""
+    """`ax` stays as an unseen strip above them, to bear the title."""
+    box = ax.get_position()
+    edges = {"left": box.x0, "right": box.x1, "bottom": box.y0, "top": box.y1}
+    room = ax.get_subplotspec() or ax.figure.add_gridspec(**edges)[0]  # type: ignore[arg-type]
+    parts = room.subgridspec(2, 2, height_ratios=(1, 1000))
+    ax.set_subplotspec(parts[0, :])
     ax.set_axis_off()
-    return [ax.inset_axes((left, 0.12, 0.34, 0.72)) for left in (0.04, 0.6)]
+    return [ax.figure.add_subplot(parts[1, side]) for side in range(2)]
 
 
 def _subtitle(ax: Axes, text: str) -> None:
@@ -110,7 +117,7 @@ def beside_hitmap(ax: Axes, result: xr.Dataset) -> Caption:
     draw_map(left, observed(result, "hits"))
     chosen: Any = on_grid(variable(result, "chosen")).fillna(0)
     rows, cols = np.nonzero(chosen.values)
-    left.scatter(chosen["col"].values[cols], chosen["row"].values[rows], 2, RED, marker=".", linewidths=0)
+    left.scatter(chosen["col"].values[cols], chosen["row"].values[rows], 14, RED, marker=".", linewidths=0)
     _subtitle(left, "Hitmap, with the chosen pixels")
     _subtitle(right, conditional(right, result).summary.capitalize())
     return Caption("Conditional image")

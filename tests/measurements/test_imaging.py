@@ -227,7 +227,7 @@ def test_a_bucket_behind_a_mask_gives_its_ghost_image(tmp_path):
     assert upper.excess[9] < 0.05 * upper.excess[6]
     assert upper.hits[9] > 0.5 * upper.hits[6]
     xr.testing.assert_identical(reloaded(image, tmp_path).to_dataset(), image)
-    assert len([ax for ax in kx.plot(image).axes[0].child_axes if ax.images]) == 2
+    assert len([ax for ax in kx.plot(image).axes if ax.images]) == 2
 
 
 def test_halves_of_a_run_pool_to_the_whole(near, tmp_path):

@@ -74,7 +74,7 @@ def plan_pairs(
         )
 
     window_s = seconds("window_s", _default_window_s(times) if window_s is None else window_s, 0, 1e-6)
-    circle = _Circle.of(times, window_s, wrap and bool(times.clock_period_s))
+    circle = _Circle.of(times, len(used), window_s, wrap and bool(times.clock_period_s))
     clock = times.clock_to_confirm(wrap=wrap)
     return Plan(
         [CodeSum(), ClosePairs(circle.phases, circle.window, circle.bins_a_turn, max_lag)],
@@ -101,8 +101,8 @@ class _Circle:
     window_bins: float
 
     @classmethod
-    def of(cls, times: CodeTimes, window_s: float, wrap: bool) -> "_Circle":
-        table = times.of(np.arange(times.frames.masked.size))
+    def of(cls, times: CodeTimes, n_pixels: int, window_s: float, wrap: bool) -> "_Circle":
+        table = times.of(np.arange(n_pixels))
         np.rint(table, out=table)
         table -= np.nanmin(table)
         window = window_s * 1e12 / times.unit_ps

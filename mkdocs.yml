@@ -26,6 +26,7 @@ nav:
   - light.md
   - timing.md
   - pairs.md
+  - imaging.md
   - events.md
   - plots.md
   - cluster.md

@@ -31,7 +31,7 @@ def _found(outcome: Outcome) -> str:
     # A run with other figures is no dark run.
     is_dark = row["program"] in SPAD_OF and row.scan.get("is_dark") != "no"
     kinds = [kind for kind in kinds if kind.lighting != "dark"] or kinds * is_dark
-    figures = [figure for kind in kinds for figure in _figures(kind, row)]
+    figures = list(dict.fromkeys(figure for kind in kinds for figure in _figures(kind, row)))
     missing = [f"no {name}" for name in outcome.skipped] + [f"{name} failed" for name in outcome.failed]
     return ", ".join((figures[:_MOST_FIGURES] or [f"{row['hits']:,} hits"]) + missing)
 

@@ -166,6 +166,7 @@ JOINT_DISTRIBUTION = register(
         derive=_derive,
         recipe_keys={"calibration": "calibration"},
         takes={"crosstalk": "joint_distribution"},
+        lighting="lit",
         views={"projections": View(both_projections, wide=True)},
     )
 )

@@ -23,7 +23,7 @@ INTERRUPTED = 130
 
 
 class _Commands(click.Group):
-    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):  # redirected, Windows would use a code page
                 stream.reconfigure(encoding="utf-8", errors="backslashreplace")

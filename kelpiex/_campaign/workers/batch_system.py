@@ -52,13 +52,16 @@ def _import_jobqueue() -> ModuleType:
         signal.signal(signal.SIGINT, on_ctrl_c)
 
 
-class _Fruitless(SchedulerPlugin):
-    """Counts the jobs that ended since work last came. New work comes when earlier work is finished."""
+class _Witness(SchedulerPlugin):
+    def __init__(self) -> None:
+        self.arrived: set[str] = set()  # a worker may come and go between two looks
+        self.n_fruitless = 0  # jobs that have ended since work was last finished
 
-    n_jobs = 0
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        self.arrived.add(scheduler.workers[worker].name)
 
     def update_graph(self, *scheduler: Any, **graph: Any) -> None:
-        self.n_jobs = 0
+        self.n_fruitless = 0  # new work comes when earlier work is finished
 
 
 class _Jobs:
@@ -70,21 +73,21 @@ class _Jobs:
     def submitted(self) -> Iterator[Any]:
         self._answers: dict[str, str | None] = {}  # for each job, why it was refused
         self._last_seen: dict[str, float] = {}  # the jobs that have brought a worker
-        self._fruitless = _Fruitless()
+        self._witness = _Witness()
         self._asked = time.monotonic()
         self._logs.mkdir(exist_ok=True)
         options = cluster_options(self._system, self._batch, self._name)
         with ExitStack() as stack:
             with uninterrupted():
                 self._cluster = stack.enter_context(self._cluster_class(job_cls=self._job_class(), **options))
-                self._cluster.scheduler.add_plugin(self._fruitless)
+                self._cluster.scheduler.add_plugin(self._witness)
                 self._cluster.scale(jobs=self._batch.jobs)
             yield self._cluster
 
     def _job_class(self) -> type:
         jobs = self
 
-        class Job(self._cluster_class.job_cls):  # type: ignore[misc, name-defined]
+        class Job(self._cluster_class.job_cls):  # type: ignore[name-defined]
             async def _submit_job(self, script: str) -> str:
                 return await asyncio.to_thread(jobs._submit, self, Path(script))
 
@@ -121,15 +124,16 @@ class _Jobs:
         Dask's `adapt` would follow the load, and cancel queued jobs in each pause between runs.
         """
         self._cluster.sync(self._replace_ended)
-        if self._fruitless.n_jobs >= FRUITLESS_ROUNDS * self._batch.jobs:
+        if self._witness.n_fruitless >= FRUITLESS_ROUNDS * self._batch.jobs:
             raise KelpieError(
-                f"{self._fruitless.n_jobs} jobs in a row have ended with no work finished. Finished runs are "
+                f"{self._witness.n_fruitless} jobs in a row have ended with no work finished. Finished runs are "
                 f"kept. Raise walltime or memory under [cluster]; the logs are in {self._logs}."
             )
 
     async def _replace_ended(self) -> None:
         now, specs = time.monotonic(), self._cluster.worker_spec
-        present = {worker.name for worker in self._cluster.scheduler.workers.values()}
+        present = {worker.name for worker in self._cluster.scheduler.workers.values()} | self._witness.arrived
+        self._witness.arrived.clear()
         for job, spec in specs.items():
             if any(job + suffix in present for suffix in spec.get("group", [""])):
                 self._last_seen[job] = now
@@ -140,12 +144,12 @@ class _Jobs:
             del self._last_seen[job]
             specs.update(self._cluster.new_worker_spec())  # first, or it would get the old job's name
         if ended:
-            self._fruitless.n_jobs += len(ended)
+            self._witness.n_fruitless += len(ended)
             await self._cluster.scale_down(ended)
 
     def hopeless(self) -> str | None:
         jobs = list(self._cluster.worker_spec)
-        if self._last_seen or any(job not in self._answers for job in jobs):
+        if self._last_seen or self._witness.arrived or any(job not in self._answers for job in jobs):
             return None
         if all(refusals := [self._answers[job] for job in jobs]):
             return f"{self._system} refused the jobs: {refusals[0]}. Correct [cluster] in the recipe."

@@ -126,8 +126,8 @@ class _Jobs:
         self._cluster.sync(self._replace_ended)
         if self._witness.n_fruitless >= FRUITLESS_ROUNDS * self._batch.jobs:
             raise KelpieError(
-                f"{self._witness.n_fruitless} jobs in a row have ended with no work finished. Finished runs are "
-                f"kept. Raise walltime or memory under [cluster]; the logs are in {self._logs}."
+                f"{self._witness.n_fruitless} jobs in a row have ended with no work finished. "
+                f"Raise walltime or memory under [cluster]; the logs are in {self._logs}."
             )
 
     async def _replace_ended(self) -> None:

@@ -28,6 +28,11 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
 
     Returns:
         The run with the pixels marked.
+
+    Examples:
+        >>> run = kx.mask_pixels(kx.open_run("demo/raw/dark", program="S0C"), [(3, 20), (7, 25)])
+        >>> int(kx.dcr(run).dcr.isnull().sum())
+        2
     """
     if not isinstance(ds, xr.Dataset) or "analysis" in ds.attrs or not {"row", "col"} <= set(ds.dims):
         raise KelpieError(

@@ -42,6 +42,12 @@ def code_histogram(ds: xr.Dataset, *, max_code: int | None = None) -> xr.Dataset
     Returns:
         A lazy result with `code_counts` (row, col, code), from code 0, which is always empty;
         `outside`, the hits above `max_code`; and `n_frames`.
+
+    Examples:
+        >>> truth = kx.simulate("codes", n_files=1, nframes=200, light=0.1, tail=False)
+        >>> result = kx.code_histogram(kx.open_run("codes"), max_code=1400).compute()
+        >>> result.code_counts.shape, int(result.code_counts.sum()) == int(truth.hits.sum())
+        ((32, 32, 1401), True)
     """
     return measure(CODE_HISTOGRAM, ds, max_code=max_code)
 

@@ -43,6 +43,11 @@ def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.
         A computed result with the maps of that analysis on 64 x 64, and `spad`, the number of each
         cell's SPAD. A SPAD without a result is NaN. For `dcr`, `hot`, `median_dcr` and `mean_dcr`
         are those of the whole sensor.
+
+    Examples:
+        >>> runs = [kx.open_run("demo/raw/dark", program=f"S{spad}C") for spad in range(4)]
+        >>> kx.full_sensor([kx.dcr(run) for run in runs]).dcr.shape
+        (64, 64)
     """
     each = listed(results, "full_sensor", "hitmap", "dcr", "crosstalk")
     quantity = each[0].attrs["analysis"]

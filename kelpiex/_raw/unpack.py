@@ -29,6 +29,13 @@ def unpack(
 
     Returns:
         `time_series` (None if skipped) and `photon_counts`, float64 of shape (32, 32, nframes).
+
+    Examples:
+        >>> _ = kx.simulate("short", n_files=1, nframes=100, tail=False)
+        >>> from pathlib import Path
+        >>> time_series, _ = kx.unpack(next(Path("short").glob("*.bin")), 100)
+        >>> time_series.shape
+        (32, 32, 100)
     """
     options = Options.of(nframes=nframes)
     run = resolve(find_listing([filepath], options), options)

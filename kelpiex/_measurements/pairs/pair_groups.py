@@ -25,6 +25,12 @@ def pair_groups(found: xr.Dataset, *, min_share: float = 0.1) -> tuple[Group, Gr
 
     Raises:
         KelpieError: The search found no pair.
+
+    Examples:
+        >>> spots = {"spot_a": [(8, 8)], "spot_b": [(20, 20)], "pairs_per_frame": 0.5}
+        >>> _ = kx.simulate("spots", n_files=1, nframes=2000, tail=False, **spots)
+        >>> kx.pair_groups(kx.find_pairs(kx.open_run("spots", clock_period_s=100e-9)))
+        ([(8, 8)], [(20, 20)])
     """
     found = as_result(found, "find_pairs")
     if not isinstance(min_share, Real) or not 0 <= float(min_share) <= 1:

@@ -31,6 +31,13 @@ def signal(ds, *, dark: xr.Dataset | None = None, gate_s: float = 0.0):
 
 
 @kx.measurement(version=1)
+def impatient(ds):
+    frames = kx.sum_tiles(ds, per_frame, coords={"n": range(1025)}).values
+    first = kx.hitmap(ds.isel(frame=slice(10))).hits.sum().compute()
+    return xr.Dataset({"frames": frames.sum(), "first": first.variable})
+
+
+@kx.measurement(version=1)
 def raises(ds):
     return 1 / 0
 

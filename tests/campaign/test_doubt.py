@@ -46,6 +46,7 @@ def test_the_verdict_follows_into_what_is_made_in_python(saturated_partner, raw,
     assert verdict_of(clean) == ""
 
 
+@pytest.mark.slow
 def test_the_verdict_of_a_calibration_follows_into_the_fit(cli, raw, out, tmp_path):
     add_run(raw, "SPDC_ORT")
     np.save(tmp_path / "taps.npy", np.full((32, 32, 8), 75.0))
@@ -60,6 +61,7 @@ def test_the_verdict_of_a_calibration_follows_into_the_fit(cli, raw, out, tmp_pa
         assert inputs_of(result) == [doubt._replace(role="calibration")]
 
 
+@pytest.mark.slow
 def test_a_histogram_too_large_for_the_memory_is_skipped_alone(cli, raw, out):
     add_run(raw, "SPDC_ORT")
     flags = ("--clock", "10MHz", "--a", "0-15,0-31", "--b", "16-31,0-31", "--window", "1ms")

@@ -19,6 +19,7 @@ def module(tmp_path):
     return write_module(tmp_path / "recipes")
 
 
+@pytest.mark.slow
 def test_the_result_is_in_the_file_the_catalogue_and_the_report(cli, cook, module, reads, raw, out):
     lit = n_lit(add_run(raw, "A_S0C", (1, 2)))
     above = int(np.median(lit))
@@ -34,6 +35,7 @@ def test_the_result_is_in_the_file_the_catalogue_and_the_report(cli, cook, modul
     assert "brightness" in (out / "report.html").read_text(encoding="utf-8").lower()
 
 
+@pytest.mark.slow
 def test_its_version_and_options_redo_the_run_and_its_sums_are_kept(cook, module, reads, raw, out):
     data = add_run(raw, "A_S0C")
 
@@ -53,6 +55,13 @@ def test_its_version_and_options_redo_the_run_and_its_sums_are_kept(cook, module
     assert np.array_equal(
         kx.load(out / "A_S0C.h5")["brightness"].frames, np.bincount(n_lit(data), minlength=1025)
     )
+
+
+def test_one_may_compute_at_once_and_on_a_selection(cook, module, raw, out):
+    counts = naive.counts_of(add_run(raw, "A_S0C", (1, 2)))
+    assert cook("", "--analyses", "mylab:impatient").exit_code == 0
+    result = kx.load(out / "A_S0C.h5")["impatient"]
+    assert (result["frames"], result["first"]) == (counts.shape[-1], counts[..., :10].sum())
 
 
 def test_sums_of_edited_code_are_not_mixed_with_earlier_ones(cook, module, raw, out):

@@ -17,7 +17,8 @@ from kelpiex._engine import registry
 from kelpiex._raw.settings import Options
 from tests import naive
 from tests.archives import archived
-from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, identities, statuses
+from tests.campaign.own_module import write_module
+from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, identities, process, statuses
 
 
 def add_files(folder, stem, numbers):
@@ -35,7 +36,9 @@ def run(cli, raw, out):
     return reprocess
 
 
-@pytest.mark.parametrize(("first", "gained"), [((1, 2), (3, 4)), ((2, 4), (1, 3))])
+@pytest.mark.parametrize(
+    ("first", "gained"), [pytest.param((1, 2), (3, 4), marks=pytest.mark.slow), ((2, 4), (1, 3))]
+)
 def test_a_run_that_gains_files_reads_only_those(run, reads, raw, out, tmp_path, first, gained):
     stems = ("CT_ORS0S1", "CT_coincS0S1", "SPDC_ORT")
     for numbers in (first, gained):
@@ -49,6 +52,24 @@ def test_a_run_that_gains_files_reads_only_those(run, reads, raw, out, tmp_path,
     assert np.array_equal(kx.load(out / "CT_ORS0S1.h5")["drift"].hits, counts)
 
 
+@pytest.mark.slow
+def test_another_process_finds_the_totals(run, reads, raw, out, tmp_path):
+    add_files(raw, "SPDC_ORT", (1,))
+    np.save(tmp_path / "taps.npy", np.full((32, 32, 8), 75.0))
+    kx.save_mask(tmp_path / "mask.json", [(1, 2)])
+    write_module(tmp_path / "recipes").with_name("recipe.toml").write_text("[defaults]\ndrop_bursts = true")
+    flags = [*PAIR_FLAGS, "--shutter", "8us", "--calibration", tmp_path / "taps.npy"]
+    flags += ["--mask", tmp_path / "mask.json", "--recipe", tmp_path / "recipes" / "recipe.toml"]
+    flags += ["--analyses", "find_pairs,coincidences,g2,mylab:brightness"]
+    with process("reprocess", raw, "--out", out, "--nframes", N_FRAMES, *flags) as command:
+        _, said = command.communicate(timeout=300)
+    assert command.returncode == 0, said
+    add_files(raw, "SPDC_ORT", (2,))
+    run(*flags)
+    assert reads() == ["SPDC_ORT2"]
+
+
+@pytest.mark.slow
 def test_a_setting_that_changes_no_sum_costs_no_read_and_a_mask_or_force_does(run, reads, raw, out, tmp_path):
     add_files(raw, "A_S0C", (1,))
     run()
@@ -146,6 +167,7 @@ def test_a_tree_that_was_moved_or_renamed_is_up_to_date(run, reads, raw, out, tm
     assert reads() == ["CT_ORS0S12"]
 
 
+@pytest.mark.slow
 def test_a_run_that_was_archived_is_up_to_date(cli, raw, out):
     add_run(raw / "dark", "A_S0C", (1, 2))
     cli("reprocess", raw, "--out", out)
@@ -156,6 +178,7 @@ def test_a_run_that_was_archived_is_up_to_date(cli, raw, out):
     assert kx.load_catalog(out).result.tolist() == ["dark/A_S0C.h5"]
 
 
+@pytest.mark.slow
 def test_an_upgrade_redoes_only_the_runs_with_a_corrected_kind(run, reads, raw, monkeypatch):
     add_files(raw, "A_S0C", (1,))
     add_files(raw, "B_ORT", (1,))

@@ -77,7 +77,7 @@ def _imported(own: OwnAnalysis) -> ModuleType:
         raise KelpieError(f"Cannot run {own}: importing it raised {described(error)}. Correct it.") from error
     finally:
         sys.path[:], sys.dont_write_bytecode = path, no_bytecode
-        for name in set(sys.modules) - before:
+        for name in sorted(set(sys.modules) - before):  # their digest must not depend on the process
             if _lies_in(own.folders, name):
                 _local[name] = sys.modules[name]
 

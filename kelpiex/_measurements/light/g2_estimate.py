@@ -85,8 +85,8 @@ def estimate(r: xr.Dataset) -> xr.Dataset:
 def _ratio(
     counts: xr.Variable, expected: xr.Variable, share: xr.Variable, n_blocks: int
 ) -> tuple[xr.Variable, xr.Variable]:
-    """`share` is each block's part of `expected`. With no counts, the error is that of one count."""
+    """`share` is each block's part of `expected`. One count more in the variance keeps a dip honest."""
     total, expected = counts.sum("block"), expected.where(expected > 0)
     scatter = ((counts - total * share) ** 2).sum("block")
     variance = scatter * (n_blocks / (n_blocks - 1) if n_blocks >= _FEWEST_BLOCKS else np.nan)
-    return total / expected, variance.where(total > 0, 1) ** 0.5 / expected
+    return total / expected, (variance + 1) ** 0.5 / expected

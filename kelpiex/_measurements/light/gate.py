@@ -46,11 +46,12 @@ def gate(
         state the gate in `notes`.
 
     Examples:
-        >>> _ = kx.simulate("gated", nframes=200, tail=False, light=0.02, pulse_period_s=100e-9)
+        >>> laser = {"light": 0.02, "pulse_period_s": 100e-9, "pulse_delay_s": 20e-9}
+        >>> truth = kx.simulate("gated", nframes=200, tail=False, median_dcr=0, **laser)
         >>> run = kx.open_run("gated", clock_period_s=100e-9)
-        >>> pulse, between = kx.gate(run, 18e-9, 22e-9), kx.gate(run, 48e-9, 52e-9)
-        >>> bool(kx.hitmap(pulse).hits.sum() > 50 * kx.hitmap(between).hits.sum())
-        True
+        >>> pulse, between = kx.gate(run, 17e-9, 23e-9), kx.gate(run, 30e-9, 90e-9)
+        >>> [float(kx.hitmap(each).hits.sum() / truth.hits.sum()) for each in (pulse, between)]
+        [1.0, 0.0]
     """
     frames = frames_of(ds)
     frames.require_timestamps("a gate")

@@ -29,7 +29,7 @@ _FLICKER = 0.05  # rms; it raises accidentals by a quarter of a per cent
 _FEWEST_FRAMES = 100
 
 Finding = tuple[str, str]
-_GATED = ("skip", "A gate has cut the codes. Check the run without it.")
+_GATED = "A gate has cut the codes. Check the run without it."
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,16 @@ class Sums:
     def names(self, flagged: NDArray[np.bool_]) -> str:
         pixels = [self.pixels[i] for i in np.flatnonzero(flagged)]
         return f"{len(pixels)} of {len(flagged)} pixels: {first_few(pixels)}"
+
+    def no_times(self, *, with_stuck: bool = False) -> str | None:
+        """Why the codes cannot be judged, if they cannot."""
+        if self.codes is None:
+            return "Counts hold no times."
+        if self.gated:
+            return _GATED
+        return (
+            "Too few hits to tell." if (self.codes if with_stuck else self.pooled).sum() < MIN_HITS else None
+        )
 
     @cached_property
     def stuck(self) -> NDArray[np.bool_]:
@@ -152,12 +162,8 @@ def poisson(sums: Sums) -> Finding:
 
 
 def tdc_stuck(sums: Sums) -> Finding:
-    if sums.codes is None:
-        return "skip", "Counts use no TDC."
-    if sums.gated:
-        return _GATED
-    if sums.codes.sum() < MIN_HITS:
-        return "skip", "Too few hits to tell."
+    if reason := sums.no_times(with_stuck=True):
+        return "skip", reason
     cause = "The TDC never stopped: a handful of codes hold nearly all hits"
     rest = sums.pooled
     narrow = rest.sum() >= MIN_HITS and in_a_handful(rest)
@@ -176,12 +182,8 @@ def tdc_stuck(sums: Sums) -> Finding:
 
 
 def clock(sums: Sums) -> Finding:
-    if sums.codes is None:
-        return "skip", "Counts use no clock."
-    if sums.gated:
-        return _GATED
-    if sums.pooled.sum() < MIN_HITS:
-        return "skip", "Too few hits to tell."
+    if reason := sums.no_times():
+        return "skip", reason
     span_s = code_span_s(sums.pooled)
     found = (
         f"The codes reach about {span_s * 1e9:.3g} ns" if span_s else "Too few hits lie between the pulses"
@@ -200,12 +202,8 @@ def clock(sums: Sums) -> Finding:
 
 def pulsed(sums: Sums) -> Finding:
     """Pulsed light is no fault. The check names it, since it changes what the times mean."""
-    if sums.codes is None:
-        return "skip", "Counts hold no times."
-    if sums.gated:
-        return _GATED
-    if sums.pooled.sum() < MIN_HITS:
-        return "skip", "Too few hits to tell."
+    if reason := sums.no_times():
+        return "skip", reason
     if not sums.pulses:
         return "pass", "The codes show no light that is locked to the clock."
     share, time_s, period_s = sums.pulses
@@ -218,7 +216,7 @@ def pulsed(sums: Sums) -> Finding:
 
 def program(sums: Sums) -> Finding:
     if sums.gated:
-        return _GATED
+        return "skip", _GATED
     if sums.hits.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     if sums.codes is not None:

@@ -57,6 +57,7 @@ def other_sizes(dim, scratch):
         "50 % occupancy": scratch / "bright",
         "a dark count run": scratch / "dark",
     }
+    timed(archived, scratch / "noisy", scratch / "compiling")
     for label, folder in runs.items():
         seconds, out = timed(archived, folder, scratch / f"{folder.name}-archive", "--nframes", str(NFRAMES))
         n_files = len(files_of(folder))

@@ -182,7 +182,9 @@ def stored_options(options: Options) -> dict[str, Any]:
 
 def _options_in(tables: Tables) -> Options:
     values = {name: tables[f"given_{name}"].item() for name in GIVEN}
-    texts = {name: value.decode() for name, value in values.items() if isinstance(value, bytes) and value}
+    texts: dict[str, Any] = {
+        name: value.decode() for name, value in values.items() if isinstance(value, bytes) and value
+    }
     numbers = {name: value for name, value in values.items() if not isinstance(value, bytes) and value >= 0}
     return Options.of(**numbers | texts)
 

@@ -20,7 +20,7 @@ trailing_zeros: Any = numbers.trailing_zeros
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
-        compiled = numba.njit(nogil=True, cache=True)(function)
+        compiled: Any = numba.njit(nogil=True, cache=True)(function)
     except RuntimeError:  # no cache folder is writable
         return numba.njit(nogil=True)(function)
     cache, save = compiled._cache, compiled._cache.save_overload

@@ -165,12 +165,14 @@ class Work:
         return groups[value.analysis]
 
     def _sums_of(self, other: Job) -> list[Request]:
-        """Those that an input needs for its own result, which then costs no second read."""
-        if other.choices.skip:
-            return []
-        work = Work(other, other.wanted, self._ledger_of)
-        work._prepare([name for name, each in other.wanted.items() if not each.provider and not each.others])
-        return [request for requests in work._requests.values() for request in requests]
+        """All that an input is needed for, its own result included, which then costs no second read."""
+        purposes = [each.wanted for each in self._job.others if each.job is other]
+        requests = []
+        for wanted in purposes if other.choices.skip else [*purposes, other.wanted]:
+            work = Work(other, wanted, self._ledger_of)
+            work._prepare([name for name, each in wanted.items() if not each.provider and not each.others])
+            requests += [request for its in work._requests.values() for request in its]
+        return requests
 
     def _read_together(self, also: Sequence[Request] = ()) -> None:
         """If that fails, each analysis reads for itself later, which shows whose fault it is."""

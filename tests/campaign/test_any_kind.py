@@ -30,6 +30,8 @@ skip = true
 match = "SPDC_*"
 analyses = {analyses}
 options.pair_statistics.dark = "DARK_*"
+options.joint_distribution.crosstalk = "DARK_*"
+options.conditional_image.pixels = [[5, 5]]
 """
 SPOTS = {"spot_a": [(5, 5)], "spot_b": [(25, 20)], "pairs_per_frame": 0.3, "efficiency": 0.6}
 
@@ -57,6 +59,7 @@ def test_every_analysis_reads_a_file_once_and_resumes_exactly(cli, cook, reads, 
     run, dark = (kx.open_run(raw, prefix=prefix, **stated) for prefix in ("SPDC", "DARK"))
     stored = kx.load(out / "SPDC_ORT.h5")["pair_statistics"].to_dataset()
     xr.testing.assert_allclose(stored, kx.pair_statistics(run, [(5, 5)], [(25, 20)], dark=dark).compute())
+    assert "crosstalk" in [each.role for each in inputs_of(kx.load(out / "SPDC_ORT.h5")["sum_projection"])]
     assert "dark" in [each.role for each in inputs_of(stored)]
 
 

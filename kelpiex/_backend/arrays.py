@@ -32,7 +32,7 @@ _SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one 
 
 def settings_digest(program: object, settings: Mapping[str, Any]) -> int:
     """The low bits of a file's id. They show frames of mixed settings where nothing else is left to."""
-    numbers = [float(settings[name] or 0) for name in _DECISIVE]
+    numbers = [f"{float(settings[name] or 0):.6g}" for name in _DECISIVE]
     return zlib.crc32(ascii((str(program), numbers)).encode()) & SETTINGS_MASK
 
 
@@ -101,7 +101,7 @@ class RunArray:
 
     def __getitem__(self, key: tuple[Indexer, ...]) -> NDArray[Any]:
         *pixels, frames = (
-            range(size)[k] if isinstance(k, slice) else _within(np.atleast_1d(k), size)
+            range(size)[k] if isinstance(k, slice) else within(np.atleast_1d(k), size)
             for k, size in zip(key, self.shape, strict=True)
         )
         if (
@@ -145,7 +145,7 @@ class RunArray:
                 tile[:] = scratch[: len(words)].take(pixels[0], axis=1).take(pixels[1], axis=2)
 
 
-def _within(positions: NDArray[np.integer], size: int) -> NDArray[np.integer]:
+def within(positions: NDArray[np.integer], size: int) -> NDArray[np.integer]:
     if len(outside := positions[(positions < -size) | (positions >= size)]):
         raise IndexError(f"index {outside[0]} is out of bounds for an axis of size {size}")
     return positions % size

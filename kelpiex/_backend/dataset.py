@@ -11,6 +11,7 @@ from kelpiex._errors import warn
 from kelpiex._layout.labelled import variable
 from kelpiex._layout.shared import PIXELS, SETTINGS
 from kelpiex._raw.frame import SIDE, Field
+from kelpiex._raw.listing import Listing
 from kelpiex._raw.programs import field_of
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options
@@ -28,7 +29,11 @@ _LONG_NAMES = {
 
 
 def open_source(source: Any, options: Options) -> Run:
-    run = resolve(find_listing(source, options), options)
+    return open_listing(find_listing(source, options), options)
+
+
+def open_listing(listing: Listing, options: Options) -> Run:
+    run = resolve(listing, options)
     for note in run.notes:
         if not note.asked_for:
             warn(note.text)
@@ -45,7 +50,8 @@ def settings_of(run: Run) -> dict[str, Any]:
     return {name: known[name] for name in SETTINGS}
 
 
-def build_dataset(run: Run, make_lazy: Callable[[RunArray], Any], *, raw_fields: bool = False) -> xr.Dataset:
+def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields: bool = False) -> xr.Dataset:
+    """`make_lazy` takes the arguments of a Variable, whose data is a `RunArray`."""
     index = RunIndex(run)
 
     def lazy(name: Any) -> xr.Variable:
@@ -53,7 +59,7 @@ def build_dataset(run: Run, make_lazy: Callable[[RunArray], Any], *, raw_fields:
         encoding: dict[str, Any] = {"preferred_chunks": {"frame": index.chunk_frames}}
         if name == "file_id":
             encoding[ORIGIN] = index
-        return xr.Variable(DIMS[-array.ndim :], make_lazy(array), {"long_name": _LONG_NAMES[name]}, encoding)
+        return make_lazy(DIMS[-array.ndim :], array, {"long_name": _LONG_NAMES[name]}, encoding)
 
     fields: list[Field] = [field_of(run.program)] if run.program else ["time_series", "photon_counts"]
     if raw_fields:

@@ -10,6 +10,15 @@ from xarray.core import indexing
 
 from kelpiex._errors import KelpieError
 
+_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "decode_timedelta",
+    "decode_coords",
+    "concat_characters",
+    "use_cftime",
+)
+
 
 class OuterIndexed(BackendArray):
     def __init__(self, array: Any) -> None:
@@ -24,6 +33,7 @@ class KelpieBackend(BackendEntrypoint):
     """Opens a raw file, or the run in a folder, with the options of `kelpiex.open_run`."""
 
     description = "Raw .bin files of the Kelpie SPAD camera"
+    supports_groups = True
 
     def open_dataset(
         self,
@@ -49,16 +59,10 @@ class KelpieBackend(BackendEntrypoint):
         concat_characters: Any = None,
         use_cftime: Any = None,
     ) -> xr.Dataset:
-        from kelpiex._backend.dataset import build_dataset, open_source
+        from kelpiex._backend.dataset import open_source
         from kelpiex._raw.settings import Options
 
-        # xarray names its chunks after the path and its time of change, which a glob does not have.
-        is_path = isinstance(filename_or_obj, str | os.PathLike)
-        if not is_path or not os.path.exists(os.path.expanduser(filename_or_obj)):
-            raise KelpieError(
-                f"{filename_or_obj} is not an existing file or folder. Check the path; "
-                "for a glob or a list, use kx.open_run."
-            )
+        _require_path(filename_or_obj)
         options = Options.of(
             program=program,
             prefix=prefix,
@@ -71,13 +75,30 @@ class KelpieBackend(BackendEntrypoint):
             errors=errors,
             growing=growing,
         )
-        run = open_source(filename_or_obj, options)
-        ds = build_dataset(
-            run, lambda array: indexing.LazilyIndexedArray(OuterIndexed(array)), raw_fields=raw_fields
-        )
-        ds = ds.drop_vars(drop_variables or [], errors="ignore")
-        ds.set_close(_nothing_is_held_open)
-        return ds
+        return _dataset(open_source(filename_or_obj, options), drop_variables, raw_fields)
+
+    def open_groups_as_dict(
+        self,
+        filename_or_obj: Any,
+        *,
+        drop_variables: str | Iterable[str] | None = None,
+        raw_fields: bool = False,
+        **keywords: Any,
+    ) -> dict[str, xr.Dataset]:
+        """A group for each run in a folder and below it. The keywords are those of `open_dataset`."""
+        from kelpiex._backend.dataset import open_listing
+        from kelpiex._backend.tree import listings_by_node
+        from kelpiex._raw.settings import Options
+
+        _require_path(filename_or_obj)
+        options = Options.of(**{key: value for key, value in keywords.items() if key not in _DECODERS})
+        return {
+            node: _dataset(open_listing(listing, options), drop_variables, raw_fields)
+            for node, listing in listings_by_node(filename_or_obj, options).items()
+        }
+
+    def open_datatree(self, filename_or_obj: Any, **keywords: Any) -> xr.DataTree:
+        return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **keywords))
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         """A valid header, or a program in the name and whole frames: `.bin` alone says nothing."""
@@ -95,6 +116,26 @@ class KelpieBackend(BackendEntrypoint):
             return False
         tagged = names.parse_name(os.path.basename(path)).program is not None
         return tagged and size > 0 and size % frame.FRAME_BYTES == 0
+
+
+def _require_path(source: Any) -> None:
+    """Older versions of xarray ask for the path's time of change, which a glob does not have."""
+    if not isinstance(source, str | os.PathLike) or not os.path.exists(os.path.expanduser(source)):
+        raise KelpieError(
+            f"{source} is not an existing file or folder. Check the path; "
+            "for a glob or a list, use kx.open_run."
+        )
+
+
+def _dataset(run: Any, drop_variables: str | Iterable[str] | None, raw_fields: bool) -> xr.Dataset:
+    from kelpiex._backend.dataset import build_dataset
+    from kelpiex._backend.xarray_internals import lazily_indexed
+
+    ds = build_dataset(run, lazily_indexed, raw_fields=raw_fields).drop_vars(
+        drop_variables or [], errors="ignore"
+    )
+    ds.set_close(_nothing_is_held_open)
+    return ds
 
 
 def _nothing_is_held_open() -> None:

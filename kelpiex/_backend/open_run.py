@@ -52,6 +52,11 @@ def open_run(
 
     Raises:
         KelpieError: The source holds no run or several, or a file is damaged.
+
+    Examples:
+        >>> run = kx.open_run("demo/raw/dark", program="S0C")
+        >>> run.photon_counts.shape
+        (32, 32, 8192)
     """
     options = Options.of(
         program=program,
@@ -73,11 +78,12 @@ def chunked_dataset(run: Run, *, raw_fields: bool = False) -> xr.Dataset:
     return build_dataset(run, _chunked, raw_fields=raw_fields)
 
 
-def _chunked(array: RunArray) -> da.Array:
-    return da.from_array(
+def _chunked(dims: tuple[str, ...], array: RunArray, *labels: Any) -> xr.Variable:
+    data = da.from_array(
         array,
         chunks=(*array.shape[:-1], array.index.chunk_frames),
         name=array.dask_name,
         meta=np.empty((0,) * array.ndim, array.dtype),
         asarray=False,
     )
+    return xr.Variable(dims, data, *labels)

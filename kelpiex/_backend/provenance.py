@@ -6,6 +6,7 @@ keep the first run in the `encoding` of their `file_id`.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -56,5 +57,5 @@ def with_mask_recorded(ds: xr.Dataset, sensor: NDArray[np.bool_]) -> xr.Dataset:
     graph = HighLevelGraph.merge(
         ids.dask, HighLevelGraph({key: {key: _Mask(key, sensor, after)}}, {key: set()})
     )
-    recorded = da.Array(graph, ids.name, ids.chunks, meta=ids)
+    recorded: Any = da.Array(graph, ids.name, ids.chunks, meta=ids)
     return ds.assign_coords(file_id=ds.variables["file_id"].copy(deep=False, data=recorded))

@@ -62,7 +62,7 @@ def _stand_in_for(data: Any) -> StandIn | None:
 
 def graph_data(array: da.Array) -> Iterator[tuple[Any, Any]]:
     """The objects that a graph starts from, with their keys. Each is a layer of its own."""
-    graph = array.__dask_graph__()
+    graph: Any = array.__dask_graph__()
     for name, layer in getattr(graph, "layers", {}).items():
         if not graph.dependencies[name] and layer.is_materialized() and len(layer) == 1:
             yield from ((key, dask_internals.value_of(entry)) for key, entry in layer.items())
@@ -82,7 +82,8 @@ class _Trace:
     def whole(self) -> StandIn:
         if self._array.name in self._known:
             return StandIn.of(self._known[self._array.name])
-        for name, layer in self._array.__dask_graph__().layers.items():
+        graph: Any = self._array.__dask_graph__()
+        for name, layer in graph.layers.items():
             if name not in self._known:
                 self._tasks.update(layer.items())
         for name, source in self._known.items():

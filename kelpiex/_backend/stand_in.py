@@ -18,7 +18,7 @@ class NotASelection(BaseException):
 
 
 class Piece(NamedTuple):
-    index: RunIndex
+    run_index: RunIndex
     frames: Numbers  # counted through the run
 
 
@@ -46,7 +46,7 @@ def _indexed(numbers: Numbers, key: Any) -> Numbers:
         or key.dtype.kind not in "iu"
     ):
         raise NotASelection
-    key = key.astype(np.int64)
+    key = np.asarray(key, np.int64)
     if len(key) and not -len(numbers) <= key.min() <= key.max() < len(numbers):
         raise NotASelection
     if isinstance(numbers, range):
@@ -56,16 +56,16 @@ def _indexed(numbers: Numbers, key: Any) -> Numbers:
 
 def _indexed_pieces(pieces: Sequence[Piece], key: Any) -> list[Piece]:
     if len(pieces) == 1:
-        return [Piece(pieces[0].index, _indexed(pieces[0].frames, key))]
+        return [Piece(pieces[0].run_index, _indexed(pieces[0].frames, key))]
     starts = np.cumsum([0, *(len(piece.frames) for piece in pieces)])
     positions = as_array(_indexed(range(starts[-1]), key))
     which = np.searchsorted(starts, positions, "right") - 1
     frames = np.concatenate([as_array(piece.frames) for piece in pieces])[positions]
     # Frames of one run stay one piece, however they are shuffled.
-    runs = np.unique([id(piece.index) for piece in pieces], return_inverse=True)[1][which]
+    runs = np.unique([id(piece.run_index) for piece in pieces], return_inverse=True)[1][which]
     edges = [0, *(np.flatnonzero(np.diff(runs)) + 1), len(positions)]
     return [
-        Piece(pieces[which[start]].index, _compact(frames[start:stop]))
+        Piece(pieces[which[start]].run_index, _compact(frames[start:stop]))
         for start, stop in zip(edges, edges[1:], strict=False)  # noqa: RUF007
         if stop > start
     ]
@@ -157,7 +157,7 @@ class StandIn:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotASelection
 
-    __array__ = __bool__ = __iter__ = __eq__ = __ne__ = __setitem__ = _refuse  # type: ignore[assignment]
+    __array__ = __bool__ = __iter__ = __eq__ = __ne__ = __setitem__ = _refuse
     __hash__ = object.__hash__
 
 
@@ -165,7 +165,7 @@ def same_pieces(one: Sequence[Piece], other: Sequence[Piece]) -> bool:
     """It may miss that differently cut pieces are the same, which only costs speed."""
     one, other = _merged(one), _merged(other)
     return len(one) == len(other) and all(
-        (a.index is b.index or a.index.token == b.index.token) and same(a.frames, b.frames)
+        (a.run_index is b.run_index or a.run_index.token == b.run_index.token) and same(a.frames, b.frames)
         for a, b in zip(one, other, strict=True)
     )
 
@@ -176,7 +176,7 @@ def _merged(pieces: Sequence[Piece]) -> list[Piece]:
     for index, frames in pieces:
         if not len(frames):
             continue
-        if merged and merged[-1].index is index:
+        if merged and merged[-1].run_index is index:
             last = merged[-1].frames
             if isinstance(last, range) and isinstance(frames, range):
                 step = frames[0] - last[-1]

@@ -95,4 +95,4 @@ def block_arrays(ds: xr.Dataset, field: str) -> tuple[tuple[da.Array, ...], list
 
 def _chunked(variable: xr.Variable, chunks: dict[str, Any]) -> xr.Variable:
     # A random name spares hashing what is in memory, which would take longer than analysing it.
-    return variable.chunk(chunks, name=f"frames-{uuid4().hex}")
+    return variable.to_base_variable().chunk(chunks, name=f"frames-{uuid4().hex}")

@@ -49,6 +49,12 @@ class FileTable:
     def settings_digests(self) -> set[int]:
         return set((self.ids[self.ids >= _LEAST_OWN_ID] & SETTINGS_MASK).tolist())
 
+    @property
+    def holds_a_file_twice(self) -> bool:
+        """Under two ids, which then differ only in their digest of the settings."""
+        files = self.ids[self.ids >= _LEAST_OWN_ID] & ~SETTINGS_MASK
+        return len(np.unique(files)) < len(files)
+
     @cached_property
     def coords(self) -> dict[str, Any]:
         return {
@@ -138,8 +144,10 @@ def of_blocks(
         for index in indexes
         for file_id, file in zip(index.file_ids.tolist(), index.run.files, strict=True)
     }
-    columns = (files[column].to_numpy(np.int64) for column in files.columns)
-    table = FileTable(files.index.to_numpy(np.int64), *columns, [known.get(each) for each in files.index])
+    frames, first, last = (files[column].to_numpy(np.int64) for column in files.columns)
+    table = FileTable(
+        files.index.to_numpy(np.int64), frames, first, last, [known.get(each) for each in files.index]
+    )
     by_block = tuple(
         BlockSpan(*row) for row in spans[["block", "id", "number", "first", "last"]].values.tolist()
     )

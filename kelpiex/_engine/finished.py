@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from kelpiex._engine.registry import KINDS
+from kelpiex._engine.settings import unlike
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import as_result, notes_with
@@ -87,7 +88,8 @@ def names_of(results: Sequence[xr.Dataset]) -> str:
 
 
 def distinct(results: Sequence[xr.Dataset], parameter: str) -> list[Any]:
-    return list(pd.unique(np.concatenate([each[parameter].values.reshape(1) for each in results])))
+    values = pd.unique(np.concatenate([each[parameter].values.reshape(1) for each in results]))
+    return unlike(values) if values.dtype.kind == "f" else list(values)
 
 
 def require_same(results: Sequence[xr.Dataset], parameters: Iterable[str], remedy: str) -> None:

@@ -9,8 +9,6 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._backend.arrays import settings_digest
-from kelpiex._backend.dataset import settings_of
 from kelpiex._backend.provenance import joined_masks, runs_in
 from kelpiex._backend.selection import selection_of
 from kelpiex._engine import files as file_tables
@@ -18,9 +16,10 @@ from kelpiex._engine.exposures import block_arrays, pixel_labels, require_exposu
 from kelpiex._engine.files import FileTable
 from kelpiex._engine.graph import Reading
 from kelpiex._engine.kind import Situation
+from kelpiex._engine.settings import refuse_hidden_mix, stated_settings
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import notes_with
-from kelpiex._layout.shared import MAP, SETTINGS
+from kelpiex._layout.shared import MAP
 from kelpiex._raw.frame import PIXELS, SIDE
 from kelpiex._raw.programs import field_of, require_program
 from kelpiex._sources.files import FileSource
@@ -28,8 +27,6 @@ from kelpiex._sources.source import Source
 from kelpiex._sources.tile import Grid
 
 _FIELDS = ("time_series", "photon_counts")
-# These tell runs apart without changing a result, so a mix of them is not refused.
-_IDENTITY = ("run_number", "start_time")
 _KEPT_ATTRS = ("run", "run_id", "filters", "gated", "inputs")
 DERIVED = (
     "The frames were derived or loaded, so what was done to them is unknown. They are taken as single "
@@ -101,20 +98,23 @@ class Frames:
             )
 
 
-def frames_of(ds: xr.Dataset | xr.DataArray) -> Frames:
+def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
+    if isinstance(ds, xr.DataTree):
+        ds = ds.to_dataset()
     if isinstance(ds, xr.DataArray) and ds.name in _FIELDS:
         ds = ds.to_dataset()
     if not isinstance(ds, xr.Dataset) or not any(name in ds for name in _FIELDS):
         raise KelpieError(
-            "Expected a run: a Dataset with time_series or photon_counts, as kx.open_run gives."
+            "Expected a run: a Dataset with time_series or photon_counts, as kx.open_run gives, or one "
+            "run of a tree."
         )
     name = str(ds.attrs.get("run", "The Dataset"))
-    settings = {setting: _single_value(ds, setting, name) for setting in SETTINGS}
+    settings = stated_settings(ds, name)
     field = _field(ds, settings["program"], name)
 
     require_exposures(ds, field, name)
     rows, cols = pixel_labels(ds, field, name)
-    masked = _masked(ds, rows, cols, name)
+    masked, joined = _masked(ds, rows, cols, name), runs_in(ds)
 
     # The one place that chooses the compiled path. Whatever is not proved goes the general way.
     source: Source
@@ -125,7 +125,7 @@ def frames_of(ds: xr.Dataset | xr.DataArray) -> Frames:
         places, n_source_pixels, filters = (SIDE * rows[:, None] + cols).ravel(), PIXELS, selection.filters
     else:
         arrays, assumed = block_arrays(ds, field)
-        source, files = file_tables.of_blocks(arrays, runs_in(ds), name)
+        source, files = file_tables.of_blocks(arrays, joined, name)
         notes, n_source_pixels, filters = [DERIVED, *assumed], masked.size, ()
     places = np.where(masked.values.ravel(), -1, places)
     whole = np.array_equal(places, np.arange(n_source_pixels))
@@ -133,9 +133,11 @@ def frames_of(ds: xr.Dataset | xr.DataArray) -> Frames:
         (len(rows), len(cols)), field == "photon_counts", n_source_pixels, None if whole else places, filters
     )
 
-    _refuse_hidden_mix(files, settings, name)
-    if len(files.runs) > 1:
+    refuse_hidden_mix(files, joined, settings, name)
+    if files.runs and len({*files.runs, *(index.run for index in joined)}) > 1:  # attrs are the first run's
         notes += [note.text for run in files.runs for note in run.notes]
+        if name not in (run.name for run in files.runs) and name in (index.run.name for index in joined):
+            attrs["run"] = files.runs[0].name
         attrs["run_id"] = " ".join(dict.fromkeys(run.run_id for run in files.runs if run.run_id))
     if files.n_of_lost_origin:
         notes.append(
@@ -164,45 +166,6 @@ def _masked(ds: xr.Dataset, rows: NDArray[np.int64], cols: NDArray[np.int64], na
     if on_sensor and any((each[np.ix_(rows, cols)] & ~masked.values).any() for each in joined_masks(ds)):
         raise different
     return masked
-
-
-def _single_value(ds: xr.Dataset, setting: str, name: str) -> Any:
-    if setting not in ds.variables:
-        return None
-    values = pd.unique(ds.variables[setting].values.ravel())
-    if len(values) > 1:
-        if setting in _IDENTITY:
-            return pd.Series(values).min() if setting == "start_time" else None
-        raise _mixed(name, setting, values.tolist())
-    if not len(values) or pd.isna(values[0]) or values[0] == SETTINGS[setting].not_given:
-        return None
-    return values[0]
-
-
-def _mixed(name: str, setting: str, values: list[Any]) -> KelpieError:
-    return KelpieError(
-        f"{name} joins frames with mixed settings: {setting} is {first_few(values, 5, ' and ')}. "
-        "Analyse each run by itself, or open them with the same setting."
-    )
-
-
-def _refuse_hidden_mix(files: FileTable, settings: dict[str, Any], name: str) -> None:
-    """`concat` with compat="override" keeps the first run's settings for all frames."""
-    opened_with = [settings_of(run) for run in files.runs] if len(files.runs) > 1 else []
-    for setting in settings.keys() - _IDENTITY:
-        values = list(dict.fromkeys(each[setting] for each in opened_with))
-        if len(values) > 1 and settings[setting] in values:
-            raise _mixed(name, setting, values)
-    digests = files.settings_digests
-    if (
-        files.n_of_lost_origin
-        and len(digests) > 1
-        and settings_digest(settings["program"], settings) in digests
-    ):
-        raise KelpieError(
-            f"{name} joins frames with mixed settings, and states those of one run for all. Analyse each "
-            "run by itself, or open them with the same settings."
-        )
 
 
 def _field(ds: xr.Dataset, program: str | None, name: str) -> str:

@@ -11,10 +11,10 @@ from typing import Any
 import dask
 from dask.base import tokenize
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 
 from kelpiex._client import active_client
+from kelpiex._engine.lazy import graph_with
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, merge, packed
 from kelpiex._sources.source import Source
@@ -60,7 +60,7 @@ class Reading:
         layer = {**inputs, f"work-{name}": _Shared(work, self.grid)}
         for number, part in enumerate(parts):
             layer[name, number] = (partial(_work_on, part.tiles), f"work-{name}", *part.inputs)
-        graph = HighLevelGraph.from_collections(name, layer, arrays)
+        graph = graph_with(name, layer, arrays)
         return [Delayed((name, number), graph, layer=name) for number in range(len(parts))]
 
     def sum_tasks(self, sums: Sequence[Sum], tokens: Sequence[str]) -> list[Delayed]:
@@ -88,7 +88,7 @@ def added_up(tasks: list[Delayed], n_sums: int) -> list[Delayed]:
         keys = [(name, len(layer) + number) for number in range(len(groups))]
         layer.update((key, (_merge_each, *group)) for key, group in zip(keys, groups, strict=True))
     totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(n_sums)}
-    graph = HighLevelGraph.from_collections(name, layer | totals, tasks[:1])
+    graph = graph_with(name, layer | totals, tasks[:1])
     return [Delayed(key, graph, layer=name) for key in totals]
 
 

@@ -13,19 +13,24 @@ from dask.highlevelgraph import HighLevelGraph
 LARGE_BYTES = 30_000_000
 
 
+def graph_with(name: str, layer: dict[Any, Any], inputs: Sequence[Any]) -> HighLevelGraph:
+    """One more layer, whose tasks use these Dask collections."""
+    return HighLevelGraph.from_collections(name, layer, inputs)
+
+
 def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], token: object) -> Delayed:
     """`token` stands for the function in the key."""
     key = f"{name}-{tokenize(token, [each.key for each in inputs])}"
     # As a second input, the function keeps Dask from fusing this with the last merge and holding its parts.
     layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
-    return Delayed(key, HighLevelGraph.from_collections(key, layer, inputs))
+    return Delayed(key, graph_with(key, layer, inputs))
 
 
 def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
     """The task gives a dict of arrays that it has made anew."""
     label = f"{name}-{arrays.key}"
     layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
-    graph = HighLevelGraph.from_collections(label, layer, [arrays])
+    graph = graph_with(label, layer, [arrays])
     array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))
     if array.nbytes > LARGE_BYTES:
         # Dask copies a computed chunk in case its graph holds it, but here each computation makes its own.

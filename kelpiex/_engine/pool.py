@@ -30,9 +30,8 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
     """Add up the counts and frames of several results, and derive rates and errors from the sums.
 
     Args:
-        results: Fresh or loaded results of one of `hitmap`, `dcr`, `crosstalk`, `code_histogram`
-            and `coincidences`, with the same settings, options and axes. Hitmaps by file are
-            joined along `file`.
+        results: Fresh or loaded results of one analysis that counts, such as `dcr`, `coincidences` or
+            `g2`, with the same settings, options and axes. Hitmaps by file are joined along `file`.
 
     Returns:
         A computed result of the same analysis, as if the runs had been one. A pixel that only some
@@ -40,6 +39,12 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
 
     Raises:
         KelpieError: The results differ in a setting, an option or an axis, or share frames.
+
+    Examples:
+        >>> run = kx.open_run("demo/raw/dark", program="S0C")
+        >>> parts = [kx.dcr(run.isel(frame=frames)) for frames in (slice(100), slice(100, 300))]
+        >>> int(kx.pool(parts).n_frames.max())
+        300
     """
     each = listed(results, "pool", *(name for name, kind in KINDS.items() if kind.derive))
     kind = KINDS[each[0].attrs["analysis"]]
@@ -137,7 +142,7 @@ def _require_other_frames(results: list[xr.Dataset]) -> list[str]:
 def _n_telling(counts: NDArray[np.int64]) -> int:
     """The cells that are occupied, or else those that differ from the next, whichever are fewer."""
     flat = counts.ravel()
-    return min(np.count_nonzero(flat), np.count_nonzero(flat[1:] != flat[:-1]))
+    return int(min(np.count_nonzero(flat), np.count_nonzero(flat[1:] != flat[:-1])))
 
 
 def _refuse_copies(results: list[xr.Dataset], names: list[str]) -> None:

@@ -85,7 +85,7 @@ def sum_tiles(
         32 * math.prod(sizes.values()), f"A sum of the shape {tuple(sizes.values())}", "Use fewer bins."
     )
     pixels = frames.sensor_pixels()
-    dtype = np.dtype(np.int64)
+    dtype: np.dtype[Any] = np.dtype(np.int64)
     with suppress(Exception):  # if it fails on real tiles too, that error is the one to show
         one = np.ones(1, np.int64)
         trial = np.asarray(function(HitTile(np.arange(2), pixels[:1].copy(), one, 0, 0 * one, 1)))
@@ -138,7 +138,7 @@ class _UsersSum:
             frames = frames[tile.kept[: len(frames)]]
         if tile.unobserved is not None:
             frames = frames[~tile.unobserved[frames].all(axis=1)]
-        gaps = np.flatnonzero(np.diff(frames) > 1) + 1 if self.lookahead else []
+        gaps = np.flatnonzero(np.diff(frames) > 1) + 1 if self.lookahead else frames[:0]
         for part in np.split(frames, gaps):
             if n_own := int(np.searchsorted(part, tile.n_own)):
                 first, stop = starts[part[0]], starts[part[-1] + 1]

@@ -12,6 +12,7 @@ from kelpiex._engine import registry
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Kind
 from kelpiex._errors import KelpieError
+from kelpiex._layout.doubt import built_on
 from kelpiex._layout.labelled import notes_with, variable
 from kelpiex._layout.shared import PROVENANCE
 from kelpiex._limits import whole_number
@@ -63,7 +64,7 @@ class Measurement:
 
     def __call__(self, ds: xr.Dataset, *arguments: Any, **options: Any) -> xr.Dataset:
         frames = frames_of(ds)
-        result = self._function(ds, *arguments, **options)
+        result = self._function(frames.ds if isinstance(ds, xr.DataTree) else ds, *arguments, **options)
         if isinstance(result, xr.DataArray):
             result = result.to_dataset(name=result.name or self._name)
         if not isinstance(result, xr.Dataset):
@@ -84,6 +85,7 @@ class Measurement:
         notes = [each.attrs.get("notes", "") for each in result.data_vars.values()]
         attrs = {
             **frames.attrs,
+            **built_on(frames.ds, result, **dict(list(call.arguments.items())[1:])),
             "notes": notes_with(result, frames.attrs["notes"], *notes),
             "options": stated,
         }

@@ -30,6 +30,7 @@ from kelpiex._measurements.hitmap import NO_RATE, hitmap
 from kelpiex._plot import maps
 from kelpiex._plot.crosstalk import by_direction
 from kelpiex._raw.programs import EITHER_OF_BOTH
+from kelpiex._raw.settings import is_close
 
 
 def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) -> xr.Dataset:
@@ -115,7 +116,8 @@ def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
         raise KelpieError(
             f"{names}: shutter_s is known for only one of them. Open both with their shutter_s."
         )
-    if abs(float(both.bias_voltage_v) - float(either.bias_voltage_v)) > 0:
+    biases = float(both.bias_voltage_v), float(either.bias_voltage_v)
+    if not np.isnan(biases).any() and not is_close(*biases):
         raise KelpieError(f"{names} were taken at different bias voltages. Use two runs at the same one.")
     if not all(np.array_equal(both[dim], either[dim]) for dim in ("row", "col")):
         raise KelpieError(f"{names} hold different pixels. Select the same rows and columns of both.")

@@ -71,7 +71,7 @@ class ArraySource:
 
     def _in_one_block(self) -> "ArraySource":
         what = f"Pairing the shuffled frames of {self.name}"
-        require_memory(3 * self.arrays[0].nbytes, what, "Select them in order.")
+        require_memory(3 * int(self.arrays[0].nbytes), what, "Select them in order.")
         spans = {span.file_id: span._replace(block=0) for span in self.spans}
         arrays = tuple(array.rechunk(-1) for array in self.arrays)
         return ArraySource(self.name, arrays, tuple(spans.values()), False)

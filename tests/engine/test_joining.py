@@ -1,0 +1,136 @@
+"""Settings, masks and notes survive joining, slicing, loading and pickling, or the analysis refuses."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import kelpiex as kx
+from tests import naive
+from tests.engine.operations import MINIMAL
+
+N = 10
+JOINS = {"default": {}, "minimal": MINIMAL}
+JOURNEYS = {
+    "lazy": lambda ds: ds,
+    "pickled": lambda ds: pickle.loads(pickle.dumps(ds)),
+    "derived": lambda ds: ds.where(ds.photon_counts >= 0),
+    "loaded": lambda ds: ds.compute(),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("joining")
+    data = [naive.write_run(root / name, f"{name}_S0C", [1], N, 0.5, seed) for seed, name in enumerate("ab")]
+
+    def opened(name, shutter_s=200e-9, **options):
+        return kx.open_run(root / name, nframes=N, shutter_s=shutter_s, **options)
+
+    return opened, naive.counts_of(b"".join(data))
+
+
+@pytest.mark.parametrize("journey", JOURNEYS)
+@pytest.mark.parametrize("join", JOINS)
+def test_mixed_settings_are_refused_and_nearly_equal_ones_are_not(runs, join, journey):
+    opened, counts = runs
+
+    def dcr(**second):
+        return kx.dcr(
+            JOURNEYS[journey](xr.concat([opened("a"), opened("b", **second)], "frame", **JOINS[join]))
+        )
+
+    for other in ({"shutter_s": 8e-6}, {"shutter_s": None}, {"frame_period_s": 9e-6}):
+        with pytest.raises(kx.KelpieError, match="mixed settings"):
+            dcr(**other)
+    np.testing.assert_allclose(dcr(shutter_s=float(np.float32(200 * 1e-9))).dcr, counts.mean(-1) / 200e-9)
+
+
+@pytest.mark.parametrize("journey", JOURNEYS)
+def test_frames_do_not_get_the_settings_of_a_run_that_is_sliced_off(runs, journey):
+    opened, counts = runs
+    parts = [opened("a"), opened("b", 8e-6)]
+    hidden, kept = (
+        JOURNEYS[journey](xr.concat(parts, "frame", **options)).isel(frame=slice(N, None))
+        for options in (MINIMAL, {"coords": "different", "compat": "equals"})
+    )
+    with pytest.raises(kx.KelpieError, match="mixed settings"):
+        kx.dcr(hidden)
+    result = kx.dcr(kept)
+    np.testing.assert_allclose(result.dcr, counts[..., N:].mean(-1) / 8e-6)
+    assert result.run == parts[1].run or "are unknown" in result.notes
+
+
+def test_a_setting_of_the_users_own_holds_for_all_frames(runs):
+    opened, counts = runs
+    joined = xr.concat([opened("a"), opened("b", 8e-6)], "frame", **MINIMAL)
+    np.testing.assert_allclose(kx.dcr(joined.assign_coords(shutter_s=1e-6)).dcr, counts.mean(-1) / 1e-6)
+    for wrong in ("8us", -1e-6, np.inf, np.timedelta64(8, "us")):
+        with pytest.raises(kx.KelpieError, match="number of seconds"):
+            kx.dcr(joined.assign_coords(shutter_s=wrong))
+
+
+def test_a_file_does_not_count_twice_under_two_settings(runs):
+    twice = xr.concat([runs[0]("a"), runs[0]("a", 8e-6)], "frame", **MINIMAL).assign_coords(shutter_s=1e-6)
+    with pytest.raises(kx.KelpieError, match="a file twice"):
+        kx.dcr(twice)
+
+
+@pytest.mark.parametrize("journey", ["lazy", "pickled", "derived"])
+@pytest.mark.parametrize("join", JOINS)
+def test_no_mask_is_lost_in_a_join(runs, join, journey):
+    opened, counts = runs
+    parts = [kx.mask_pixels(opened("a"), [(1, 2)]), kx.mask_pixels(opened("b"), [(3, 4)])]
+    joined = JOURNEYS[journey](xr.concat(parts, "frame", **JOINS[join]))
+    with pytest.raises(kx.KelpieError, match="different masks"):
+        kx.dcr(joined)
+    expected = counts.sum(-1)
+    expected[[1, 3], [2, 4]] = 0
+    np.testing.assert_array_equal(kx.hitmap(kx.mask_pixels(joined, [])).hits, expected)
+
+
+def test_masks_that_loading_may_have_lost_are_noted(runs):
+    parts = [
+        kx.mask_pixels(runs[0](name), [pixel]).compute() for name, pixel in (("a", (1, 2)), ("b", (3, 4)))
+    ]
+    assert "masks of 1 files are unknown" in kx.hitmap(xr.concat(parts, "frame", **MINIMAL)).notes
+
+
+def test_nearly_equal_settings_pool(runs):
+    opened, counts = runs
+    pooled = kx.pool([kx.dcr(opened("a")), kx.dcr(opened("b", 200 * 1e-9))])
+    assert 200 * 1e-9 != 200e-9 == pooled.shutter_s
+    np.testing.assert_allclose(pooled.dcr, counts.mean(-1) / 200e-9)
+
+
+@pytest.mark.slow
+def test_another_process_knows_the_origin_and_makes_the_same_keys(runs):
+    a, b = runs[0]("a"), runs[0]("b", 8e-6)
+    sliced = kx.mask_pixels(a, [(1, 2)]).isel(frame=[1, 2, 5], row=slice(9))
+    code = (
+        "import pickle, sys, pytest, kelpiex as kx\n"
+        "sliced, mixed = pickle.load(sys.stdin.buffer)\n"
+        "pytest.raises(kx.KelpieError, kx.dcr, mixed)\n"
+        "result = kx.dcr(sliced)\n"
+        "print(result.file_path.item(), result.dcr.data.name, sep='\\n')"
+    )
+    sent = pickle.dumps((sliced, xr.concat([a, b], "frame", **MINIMAL)))
+    path, key = subprocess.check_output([sys.executable, "-c", code], input=sent).decode().splitlines()
+    assert path.endswith("a_S0C1.bin")
+    assert key == kx.dcr(sliced).dcr.data.name
+
+
+def test_keys_are_equal_for_equal_work_and_differ_otherwise(runs):
+    def keys():
+        a, b = runs[0]("a"), runs[0]("b")
+        selections = [a, b, a.isel(frame=slice(5)), a.isel(frame=[0, 1, 3]), a.isel(frame=[0, 2, 3])]
+        selections += [a.isel(row=[1, 2]), a.isel(row=[1, 3]), a.assign_coords(shutter_s=1e-6), a + 1, a + 2]
+        selections += [kx.mask_pixels(a, [pixel]) for pixel in ((0, 0), (0, 1))]
+        return [each.dcr.data.name for each in (*map(kx.dcr, selections), kx.dcr(a, drop_idle=True))]
+
+    first = keys()
+    assert first == keys()
+    assert len(set(first)) == len(first)

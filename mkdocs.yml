@@ -27,6 +27,7 @@ nav:
   - timing.md
   - pairs.md
   - imaging.md
+  - own-measurements.md
   - events.md
   - plots.md
   - cluster.md

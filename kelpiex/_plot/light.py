@@ -1,4 +1,4 @@
-"""Arrival times, g2 and the hits of a frame."""
+"""Arrival times and g2."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from kelpiex._plot.maps import draw_map
 from kelpiex._plot.style import (
     BLUE,
     GREY,
-    ORANGE,
     PS_PER_NS,
     Caption,
     finish_chart,
@@ -113,21 +112,3 @@ def g2_by_lag(ax: Axes, result: xr.Dataset) -> Caption:
     whole_ticks(ax.xaxis)
     finish_chart(ax, "lag [frames]", "g2 over the window")
     return Caption("g2 between frames", periods_of(result))
-
-
-def multiplicity(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    frames, expected = (with_dims(variable(result, name), "n").sortby("n") for name in ("frames", "expected"))
-    seen, likely = frames[(frames > 0).values], expected[(expected > 0.1).values]
-    ax.plot(likely["n"], likely, color=ORANGE, drawstyle="steps-mid", label="independent pixels")
-    ax.errorbar(
-        seen["n"], seen, np.sqrt(seen), fmt="o", color=BLUE, markersize=3, elinewidth=0.8, label="measured"
-    )
-    if log is not False and seen.size:
-        log_y(ax)
-        ax.set_ylim(0.3, 3 * float(seen.max()))
-    whole_ticks(ax.xaxis)
-    finish_chart(ax, "pixels that fired in a frame", "frames")
-    fano = with_error(number(result, "fano"), number(result, "fano_error"))
-    return Caption(
-        "Multiplicity", f"Fano factor {fano}; {number(result, 'fano_expected'):.3f} if independent"
-    )

@@ -1,7 +1,7 @@
 """How many pixels fire in a frame, against what independent pixels would do."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -16,11 +16,14 @@ from kelpiex._layout.shared import MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._layout.spec import Field, coordinate
 from kelpiex._measurements.coincidences import Pixels
 from kelpiex._measurements.common.observed import observed_frames
-from kelpiex._plot import light
+from kelpiex._plot import style
 from kelpiex._raw.masks import pixel_list
 from kelpiex._sources import hits
 from kelpiex._sources.compiling import Array
 from kelpiex._sources.tile import Grid, Tile
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def multiplicity(ds: xr.Dataset, pixels: Pixels | None = None) -> xr.Dataset:
@@ -108,6 +111,33 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     )
 
 
+def _draw(ax: "Axes", result: xr.Dataset, *, log: bool | None = None) -> style.Caption:
+    frames, expected = (
+        style.with_dims(style.variable(result, name), "n").sortby("n") for name in ("frames", "expected")
+    )
+    seen, likely = frames[(frames > 0).values], expected[(expected > 0.1).values]
+    ax.plot(likely["n"], likely, color=style.ORANGE, drawstyle="steps-mid", label="independent pixels")
+    ax.errorbar(
+        seen["n"],
+        seen,
+        np.sqrt(seen),
+        fmt="o",
+        color=style.BLUE,
+        markersize=3,
+        elinewidth=0.8,
+        label="measured",
+    )
+    if log is not False and seen.size:
+        style.log_y(ax)
+        ax.set_ylim(0.3, 3 * float(seen.max()))
+    style.whole_ticks(ax.xaxis)
+    style.finish_chart(ax, "pixels that fired in a frame", "frames")
+    fano = style.with_error(style.number(result, "fano"), style.number(result, "fano_error"))
+    return style.Caption(
+        "Multiplicity", f"Fano factor {fano}; {style.number(result, 'fano_expected'):.3f} if independent"
+    )
+
+
 MULTIPLICITY = register(
     Kind(
         name="multiplicity",
@@ -128,7 +158,7 @@ MULTIPLICITY = register(
         plan=_plan,
         derive=_derive,
         title="Photon statistics",
-        views={"distribution": View(light.multiplicity, "Hits in a frame")},
+        views={"distribution": View(_draw, "Hits in a frame")},
         headlines={"fano": Headline("fano", "Fano factor", scanned=True)},
     )
 )

@@ -17,10 +17,9 @@ from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.quality.quality import worst
 from kelpiex._plot.style import capitalised
 from kelpiex._raw.programs import SPAD_OF
-from kelpiex._report.figures import Group, pictures_of
+from kelpiex._report.figures import Group, groups_of, pictures_of
 from kelpiex._report.images import Picture
 from kelpiex._report.values import Value, values_of
-from kelpiex._store.layout import RESULTS
 from kelpiex._store.results import load
 
 IS_DARK = "is_dark"  # the scan variable that the recipe's key of this name becomes
@@ -73,7 +72,7 @@ def read_entry(path: Path, key: str) -> Entry:
 
 
 def _entry(tree: xr.DataTree, key: str) -> Entry:
-    groups = [_group(node.relative_to(tree), node.to_dataset()) for node in tree.descendants if node.has_data]
+    groups = groups_of(tree)
     scan = _scan(tree.attrs.get("scan", ""))
     darkness = {group.name: _darkness(group, groups, scan.get(IS_DARK)) for group in groups}
     shown = [group for group in groups if darkness[group.name] or not _is_of(group, "dark")]
@@ -98,15 +97,12 @@ def _entry(tree: xr.DataTree, key: str) -> Entry:
             for caption, listing in (group.kind.listings if group.kind else {}).items()
         },
         scalars=tuple(
-            (kind, result.drop_dims(list(result.dims))) for _, kind, result in shown if kind and kind.together
+            (kind, result.drop_dims(list(result.dims)))
+            for _, kind, result, _ in shown
+            if kind and kind.together
         ),
         of_reprocess="fingerprint" in tree.attrs,
     )
-
-
-def _group(name: str, result: xr.Dataset) -> Group:
-    kind = RESULTS.kind_of(result.attrs)
-    return Group(name, kind if isinstance(kind, Kind) else None, result)
 
 
 def _scan(text: str) -> dict[str, Any]:
@@ -137,7 +133,7 @@ def _checks(groups: list[Group]) -> Iterator[Check]:
     """Those of the file, and the doubt that its results took over from other runs."""
     own = [
         Check(*check)
-        for _, kind, result in groups
+        for _, kind, result, _ in groups
         if kind and "check" in result.dims
         for check in zip(
             *(result[name].values.tolist() for name in ("check", "verdict", "message")), strict=True
@@ -152,9 +148,9 @@ def _checks(groups: list[Group]) -> Iterator[Check]:
 def _settings(groups: list[Group]) -> dict[str, Any]:
     """A file of `kx.save` may hold several runs. A value on which they differ is left out."""
     # Other results may list the files of a second run too.
-    counted = {result.attrs.get("run") for _, kind, result in groups if kind and kind.required}
+    counted = {result.attrs.get("run") for _, kind, result, _ in groups if kind and kind.required}
     found: dict[str, set[Any]] = {}
-    for _, kind, result in groups:
+    for _, kind, result, _ in groups:
         if (kind and kind.required) or result.attrs.get("run") not in counted:
             values = {
                 name: result[name].item()

@@ -8,19 +8,30 @@ import xarray as xr
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import analyses
 from kelpiex._report.images import Picture, picture
+from kelpiex._store.layout import RESULTS
 
 
 class Group(NamedTuple):
     name: str
     kind: Kind | None  # None for a user's own
     result: xr.Dataset
-
-    @property
-    def has_usual_name(self) -> bool:
-        return self.kind is not None and self.kind.name in (self.name, analyses().get(self.name, self).name)
+    has_usual_name: bool  # so that its captions need not say it
 
     def captioned(self, caption: str) -> str:
         return caption if self.has_usual_name else f"{caption}: {self.name}"
+
+
+def groups_of(tree: xr.DataTree) -> list[Group]:
+    groups = []
+    for node in tree.descendants:
+        name, kind = node.relative_to(tree), RESULTS.kind_of(node.attrs)
+        if isinstance(kind, Kind):
+            # A second analysis of a kind, as the drift is of the hitmap, goes with the group of the first.
+            is_usual = kind.name in tree.children and (name == kind.name or name in analyses())
+            groups.append(Group(name, kind, node.to_dataset(), is_usual))
+        elif node.has_data:
+            groups.append(Group(name, None, node.to_dataset(), False))
+    return groups
 
 
 def pictures_of(groups: Sequence[Group]) -> tuple[list[Picture], list[str]]:
@@ -51,6 +62,6 @@ def _chosen(groups: Sequence[Group]) -> Iterator[tuple[str, xr.Dataset, str | No
     }
     for group, name, view in distinct.values():
         yield group.captioned(view.caption), group.result, name
-    for name, kind, result in groups:
+    for name, kind, result, _ in groups:
         if kind is None and any(values.ndim for values in result.data_vars.values()):
             yield name, result, None

@@ -51,7 +51,7 @@ def values_of(groups: Sequence[Group]) -> dict[str, Value]:
     """By the catalogue's column. An error is part of its value."""
     numbers, columns = headlines({group.name: group.result for group in groups})
     values = {}
-    for name, kind, result in groups:
+    for name, kind, result, _ in groups:
         for column in headlines({name: result})[0]:
             is_error = column.endswith("_error") and column.removesuffix("_error") in columns
             if column not in numbers or is_error:

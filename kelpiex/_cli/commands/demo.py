@@ -11,7 +11,7 @@ from kelpiex._cli.options import usage_errors
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def demo(folder: Path) -> None:
-    """Simulate a small campaign in DIR/raw (390 MB), and reprocess it into DIR/results.
+    """Simulate a small campaign in DIR/raw (550 MB), calibrate, and reprocess it into DIR/results.
 
     \b
     Example:

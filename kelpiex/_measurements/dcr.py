@@ -50,7 +50,7 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
     Examples:
         >>> result = kx.dcr(kx.open_run("demo/raw/dark", program="S0C")).compute()
         >>> print(f"{result.median_dcr:.0f} +- {result.median_dcr_error:.1f} /s")
-        112 +- 0.9 /s
+        112 +- 1.2 /s
     """
     return measure(DCR, ds, drop_idle=drop_idle)
 

@@ -62,5 +62,7 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
             for each in others
             if each.entry.verdict != "fail" and each.values[0].column == best.values[0].column
         ]
-        topics.append(Topic(title, best, others[:_MOST_OTHERS], len(answers)))
+        topics.append(
+            Topic(title, best, sorted(others[:_MOST_OTHERS], key=lambda each: each.entry.key), len(answers))
+        )
     return topics

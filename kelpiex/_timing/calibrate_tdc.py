@@ -120,7 +120,7 @@ def calibrate_tdc(
 
 def checked_codes(run: xr.Dataset) -> xr.Dataset:
     """The run's code histogram, with the doubt that the checks cast on the run."""
-    codes = analyse(run, ["code_histogram", "quality"]).compute()["code_histogram"]
+    codes = analyse(run, ["code_histogram", "quality"]).compute().children["code_histogram"]
     return as_result(codes).assign_attrs(built_on(codes))
 
 

@@ -100,7 +100,13 @@ def _of_coincidences(
             f"{name}: some pixel pairs fire in every frame, so their rates are unknown. "
             "Use less light or a shorter shutter, or mask hot pixels."
         )
-    found = Fitter(pairs.axis, "tails", window_ps=_window_ps(window_s)).describe(pairs)
+    fitter = Fitter(pairs.axis, "tails", window_ps=_window_ps(window_s))
+    found = fitter.describe(pairs)
+    if "tail" in found.values and not found.count:
+        found = replace(fitter, wide=None).describe(pairs)
+        found.remarks.append(
+            "The peak's tails fill the histogram, so some pairs are lost; widen its window_s"
+        )
     notes = [f"{remark}." for remark in found.remarks if remark not in ON_THE_SHAPE]
     if not usable.all():
         notes.append(

@@ -33,6 +33,7 @@ def flat(tmp_path_factory):
     return folder, written(folder, n_frames=16_000, n_files=2, photons=0.3, crosstalk=0.02, shutter_s=8e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["laser", "pairs", "named pairs", "crosstalk"])
 def test_each_source_of_delays_narrows_the_peak_of_another_run(cli, flat, tmp_path, source):
     flags = ["--crosstalk"]

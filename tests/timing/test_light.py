@@ -42,7 +42,7 @@ def test_the_tooth_under_the_peak_is_no_pairs(light, name, n_teeth, options):
     assert ("No other tooth" in fit.notes) == (n_teeth == 1)
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("calibrated", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("light", "name"),
     [

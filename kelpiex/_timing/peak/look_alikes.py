@@ -49,7 +49,7 @@ def _frames_added(pairs: PairSet, counted: Count) -> tuple[float, float, float]:
     expected = pairs.excess(counted.window, counted.accidentals) @ pairs.undisplaced
     variance = (1 + pairs.measured.weight) * pairs.by_chance @ neither
     variance += (counted.excess - expected) ** 2 / max(counted.on, 1)
-    return pairs.both.sum() - by_chance, np.sqrt(variance + 1), expected
+    return pairs.both.sum() - by_chance, np.sqrt(variance + 1), float(expected)
 
 
 def lacks_accidentals(pairs: PairSet, counted: Count) -> bool:

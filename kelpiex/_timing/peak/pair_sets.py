@@ -76,7 +76,7 @@ class PairSet:
             return self
         n_bins = round(period / axis.bin_ps)
         folding = (np.rint(axis.delta / axis.bin_ps).astype(np.int64) + n_bins // 2) % n_bins
-        delta = axis.bin_ps * (np.arange(n_bins) - n_bins // 2)
+        delta = np.asarray(axis.bin_ps * (np.arange(n_bins) - n_bins // 2), np.float64)
         return replace(self, axis=replace(axis, delta=delta, period=period), folding=folding)
 
     def _on_axis(self, histogram: NDArray[Any]) -> Any:

@@ -13,6 +13,8 @@ from kelpiex._timing.peak.peak_search import Bump
 from kelpiex._timing.peak.peak_shapes import CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Wide
 
 NARROWEST = 0.2
+# Beyond both, a tail is no detector's: it is a ripple of the accidentals, or bunching.
+_LONGEST_TAIL_SIGMAS, _LONGEST_TAIL_CODES = 10, 27
 _CELLS_PER_WIDTH = 16
 _CHI2_COUNTS = 10  # expected in each term of the chi-square
 _WIDE_PART_GAIN = 12  # in deviance: about three sigmas for its two parameters
@@ -96,22 +98,29 @@ class Likelihood:
         sigmas = max(bump.width / 2.8, 0.5), max(1.5 * bump.width, code_bins)
         trials = [self._maximise([scale, area, bump.start + bump.width / 2, sigma]) for sigma in sigmas]
         best = min(trials, key=lambda trial: (not trial.success, trial.cost))
+        ambiguity = 0.0
         if self.wide:
             one = best.x
-            starts = [(0.7, 0.3, 2.5), (0.4, 0.8, 0.7)][: 1 + (self.wide == "tails")]
+            starts = [(0.7, 0.3, 2.5), (0.2, 0.98, 0.75)][: 1 + (self.wide == "tails")]
             trials = [
                 self._maximise([*one[:SIGMA], core * one[SIGMA], share, wide * one[SIGMA]])
                 for core, share, wide in starts
             ]
             two = min(trials, key=lambda trial: (not trial.success, trial.cost))
-            if two.success and 2 * (best.cost - two.cost) > _WIDE_PART_GAIN:
+            longest = max(_LONGEST_TAIL_SIGMAS * one[SIGMA], _LONGEST_TAIL_CODES * code_bins)
+            credible = two.success and (self.wide == "gaussian" or two.x[WIDE] <= longest)
+            if credible and 2 * (best.cost - two.cost) > _WIDE_PART_GAIN:
                 best = two
+                # A narrow core that is all tails can fit about as well as a wide one with few.
+                chances = special.softmax([-trial.cost for trial in trials])
+                apart = np.array([trial.x - best.x for trial in trials])
+                ambiguity = (apart.T * chances) @ apart
                 if self.wide == "gaussian" and two.x[SIGMA] > two.x[WIDE]:
                     best.x[SIGMA:] = two.x[WIDE], 1 - two.x[WIDE_SHARE], two.x[SIGMA]
         if not best.success:
             return None
         try:
-            return Fit(best.x, self._covariance(best.x), *self._chi2(best.x))
+            return Fit(best.x, self._covariance(best.x) + ambiguity, *self._chi2(best.x))
         except np.linalg.LinAlgError:
             return None
 

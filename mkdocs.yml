@@ -25,6 +25,7 @@ nav:
   - measurements.md
   - light.md
   - timing.md
+  - peaks.md
   - pairs.md
   - imaging.md
   - own-measurements.md

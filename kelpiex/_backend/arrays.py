@@ -26,6 +26,7 @@ DIMS = ("row", "col", "frame")
 ORIGIN = "kelpiex_run"  # the key of the RunIndex in the encoding of `file_id`
 CHUNK_FRAMES = 16_384
 SETTINGS_MASK = 2**16 - 1
+LEAST_OWN_ID = 2**62  # ours are hashes with this bit set; a user's labels are smaller, even times in ns
 _DECISIVE = ("shutter_s", "frame_period_s", "clock_period_s", "bias_voltage_v")
 _SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one by one
 
@@ -46,7 +47,7 @@ class RunIndex:
             hashlib.blake2b(ascii(file[:4]).encode(), digest_size=8).digest() for file in run.files
         )
         digest = settings_digest(run.program, run.settings._asdict())
-        self.file_ids = np.frombuffer(hashes, "<i8") & (2**63 - 1 - SETTINGS_MASK) | digest
+        self.file_ids = np.frombuffer(hashes, "<i8") & (2**63 - 1 - SETTINGS_MASK) | (LEAST_OWN_ID | digest)
 
     def __deepcopy__(self, memo: object) -> "RunIndex":
         return self  # it never changes, and xarray copies encodings deeply

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kelpiex._backend.arrays import SETTINGS_MASK, RunIndex
+from kelpiex._backend.arrays import LEAST_OWN_ID, SETTINGS_MASK, RunIndex
 from kelpiex._backend.stand_in import Numbers, Piece
 from kelpiex._client import active_client
 from kelpiex._errors import KelpieError
@@ -22,7 +22,6 @@ from kelpiex._sources.files import FileSource, Span
 from kelpiex._sources.source import as_array
 
 _END = np.iinfo(np.int64).min
-_LEAST_OWN_ID = 2**32  # ours are hashes; a user who labels frames counts from 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +41,17 @@ class FileTable:
     @property
     def n_of_lost_origin(self) -> int:
         return sum(
-            not origin and id >= _LEAST_OWN_ID for origin, id in zip(self.origins, self.ids, strict=True)
+            not origin and id >= LEAST_OWN_ID for origin, id in zip(self.origins, self.ids, strict=True)
         )
 
     @property
     def settings_digests(self) -> set[int]:
-        return set((self.ids[self.ids >= _LEAST_OWN_ID] & SETTINGS_MASK).tolist())
+        return set((self.ids[self.ids >= LEAST_OWN_ID] & SETTINGS_MASK).tolist())
 
     @property
     def holds_a_file_twice(self) -> bool:
         """Under two ids, which then differ only in their digest of the settings."""
-        files = self.ids[self.ids >= _LEAST_OWN_ID] & ~SETTINGS_MASK
+        files = self.ids[self.ids >= LEAST_OWN_ID] & ~SETTINGS_MASK
         return len(np.unique(files)) < len(files)
 
     @cached_property

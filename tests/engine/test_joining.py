@@ -73,6 +73,14 @@ def test_a_setting_of_the_users_own_holds_for_all_frames(runs):
             kx.dcr(joined.assign_coords(shutter_s=wrong))
 
 
+def test_files_may_be_labelled_by_their_times(runs):
+    times_ns = 1_800_000_000 * 10**9 + np.arange(N) // 5
+    assert kx.dcr(runs[0]("a").assign_coords(file_id=("frame", times_ns))).file_frames.values.tolist() == [
+        5,
+        5,
+    ]
+
+
 def test_a_file_does_not_count_twice_under_two_settings(runs):
     twice = xr.concat([runs[0]("a"), runs[0]("a", 8e-6)], "frame", **MINIMAL).assign_coords(shutter_s=1e-6)
     with pytest.raises(kx.KelpieError, match="a file twice"):
@@ -134,3 +142,16 @@ def test_keys_are_equal_for_equal_work_and_differ_otherwise(runs):
     first = keys()
     assert first == keys()
     assert len(set(first)) == len(first)
+
+
+def test_cross_talk_partners_may_differ_in_bias_by_rounding_alone(tmp_path):
+    for program in ("coincS0S1", "ORS0S1"):
+        naive.write_run(tmp_path, f"x_{program}", [1], N)
+    both, either = (kx.open_run(tmp_path, program=each, nframes=N) for each in ("coincS0S1", "ORS0S1"))
+    both = both.assign_coords(bias_voltage_v=21.9)
+    assert (
+        kx.crosstalk(both=both, either=either.assign_coords(bias_voltage_v=np.float32(21.9))).pooled_crosstalk
+        > 0
+    )
+    with pytest.raises(kx.KelpieError, match="different bias"):
+        kx.crosstalk(both=both, either=either.assign_coords(bias_voltage_v=22.0))

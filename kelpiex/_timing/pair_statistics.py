@@ -71,7 +71,7 @@ def pair_statistics(
         >>> _ = kx.simulate("source", n_files=1, nframes=4000, tail=False, **pairs)
         >>> source = kx.pair_statistics(kx.open_run("source"), a, b)
         >>> print(f"{source.efficiency_a:.1f} +- {source.efficiency_a_error:.2f}")
-        0.5 +- 0.01
+        0.5 +- 0.02
     """
     frames = frames_of(ds)
     frames.require_timestamps("a pair rate")

@@ -141,9 +141,9 @@ def list_hits(
             while bits:
                 bit = np.int64(trailing_zeros(bits))
                 bits &= bits - uint64(1)
-                i, side = uint64(8 * group + (bit >> 3)), bit & 1
-                value = _pixel(line[i], side)
-                pixels[uint64(n)] = pixel_of[uint64(side), i]
+                word, side = uint64(8 * group + (bit >> 3)), bit & 1
+                value = _pixel(line[word], side)
+                pixels[uint64(n)] = pixel_of[uint64(side), word]
                 values[uint64(n)] = value >> COUNT_SHIFT if counts else _code(value)
                 n += 1
     starts[len(words)] = n

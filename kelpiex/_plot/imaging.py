@@ -89,7 +89,7 @@ def _halves(ax: Axes) -> list[Axes]:
     """`ax` stays as an unseen strip above them, to bear the title."""
     box = ax.get_position()
     edges = {"left": box.x0, "right": box.x1, "bottom": box.y0, "top": box.y1}
-    room = ax.get_subplotspec() or ax.figure.add_gridspec(**edges)[0]  # type: ignore[arg-type]
+    room = ax.get_subplotspec() or ax.figure.add_gridspec(**edges)[0]
     parts = room.subgridspec(2, 2, height_ratios=(1, 1000))
     ax.set_subplotspec(parts[0, :])
     ax.set_axis_off()

@@ -85,7 +85,7 @@ def with_error(value: float, error: float) -> str:
     """Rounded to two digits of the error."""
     if not (np.isfinite(error) and error > 0):
         return short(value)
-    digits = 1 - int(np.floor(np.log10(error)))
+    digits = 1 - int(np.floor(np.log10(float(f"{error:.1e}"))))
     return " ± ".join(f"{round(float(each), digits):,.{max(0, digits)}f}" for each in (value, error))
 
 

@@ -26,7 +26,7 @@ def test_each_run_gets_the_analyses_that_suit_it_with_the_naive_counts(cli, raw,
     assert {name: set(tree.children) - {"hitmap", "quality", "dcr"} for name, tree in trees.items()} == {
         "CT_ORS0S1.h5": set(),
         "CT_coincS0S1.h5": {"crosstalk"},
-        "a/b/SPDC_ORT.h5": {"code_histogram", "coincidences", "fit_peak"},
+        "a/b/SPDC_ORT.h5": {"code_histogram", "coincidences", "fit_peak", "pair_statistics"},
         "dark/DCR_S0C.h5": {"drift"},
     }
     assert np.allclose(trees["dark/DCR_S0C.h5"]["dcr"].dcr, dark.sum(axis=-1) / (2 * N_FRAMES * 8e-6))

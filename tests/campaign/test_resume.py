@@ -167,6 +167,7 @@ def test_partial_files_of_a_killed_command_are_removed_and_no_others(cli, raw, o
 
 
 @posix
+@pytest.mark.slow
 def test_a_killed_command_resumes_where_it_stopped(cli, raw, out, tmp_path):
     add_run(raw / "a", "SHORT_S0C")
     add_long_run(raw / "b", "LONG_S0C", 100, 2**20)  # 200 GB, so that the kill surely comes first
@@ -187,6 +188,7 @@ def test_a_killed_command_resumes_where_it_stopped(cli, raw, out, tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_two_commands_at_once_do_each_run_once(cli, raw, out, tmp_path):
     for number in range(3):
         add_run(raw, f"R{number}_S0C", seed=number)

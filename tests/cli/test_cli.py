@@ -12,7 +12,19 @@ from tests.campaigns import add_run, process
 
 
 def test_the_commands():
-    assert sorted(main.commands) == ["check", "convert", "demo", "ls", "report", "reprocess", "simulate"]
+    assert sorted(main.commands) == [
+        "archive",
+        "calibrate",
+        "check",
+        "convert",
+        "demo",
+        "export",
+        "ls",
+        "report",
+        "reprocess",
+        "restore",
+        "simulate",
+    ]
 
 
 @pytest.mark.parametrize("command", main.commands)

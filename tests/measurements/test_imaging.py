@@ -157,7 +157,7 @@ def test_accidentals_are_right_in_every_light(light):
 @pytest.mark.parametrize("light", ["steady", "flickering"])
 @pytest.mark.parametrize("field", ONTO)
 def test_count_runs_use_the_covariance(field, light):
-    beam = beams.record(field, LIGHTS[light], counts=True, **SMALL)
+    beam = beams.record(field, LIGHTS[light], counts=True, **SMALL | {"stray": 3})
     peak = kx.project(kx.joint_distribution(beam.ds), ONTO[field])
     assert abs(pulls(peak, beam)).max() < 3
     assert ("fire together" in peak.notes) == (light == "flickering")

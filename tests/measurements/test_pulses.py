@@ -39,7 +39,7 @@ def problems(ds):
 @pytest.mark.parametrize("sensor", [REAL, pytest.param({}, marks=pytest.mark.slow)], ids=["real", "ideal"])
 @pytest.mark.parametrize("laser", LASERS)
 def test_a_sound_laser_run_is_called_pulsed_and_passes(laser, sensor):
-    found = findings(lit(LASERS[laser], **sensor))
+    found = findings(lit(LASERS[laser], dark=0.006, **sensor))  # only dark counts can confirm the clock
     assert not [text for text in found.values() if text.startswith(("warn", "fail"))]
     assert "The light is pulsed" in found["pulsed"]
     assert found["clock"].startswith("pass")

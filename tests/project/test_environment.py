@@ -34,6 +34,7 @@ def test_progress_shows_in_a_terminal_and_not_in_a_log(tmp_path, monkeypatch, st
         assert ("Reading" in stderr.getvalue()) == bool(stderr.getvalue()) == (shown and ours)
 
 
+@pytest.mark.slow
 def test_it_works_where_no_cache_folder_is_writable(tmp_path):
     hits = (naive.codes_of(naive.write_run(tmp_path)) > 0).sum()
     # Permissions do not bind root, so the test that Numba makes of a folder is made to fail instead.

@@ -16,6 +16,7 @@ def assert_standard(pulls):
         assert 0.8 < np.std(values) < 1.25, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("efficiency", "rate", "n_frames"), [(0.01, 50, 40_000), (0.2, 1, 10_000)])
 def test_peak_pulls(tmp_path, efficiency, rate, n_frames):
     # A pair counts when no photon came before it in either pixel.

@@ -1,5 +1,7 @@
 """The Numba kernels of the sums over all pixel pairs."""
 
+from typing import Any
+
 import numpy as np
 from numpy import int64, uint32, uint64
 
@@ -107,7 +109,7 @@ def add_spectrum(
         if starts[frame + 1] - starts[frame] <= _FEW_HITS or (first + frame) % _SAMPLED == 0:
             for hit in range(starts[frame], starts[frame + 1]):
                 for other in range(uint64(hit + 1), uint64(starts[frame + 1])):
-                    size = abs(int64(np.int32(phase[other] - phase[hit])))
+                    size: Any = abs(int64(np.int32(phase[other] - phase[hit])))
                     spectrum[min((size * bins_a_turn + 2**31) >> 32, len(spectrum) - 1)] += 1
 
 

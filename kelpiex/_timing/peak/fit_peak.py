@@ -153,7 +153,7 @@ _PEAK = (
     | with_error("tail_share", "share of the area that has tails", optional="tails")
     | with_error("background_scale", "scale of the background")
     | with_error("n_coincidences", "excess in the coincidence window")
-    | with_error("n_coincidences_corrected", "excess corrected for first-photon loss", optional="light")
+    | with_error("n_coincidences_corrected", "excess with the hidden pairs", optional="light")
     | CAR
     | with_error("control", "same frame less shifted frames, beside the peak", optional="light")
     | {

@@ -24,7 +24,8 @@ _MOST_TEETH = 16  # on each side
 _ORDERS = np.concatenate([np.arange(-_MOST_TEETH, 0), np.arange(1, _MOST_TEETH + 1)])
 _LOWEST_TRIANGLE = 0.3
 _VALLEYS = (0.5, 0.25, 0.15)  # of the way to the next tooth inwards; a finer comb may have one half way
-_LEAST_SIGMAS = 2.5
+_LEAST_SIGMAS, _SURE_SIGMAS = 2.5, 5
+_FAR_WIDER = 8
 _LEAST_CONTRAST = 1.05
 _SHAPES_DIFFER_PS = 3000  # within this, uncalibrated rings give each tooth a shape of its own
 _UNEQUAL = 0.01
@@ -189,7 +190,9 @@ def find_comb(counts: NDArray[np.int64], axis: Axis, bump: Bump) -> Comb | None:
         return None
     _, width, log_p, spacings = max(scans, key=lambda scan: scan[:2])
     comb, of_tallest = (Comb(around, spacing, width) for spacing in spacings)
-    if sigmas(log_p, trials) < _LEAST_SIGMAS or not comb.stands_out():
+    # Teeth far wider than a clear peak cannot be its cause, so a chance comb must not hide it.
+    unlike = bump.significance > _SURE_SIGMAS and width > _FAR_WIDER * bump.width
+    if sigmas(log_p, trials) < (_SURE_SIGMAS if unlike else _LEAST_SIGMAS) or not comb.stands_out():
         return None
     # Folded by the clock, pulses far apart give teeth between those of neighbouring pulses, and lower ones.
     better = not comb.is_even and len(of_tallest._teeth[0]) and of_tallest.is_even and of_tallest.stands_out()

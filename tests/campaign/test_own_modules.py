@@ -1,11 +1,13 @@
 """A recipe runs the measurements of a user's module, and gives any analysis its options."""
 
+import importlib
 import sys
 
 import numpy as np
 import pytest
 
 import kelpiex as kx
+from kelpiex._campaign.recipes import modules
 from kelpiex._layout.doubt import inputs_of
 from tests import naive
 from tests.campaign.own_module import MODULE, SIGNAL, assert_workers_run_the_module, n_lit, write_module
@@ -138,3 +140,18 @@ def test_the_options_of_one_analysis_come_before_the_shared_keys(cook, raw, out)
 @pytest.mark.slow
 def test_workers_that_cannot_import_the_module_run_it(cli, tmp_path):
     assert_workers_run_the_module(cli, tmp_path, "--workers", 1)
+
+
+def test_a_package_that_was_imported_before_is_not_taken_for_the_recipes(tmp_path, monkeypatch):
+    (tmp_path / "shelf").mkdir()
+    for name in ("shelf/__init__.py", "shelf/part.py"):
+        (tmp_path / name).touch()
+    (tmp_path / "uses_shelf.py").write_text(
+        "import shelf.part\nimport kelpiex as kx\n\n@kx.measurement(version=1)\ndef f(ds): ...\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("shelf")
+    modules.Modules().kind_of(modules.OwnAnalysis("uses_shelf", "f", (tmp_path,)))
+    modules.hide_local_modules()
+    assert "uses_shelf" not in sys.modules
+    assert sys.modules.pop("shelf").part is sys.modules.pop("shelf.part")

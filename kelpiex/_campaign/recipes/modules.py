@@ -78,13 +78,14 @@ def _imported(own: OwnAnalysis) -> ModuleType:
     finally:
         sys.path[:], sys.dont_write_bytecode = path, no_bytecode
         for name in sorted(set(sys.modules) - before):  # their digest must not depend on the process
-            if _lies_in(own.folders, name):
+            # A package that was there before is not the recipe's, even in its folder, as kelpiex in a clone.
+            top = name.partition(".")[0]
+            if (top not in before or top in _local) and _lies_in(own.folders, top):
                 _local[name] = sys.modules[name]
 
 
-def _lies_in(folders: tuple[Path, ...], name: str) -> bool:
+def _lies_in(folders: tuple[Path, ...], top: str) -> bool:
     """Directly: an environment's packages may lie further down in the same folder."""
-    top = name.partition(".")[0]
     module = sys.modules.get(top)
     places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
     return any(Path(place).parent in folders and Path(place).stem == top for place in places)

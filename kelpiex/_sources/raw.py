@@ -18,6 +18,7 @@ from kelpiex._sources.tile import PixelSums, Stretch
 _PLACE_OF = np.stack([np.arange(PIXELS) % 2, WIRE_INDEX.repeat(2)], axis=1)
 PIXEL_OF = np.empty((2, WORDS), np.int16)
 PIXEL_OF[*_PLACE_OF.T] = np.arange(PIXELS)
+_NEVER_SATURATED = np.zeros(PIXELS, np.int64)
 _FEW_PIXELS = 48  # up to here, testing each is quicker than flagging the whole frame
 
 
@@ -60,8 +61,9 @@ class _Words(Stretch):
         return Hits(starts, listed[:n], values[:n])
 
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
-        hits, saturated = np.empty(PIXELS, np.int64), np.zeros(PIXELS, np.int64)
+        hits, saturated = np.empty(PIXELS, np.int64), _NEVER_SATURATED
         if self._counts:
+            saturated = np.empty(PIXELS, np.int64)
             n_idle = wire_kernels.sum_counts(self._words, frames, PIXEL_OF, hits, saturated)
         else:
             n_idle = wire_kernels.sum_fired(self._words, frames, PIXEL_OF, hits)

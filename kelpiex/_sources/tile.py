@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from kelpiex._sources.hits import Hits, Pixels
 
 Flags = NDArray[np.bool_]
+# Made once: NumPy hands the GIL to another thread whenever it fills an array, which is slow.
+_POSITIONS = np.arange(2**14)
 
 
 class PixelSums(NamedTuple):
@@ -105,8 +107,10 @@ class Tile:
 
     @property
     def own(self) -> NDArray[np.int64]:
-        """The positions of the own frames that count."""
-        return np.arange(self.n_own) if self.kept is None else np.flatnonzero(self.kept[: self.n_own])
+        """The positions of the own frames that count. Do not change them."""
+        if self.kept is not None:
+            return np.flatnonzero(self.kept[: self.n_own])
+        return _POSITIONS[: self.n_own] if self.n_own <= len(_POSITIONS) else np.arange(self.n_own)
 
     @property
     def unobserved(self) -> Flags | None:

@@ -97,6 +97,7 @@ def sum_counts(words: Array, frames: Array, pixel_of: Array, hits: Array, satura
             largest = max(largest, max(first, second))
     for i in range(WORDS):
         hits[pixel_of[0, i]], hits[pixel_of[1, i]] = left[i], right[i]
+    saturated[:] = 0
     for frame in frames[: len(frames) if largest == SATURATED else 0]:
         for side in range(2):
             for i in range(WORDS):

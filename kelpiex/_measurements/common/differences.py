@@ -66,16 +66,14 @@ class Differences:
     def add(self, state: _Counters, tile: Tile) -> None:
         hits = tile.hits(self.pixels)
         n_own = hits.starts[tile.n_own]
-        a, b, starts_b = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
-        bins, crowd_of = (self.width, self.half, self.period, self.near), np.zeros(tile.n_own, np.int32)
-        done = 0
+        a, b, starts_b, crowd_of = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
+        bins, done = (self.width, self.half, self.period, self.near), 0
         while done < len(a):
             n_a, n = _list_differences(
-                a[done:], b, starts_b, self.pair_of, *bins, state.outside, crowd_of, state.cells
+                a[done:], b, starts_b, self.pair_of, *bins, state.outside, crowd_of, state.crowds, state.cells
             )
             state.counts.count(state.cells[:n])
             done += n_a
-        _add_crowds(crowd_of, state.crowds)
         if tile.unobserved is not None:
             pixel, code = hits.pixel[:n_own], hits.value[:n_own]
             timed = ~np.isnan(self.times[np.minimum(pixel, len(self.times) - 1), code])
@@ -107,10 +105,11 @@ class Differences:
 @kernel
 def _groups(
     starts: Array, pixel: Array, code: Array, n_own: int, times: Array, roles: Array, hits: Array, seen: Array
-) -> tuple[Array, Array, Array]:
-    """The own hits of A, all hits of B, and where each frame's start in B. It counts the own hits.
+) -> tuple[Array, Array, Array, Array]:
+    """The own hits of A, all hits of B, where each frame's start in B, and room for each frame's crowd.
 
-    Most frames have no hit or one, and a loop over each frame's hits would guess its end wrong.
+    It counts the own hits. Most frames have no hit or one, and a loop over each frame's hits would guess
+    its end wrong.
     """
     n_starting = np.zeros(len(pixel) + 1, np.uint32)
     for start in starts[1:]:
@@ -129,7 +128,7 @@ def _groups(
         b_before[hit] = n_b
         n_a, n_b = n_a + (roles[0, own] & is_own), n_b + roles[1, own]
     b_before[-1] = n_b
-    return a[:n_a], b[:n_b], b_before[starts]
+    return a[:n_a], b[:n_b], b_before[starts], np.zeros(len(starts), np.int32)
 
 
 @kernel
@@ -144,11 +143,13 @@ def _list_differences(
     near: float,
     outside: Array,
     crowd_of: Array,
+    crowds: Array,
     cells: Array,
 ) -> tuple[int, int]:
     """Puts the flat (lag, pair, delta) of differences into `cells`, and adds to each frame's crowd.
 
-    Returns how many hits of A it took until `cells` was full, and the number of cells.
+    Returns how many hits of A it took until `cells` was full, and the number of cells. After the last
+    hit, it tallies the `crowds`.
     """
     n_lags, n_pairs = outside.shape
     n = 0
@@ -172,6 +173,7 @@ def _list_differences(
             else:
                 outside[lag, pair] += 1
         crowd_of[frame] += crowd
+    _add_crowds(crowd_of, crowds)
     return len(hits_a), n
 
 

@@ -9,6 +9,8 @@ from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError
 from kelpiex._sources.tile import Grid, Tile
 
+_TILES_AT_ONCE = 14  # their sum's scratch array then needs no fresh pages
+
 
 def hit_sum(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -> "HitSum":
     if drop_idle and "idle" not in frames.ds.variables:
@@ -18,7 +20,9 @@ def hit_sum(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -
 
 class _OfFile:
     def __init__(self, n_pixels: int) -> None:
-        self.hits, self.saturated = np.zeros((2, n_pixels), np.int64)
+        # Those of each tile, added many at a time, since every addition hands the GIL to another thread.
+        self.hits = [np.zeros(n_pixels, np.int64)]
+        self.saturated = self.hits.copy()
         self.n_frames: int | np.ndarray = 0
         self.n_idle = 0
 
@@ -47,9 +51,11 @@ class HitSum:
             state.files[file] = _OfFile(state.grid.n_pixels)
         total = state.files[file]
         sums, n_frames = tile.pixel_sums(drop_idle=self.drop_idle)
-        total.hits += sums.hits
+        total.hits.append(sums.hits)
         if state.grid.counts:
-            total.saturated += sums.saturated
+            total.saturated.append(sums.saturated)
+        if len(total.hits) > _TILES_AT_ONCE:
+            total.hits, total.saturated = [np.sum(total.hits, axis=0)], [np.sum(total.saturated, axis=0)]
         total.n_frames += n_frames
         total.n_idle += sums.n_idle
 
@@ -58,9 +64,8 @@ class HitSum:
         names = ["hits", "n_frames", *(["saturated_frames"] if grid.counts else [])]
         totals = {name: Tally(by_file | grid.sizes) for name in names} | {"idle_frames": Tally(by_file)}
         for file, total in state.files.items():
-            for name, sums in zip(
-                names, (total.hits, total.n_frames * grid.unmasked, total.saturated), strict=False
-            ):
+            hits, saturated = np.sum(total.hits, axis=0), np.sum(total.saturated, axis=0)
+            for name, sums in zip(names, (hits, total.n_frames * grid.unmasked, saturated), strict=False):
                 totals[name].add(sums, file * grid.n_pixels)
             totals["idle_frames"].add(np.array([total.n_idle]), file)
         return totals

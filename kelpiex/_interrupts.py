@@ -1,11 +1,13 @@
 """Stops work cleanly: on a signal, and in the threads that a command leaves behind."""
 
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from typing import Any, Self, TypeVar
 
 _T = TypeVar("_T")
@@ -43,6 +45,16 @@ def signals_as_ctrl_c() -> Iterator[None]:
     # What `nohup` ignores stays ignored.
     with _handling([each for each in _LIKE_CTRL_C if signal.getsignal(each) == signal.SIG_DFL], interrupt):
         yield
+
+
+def prepare_for_child_processes() -> None:
+    """Python's resource tracker ignores Ctrl-C but not a hang-up, after which it would print tracebacks."""
+    if sys.platform != "win32":
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+        try:
+            resource_tracker.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,9 @@ def worker_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def engine_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartEngine":
     """Takes the flags of `worker_options` out of `flags`."""
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python warns of after a signal
     workers, scheduler, cluster, jobs, wait = (flags.pop(name) for name in _FLAGS)
     if sum(each is not None for each in (workers, scheduler, cluster)) > 1:
         raise click.UsageError("Give only one of --workers, --scheduler and --cluster.")

@@ -22,6 +22,7 @@ from kelpiex._campaign.watch.results import written_ns
 from kelpiex._campaign.watch.samples import Groups
 from kelpiex._campaign.watch.tree import Tree
 from kelpiex._errors import KelpieError, KelpieWarning
+from kelpiex._interrupts import prepare_for_child_processes
 from kelpiex._raw.frame import FRAME_BYTES
 from kelpiex._raw.paths import absolute
 from kelpiex._raw.settings import Options
@@ -42,6 +43,7 @@ class Watched(NamedTuple):
 @contextmanager
 def follower(watched: Watched) -> Iterator[Connection]:
     """It sends each new `Live`, and is sent the groups of pixels that were found for each run."""
+    prepare_for_child_processes()
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_follow, args=(watched, theirs), daemon=True)

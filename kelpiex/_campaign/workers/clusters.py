@@ -14,7 +14,7 @@ from distributed import Client, LocalCluster
 from kelpiex._campaign.workers.engine import Engine
 from kelpiex._campaign.workers.probe import probe
 from kelpiex._errors import KelpieError, first_few
-from kelpiex._interrupts import uninterrupted
+from kelpiex._interrupts import prepare_for_child_processes, uninterrupted
 from kelpiex._version import __version__
 
 LOOPBACK = "127.0.0.1"
@@ -40,6 +40,7 @@ class Source:
 
 def local_processes(n_workers: int) -> Source:
     def cluster() -> LocalCluster:
+        prepare_for_child_processes()
         return LocalCluster(
             n_workers=n_workers,
             threads_per_worker=1,

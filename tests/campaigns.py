@@ -24,7 +24,7 @@ def add_run(folder, stem, numbers=(1,), *, seed=0, **stated):
     """A run with its record in metadata.json. Returns the bytes of its frames."""
     data = naive.write_run(folder, stem, numbers, N_FRAMES, seed=seed)
     path = folder / "metadata.json"
-    records = json.loads(path.read_text())["runs"] if path.exists() else []
+    records = json.loads(path.read_text("utf-8"))["runs"] if path.exists() else []
     prefix, _, tag = stem.rpartition("_")
     record = naive.record(prefix, tag, len(numbers), N_FRAMES, start=numbers[0], **stated)
     naive.write_metadata(folder, *records, record)

@@ -39,7 +39,9 @@ def test_hot_pixels_saved_as_a_mask_leave_every_statistic(dark, tmp_path):
     ds, truth = dark
     hot = (truth.hits > 10 * truth.hits.median()).values
     kx.save_mask(tmp_path / "hot.json", kx.dcr(ds), daughterboard="D0", motherboard="M0")
-    assert json.loads((tmp_path / "hot.json").read_text())["masks"]["32x32"] == np.argwhere(hot).tolist()
+    assert (
+        json.loads((tmp_path / "hot.json").read_text("utf-8"))["masks"]["32x32"] == np.argwhere(hot).tolist()
+    )
     result = kx.dcr(kx.mask_pixels(ds, tmp_path / "hot.json")).compute()
     rates = truth.hits.values[~hot] / (40_000 * 8e-6)
     assert (result.mean_dcr, result.median_dcr) == pytest.approx((rates.mean(), np.median(rates)))
@@ -126,10 +128,10 @@ def test_saving_over_a_mask_keeps_the_rest_of_it(tmp_path):
     path.write_text(json.dumps(before), encoding="utf-16")
     kx.save_mask(path, [(1, 2)], motherboard="M1", overwrite=True)
     masks = {"32x32": [[1, 2]], "64x64": [[63, 1]]}
-    assert json.loads(path.read_text()) == before | {"motherboard": "M1", "masks": masks}
+    assert json.loads(path.read_text("utf-8")) == before | {"motherboard": "M1", "masks": masks}
     path.write_text("{")
     kx.save_mask(path, [(1, 2)], overwrite=True)
-    assert json.loads(path.read_text())["masks"] == {"32x32": [[1, 2]], "64x64": []}
+    assert json.loads(path.read_text("utf-8"))["masks"] == {"32x32": [[1, 2]], "64x64": []}
 
 
 def test_every_mask_given_to_check_counts(tmp_path, cli):

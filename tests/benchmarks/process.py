@@ -15,7 +15,7 @@ import kelpiex as kx
 from tests.benchmarks import data, ours
 
 def megabytes(key):
-    return int(re.search(key + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+    return int(re.search(key + r":\\s+(\\d+)", Path("/proc/self/status").read_text("utf-8"))[1]) * 1024 / 1e6
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 {setup}

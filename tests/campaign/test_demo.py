@@ -107,4 +107,4 @@ def test_the_demo_keeps_out_of_a_real_campaign(cli, tmp_path, name):
     done = cli("demo", tmp_path)
     assert done.exit_code == 2
     assert "is not the demo's" in done.stderr
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    assert [path.read_text("utf-8") for path in tmp_path.iterdir()] == ["mine"]

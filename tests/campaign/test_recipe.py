@@ -119,7 +119,7 @@ def test_a_mistake_is_named_before_any_work(cook, tmp_path, text, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
     example = REPOSITORY / "examples" / "cluster.toml"
-    (tmp_path / "windows.toml").write_text(example.read_text(), encoding=encoding, newline="\r\n")
+    (tmp_path / "windows.toml").write_text(example.read_text("utf-8"), encoding=encoding, newline="\r\n")
     assert read_recipe(tmp_path / "windows.toml") == read_recipe(example)
 
 

@@ -92,15 +92,15 @@ def test_the_table_of_contents_lists_every_page_once():
 
 
 def test_the_api_page_lists_every_public_name():
-    listed = re.findall(r"^::: kelpiex\.(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^::: kelpiex\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
     assert sorted(listed) == sorted(set(kx.__all__) - {"__version__"})
     assert all(getattr(kx, name).__doc__ for name in listed)
 
 
 def test_the_conda_environment_has_the_same_bounds_as_the_package():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     conda = re.findall(
-        r"- (?:python-)?([\w-]+?)(?:-core|-base)?(>=\S+)", (ROOT / "environment.yml").read_text()
+        r"- (?:python-)?([\w-]+?)(?:-core|-base)?(>=\S+)", (ROOT / "environment.yml").read_text("utf-8")
     )
     assert {re.sub(r"\[.*\]", "", each) for each in project["dependencies"]} <= {
         "".join(each) for each in conda

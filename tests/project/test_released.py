@@ -8,7 +8,7 @@ import pytest
 import kelpiex as kx
 from tests import released
 
-SURFACE = json.loads((released.FROZEN / "surface-0d69530.json").read_text())
+SURFACE = json.loads((released.FROZEN / "surface-0d69530.json").read_text("utf-8"))
 # Estimates whose formula has been corrected since. The counts behind them are compared.
 CORRECTED = {
     "find_pairs": {"accidentals", "excess", "excess_error", "significance", "crosstalk", "crosstalk_error"}

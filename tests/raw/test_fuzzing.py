@@ -92,7 +92,8 @@ def test_masks(folder, document):
     with suppress(kx.KelpieError):
         kx.save_mask(folder / "copy.json", folder / "mask.json", overwrite=True)
         assert all(
-            0 <= row < 32 for row, _ in json.loads((folder / "copy.json").read_text())["masks"]["32x32"]
+            0 <= row < 32
+            for row, _ in json.loads((folder / "copy.json").read_text("utf-8"))["masks"]["32x32"]
         )
 
 
@@ -147,5 +148,5 @@ def test_valid_metadata_is_read_without_a_warning(folder, nframes, shutter_s, bi
 def test_valid_masks_are_read(folder, pixels):
     (folder / "mask.json").write_text(json.dumps({"masks": {"32x32": pixels}}))
     kx.save_mask(folder / "copy.json", folder / "mask.json", overwrite=True)
-    saved = json.loads((folder / "copy.json").read_text())["masks"]["32x32"]
+    saved = json.loads((folder / "copy.json").read_text("utf-8"))["masks"]["32x32"]
     assert list(map(tuple, saved)) == sorted(set(map(tuple, pixels)))

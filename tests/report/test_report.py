@@ -171,7 +171,7 @@ def test_the_command_replaces_its_own_page_and_no_other_file(cli, one_result):
     page = one_result / "report.html"
     page.write_text("<html>mine</html>")
     refused = cli("report", one_result)
-    assert (refused.exit_code, page.read_text()) == (1, "<html>mine</html>")
+    assert (refused.exit_code, page.read_text("utf-8")) == (1, "<html>mine</html>")
     assert "--out" in refused.stderr
 
     other = one_result / "pages" / "other.html"

@@ -17,7 +17,7 @@ def test_files_have_whole_blocks_a_replayed_tail_and_the_true_hits(tmp_path, pro
     assert data == naive.with_tail(frames)
     per_frame = naive.counts_of(frames) if program == "S0C" else naive.codes_of(frames) > 0
     np.testing.assert_array_equal(truth.hits, per_frame.sum(-1))
-    (record,) = json.loads((tmp_path / "metadata.json").read_text())["runs"]
+    (record,) = json.loads((tmp_path / "metadata.json").read_text("utf-8"))["runs"]
     assert (record["tag"], record["nframes"], record["open_shutter_time_s"]) == (program, 9000, 8e-6)
 
 

@@ -86,7 +86,7 @@ def test_a_run_that_changes_its_name_is_not_listed_twice(cli, campaign):
     assert "B_S0C.h5 is out of date" in cli("reprocess", raw, "--out", out).stderr
     assert kx.load_catalog(out).result.tolist() == ["A_S0C.h5", "B_S0C_1.h5", "B_S0C_5.h5", "C_S0C.h5"]
     cli("report", out)
-    assert (out / "report.html").read_text().count("The catalogue does not list this result") == 1
+    assert (out / "report.html").read_text("utf-8").count("The catalogue does not list this result") == 1
 
 
 def test_results_of_renamed_files_are_named(cli, campaign):

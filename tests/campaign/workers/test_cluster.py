@@ -40,7 +40,7 @@ def scheduler(tmp_path_factory):
             )
         with Client(scheduler_file=str(contact[1]), set_as_default=False, timeout=120) as client:
             client.wait_for_workers(2, timeout=120)
-        yield json.loads(contact[1].read_text())["address"]
+        yield json.loads(contact[1].read_text("utf-8"))["address"]
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def script_for(cli, stand_in, tmp_path):
         done = cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", *flags)
         assert done.exit_code == 1
         assert f"{system} refused the jobs: No such queue. Correct" in done.stderr
-        return (tmp_path / "out" / "logs" / "job.sh").read_text().splitlines()
+        return (tmp_path / "out" / "logs" / "job.sh").read_text("utf-8").splitlines()
 
     return submit
 

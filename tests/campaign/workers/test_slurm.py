@@ -36,7 +36,7 @@ def test_slurm_gives_the_same_results_in_a_folder_of_any_name(cli, campaign, tmp
     done = cli("reprocess", campaign[0], "--out", out, *PAIR_FLAGS, *cluster_flags(tmp_path, jobs=2))
     assert done.exit_code == 0, done.stderr
     assert_same_results(out, campaign[1])
-    assert any("Registered to" in log.read_text() for log in (out / "logs").iterdir())
+    assert any("Registered to" in log.read_text("utf-8") for log in (out / "logs").iterdir())
     assert queued_jobs() == []
 
 
@@ -70,7 +70,7 @@ def test_a_job_that_reaches_its_walltime_is_replaced(cli, campaign, tmp_path):
     assert done.exit_code == 0, done.stderr
     assert_same_results(tmp_path / "out", campaign[1])
     first, *later = sorted((tmp_path / "out" / "logs").iterdir(), key=lambda log: int(log.stem.split("-")[1]))
-    assert "worker-lifetime-reached" in first.read_text()
+    assert "worker-lifetime-reached" in first.read_text("utf-8")
     assert later
     assert queued_jobs() == []
 

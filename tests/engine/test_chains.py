@@ -14,10 +14,13 @@ from kelpiex._engine.frames import DERIVED, frames_of
 from tests import naive
 from tests.engine.operations import (
     CHANGES,
+    DIMS,
     LAZY_SELECTIONS,
+    NFRAMES,
     NO_EXPOSURES,
     OPERATIONS,
     SELECTIONS,
+    SETTINGS,
     WAYS_IN,
     observed,
     write_twin,
@@ -146,3 +149,32 @@ def test_any_chain_into_any_analysis_is_right_or_refused(start, name):
 
     run()
     assert answered
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::kelpiex.KelpieWarning")
+def test_any_chain_into_crosstalk_is_right_or_refused(tmp_path):
+    """It takes two runs of counts, so the operations on `time_series` are passed over."""
+    twins, answered = {}, []
+    for number, (role, program) in enumerate({"both": "coincS0S1", "either": "ORS0S1"}.items()):
+        data = naive.write_run(tmp_path / role, f"x_{program}", (1, 2, 3), NFRAMES, seed=number)
+        labels = kx.open_run(tmp_path / role, **SETTINGS).compute()
+        twins[role] = labels.assign(photon_counts=(DIMS, naive.counts_of(data).astype(np.int16)))
+
+    @settings(max_examples=2 * N_CHAINS)
+    @given(way=st.sampled_from(list(WAYS_IN)), names=CHAINS)
+    def run(way, names):
+        runs = {
+            role: applied(["region", *names], WAYS_IN[way](tmp_path / role), twin.copy(deep=True))
+            for role, twin in twins.items()
+        }
+        with suppress(kx.KelpieError):
+            result = kx.crosstalk(**{role: ds for role, (ds, _) in runs.items()}).compute()
+            for role, (_, twin) in runs.items():
+                values = observed(twin.rename(photon_counts="time_series"))[0]
+                np.testing.assert_array_equal(result[f"{role}_hits"], np.nansum(values, axis=-1))
+                np.testing.assert_array_equal(result[f"{role}_frames"], (~np.isnan(values)).sum(-1))
+            answered.append(names)
+
+    run()
+    assert len(answered) >= N_CHAINS

@@ -28,17 +28,25 @@ def _handling(numbers: list[int], handler: Callable[[int, Any], None]) -> Iterat
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                stack.callback(signal.signal, number, signal.signal(number, handler))
+                stack.callback(_restore, number, signal.signal(number, handler))
         yield
+
+
+def _restore(number: int, handler: Any) -> None:
+    if signal.getsignal(number) != signal.SIG_IGN:
+        signal.signal(number, handler)
 
 
 @contextmanager
 def signals_as_ctrl_c() -> Iterator[None]:
-    """The first raises KeyboardInterrupt. A hang-up comes twice, and must not cut the tidying short."""
+    """The first raises KeyboardInterrupt. Later ones must not cut the tidying short."""
     seen: list[int] = []
 
     def interrupt(number: int, frame: Any) -> None:
         seen.append(number)
+        if signal.Signals(number).name == "SIGHUP":
+            # It comes again, perhaps while Python exits, or while a child process cancels the jobs.
+            signal.signal(number, signal.SIG_IGN)
         if len(seen) == 1:
             raise KeyboardInterrupt
 

@@ -49,9 +49,11 @@ def test_a_signal_stops_everything_and_keeps_finished_runs(request, tmp_path, en
         assert engine != "slurm" or len(queued_jobs()) == 3
 
         os.killpg(command.pid, signal.Signals[name])
-        if name == "SIGHUP":  # it comes from the shell, and again from the system
-            time.sleep(0.05)
+        # A hang-up comes from the shell, and again from the system at any moment.
+        deadline = time.monotonic() + 30
+        while name == "SIGHUP" and command.poll() is None and time.monotonic() < deadline:
             os.killpg(command.pid, signal.SIGHUP)
+            time.sleep(0.01)
         _, stderr = command.communicate(timeout=60)
         assert command.returncode == 130
         assert "Traceback" not in stderr

@@ -99,7 +99,9 @@ class Tally:
         """Ends the counting, and leaves few and small arrays to be kept or sent."""
         if self._dense is not None:
             dense = self._flush()
-            self._spans, self._dense = [(0, dense[: self._extent])], None
+            if self._extent < self._cells:
+                dense = dense[: self._extent].copy()  # a view would keep the rest in memory
+            self._spans, self._dense = [(0, dense)], None
         if len(self._events) > _FEW_ARRAYS:
             self._events = [np.concatenate(self._events)]
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.colors import Normalize
 
 _LARGEST_SIDE = 1024
+_FILES_AT_ONCE = 128
 # Beyond this many times the median, a linear scale would show the hot pixels and nothing else.
 _LINEAR_RANGE = 10
 _EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
@@ -130,9 +132,18 @@ def array_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None) -> Cap
     return Caption(capitalised(label_of(values).partition(" [")[0]))
 
 
+def blocks_of_files(result: xr.Dataset) -> list[xr.Dataset]:
+    """Arithmetic on all files of a long run at once would need its memory several times over."""
+    starts = range(0, result.sizes.get("file", 0), _FILES_AT_ONCE)
+    return [result.isel(file=slice(start, start + _FILES_AT_ONCE)) for start in starts] or [result]
+
+
 def total_hits(result: xr.Dataset) -> xr.DataArray:
-    hits = observed(result, "hits")
-    return hits.sum("file", min_count=1, keep_attrs=True) if "file" in hits.dims else hits
+    if "file" not in variable(result, "hits").dims:
+        return observed(result, "hits")
+    summed = partial(xr.DataArray.sum, dim="file", min_count=1, keep_attrs=True)
+    sums = [summed(observed(block, "hits")) for block in blocks_of_files(result)]
+    return summed(xr.concat(sums, "file", coords="minimal", compat="override", join="exact"))
 
 
 def hitmap(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._plot.maps import dcr_summary, observed
+from kelpiex._plot.maps import blocks_of_files, dcr_summary, observed
 from kelpiex._plot.style import (
     BLUE,
     COLOURS,
@@ -59,27 +59,32 @@ def dcr_distribution(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -
     return Caption("Dark count rate", dcr_summary(rates, hot))
 
 
-def _by_file(result: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray, str]:
-    """Hits and frames, along the numbers in the files' names if these differ; and the label of that axis."""
-    hits, frames = (
-        with_dims(each, "file", "row", "col")
-        for each in (observed(result, "hits"), variable(result, "n_frames"))
-    )
+def _hits_and_frames(result: xr.Dataset) -> list[xr.DataArray]:
+    both = observed(result, "hits"), variable(result, "n_frames")
+    return [with_dims(each, "file", "row", "col") for each in both]
+
+
+def _numbered(result: xr.Dataset, *by_file: xr.DataArray) -> tuple[list[xr.DataArray], str]:
+    """Along the numbers in the files' names, if these differ. With the label of that axis."""
     paths: list[str] = result["file_path"].values.ravel().tolist() if "file_path" in result.coords else []
     numbers, label = (
         [parse_name(PureWindowsPath(path).name).number for path in paths],
         "number in the file's name",
     )
-    if len(set(numbers) - {NO_INDEX}) != hits.sizes["file"]:
-        numbers, label = hits["file"].values + 1, "file, counted from 1"
-    hits, frames = (each.assign_coords(file=numbers).sortby("file") for each in (hits, frames))
-    return hits, frames, label
+    if len(set(numbers) - {NO_INDEX}) != by_file[0].sizes["file"]:
+        numbers, label = by_file[0]["file"].values + 1, "file, counted from 1"
+    return [each.assign_coords(file=numbers).sortby("file") for each in by_file], label
+
+
+def _per_frame(result: xr.Dataset, power: int) -> xr.DataArray:
+    """Over all pixels: with power 1 the hits per frame, and with 2 their variance."""
+    blocks = map(_hits_and_frames, blocks_of_files(result))
+    sums = [(hits / frames**power).sum(["row", "col"], min_count=1) for hits, frames in blocks]
+    return xr.concat(sums, "file", coords="minimal", compat="override", join="exact")
 
 
 def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    hits, frames, x_label = _by_file(result)
-    per_frame = (hits / frames).sum(["row", "col"], min_count=1)
-    error = (hits / frames**2).sum(["row", "col"], min_count=1) ** 0.5
+    (per_frame, error), x_label = _numbered(result, _per_frame(result, 1), _per_frame(result, 2) ** 0.5)
     files, summary = per_frame["file"].values, ""
     if len(files) <= _MOST_MARKERS:
         ax.errorbar(files, per_frame.values, error.values, fmt="o", color=BLUE, markersize=4, label="file")
@@ -104,7 +109,7 @@ def drift(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
 
 def blinking(ax: Axes, result: xr.Dataset) -> Caption:
     """The pixels whose hits differ most from file to file, beyond counting noise and common drift."""
-    hits, frames, x_label = _by_file(result)
+    (hits, frames), x_label = _numbered(result, *_hits_and_frames(result))
     rate = hits / frames
     common = (rate / rate.mean("file")).mean(["row", "col"])
     exposure = (frames * common).where(hits.notnull())

@@ -16,6 +16,8 @@ from numba.extending import intrinsic
 
 Array = np.ndarray[Any, Any]
 trailing_zeros: Any = numbers.trailing_zeros
+_WORDS = numba.uint32[::1]
+_FLAGS_OF_WORDS = numba.uint64(_WORDS, numba.int64, numba.uint32, numba.uint32)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,23 +38,36 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return compiled
 
 
+def _spread(builder: Any, value: Any, length: int) -> Any:
+    vector = ir.VectorType(ir.IntType(32), length)
+    one = builder.insert_element(ir.Constant(vector, None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(one, one, ir.Constant(vector, None))
+
+
+def _loaded(context: Any, builder: Any, values: Any, first: Any, length: int) -> Any:
+    start = builder.gep(context.make_array(_WORDS)(context, builder, values).data, [first])
+    return builder.load(builder.bitcast(start, ir.VectorType(ir.IntType(32), length).as_pointer()), align=4)
+
+
 @intrinsic
 def _within(context: Any, values: Any, first: Any, low: Any, span: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(32), 64)
+        low, span = (_spread(builder, each, 64) for each in arguments[2:])
+        above = builder.sub(_loaded(context, builder, *arguments[:2], length=64), low)
+        return builder.bitcast(builder.icmp_unsigned("<=", above, span), ir.IntType(64))
 
-        def spread(value: Any) -> Any:
-            one = builder.insert_element(ir.Constant(vector, None), value, ir.IntType(32)(0))
-            return builder.shuffle_vector(one, one, ir.Constant(vector, None))
+    return _FLAGS_OF_WORDS, code
 
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        loaded = builder.load(
-            builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer()), align=4
-        )
-        flags = builder.icmp_unsigned("<=", builder.sub(loaded, spread(arguments[2])), spread(arguments[3]))
-        return builder.bitcast(flags, ir.IntType(64))
 
-    return numba.uint64(numba.uint32[::1], numba.int64, numba.uint32, numba.uint32), code
+@intrinsic
+def _halves_equal(context: Any, values: Any, first: Any, mask: Any, wanted: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        mask, wanted = (_spread(builder, each, 32) for each in arguments[2:])
+        masked = builder.and_(_loaded(context, builder, *arguments[:2], length=32), mask)
+        halves = (builder.bitcast(each, ir.VectorType(ir.IntType(16), 64)) for each in (masked, wanted))
+        return builder.bitcast(builder.icmp_unsigned("==", *halves), ir.IntType(64))
+
+    return _FLAGS_OF_WORDS, code
 
 
 @intrinsic
@@ -60,7 +75,10 @@ def _count_bits(context: Any, bits: Any) -> Any:
     return numba.int64(numba.uint64), lambda context, builder, signature, values: builder.ctpop(values[0])
 
 
+# Of a loop, the compiler does not make the few instructions that these take.
 # Bit k of `within(values, first, low, span)` says whether `values[first + k] - low`, modulo 2**32, is at
-# most `span`. It reads 64 values. Of a loop, the compiler does not make these few instructions.
+# most `span`. It reads 64 values.
 within: Any = _within
+# `halves_equal(values, first, mask, wanted)` has a bit for each half of 32 values, in the order of memory.
+halves_equal: Any = _halves_equal
 count_bits: Any = _count_bits

@@ -1,5 +1,6 @@
 """Numba kernels on wire words (frame, 512), read without swapping their bytes.
 
+A pixel's place is twice the number of its word, plus one for the word's second pixel.
 The constants imported here are fixed by the hardware; the tests against NumPy would show a stale one.
 """
 
@@ -14,15 +15,19 @@ from kelpiex._raw.frame import (
     LATE_FINE,
     PIXEL_BITS,
     PIXEL_MASK,
+    PIXELS,
     SATURATED,
     TAPS,
     WORD_MASK,
     WORDS,
 )
-from kelpiex._sources.compiling import Array, kernel, trailing_zeros
+from kelpiex._sources.compiling import Array, count_bits, halves_equal, kernel, trailing_zeros
 
-# A pixel fired if its value is 20 to 23 (coarse 1, fine 4 to 7), or 32 and above (coarse 2 or more).
-_FIRED_GROUPS = 1 << 20 // 4 | 1 << 32 // 4
+SPARE = 4
+# A pixel fired if its value is 32 and above (coarse 2 or more, or any count), or 20 to 23 (coarse 1, fine
+# 4 to 7). These masks test both pixels of a word, and the bits of each lie in its own half.
+_BOTH = 1 << PIXEL_BITS | 1
+_HIGH, _MIDDLE, _LATE = (PIXEL_MASK - 31) * _BOTH, 28 * _BOTH, 20 * _BOTH
 
 
 # The casts keep Numba from widening to 64 bits, which would halve the speed of vector code.
@@ -45,12 +50,6 @@ def _code(pixel: int32) -> int32:
 
 
 @kernel
-def _fired(pixel: int32) -> int32:
-    """`_code(pixel) > 0` in fewer steps, looked up by group of four values."""
-    return int32((uint32(_FIRED_GROUPS) >> uint32(min(uint32(pixel >> 2), uint32(8)))) & 1)
-
-
-@kernel
 def _count_idle(words: Array, frames: Array) -> int:
     idle = 0
     used = _swapped(uint32(WORD_MASK))
@@ -70,21 +69,24 @@ def _count_idle(words: Array, frames: Array) -> int:
 
 
 @kernel
-def sum_fired(words: Array, frames: Array, pixel_of: Array, hits: Array) -> int:
-    """Returns the idle frames, which saves taking the GIL again. `pixel_of` is (side, word)."""
-    left, right = np.zeros(WORDS, int32), np.zeros(WORDS, int32)
+def sum_fired(words: Array, frames: Array, pixel_at: Array, hits: Array) -> int:
+    """Of fewer than 2**16 frames. Returns the idle ones, which saves taking the GIL again."""
+    both = np.zeros(WORDS, uint32)
     for frame in frames:
         line = words[frame]
         for i in range(WORDS):
-            left[i] += _fired(_pixel(line[i], 0))
-            right[i] += _fired(_pixel(line[i], 1))
+            word = _swapped(line[i])
+            # The addition sets the top bit of each half that is not zero.
+            has_high = uint32(uint32(word & _HIGH) + 0x7FFF7FFF)
+            is_not_late = uint32(uint32(word & _MIDDLE ^ _LATE) + 0x7FFF7FFF)
+            both[i] += uint32(uint32(has_high | ~is_not_late) >> 15) & 0x00010001
     for i in range(WORDS):
-        hits[pixel_of[0, i]], hits[pixel_of[1, i]] = left[i], right[i]
+        hits[pixel_at[2 * i]], hits[pixel_at[2 * i + 1]] = both[i] >> 16, both[i] & 0xFFFF
     return _count_idle(words, frames)
 
 
 @kernel
-def sum_counts(words: Array, frames: Array, pixel_of: Array, hits: Array, saturated: Array) -> int:
+def sum_counts(words: Array, frames: Array, pixel_at: Array, hits: Array, saturated: Array) -> int:
     """Returns the idle frames."""
     left, right = np.zeros(WORDS, int32), np.zeros(WORDS, int32)
     largest = int32(0)
@@ -96,82 +98,50 @@ def sum_counts(words: Array, frames: Array, pixel_of: Array, hits: Array, satura
             right[i] += second
             largest = max(largest, max(first, second))
     for i in range(WORDS):
-        hits[pixel_of[0, i]], hits[pixel_of[1, i]] = left[i], right[i]
+        hits[pixel_at[2 * i]], hits[pixel_at[2 * i + 1]] = left[i], right[i]
     saturated[:] = 0
     for frame in frames[: len(frames) if largest == SATURATED else 0]:
         for side in range(2):
             for i in range(WORDS):
-                saturated[pixel_of[side, i]] += _pixel(words[frame, i], side) >> COUNT_SHIFT == SATURATED
+                saturated[pixel_at[2 * i + side]] += _pixel(words[frame, i], side) >> COUNT_SHIFT == SATURATED
     return _count_idle(words, frames)
 
 
 @kernel
 def list_hits(
-    words: Array, counts: bool, pixel_of: Array, starts: Array, pixels: Array, values: Array
+    words: Array, counts: bool, pixel_at: Array, starts: Array, pixels: Array, values: Array
 ) -> int:
-    """Lists the hits of pixels whose `pixel_of` is not negative, in wire order. Returns their number.
+    """Lists the hits of places whose `pixel_at` is not negative, in wire order. Returns their number.
 
-    Vector code flags the hits of a frame, so that the branching part sees only those.
+    `pixels` needs `SPARE` entries more. It first takes the places, several at a time whether or not
+    there are so many, since a test for each would often be mispredicted.
     """
-    flags = np.empty(WORDS, np.uint8)
-    groups = flags.view(uint64)
-    occupied = np.empty(len(groups) + 1, np.int64)
-    wanted = np.empty(WORDS, np.uint8)
-    for i in range(WORDS):
-        wanted[i] = (pixel_of[0, i] >= 0) + 2 * (pixel_of[1, i] >= 0)
-    wanted_groups = wanted.view(uint64)
+    wanted = np.zeros(PIXELS // 64, uint64)
+    for place in range(PIXELS):
+        wanted[place >> 6] |= uint64(pixel_at[place] >= 0) << uint64(place & 63)
+    groups, flat = np.flatnonzero(wanted), words.ravel()
+    high, middle = _swapped(uint32(_HIGH)), _swapped(uint32(0 if counts else _MIDDLE))
+    late = _swapped(uint32(_LATE))
     n = 0
     for frame in range(len(words)):
-        starts[frame] = n
-        line = words[frame]
-        if counts:
-            for i in range(WORDS):
-                flags[i] = (_pixel(line[i], 0) >> COUNT_SHIFT > 0) + 2 * (
-                    _pixel(line[i], 1) >> COUNT_SHIFT > 0
-                )
-        else:
-            for i in range(WORDS):
-                flags[i] = _fired(_pixel(line[i], 0)) + 2 * _fired(_pixel(line[i], 1))
-        n_occupied = 0
-        for group in range(len(groups)):
-            occupied[n_occupied] = group
-            n_occupied += groups[group] & wanted_groups[group] != 0
-        for k in range(n_occupied):
-            group = occupied[k]
-            bits = groups[group] & wanted_groups[group]
-            while bits:
-                bit = np.int64(trailing_zeros(bits))
-                bits &= bits - uint64(1)
-                word, side = uint64(8 * group + (bit >> 3)), bit & 1
-                value = _pixel(line[word], side)
-                pixels[uint64(n)] = pixel_of[uint64(side), word]
-                values[uint64(n)] = value >> COUNT_SHIFT if counts else _code(value)
-                n += 1
-    starts[len(words)] = n
-    return n
-
-
-@kernel
-def list_few_codes(
-    words: Array, wanted: Array, place_of: Array, starts: Array, pixels: Array, codes: Array
-) -> int:
-    """Like `list_hits`, but it looks only at the `wanted` pixels. `place_of` gives their (side, word)."""
-    members, sides, places = np.empty((3, len(wanted)), np.int64)
-    n_members = 0
-    for member, pixel in enumerate(wanted):
-        members[n_members], sides[n_members], places[n_members] = (
-            member,
-            place_of[pixel, 0],
-            place_of[pixel, 1],
-        )
-        n_members += pixel >= 0
-    n = 0
-    for frame in range(len(words)):
-        starts[frame] = n
-        line = words[frame]
-        for k in range(n_members):
-            code = _code(_pixel(line[uint64(places[k])], sides[k]))
-            pixels[uint64(n)], codes[uint64(n)] = members[k], code
-            n += code > 0
+        starts[frame], line = n, frame * WORDS
+        for group in groups:
+            first = line + 32 * group
+            bits = ~halves_equal(flat, first, high, 0) | halves_equal(flat, first, middle, late)
+            bits &= wanted[uint64(group)]
+            end = n + count_bits(bits)
+            while True:
+                for k in range(SPARE):
+                    pixels[uint64(n + k)] = uint64(64 * group) + trailing_zeros(bits)
+                    bits &= bits - uint64(1)
+                n += SPARE
+                if n >= end:
+                    break
+            n = end
+        for hit in range(uint64(starts[frame]), uint64(n)):
+            place = np.int64(pixels[hit])
+            value = _pixel(flat[uint64(line + (place >> 1))], place & 1)
+            pixels[hit] = pixel_at[uint64(place)]
+            values[hit] = value >> COUNT_SHIFT if counts else _code(value)
     starts[len(words)] = n
     return n

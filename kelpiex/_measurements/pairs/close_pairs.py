@@ -41,7 +41,7 @@ class _Counters:
     low: NDArray[np.uint8]
     carried: NDArray[np.uint32]
     spectrum: NDArray[np.int64]
-    n_compared: int = 0
+    n_shifted: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,10 @@ class ClosePairs:
         starts, pixel, phase = pair_kernels.with_phases(*tile.hits(), self.phases)
         sizes, third = (tile.n_own, state.n_pixels), slice(2 * state.n_pixels**2, None)
         pair_kernels.add_same_frame(starts, pixel, *sizes, state.low[third], state.carried[third])
-        state.n_compared += pair_kernels.add_close(
+        pair_kernels.add_close(
             starts, pixel, phase, *sizes, self.window, self.lookahead, state.low, state.carried
         )
+        state.n_shifted += pair_kernels.count_shifted(starts, pixel, *sizes, self.lookahead)
         pair_kernels.add_spectrum(starts, phase, tile.n_own, tile.first, self.bins_a_turn, state.spectrum)
         state.frames.add(tile)
 
@@ -76,7 +77,7 @@ class ClosePairs:
         return state.frames.totals() | {
             "close_counts": Tally({"shifted": 2, "any_pair": len(close)}).add(close).add(shifted, len(close)),
             "far_counts": Tally.of(same_frame - close, "any_pair"),
-            "shifted_hit_pairs": Tally({}).add(np.array([state.n_compared - int(same_frame.sum())])),
+            "shifted_hit_pairs": Tally({}).add(np.array([state.n_shifted])),
             "spectrum": Tally.of(state.spectrum, "time_bin"),
         }
 

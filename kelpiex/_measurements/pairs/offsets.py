@@ -13,10 +13,10 @@ from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.pairs.accidentals import has_sidebands, window_spectrum
 from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
 from kelpiex._measurements.pairs.geometry import Geometry
-from kelpiex._measurements.pairs.pair_kernels import with_phases
+from kelpiex._measurements.pairs.pair_kernels import NO_PHASE
 from kelpiex._measurements.pairs.triangle import pair_number
 from kelpiex._raw.frame import SIDE
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._sources.compiling import Array, kernel, trailing_zeros
 from kelpiex._sources.tile import Grid, Tile
 
 MAX_OFFSET = 8
@@ -24,6 +24,7 @@ _OFFSETS = np.arange(-MAX_OFFSET, MAX_OFFSET + 1)
 # The first half of the offsets holds each pair once; the second half is its mirror image.
 _DOWN, _RIGHT = _OFFSETS[np.stack(np.divmod(np.arange(len(_OFFSETS) ** 2 // 2), len(_OFFSETS)))]
 _NEIGHBOURS = np.flatnonzero(np.maximum(abs(_DOWN), abs(_RIGHT)) <= CROSSTALK_RADIUS)
+_WIDTH = 2 * CROSSTALK_RADIUS + 1
 _HALVINGS = 5
 _LEAST_BINS = 2
 
@@ -42,20 +43,18 @@ class PromptNeighbours:
 
     phases: NDArray[np.uint32]
     window: int
-    partners: NDArray[np.int16]  # (pixel, neighbour); one past the last pixel where there is none
+    places: NDArray[np.int64]  # (pixel, row and column)
     lookahead = 0
 
     @classmethod
     def of(cls, close_pairs: Any, geometry: Geometry) -> "PromptNeighbours":
-        partners = np.ascontiguousarray(_partners(geometry)[_NEIGHBOURS].T, np.int16)
-        partners[partners < 0] = len(partners)
-        return cls(close_pairs.phases, close_pairs.window, partners)
+        return cls(close_pairs.phases, close_pairs.window, np.column_stack(geometry.places))
 
     def start(self, grid: Grid, n_files: int) -> NDArray[np.int64]:
         return np.zeros((len(_NEIGHBOURS), _HALVINGS), np.int64)
 
     def add(self, counts: NDArray[np.int64], tile: Tile) -> None:
-        _add_prompt(*with_phases(*tile.hits(), self.phases), tile.n_own, self.partners, self.window, counts)
+        _add_prompt(*tile.hits(), tile.n_own, self.places, self.phases, self.window, counts)
 
     def totals(self, counts: NDArray[np.int64]) -> Totals:
         return {"prompt_counts": Tally.of(counts, "neighbour", "halving")}
@@ -63,25 +62,47 @@ class PromptNeighbours:
 
 @kernel
 def _add_prompt(
-    starts: Array, pixel: Array, phase: Array, n_own: int, partners: Array, window: int, counts: Array
+    starts: Array,
+    pixel: Array,
+    code: Array,
+    n_own: int,
+    places: Array,
+    phases: Array,
+    window: int,
+    counts: Array,
 ) -> None:
-    latest = np.full(len(partners) + 1, -1)  # each pixel's last hit, and no pixel's
-    n_neighbours = partners.shape[1]
-    found = np.empty((3, partners.size + 1), np.int64)
+    lit = np.zeros(
+        SIDE + CROSSTALK_RADIUS, uint64
+    )  # a bit for each column, with a margin above and to the left
+    hit_at = np.zeros((SIDE + CROSSTALK_RADIUS, 64), np.int64)
+    row_of_square, last = uint64(2**_WIDTH - 1), len(phases) - 1
     for frame in range(n_own):
-        first, stop, n = starts[frame], starts[frame + 1], 0
-        for hit in range(uint64(first), uint64(stop)):
-            latest[pixel[hit]] = hit
-        for hit in range(uint64(first), uint64(stop)):
-            its = partners[pixel[hit]]
-            for neighbour in range(uint64(n_neighbours)):
-                other = latest[uint64(its[neighbour])]
-                found[0, uint64(n)], found[1, uint64(n)], found[2, uint64(n)] = hit, other, neighbour
-                n += other >= first
-        for k in range(n):
-            size = abs(np.int64(np.int32(phase[found[1, k]] - phase[found[0, k]])))
-            for halving in range(_HALVINGS):
-                counts[found[2, k], halving] += size <= window >> halving
+        lit[:] = 0
+        for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
+            row, col = (
+                places[uint64(pixel[hit]), 0] + CROSSTALK_RADIUS,
+                places[uint64(pixel[hit]), 1] + CROSSTALK_RADIUS,
+            )
+            lit[uint64(row)] |= uint64(1) << uint64(col)
+            hit_at[uint64(row), uint64(col)] = hit
+        for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
+            row, col = places[uint64(pixel[hit]), 0], places[uint64(pixel[hit]), 1]
+            found = uint64(0)  # the bits are in the order of the neighbours
+            for down in range(CROSSTALK_RADIUS + 1):
+                found |= (lit[uint64(row + down)] >> uint64(col) & row_of_square) << uint64(_WIDTH * down)
+            found &= uint64(2 ** (_WIDTH**2 // 2) - 1)
+            while found:
+                neighbour = np.int64(trailing_zeros(found))
+                found &= found - uint64(1)
+                other = hit_at[row + neighbour // _WIDTH, col + neighbour % _WIDTH]
+                own, its = (
+                    phases[min(pixel[hit], last), code[hit]],
+                    phases[min(pixel[other], last), code[other]],
+                )
+                size = abs(np.int64(np.int32(its - own)))
+                if size <= window and NO_PHASE not in (own, its):
+                    for halving in range(_HALVINGS):
+                        counts[neighbour, halving] += size <= window >> halving
 
 
 def crosstalk_by_offset(r: xr.Dataset, geometry: Geometry, excess: Any, variance: Any) -> dict[str, Any]:

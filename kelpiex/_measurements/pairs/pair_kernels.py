@@ -15,17 +15,15 @@ _FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and on
 @kernel
 def with_phases(starts: Array, pixel: Array, code: Array, phases: Array) -> tuple[Array, Array, Array]:
     """The hits that have a time, with spare places at the end. `phases` is (pixel, code), or one row."""
-    new_starts = np.empty_like(starts)
-    new_pixel, phase = np.zeros(len(pixel) + 128, uint32), np.zeros(len(pixel) + 128, uint32)
-    n = 0
-    for frame in range(len(starts) - 1):
-        new_starts[frame] = n
-        for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
-            own = phases[uint64(min(pixel[hit], len(phases) - 1)), uint64(code[hit])]
-            new_pixel[uint64(n)], phase[uint64(n)] = pixel[hit], own
-            n += own != NO_PHASE
-    new_starts[-1] = n
-    return new_starts, new_pixel, phase
+    new_pixel, phase = np.empty(len(pixel) + 128, uint32), np.empty(len(pixel) + 128, uint32)
+    before = np.empty(len(pixel) + 1, uint32)
+    table, step, n = phases.ravel(), phases.shape[1] * (len(phases) > 1), 0
+    for hit in range(uint64(len(pixel))):
+        own = table[uint64(pixel[hit] * step + code[hit])]
+        before[hit], new_pixel[uint64(n)], phase[uint64(n)] = n, pixel[hit], own
+        n += own != NO_PHASE
+    before[-1], new_pixel[n:], phase[n:] = n, 0, 0
+    return before[starts].astype(int64), new_pixel, phase
 
 
 @kernel
@@ -56,6 +54,21 @@ def add_same_frame(
 
 
 @kernel
+def _list_cells(
+    close: uint64, row: uint32, columns: Array, first: int, cells: Array, n: int, step: int
+) -> int:
+    """`step` at a time, whether or not there are so many, since a test for each would be mispredicted."""
+    end = n + count_bits(close)
+    while True:
+        for k in range(step):
+            cells[uint64(n + k)] = row + columns[uint64(first) + trailing_zeros(close)]
+            close &= close - uint64(1)
+        n += step
+        if n >= end:
+            return int(end)
+
+
+@kernel
 def add_close(
     starts: Array,
     pixel: Array,
@@ -66,38 +79,48 @@ def add_close(
     max_lag: int,
     low: Array,
     carried: Array,
-) -> int:
+) -> None:
     """Counts close hits into flat (2, pixel, other): in one frame, and 1 to `max_lag` frames apart.
 
-    Returns the pairs of hits that it has compared. Those that can partner a hit follow it in the list,
-    and are compared 64 at a time. Cells are counted in batches, in which their cache misses overlap.
+    The hits that can partner a hit follow it in the list, and are compared 64 at a time. Cells are
+    counted in batches, in which their cache misses overlap.
     """
     span, plane = uint32(2 * window), uint32(n_pixels * n_pixels)
-    cells, n, n_compared = np.empty(_BATCH + (max_lag + 1) * n_pixels + 64, uint32), 0, 0
+    cells, n = np.empty(_BATCH + 64 * (n_pixels + 1), uint32), 0
+    columns = pixel + plane
     for frame in range(n_own):
-        next_frame, stop = uint64(starts[frame + 1]), starts[min(frame + max_lag + 1, len(starts) - 1)]
-        for hit in range(starts[frame], starts[frame + 1]):
-            own, earliest = pixel[uint64(hit)], uint32(phase[uint64(hit)] - uint32(window))
-            row = uint32(own * n_pixels)
-            for first in range(hit + 1, stop, 64):
-                others = ~within(pixel, first, own, 0) & ~uint64(0) >> uint64(max(0, first + 64 - stop))
-                close = within(phase, first, earliest, span) & others
-                n_compared += count_bits(others)
-                end = n + count_bits(close)
-                while True:  # five at a time, so that fewer branches are mispredicted
-                    for k in range(5):
-                        other = uint64(first) + trailing_zeros(close)
-                        cells[uint64(n + k)] = row + pixel[other] + plane * uint32(other >= next_frame)
-                        close &= close - uint64(1)
-                    n += 5
-                    if n >= end:
-                        break
-                n = end
+        start, next_frame = starts[frame], starts[frame + 1]
+        stop = starts[min(frame + max_lag + 1, len(starts) - 1)]
+        for hit in range(uint64(start), uint64(next_frame)):
+            columns[hit] = pixel[hit]
+        for first in range(start, stop, 64):
+            others = ~uint64(0) >> uint64(max(0, first + 64 - stop))
+            for hit in range(start, min(next_frame, first + 63)):
+                later = ~uint64(0) << uint64(max(0, hit + 1 - first))
+                close = within(phase, first, uint32(phase[uint64(hit)] - uint32(window)), span)
+                row = uint32(pixel[uint64(hit)] * n_pixels)
+                n = _list_cells(close & others & later, row, columns, first, cells, n, 8)
             if n >= _BATCH:
                 _count(cells, n, low, carried)
                 n = 0
     _count(cells, n, low, carried)
-    return n_compared
+
+
+@kernel
+def count_shifted(starts: Array, pixel: Array, n_own: int, n_pixels: int, max_lag: int) -> int:
+    """The pairs of hits of different pixels that are 1 to `max_lag` frames apart."""
+    ahead = np.zeros(n_pixels, int64)  # each pixel's hits in the frames that follow
+    n_pairs, last = 0, len(starts) - 1
+    for hit in range(uint64(starts[0]), uint64(starts[min(max_lag, last)])):
+        ahead[pixel[hit]] += 1
+    for frame in range(n_own):
+        start, next_frame, stop = starts[frame], starts[frame + 1], starts[min(frame + max_lag + 1, last)]
+        for hit in range(uint64(starts[min(frame + max_lag, last)]), uint64(stop)):
+            ahead[pixel[hit]] += 1
+        for hit in range(uint64(start), uint64(next_frame)):
+            ahead[pixel[hit]] -= 1
+            n_pairs += stop - next_frame - ahead[pixel[hit]]
+    return n_pairs
 
 
 @kernel

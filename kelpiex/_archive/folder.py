@@ -13,10 +13,10 @@ from kelpiex._archive.index import Index, index_of
 from kelpiex._archive.reader import ArchivedFile, open_blocks
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.archive import MAX_BLOCK_BYTES
-from kelpiex._raw.entry import Entry
-from kelpiex._raw.folder import Folder
-from kelpiex._raw.listing import Listing, runs_in
-from kelpiex._raw.names import ARCHIVE_ENDING, NO_INDEX, parse_name
+from kelpiex._raw.folders.entry import Entry
+from kelpiex._raw.folders.folder import Folder
+from kelpiex._raw.folders.listing import Listing, runs_in
+from kelpiex._raw.folders.names import ARCHIVE_ENDING, NO_INDEX, parse_name
 from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.settings import Note, Options, Settings
 

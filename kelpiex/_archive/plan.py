@@ -13,10 +13,17 @@ from kelpiex._archive.writer import Item
 from kelpiex._backend.dataset import settings_of
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.shared import SETTINGS
-from kelpiex._raw.folder import Folder
-from kelpiex._raw.listing import Listing
-from kelpiex._raw.metadata import FILENAMES
-from kelpiex._raw.names import ARCHIVE_ENDING, UNFINISHED, fold_case, is_raw_name, is_scratch, parse_name
+from kelpiex._raw.folders.folder import Folder
+from kelpiex._raw.folders.listing import Listing
+from kelpiex._raw.folders.metadata import FILENAMES
+from kelpiex._raw.folders.names import (
+    ARCHIVE_ENDING,
+    UNFINISHED,
+    fold_case,
+    is_raw_name,
+    is_scratch,
+    parse_name,
+)
 from kelpiex._raw.run import resolve
 from kelpiex._raw.settings import Options
 

@@ -15,8 +15,8 @@ from kelpiex._archive.index import Index, index_of
 from kelpiex._archive.reader import Original, open_blocks
 from kelpiex._errors import KelpieError, first_few, warn
 from kelpiex._interrupts import stop_if_asked
-from kelpiex._raw.metadata import FILENAMES
-from kelpiex._raw.names import ARCHIVE_ENDING, UNFINISHED, is_raw_name, parse_name
+from kelpiex._raw.folders.metadata import FILENAMES
+from kelpiex._raw.folders.names import ARCHIVE_ENDING, UNFINISHED, is_raw_name, parse_name
 from kelpiex._raw.reader import RawFile
 from kelpiex._store.publish import DiskFull, publishing
 from kelpiex._store.unfinished import unfinished_until_done

@@ -10,12 +10,12 @@ from kelpiex._backend.arrays import DIMS, FRAME_LABELS, ORIGIN, RunArray, RunInd
 from kelpiex._errors import warn
 from kelpiex._layout.labelled import variable
 from kelpiex._layout.shared import PIXELS, SETTINGS
+from kelpiex._raw.folders.listing import Listing
+from kelpiex._raw.folders.source import find_listing
 from kelpiex._raw.frame import SIDE, Field
-from kelpiex._raw.listing import Listing
 from kelpiex._raw.programs import field_of
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options
-from kelpiex._raw.source import find_listing
 
 _LONG_NAMES = {
     "time_series": "TDC code",

@@ -106,7 +106,8 @@ class KelpieBackend(BackendEntrypoint):
             path = os.fsdecode(filename_or_obj)
             if not path.lower().endswith(".bin") or not os.path.isfile(path):
                 return False
-            from kelpiex._raw import frame, header, names
+            from kelpiex._raw import frame, header
+            from kelpiex._raw.folders import names
 
             size = os.path.getsize(path)
             with open(path, "rb") as stream:

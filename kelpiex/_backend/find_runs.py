@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from kelpiex._errors import KelpieError
-from kelpiex._raw.listing import Listing, list_tree
+from kelpiex._raw.folders.listing import Listing, list_tree
 from kelpiex._raw.run import resolve
 from kelpiex._raw.settings import Options, Settings
 

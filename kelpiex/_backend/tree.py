@@ -4,10 +4,10 @@ import os
 from collections import Counter
 from pathlib import PurePath
 
-from kelpiex._raw.listing import Listing
-from kelpiex._raw.paths import absolute
+from kelpiex._raw.folders.listing import Listing
+from kelpiex._raw.folders.paths import absolute
+from kelpiex._raw.folders.source import find_listings
 from kelpiex._raw.settings import Options
-from kelpiex._raw.source import find_listings
 
 
 def listings_by_node(source: str | os.PathLike[str], options: Options) -> dict[str, Listing]:

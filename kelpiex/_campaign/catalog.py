@@ -17,7 +17,7 @@ from kelpiex._campaign.rows import done_row
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.catalog import CATALOG, FILENAME
 from kelpiex._layout.spec import storable_text
-from kelpiex._raw.names import on_disk
+from kelpiex._raw.folders.names import on_disk
 from kelpiex._store.catalog import Row, read_catalog, write_catalog
 from kelpiex._store.publish import FileInUse, publishing
 from kelpiex._version import __version__

@@ -16,7 +16,7 @@ from kelpiex._layout.archive import ARCHIVE
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding
 from kelpiex._measurements.quality.quality import file_findings
 from kelpiex._raw.blocks import tiles
-from kelpiex._raw.listing import Listing
+from kelpiex._raw.folders.listing import Listing
 from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.replay import contradiction
 from kelpiex._raw.run import Run, resolve

@@ -9,10 +9,10 @@ import numpy as np
 from kelpiex._campaign.check import frames_checksum
 from kelpiex._errors import KelpieError, warn
 from kelpiex._raw.blocks import tiles
-from kelpiex._raw.entry import Entry
+from kelpiex._raw.folders.entry import Entry
+from kelpiex._raw.folders.listing import Listing
 from kelpiex._raw.frame import FRAME_BYTES
 from kelpiex._raw.header import RUN_ID_BYTES, SETUP_OFFSET, WRITTEN_LENGTH, Header, pack_header
-from kelpiex._raw.listing import Listing
 from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.replay import replay_taken_in
 from kelpiex._raw.run import Run, resolve

@@ -20,7 +20,7 @@ from kelpiex._campaign.resume.marks import digest, mark_of
 from kelpiex._engine.kind import Situation
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import notes_with
-from kelpiex._raw.listing import Listing
+from kelpiex._raw.folders.listing import Listing
 from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options

@@ -15,11 +15,11 @@ from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.recipes.patterns import matches, scan_in
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.catalog import FILENAME
-from kelpiex._raw.listing import Listing, list_folder, list_tree
-from kelpiex._raw.names import NO_INDEX, Name, fold_case
-from kelpiex._raw.paths import absolute
+from kelpiex._raw.folders.listing import Listing, list_folder, list_tree
+from kelpiex._raw.folders.names import NO_INDEX, Name, fold_case
+from kelpiex._raw.folders.paths import absolute
+from kelpiex._raw.folders.source import pick
 from kelpiex._raw.settings import Options, is_close
-from kelpiex._raw.source import pick
 
 
 class RecipeError(KelpieError):

@@ -11,7 +11,7 @@ from kelpiex._campaign.workers.side_by_side import Crew, StartEngine, started
 from kelpiex._client import active_client
 from kelpiex._errors import KelpieError
 from kelpiex._progress import progress_bar
-from kelpiex._raw.names import on_disk
+from kelpiex._raw.folders.names import on_disk
 
 MAX_SIDE_BY_SIDE = 64
 

@@ -16,7 +16,7 @@ from kelpiex._layout.labelled import cautions_of
 from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.common.dcr_summary import coarseness
 from kelpiex._measurements.quality.quality import FILE_CHECKS, worst
-from kelpiex._raw.names import parse_name
+from kelpiex._raw.folders.names import parse_name
 from kelpiex._store.catalog import Row
 from kelpiex._store.headlines import headlines
 

@@ -22,7 +22,7 @@ from kelpiex._layout.shared import (
 )
 from kelpiex._layout.spec import Field
 from kelpiex._limits import whole_number
-from kelpiex._plot import codes
+from kelpiex._plot.drawing import codes
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
 from kelpiex._sources.compiling import Array, kernel
 from kelpiex._sources.tile import Grid, Tile

@@ -26,7 +26,7 @@ from kelpiex._measurements.common import crowds
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.differences import Differences
-from kelpiex._plot.peak import TIME_DIFFERENCE_VIEWS
+from kelpiex._plot.drawing.peak import TIME_DIFFERENCE_VIEWS
 from kelpiex._raw.frame import NOMINAL_CODE_PS
 from kelpiex._raw.masks import pixel_list
 

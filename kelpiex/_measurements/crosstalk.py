@@ -27,8 +27,8 @@ from kelpiex._layout.shared import (
 from kelpiex._layout.spec import Field, close, parameter
 from kelpiex._measurements.dcr import is_hot
 from kelpiex._measurements.hitmap import NO_RATE, hitmap
-from kelpiex._plot import maps
-from kelpiex._plot.crosstalk import by_direction
+from kelpiex._plot.drawing import maps
+from kelpiex._plot.drawing.crosstalk import by_direction
 from kelpiex._raw.programs import EITHER_OF_BOTH
 from kelpiex._raw.settings import is_close
 

@@ -21,7 +21,7 @@ from kelpiex._layout.spec import Field, close
 from kelpiex._measurements.common.dcr_summary import RESOLVED_HITS, coarseness, hottest_pixels, summarised
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.hitmap import HITMAP
-from kelpiex._plot import maps, rates
+from kelpiex._plot.drawing import maps, rates
 
 HOT_FACTOR = 10
 NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."

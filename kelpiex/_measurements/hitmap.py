@@ -16,7 +16,7 @@ from kelpiex._layout.shared import (
 )
 from kelpiex._layout.spec import Field, close
 from kelpiex._measurements.common.hit_sum import hit_sum
-from kelpiex._plot import maps, rates
+from kelpiex._plot.drawing import maps, rates
 
 NO_RATE = "frame_period_s is unknown, so rate is NaN."
 MAX_DRIFT_FILES = 1000  # 40 kB each

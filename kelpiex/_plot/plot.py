@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 from kelpiex._errors import KelpieError
 from kelpiex._layout.labelled import as_dataset, as_result
 from kelpiex._layout.opened import results_in
-from kelpiex._plot.crosstalk import by_direction
-from kelpiex._plot.maps import array_map
+from kelpiex._plot.drawing.crosstalk import by_direction
+from kelpiex._plot.drawing.maps import array_map
+from kelpiex._plot.drawing.variables import MOST_VALUES, is_drawable, without_large
 from kelpiex._plot.notebook import show_once
 from kelpiex._plot.scan import scan
 from kelpiex._plot.style import GREY, Caption, literal, run_name
-from kelpiex._plot.variables import MOST_VALUES, is_drawable, without_large
 from kelpiex._plot.views import Draw, is_wide, named_views, views_of
 
 _PANEL_INCHES = (5.4, 4.2)

@@ -6,9 +6,9 @@ from functools import partial
 import xarray as xr
 
 from kelpiex._engine.kind import Kind
-from kelpiex._plot.maps import any_map
+from kelpiex._plot.drawing.maps import any_map
+from kelpiex._plot.drawing.variables import variable_views
 from kelpiex._plot.style import Caption
-from kelpiex._plot.variables import variable_views
 from kelpiex._store.layout import RESULTS
 
 Draw = Callable[..., Caption]

@@ -5,7 +5,7 @@ import struct
 from typing import Any, NamedTuple
 
 from kelpiex._errors import KelpieError
-from kelpiex._raw.chip import Setup
+from kelpiex._raw.folders.chip import Setup
 from kelpiex._raw.programs import require_program
 from kelpiex._raw.settings import Settings
 

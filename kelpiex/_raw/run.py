@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import pairwise
 
 from kelpiex._errors import KelpieError, first_few
-from kelpiex._raw.entry import Entry
+from kelpiex._raw.folders.entry import Entry
+from kelpiex._raw.folders.listing import Listing
+from kelpiex._raw.folders.names import NO_INDEX
 from kelpiex._raw.frame import FRAME_BYTES
-from kelpiex._raw.listing import Listing
-from kelpiex._raw.names import NO_INDEX
 from kelpiex._raw.reader import RawFile, open_slots
 from kelpiex._raw.replay import BLOCK, frames_left_out, infer_nframes, replay_taken_in
 from kelpiex._raw.settings import Note, Options, Settings, is_close

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from kelpiex._errors import warn
 from kelpiex._limits import require_memory
 from kelpiex._raw.blocks import TILE, tiles
+from kelpiex._raw.folders.source import find_listing
 from kelpiex._raw.frame import PIXELS, SIDE, Field, decode
 from kelpiex._raw.run import resolve
 from kelpiex._raw.settings import Options
-from kelpiex._raw.source import find_listing
 
 
 def unpack(

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._errors import KelpieError
+from kelpiex._raw.folders.metadata import READOUT_S
 from kelpiex._raw.frame import FRAME_BYTES, IDLE_WORDS, WIRE_WORD, WORDS, encode
-from kelpiex._raw.metadata import READOUT_S
 from kelpiex._raw.programs import field_of
 from kelpiex._raw.replay import BLOCK
 from kelpiex._simulator.photons import Scene

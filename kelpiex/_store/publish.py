@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from kelpiex._errors import KelpieError
 from kelpiex._interrupts import awaited, stop_if_asked
-from kelpiex._raw.names import is_raw_name
+from kelpiex._raw.folders.names import is_raw_name
 
 IN_USE_PATIENCE_S = 2.0
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kelpiex._raw.names import UNFINISHED
+from kelpiex._raw.folders.names import UNFINISHED
 from kelpiex._store.publish import publishing
 
 

@@ -12,8 +12,8 @@ from kelpiex._errors import KelpieError, first_few, warn
 from kelpiex._layout.labelled import as_result
 from kelpiex._limits import seconds
 from kelpiex._measurements.common.clock import clock_contradiction
+from kelpiex._raw.folders.paths import absolute
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
-from kelpiex._raw.paths import absolute
 from kelpiex._store.results import load
 from kelpiex._timing.tdc_tables import DEFAULT_CODES, as_calibration, centres, require_order, tap_model
 

@@ -23,7 +23,7 @@ from kelpiex._measurements.coincidences import COINCIDENCES, Pixels, coincidence
 from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.first_photon import unhide
 from kelpiex._measurements.dcr import dcr
-from kelpiex._plot.source import dark_or_not, rates
+from kelpiex._plot.drawing.source import dark_or_not, rates
 from kelpiex._raw.frame import SIDE
 from kelpiex._timing.peak.counting import car
 from kelpiex._timing.peak.fit_peak import CAR, PERIODS, shutter_periods

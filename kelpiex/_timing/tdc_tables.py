@@ -21,7 +21,7 @@ from kelpiex._layout.shared import (
     PROVENANCE,
 )
 from kelpiex._layout.spec import Field, coordinate, parameter
-from kelpiex._plot import codes as drawn
+from kelpiex._plot.drawing import codes as drawn
 from kelpiex._raw.frame import TAPS
 
 GROUP = TAPS // 2  # the two orders differ within each group of this many codes, from code 1

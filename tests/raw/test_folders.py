@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._raw.names import parse_name
+from kelpiex._raw.folders.names import parse_name
 from tests import naive
 
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kelpiex as kx
+from kelpiex._raw.folders.metadata import Record
+from kelpiex._raw.folders.names import parse_name
 from kelpiex._raw.header import parse_header
-from kelpiex._raw.metadata import Record
-from kelpiex._raw.names import parse_name
 from kelpiex._raw.programs import PROGRAMS
 from kelpiex._units import parse_seconds
 from tests import naive

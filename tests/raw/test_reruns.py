@@ -10,9 +10,9 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._raw.blocks import tiles
+from kelpiex._raw.folders.source import find_listing
 from kelpiex._raw.run import resolve
 from kelpiex._raw.settings import Options
-from kelpiex._raw.source import find_listing
 from tests import naive
 
 OLD, NEW, COPIED = 1_700_000_000, 1_700_000_600, 1_700_900_000

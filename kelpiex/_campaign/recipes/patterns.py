@@ -5,7 +5,7 @@ import unicodedata
 from fnmatch import fnmatchcase
 
 from kelpiex._errors import KelpieError
-from kelpiex._raw.names import fold_case
+from kelpiex._raw.folders.names import fold_case
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(?:[.,pP][0-9]{1,15})?")

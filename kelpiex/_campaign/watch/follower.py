@@ -23,8 +23,8 @@ from kelpiex._campaign.watch.samples import Groups
 from kelpiex._campaign.watch.tree import Tree
 from kelpiex._errors import KelpieError, KelpieWarning
 from kelpiex._interrupts import prepare_for_child_processes
+from kelpiex._raw.folders.paths import absolute
 from kelpiex._raw.frame import FRAME_BYTES
-from kelpiex._raw.paths import absolute
 from kelpiex._raw.settings import Options
 from kelpiex._report.page import Live
 

@@ -10,9 +10,9 @@ import xarray as xr
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.watch.samples import PEAK_HALF_WIDTH_PS, Differences, Groups, Sample, sample_of
 from kelpiex._errors import KelpieError
-from kelpiex._plot import live as draw
+from kelpiex._plot.drawing import live as draw
 from kelpiex._plot.style import short, with_error
-from kelpiex._raw.entry import Entry
+from kelpiex._raw.folders.entry import Entry
 from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
 from kelpiex._raw.reader import RawFile
 from kelpiex._report.images import drawn

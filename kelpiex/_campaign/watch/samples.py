@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import kelpiex as kx
 from kelpiex._campaign.job import Job
 from kelpiex._errors import KelpieError
-from kelpiex._raw.entry import Entry
+from kelpiex._raw.folders.entry import Entry
 from kelpiex._raw.frame import NOMINAL_CODE_PS
 from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
 

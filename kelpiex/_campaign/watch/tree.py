@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 
 from kelpiex._errors import KelpieError
-from kelpiex._raw.acquisitions import QUIET_S
-from kelpiex._raw.metadata import FILENAMES
-from kelpiex._raw.names import is_raw_name, is_scratch
-from kelpiex._raw.paths import folders_under
+from kelpiex._raw.folders.acquisitions import QUIET_S
+from kelpiex._raw.folders.metadata import FILENAMES
+from kelpiex._raw.folders.names import is_raw_name, is_scratch
+from kelpiex._raw.folders.paths import folders_under
 
 _SHORTEST_PAUSE_S = 0.1
 _LOOKING_SHARE = 0.1

@@ -21,7 +21,7 @@ from kelpiex._campaign.watch.tree import Tree
 from kelpiex._campaign.workers.engine import threads
 from kelpiex._errors import KelpieError
 from kelpiex._interrupts import Background
-from kelpiex._raw.paths import absolute
+from kelpiex._raw.folders.paths import absolute
 from kelpiex._report.page import Live, Report
 from kelpiex._store.catalog import load_catalog, write_csv
 from kelpiex._store.publish import DiskFull, FileInUse

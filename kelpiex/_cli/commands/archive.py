@@ -37,9 +37,9 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     from kelpiex._campaign.output import locked
     from kelpiex._campaign.recipes.choices import Recipe
     from kelpiex._campaign.recipes.recipe import read_recipe
-    from kelpiex._raw.paths import absolute
+    from kelpiex._raw.folders.paths import absolute
+    from kelpiex._raw.folders.source import find_listings
     from kelpiex._raw.settings import Options
-    from kelpiex._raw.source import find_listings
 
     out = out.expanduser()
     with usage_errors():

@@ -33,9 +33,9 @@ def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> 
     from kelpiex._backend.masks import sensor_mask
     from kelpiex._campaign.check import check_run, check_stored
     from kelpiex._measurements.quality.quality import worst
-    from kelpiex._raw.names import is_archive_name
+    from kelpiex._raw.folders.names import is_archive_name
+    from kelpiex._raw.folders.source import find_listings
     from kelpiex._raw.settings import Options
-    from kelpiex._raw.source import find_listings
 
     with usage_errors():
         options = Options.of(**keywords)

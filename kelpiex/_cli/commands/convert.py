@@ -29,9 +29,9 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
     """
     from kelpiex._campaign.convert import DAPKEL_WARNING, convert_run, require_separate
     from kelpiex._progress import progress_bar
-    from kelpiex._raw.paths import absolute
+    from kelpiex._raw.folders.paths import absolute
+    from kelpiex._raw.folders.source import find_listings
     from kelpiex._raw.settings import Options
-    from kelpiex._raw.source import find_listings
 
     with usage_errors():
         options = Options.of(**keywords)

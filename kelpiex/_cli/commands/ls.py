@@ -29,7 +29,7 @@ def ls(root: str, as_json: bool) -> None:
     """
     from kelpiex._backend.find_runs import find_runs
     from kelpiex._limits import readable_size
-    from kelpiex._raw.paths import absolute
+    from kelpiex._raw.folders.paths import absolute
 
     runs = find_runs(root)
     if runs.empty:

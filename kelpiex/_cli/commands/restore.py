@@ -56,8 +56,8 @@ def restore(src: Path, out: Path) -> None:
 
 def _archives(src: Path, out: Path) -> dict[str, Path]:
     """Each archive, with the folder for its files."""
-    from kelpiex._raw.names import ARCHIVE_ENDING, is_archive_name
-    from kelpiex._raw.paths import absolute, folders_under
+    from kelpiex._raw.folders.names import ARCHIVE_ENDING, is_archive_name
+    from kelpiex._raw.folders.paths import absolute, folders_under
 
     root = absolute(src)
     if not src.is_dir():

@@ -21,7 +21,7 @@ from kelpiex._measurements.imaging.joint import (
     square,
     whole_joint,
 )
-from kelpiex._plot import imaging
+from kelpiex._plot.drawing import imaging
 
 
 def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:

@@ -27,7 +27,7 @@ from kelpiex._measurements.imaging.joint import (
 from kelpiex._measurements.imaging.spot_fit import CENTRE, MIN_SIGMAS, NARROWEST, WIDTH, Spot, SpotFit
 from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
 from kelpiex._measurements.pairs.geometry import ONTO, Geometry
-from kelpiex._plot import imaging
+from kelpiex._plot.drawing import imaging
 from kelpiex._plot.style import Caption
 
 if TYPE_CHECKING:

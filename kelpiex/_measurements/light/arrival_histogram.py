@@ -26,7 +26,7 @@ from kelpiex._measurements.code_histogram import CodeSum, last_code
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import Sensor, code_times
 from kelpiex._measurements.light.time_axis import UNCALIBRATED, edges_ps, folding_period_s
-from kelpiex._plot import light
+from kelpiex._plot.drawing import light
 from kelpiex._raw.frame import MAX_CODE
 from kelpiex._sources.compiling import Array, kernel
 

@@ -22,7 +22,7 @@ from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.light.g2_estimate import estimate
 from kelpiex._measurements.light.g2_sum import BLOCKS, G2Sum, Pairing
-from kelpiex._plot import light
+from kelpiex._plot.drawing import light
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS
 from kelpiex._raw.masks import pixel_list
 

@@ -23,8 +23,8 @@ from kelpiex._measurements.pairs.offsets import PromptNeighbours, crosstalk_by_o
 from kelpiex._measurements.pairs.pair_groups import pair_groups
 from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.triangle import pair_pixels
-from kelpiex._plot.crosstalk import by_offset
-from kelpiex._plot.pairs import on_hitmap
+from kelpiex._plot.drawing.crosstalk import by_offset
+from kelpiex._plot.drawing.pairs import on_hitmap
 from kelpiex._raw.frame import SIDE
 
 

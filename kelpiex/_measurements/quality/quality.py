@@ -24,7 +24,7 @@ from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
 from kelpiex._measurements.quality.frame_sums import FrameSums, SquaredCounts
 from kelpiex._measurements.quality.steadiness import Steadiness
-from kelpiex._plot.quality import verdicts as draw_verdicts
+from kelpiex._plot.drawing.quality import verdicts as draw_verdicts
 from kelpiex._raw.frame import TAPS
 from kelpiex._raw.settings import Note
 

@@ -17,7 +17,7 @@ from kelpiex._layout.spec import Field, parameter
 from kelpiex._limits import seconds, whole_number
 from kelpiex._measurements.coincidences import COINCIDENCES
 from kelpiex._measurements.common.significance import require_significance
-from kelpiex._plot.peak import TIME_DIFFERENCE_VIEWS, calibrated_or_not, centres, peak, periods_of
+from kelpiex._plot.drawing.peak import TIME_DIFFERENCE_VIEWS, calibrated_or_not, centres, peak, periods_of
 from kelpiex._timing.peak.fitter import Fitter, Found
 from kelpiex._timing.peak.look_alikes import LIGHTS
 from kelpiex._timing.peak.pair_sets import PairSet, axis_of, usable_pairs

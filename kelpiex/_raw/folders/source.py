@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 
 from kelpiex._errors import KelpieError, first_few
-from kelpiex._raw.listing import Listing, list_folder, list_tree
-from kelpiex._raw.names import fold_case, is_archive_name, is_raw_name, on_disk, parse_name
-from kelpiex._raw.paths import absolute
+from kelpiex._raw.folders.listing import Listing, list_folder, list_tree
+from kelpiex._raw.folders.names import fold_case, is_archive_name, is_raw_name, on_disk, parse_name
+from kelpiex._raw.folders.paths import absolute
 from kelpiex._raw.settings import Options
 
 

@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import Any
 
 from kelpiex._errors import first_few
-from kelpiex._raw.acquisitions import with_records
-from kelpiex._raw.chip import Setup
-from kelpiex._raw.entry import Entry, inspect, opened, unopened
-from kelpiex._raw.folder import Folder
-from kelpiex._raw.metadata import Metadata
-from kelpiex._raw.names import (
+from kelpiex._raw.folders.acquisitions import with_records
+from kelpiex._raw.folders.chip import Setup
+from kelpiex._raw.folders.entry import Entry, inspect, opened, unopened
+from kelpiex._raw.folders.folder import Folder
+from kelpiex._raw.folders.metadata import Metadata
+from kelpiex._raw.folders.names import (
     NO_INDEX,
     UNFINISHED,
     Name,
@@ -23,7 +23,7 @@ from kelpiex._raw.names import (
     is_scratch,
     parse_name,
 )
-from kelpiex._raw.paths import absolute, folders_under
+from kelpiex._raw.folders.paths import absolute, folders_under
 from kelpiex._raw.reader import RawFile
 from kelpiex._raw.settings import Note, Options, Settings, is_close
 

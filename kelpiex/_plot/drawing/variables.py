@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from kelpiex._plot.maps import any_map
+from kelpiex._plot.drawing.maps import any_map
 from kelpiex._plot.style import (
     BLUE,
     NO_DATA,

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 
+from kelpiex._raw.folders.paths import unlistable
 from kelpiex._raw.header import WRITTEN_LENGTH
-from kelpiex._raw.paths import unlistable
 from kelpiex._raw.reader import RawFile
 
 

@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kelpiex._errors import KelpieError
-from kelpiex._raw.chip import Setup
-from kelpiex._raw.folder import Folder
+from kelpiex._raw.folders.chip import Setup
+from kelpiex._raw.folders.folder import Folder
+from kelpiex._raw.folders.metadata import Record
+from kelpiex._raw.folders.names import Name
 from kelpiex._raw.header import Header, has_unused_bits_set, parse_header
-from kelpiex._raw.metadata import Record
-from kelpiex._raw.names import Name
 from kelpiex._raw.reader import RawFile
 from kelpiex._raw.settings import Options, Settings
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from kelpiex._plot.peak import stated_car
+from kelpiex._plot.drawing.peak import stated_car
 from kelpiex._plot.style import BLUE, GREY, ORANGE, SKY, Caption, finish_chart, number, say, with_error
 
 if TYPE_CHECKING:

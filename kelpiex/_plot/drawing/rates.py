@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._plot.maps import blocks_of_files, dcr_summary, observed
+from kelpiex._plot.drawing.maps import blocks_of_files, dcr_summary, observed
 from kelpiex._plot.style import (
     BLUE,
     COLOURS,
@@ -25,7 +25,7 @@ from kelpiex._plot.style import (
     whole_ticks,
     with_dims,
 )
-from kelpiex._raw.names import NO_INDEX, parse_name
+from kelpiex._raw.folders.names import NO_INDEX, parse_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._plot.maps import draw_map
+from kelpiex._plot.drawing.maps import draw_map
 from kelpiex._plot.style import BLUE, GREEN, ORANGE, PS_PER_NS, RED, SKY, finish_chart, headroom, whole_ticks
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from kelpiex._plot.maps import draw_map, observed
+from kelpiex._plot.drawing.maps import draw_map, observed
 from kelpiex._plot.style import RED, Caption, variable
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from kelpiex._errors import first_few
-from kelpiex._raw.entry import Entry
+from kelpiex._raw.folders.entry import Entry
+from kelpiex._raw.folders.metadata import Record
 from kelpiex._raw.frame import FRAME_BYTES
-from kelpiex._raw.metadata import Record
 from kelpiex._raw.settings import Note
 
 # A last file that no record vouches for counts as finished once it has been left alone this long.

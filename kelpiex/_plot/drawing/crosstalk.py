@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
-from kelpiex._plot.maps import draw_map, in_percent
+from kelpiex._plot.drawing.maps import draw_map, in_percent
 from kelpiex._plot.style import (
     BLUE,
     Caption,

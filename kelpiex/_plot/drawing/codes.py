@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._plot.maps import draw_map, observed
+from kelpiex._plot.drawing.maps import draw_map, observed
 from kelpiex._plot.style import (
     BLUE,
     GREY,

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kelpiex._raw.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
-from kelpiex._raw.folder import Folder
-from kelpiex._raw.names import Name, fold_case, parse_name
+from kelpiex._raw.folders.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
+from kelpiex._raw.folders.folder import Folder
+from kelpiex._raw.folders.names import Name, fold_case, parse_name
 from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings, is_close
 
 FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")

@@ -1,0 +1,1 @@
+"""The functions that draw one view each on an Axes."""

@@ -1,0 +1,1 @@
+"""From what a folder holds to the runs in it."""

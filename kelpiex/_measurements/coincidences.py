@@ -1,6 +1,5 @@
 """Time differences between pixels, in the same frame and in shifted frames."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -21,18 +20,16 @@ from kelpiex._layout.shared import (
     PROVENANCE,
 )
 from kelpiex._layout.spec import Field, close, coordinate, parameter
-from kelpiex._limits import require_memory, seconds, whole_number
+from kelpiex._limits import require_memory, whole_number
 from kelpiex._measurements.common import crowds
+from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.clock import require_codes_fit_clock
-from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.common.code_times import code_times
 from kelpiex._measurements.common.differences import Differences
 from kelpiex._plot.drawing.peak import TIME_DIFFERENCE_VIEWS
-from kelpiex._raw.frame import NOMINAL_CODE_PS
 from kelpiex._raw.masks import pixel_list
 
 MAX_LAG = 1000
-DEFAULT_WINDOW_S = 100e-9
-DEFAULT_CALIBRATED_BIN_S = 10e-12
 
 Pixels = Sequence[tuple[int, int]]
 
@@ -104,7 +101,7 @@ def _plan(
             f"{frames.name}: wrap needs the clock. Open the run with clock_period_s= (--clock)."
         )
     period_ps = times.clock_period_s * 1e12 if wrap and times.clock_period_s else 0.0
-    width_ps, half, notes = _bins(window_s, bin_s, period_ps, times)
+    width_ps, half, notes = bins_about_zero(window_s, bin_s, period_ps, times)
     require_memory(
         8 * (2 * (max_lag + 1) + 3) * len(pair_a) * (2 * half + 1),
         f"A histogram of {len(pair_a):,} pairs, {max_lag + 1} lags and {2 * half + 1:,} bins",
@@ -167,30 +164,6 @@ def _refuse_repeats(pair_a: NDArray[np.int64], flat_a: NDArray[np.int64], flat_b
         )
     if len(np.unique(flat_a << 32 | flat_b)) < len(flat_a):
         raise KelpieError("a and b name a pair twice, which would count it twice. Name each pixel once.")
-
-
-def _bins(
-    window_s: float | None, bin_s: float | None, period_ps: float, times: CodeTimes
-) -> tuple[float, int, list[str]]:
-    """The width in ps, the number of bins on each side of zero, and notes."""
-    notes = []
-    if times.calibrated:
-        width_ps = round(
-            seconds("bin_s", DEFAULT_CALIBRATED_BIN_S if bin_s is None else bin_s, 1e-13, 1e-3) * 1e12, 9
-        )
-    else:
-        codes = 1 if bin_s is None else seconds("bin_s", bin_s, 1e-13, 1e-3) * 1e12 / NOMINAL_CODE_PS
-        # With an even or fractional number of codes, bins would hold unequal shares: a false ripple.
-        odd = 2 * math.floor(codes / 2) + 1
-        width_ps = odd * NOMINAL_CODE_PS
-        if not math.isclose(codes, odd, rel_tol=0.01):
-            notes.append(f"bin_s is {width_ps:g} ps: the nearest odd number of codes, {odd}.")
-    if window_s is None:
-        window_s = times.clock_period_s or DEFAULT_WINDOW_S
-    window_ps = seconds("window_s", window_s, 0, 1e-3) * 1e12
-    if period_ps and window_ps >= period_ps / 2:
-        return width_ps, math.floor(period_ps / 2 / width_ps + 0.5), notes
-    return width_ps, math.floor(window_ps / width_ps + 1e-9), notes
 
 
 def _collect(

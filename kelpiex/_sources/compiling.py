@@ -53,7 +53,7 @@ def _loaded(context: Any, builder: Any, values: Any, first: Any, length: int) ->
 def _within(context: Any, values: Any, first: Any, low: Any, span: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         low, span = (_spread(builder, each, 64) for each in arguments[2:])
-        above = builder.sub(_loaded(context, builder, *arguments[:2], length=64), low)
+        above = builder.sub(_loaded(context, builder, arguments[0], arguments[1], 64), low)
         return builder.bitcast(builder.icmp_unsigned("<=", above, span), ir.IntType(64))
 
     return _FLAGS_OF_WORDS, code
@@ -63,7 +63,7 @@ def _within(context: Any, values: Any, first: Any, low: Any, span: Any) -> Any:
 def _halves_equal(context: Any, values: Any, first: Any, mask: Any, wanted: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         mask, wanted = (_spread(builder, each, 32) for each in arguments[2:])
-        masked = builder.and_(_loaded(context, builder, *arguments[:2], length=32), mask)
+        masked = builder.and_(_loaded(context, builder, arguments[0], arguments[1], 32), mask)
         halves = (builder.bitcast(each, ir.VectorType(ir.IntType(16), 64)) for each in (masked, wanted))
         return builder.bitcast(builder.icmp_unsigned("==", *halves), ir.IntType(64))
 

@@ -117,8 +117,8 @@ def list_hits(
     there are so many, since a test for each would often be mispredicted.
     """
     wanted = np.zeros(PIXELS // 64, uint64)
-    for place in range(PIXELS):
-        wanted[place >> 6] |= uint64(pixel_at[place] >= 0) << uint64(place & 63)
+    for i in range(PIXELS):
+        wanted[i >> 6] |= uint64(pixel_at[i] >= 0) << uint64(i & 63)
     groups, flat = np.flatnonzero(wanted), words.ravel()
     high, middle = _swapped(uint32(_HIGH)), _swapped(uint32(0 if counts else _MIDDLE))
     late = _swapped(uint32(_LATE))
@@ -139,7 +139,7 @@ def list_hits(
                     break
             n = end
         for hit in range(uint64(starts[frame]), uint64(n)):
-            place = np.int64(pixels[hit])
+            place = pixels[hit]
             value = _pixel(flat[uint64(line + (place >> 1))], place & 1)
             pixels[hit] = pixel_at[uint64(place)]
             values[hit] = value >> COUNT_SHIFT if counts else _code(value)

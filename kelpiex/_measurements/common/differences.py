@@ -16,7 +16,7 @@ _CELLS_AT_ONCE = 2**17  # a bright tile has hundreds of millions of differences
 _HIT = np.dtype([("time", np.float64), ("frame", np.uint32), ("pixel", np.uint16), ("code", np.int16)])
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Counters:
     counts: Tally
     frames: NDArray[np.int64]  # (lag,)
@@ -28,6 +28,11 @@ class _Counters:
     hits: NDArray[np.int64]  # (pixel,): those that have a time
     hits_lost: NDArray[np.int64]  # (pixel, partner): of those, the ones at which the partner is not observed
     crowds: NDArray[np.int64]  # (frames or their differences, crowd)
+    n_cells: int = 0  # those of `cells` that wait to be counted
+
+    def count_cells(self) -> Tally:
+        n_cells, self.n_cells = self.n_cells, 0
+        return self.counts.count(self.cells[:n_cells])
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +74,10 @@ class Differences:
         a, b, starts_b, crowd_of = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
         bins, done = (self.width, self.half, self.period, self.near), 0
         while done < len(a):
-            n_a, n = _list_differences(
-                a[done:], b, starts_b, self.pair_of, *bins, state.outside, crowd_of, state.crowds, state.cells
-            )
-            state.counts.count(state.cells[:n])
+            into = (state.outside, crowd_of, state.crowds, state.cells, state.n_cells)
+            n_a, state.n_cells = _list_differences(a[done:], b, starts_b, self.pair_of, *bins, *into)
+            if state.n_cells >= _CELLS_AT_ONCE:
+                state.count_cells()
             done += n_a
         if tile.unobserved is not None:
             pixel, code = hits.pixel[:n_own], hits.value[:n_own]
@@ -95,7 +100,7 @@ class Differences:
             "hits_b": Tally.of(singles[1], "pair"),
             "crowd_frames": Tally.of(state.crowds[0], "crowd"),
             "crowd_differences": Tally.of(state.crowds[1], "crowd"),
-            "counts": state.counts,
+            "counts": state.count_cells(),
             "n_frames": Tally.of(np.outer(state.frames, counted) - state.lost, "lag", "pair"),
             "outside": Tally.of(state.outside, "lag", "pair"),
             "codes_seen": Tally.of(state.seen, "code"),
@@ -145,14 +150,14 @@ def _list_differences(
     crowd_of: Array,
     crowds: Array,
     cells: Array,
+    n: int,
 ) -> tuple[int, int]:
-    """Puts the flat (lag, pair, delta) of differences into `cells`, and adds to each frame's crowd.
+    """Appends the flat (lag, pair, delta) of differences to `n` `cells`, and adds to each frame's crowd.
 
     Returns how many hits of A it took until `cells` was full, and the number of cells. After the last
     hit, it tallies the `crowds`.
     """
     n_lags, n_pairs = outside.shape
-    n = 0
     for number in range(len(hits_a)):
         if n >= _CELLS_AT_ONCE:
             return number, n

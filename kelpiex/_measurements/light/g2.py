@@ -17,7 +17,8 @@ from kelpiex._layout.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENA
 from kelpiex._layout.spec import Field, close, coordinate, parameter
 from kelpiex._limits import require_memory, whole_number
 from kelpiex._measurements.code_histogram import last_code
-from kelpiex._measurements.coincidences import MAX_LAG, Pixels, _bins
+from kelpiex._measurements.coincidences import MAX_LAG, Pixels
+from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.light.g2_estimate import estimate
@@ -89,7 +90,7 @@ def _plan(
     times = code_times(calibration, frames)
     if times.calibrated and bin_s is None:
         bin_s = DEFAULT_CALIBRATED_BIN_S
-    width_ps, half, notes = _bins(window_s, bin_s, 0, times)
+    width_ps, half, notes = bins_about_zero(window_s, bin_s, 0, times)
     if times.calibrated:
         per_bin = 2 * math.ceil((width_ps / _LONGEST_TICK_PS - 1) / 2) + 1
     else:

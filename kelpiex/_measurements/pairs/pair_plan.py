@@ -16,7 +16,7 @@ from kelpiex._layout.shared import HITS, MAP
 from kelpiex._layout.spec import Field, parameter
 from kelpiex._limits import seconds, whole_number
 from kelpiex._measurements.code_histogram import CodeSum
-from kelpiex._measurements.coincidences import DEFAULT_WINDOW_S
+from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.hit_sum import hit_sum

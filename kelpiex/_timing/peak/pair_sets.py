@@ -9,7 +9,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._errors import KelpieError
-from kelpiex._measurements.coincidences import DEFAULT_WINDOW_S
+from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.first_photon import undisplaced
 from kelpiex._timing.peak.peak_background import Axis, Background, Flags, Floats
 

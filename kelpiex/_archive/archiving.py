@@ -91,27 +91,31 @@ class _Work:
         join_pieces(path, plan.items, pieces, plan.settings | stored_options(plan.given), plan.source)
         if problems := problems_of(path):
             raise _Unsound(f"The new archive is not valid: {'; '.join(problems)}.")
-        self._compute([partial(_verified, str(path), item) for item in plan.held])
+        for fault in self._compute([partial(_fault_of, str(path), item) for item in plan.held]):
+            if fault:
+                raise _Unsound(fault)
 
-    def _compute(self, calls: list[Callable[[], None]]) -> None:
+    def _compute(self, calls: list[Callable[[], Any]]) -> list[Any]:
         name = f"archive-{uuid4().hex}"
         graph: dict[Any, Any] = {(name, number): (call,) for number, call in enumerate(calls)}
         self.keys = list(graph)
-        everything = Delayed(name, graph | {name: (len, self.keys)})
+        everything = Delayed(name, graph | {name: (list, self.keys)})
         # The command waits for this thread to tidy up, so it must not itself wait for a lost cluster.
         future = self._background.submit(partial(everything.compute, optimize_graph=False))
         while not wait([future], TICK_S).done:
             stop_if_asked()
-        future.result()
         self.n_done, self.keys = self.n_done + len(calls), []
+        return list(future.result())
 
 
 class _Unsound(KelpieError):
     """The pieces cannot be trusted, so none is kept for the next try."""
 
 
-def _verified(path: str, item: Item) -> None:
+def _fault_of(path: str, item: Item) -> str:
+    """It does not raise, since other tasks would still have the archive open, which Windows cannot delete."""
     try:
         verify(path, item)
     except KelpieError as error:
-        raise _Unsound(str(error)) from error
+        return str(error)
+    return ""

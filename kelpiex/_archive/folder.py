@@ -45,10 +45,8 @@ class _ArchivedFolder(Folder):
 
     def content(self, filename: str) -> bytes:
         file = self.file(filename)
-        content = bytearray(file.size)
         with open_slots(file) as reader:
-            reader.stream.readinto(content)
-        return bytes(content)
+            return reader.fill(np.empty(file.size, np.uint8), 0).tobytes()
 
     def is_alias(self, filename: str, among: Collection[str]) -> bool:
         return False
@@ -111,8 +109,8 @@ def checksum_of(file: RawFile) -> int:
             return file.member_of(blocks.index).checksum
     digest, room = xxh3_64(), np.empty(MAX_BLOCK_BYTES, np.uint8)
     with open_slots(file) as reader:
-        while n_read := reader.stream.readinto(room.data):
-            digest.update(room.data[:n_read])
+        for position in range(0, file.size, len(room)):
+            digest.update(reader.fill(room[: file.size - position], position).data)
     return digest.intdigest()
 
 

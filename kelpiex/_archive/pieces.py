@@ -13,7 +13,6 @@ from xxhash import xxh3_64, xxh3_128_hexdigest
 
 from kelpiex._archive import kernels
 from kelpiex._archive.reader import REPLAY_DISTANCE, Bytes
-from kelpiex._errors import KelpieError
 from kelpiex._layout.archive import BRIGHT, LISTED, MAX_BLOCK_BYTES, OTHER, REPLAY
 from kelpiex._raw.frame import FRAME_BYTES, PIXELS, WIRE_WORD, WORDS, is_idle
 from kelpiex._raw.reader import RawFile, SlotReader, open_slots, word_buffer
@@ -96,13 +95,6 @@ def read_piece(path: Path, summary: Summary) -> Iterator[Block]:
             yield Block(*row[:2], *(np.frombuffer(stream.read(n * t.itemsize), t) for n, t in sizes))
 
 
-def read_bytes(reader: SlotReader, into: Bytes, position: int) -> Bytes:
-    reader.stream.seek(position)
-    if reader.stream.readinto(into.data) != len(into):
-        raise KelpieError(f"{reader.file.path} shrank while it was being read. Run the command again.")
-    return into
-
-
 class _Packer:
     def __init__(self, counts: bool) -> None:
         self.digest, self.tail_confirmed, self._counts = xxh3_64(), False, counts
@@ -120,7 +112,7 @@ class _Packer:
             for start, data in self._chunks(reader, end, file.size):
                 origin = start - REPLAY_DISTANCE
                 in_frames = file.offset <= origin <= end - len(data)
-                if in_frames and same_bytes(read_bytes(reader, self._spare[: len(data)], origin), data):
+                if in_frames and same_bytes(reader.fill(self._spare[: len(data)], origin), data):
                     yield Block(REPLAY, len(data))
                 else:
                     confirmed = False
@@ -129,7 +121,7 @@ class _Packer:
 
     def _chunks(self, reader: SlotReader, start: int, stop: int) -> Iterator[tuple[int, Bytes]]:
         for position in range(start, stop, MAX_BLOCK_BYTES):
-            data = read_bytes(reader, self._room[: stop - position], position)
+            data = reader.fill(self._room[: stop - position], position)
             self.digest.update(data.data)
             yield position, data
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kelpiex._archive.index import edges_of, encoded_name, table_checksum
-from kelpiex._archive.pieces import Summary, read_bytes, read_piece, same_bytes
+from kelpiex._archive.pieces import Summary, read_piece, same_bytes
 from kelpiex._archive.reader import Original, open_blocks
 from kelpiex._errors import KelpieError
 from kelpiex._layout.archive import ARCHIVE, BLOCK_KINDS, BRIGHT, HEAD_BYTES, MAX_BLOCK_BYTES, PARTS, TABLES
@@ -104,10 +104,10 @@ def verify(path: str, item: Item) -> None:
     room, position = np.empty(MAX_BLOCK_BYTES, np.uint8), 0
     with open_blocks(path) as blocks, open_slots(item.file) as raw:
         member = blocks.index.members[item.name]
-        head = read_bytes(raw, room[: min(HEAD_BYTES, item.file.size)], 0)
+        head = raw.fill(room[: min(HEAD_BYTES, item.file.size)], 0)
         same = same_bytes(head, blocks.index.heads[member.number, : len(head)])
         for chunk in Original(blocks, member).checked_chunks():
-            same = same and same_bytes(chunk, read_bytes(raw, room[: len(chunk)], position))
+            same = same and same_bytes(chunk, raw.fill(room[: len(chunk)], position))
             position += len(chunk)
     if not same or position != item.file.size:
         raise KelpieError(f"The archived {item.file.path} reads back wrong.")

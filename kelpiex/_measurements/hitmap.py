@@ -54,8 +54,8 @@ def _plan(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -> 
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    per_frame = r.hits / r.n_frames
-    return r.assign(hits_per_frame=per_frame, occupancy=per_frame, rate=per_frame / r.frame_period_s)
+    per_frame = r.hits.variable / r.n_frames.variable
+    return r.assign(hits_per_frame=per_frame, occupancy=per_frame, rate=per_frame / r.frame_period_s.variable)
 
 
 def _by_file(fields: dict[str, Field]) -> dict[str, Field]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,18 +49,24 @@ def word_buffer(n_frames: int) -> NDArray[np.uint32]:
     return memory[start : start + n_frames * FRAME_BYTES].view(WIRE_WORD).reshape(n_frames, WORDS)
 
 
-class SlotReader(NamedTuple):
-    file: RawFile
-    stream: BufferedReader
+class SlotReader:
+    def __init__(self, file: RawFile, stream: BufferedReader) -> None:
+        self.file, self._stream, self._position = file, stream, 0
+
+    def fill(self, into: NDArray[Any], position: int) -> NDArray[Any]:
+        """With the file's bytes from `position` on."""
+        if position != self._position:  # each call of the system hands the GIL to another thread
+            self._stream.seek(position)
+        if self._stream.readinto(into.data) != into.nbytes:
+            raise KelpieError(f"{self.file.path} shrank while it was being read. Open the run again.")
+        self._position = position + into.nbytes
+        return into
 
     def read_into(self, words: NDArray[np.uint32], start: int) -> NDArray[np.uint32]:
-        self.stream.seek(self.file.offset + start * FRAME_BYTES)
-        if self.stream.readinto(words.data) != words.nbytes:
-            raise KelpieError(f"{self.file.path} shrank while it was being read. Open the run again.")
-        return words
+        return self.fill(words, self.file.offset + start * FRAME_BYTES)
 
     def read(self, start: int, stop: int) -> NDArray[np.uint32]:
-        return self.read_into(word_buffer(stop - start), start)
+        return self.read_into(np.empty((stop - start, WORDS), WIRE_WORD), start)
 
 
 def _require_unchanged(file: RawFile, stream: BufferedReader, when: str) -> None:

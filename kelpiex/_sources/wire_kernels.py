@@ -28,6 +28,7 @@ SPARE = 4
 # 4 to 7). These masks test both pixels of a word, and the bits of each lie in its own half.
 _BOTH = 1 << PIXEL_BITS | 1
 _HIGH, _MIDDLE, _LATE = (PIXEL_MASK - 31) * _BOTH, 28 * _BOTH, 20 * _BOTH
+_FRAMES_IN_A_PIXEL = PIXEL_MASK // SATURATED  # the sum of so many counts fits a pixel's bits
 
 
 # The casts keep Numba from widening to 64 bits, which would halve the speed of vector code.
@@ -50,61 +51,62 @@ def _code(pixel: int32) -> int32:
 
 
 @kernel
-def _count_idle(words: Array, frames: Array) -> int:
-    idle = 0
+def _is_idle(flat: Array, start: int) -> bool:
     used = _swapped(uint32(WORD_MASK))
-    for frame in frames:
-        first = uint32(words[frame, 0] & used)
-        if first != _swapped(uint32(IDLE_WORDS[0])) and first != _swapped(uint32(IDLE_WORDS[1])):
-            continue
-        different = uint32(0)
-        for part in range(WORDS // 128):
-            stretch = words[frame, 128 * part : 128 * (part + 1)]
-            for i in range(128):
-                different = uint32(different | uint32(stretch[i] ^ first))
-            if different & used:
-                break
-        idle += (different & used) == 0
-    return idle
+    first = uint32(flat[uint64(start)] & used)
+    is_idle = (first == _swapped(uint32(IDLE_WORDS[0]))) | (first == _swapped(uint32(IDLE_WORDS[1])))
+    for part in range(start, start + WORDS, 128):
+        if not is_idle:
+            break
+        equal = ~uint64(0)
+        for group in range(4):
+            equal &= halves_equal(flat, part + 32 * group, used, first)
+        is_idle = equal == ~uint64(0)
+    return bool(is_idle)
 
 
 @kernel
 def sum_fired(words: Array, frames: Array, pixel_at: Array, hits: Array) -> int:
     """Of fewer than 2**16 frames. Returns the idle ones, which saves taking the GIL again."""
-    both = np.zeros(WORDS, uint32)
+    both, flat, n_idle = np.zeros(WORDS, uint32), words.ravel(), 0
     for frame in frames:
-        line = words[frame]
         for i in range(WORDS):
-            word = _swapped(line[i])
+            word = _swapped(flat[uint64(frame * WORDS + i)])
             # The addition sets the top bit of each half that is not zero.
             has_high = uint32(uint32(word & _HIGH) + 0x7FFF7FFF)
             is_not_late = uint32(uint32(word & _MIDDLE ^ _LATE) + 0x7FFF7FFF)
             both[i] += uint32(uint32(has_high | ~is_not_late) >> 15) & 0x00010001
+        n_idle += _is_idle(flat, frame * WORDS)
     for i in range(WORDS):
         hits[pixel_at[2 * i]], hits[pixel_at[2 * i + 1]] = both[i] >> 16, both[i] & 0xFFFF
-    return _count_idle(words, frames)
+    return n_idle
 
 
 @kernel
 def sum_counts(words: Array, frames: Array, pixel_at: Array, hits: Array, saturated: Array) -> int:
     """Returns the idle frames."""
-    left, right = np.zeros(WORDS, int32), np.zeros(WORDS, int32)
-    largest = int32(0)
-    for frame in frames:
-        line = words[frame]
+    both, left, right = np.zeros(WORDS, uint32), np.zeros(WORDS, uint32), np.zeros(WORDS, uint32)
+    one_more, flat, n_idle = uint32(0), words.ravel(), 0
+    for start in range(0, len(frames), _FRAMES_IN_A_PIXEL):
+        for frame in frames[start : start + _FRAMES_IN_A_PIXEL]:
+            for i in range(WORDS):
+                word = _swapped(flat[uint64(frame * WORDS + i)])
+                counts = uint32(uint32(word >> COUNT_SHIFT) & SATURATED * _BOTH)
+                both[i] += counts
+                one_more = uint32(one_more | uint32(counts + _BOTH))
+            n_idle += _is_idle(flat, frame * WORDS)
         for i in range(WORDS):
-            first, second = int32(_pixel(line[i], 0) >> COUNT_SHIFT), int32(_pixel(line[i], 1) >> COUNT_SHIFT)
-            left[i] += first
-            right[i] += second
-            largest = max(largest, max(first, second))
+            left[i] += both[i] >> PIXEL_BITS
+            right[i] += both[i] & PIXEL_MASK
+            both[i] = 0
     for i in range(WORDS):
         hits[pixel_at[2 * i]], hits[pixel_at[2 * i + 1]] = left[i], right[i]
     saturated[:] = 0
-    for frame in frames[: len(frames) if largest == SATURATED else 0]:
+    for frame in frames[: len(frames) if one_more & (SATURATED + 1) * _BOTH else 0]:
         for side in range(2):
             for i in range(WORDS):
                 saturated[pixel_at[2 * i + side]] += _pixel(words[frame, i], side) >> COUNT_SHIFT == SATURATED
-    return _count_idle(words, frames)
+    return n_idle
 
 
 @kernel

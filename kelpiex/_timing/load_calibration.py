@@ -105,7 +105,7 @@ def _read_table(path: str | os.PathLike[str]) -> NDArray[np.float64]:
 
 def _from_table(path: str | os.PathLike[str], order: str) -> xr.Dataset:
     table = _read_table(path)
-    empty = np.asarray(~np.nan_to_num(table).any(axis=-1))
+    empty = np.asarray(~_has_time(table).any(axis=-1))
     if empty.all():
         raise KelpieError(f"{path} holds no times: every pixel is zero or NaN. Calibrate again.")
     if table.shape[-1] == TAPS:
@@ -124,6 +124,10 @@ def _from_table(path: str | os.PathLike[str], order: str) -> xr.Dataset:
     source |= {name: [-1] for name in ("file_frames", "file_first_frame", "file_last_frame")}
     attrs = {"run": os.path.basename(path), "notes": "\n".join(notes)}
     return as_calibration(values | source | {"order": order}, attrs)
+
+
+def _has_time(table: NDArray[np.float64]) -> Flags:
+    return (table > 0) | (table < 0)
 
 
 def _leave_out(
@@ -155,11 +159,11 @@ def _faults_of_widths(table: NDArray[np.float64]) -> dict[str, Flags]:
 
 def _without_padding(table: NDArray[np.float64]) -> NDArray[np.float64]:
     """Drops the codes at the end that no pixel has. NaN stays past the end of a shorter pixel."""
-    has_time = np.nan_to_num(table) != 0
-    inside = np.maximum.accumulate(has_time[..., ::-1], axis=-1)[..., ::-1]
-    table = np.where(inside, table, np.nan)
+    has_time = _has_time(table)
+    lengths = (table.shape[-1] - has_time[..., ::-1].argmax(axis=-1)) * has_time.any(axis=-1)
+    table[np.arange(table.shape[-1]) >= lengths[..., None]] = np.nan
     table[..., 0] = np.nan_to_num(table[..., 0])  # code 0 is no photon
-    return table[..., : max(inside.sum(axis=-1).max(), 2 * TAPS)]
+    return table[..., : max(lengths.max(), 2 * TAPS)]
 
 
 def _faults_of_times(table: NDArray[np.float64], empty: Flags) -> dict[str, Flags]:
@@ -173,7 +177,8 @@ def _faults_of_times(table: NDArray[np.float64], empty: Flags) -> dict[str, Flag
         "they must rise with the code": (steps < -_ROUNDING_PS).any(axis=-1) | ~(steps > 0).any(axis=-1),
         "they do not end with the clock period, as in another unit": abs(ends - period_ps) > slack_ps / 10,
         f"they must rise by about {NOMINAL_CODE_PS} ps a code, unlike a stuck TDC's or the wrong clock's": (
-            (abs(table - nominal) > slack_ps).any(axis=-1) | (steps > slack_ps / 2).any(axis=-1)
+            ((table > nominal + slack_ps) | (table < nominal - slack_ps)).any(axis=-1)
+            | (steps > slack_ps / 2).any(axis=-1)
         ),
     }
 
@@ -182,8 +187,9 @@ def _from_times(path: object, table: NDArray[np.float64], order: str) -> dict[st
     dead = np.asarray(np.isnan(table).all(axis=-1))
     end_ps = np.nanmax(table)
     period_s = round(end_ps) / 1e12
-    steps = np.nan_to_num(np.diff(table[~dead], axis=-1))
-    shares = steps.sum(axis=0) / steps.sum()
+    steps = np.diff(table, axis=-1)
+    shares = steps.sum(axis=(0, 1), where=~np.isnan(steps))
+    shares /= shares.sum()
     if cause := clock_contradiction(np.rint(1e9 * shares).astype(np.int64), period_s, None):
         raise KelpieError(f"{path} was made with the wrong clock, or is not in ps: {cause}. Calibrate again.")
     if order == "linear":
@@ -196,5 +202,6 @@ def _from_times(path: object, table: NDArray[np.float64], order: str) -> dict[st
                 "Run calibrate_tdc with order='linear'."
             )
         table = centres(np.nan_to_num(widths), order)
-    table = np.where(dead[..., None], np.nan, np.nan_to_num(table, nan=end_ps))
+    table = np.where(np.isnan(table), end_ps, table)
+    table[dead] = np.nan
     return {"code_time": table, "model": "dense", "clock_period_s": period_s}

@@ -6,6 +6,8 @@ import os
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from kelpiex._errors import KelpieError
 from kelpiex._raw.reader import RawFile, open_slots
 
@@ -19,11 +21,10 @@ def digest(parts: Any, length: int = 16) -> str:
 @lru_cache(maxsize=2**16, typed=True)
 def mark_of(file: RawFile) -> str:
     """Covers the name, the size, the time and a few frames: two cameras can write at the same time."""
-    frames = bytearray(min(file.size, _SAMPLE_BYTES))
+    frames = np.empty(min(file.size, _SAMPLE_BYTES), np.uint8)
     with open_slots(file) as reader:
-        reader.stream.seek(min(file.size // 2, file.size - len(frames)))
-        reader.stream.readinto(frames)
-    sample = hashlib.sha256(frames).hexdigest()
+        reader.fill(frames, min(file.size // 2, file.size - len(frames)))
+    sample = hashlib.sha256(frames.data).hexdigest()
     # Network drives and Windows keep no nanoseconds.
     return digest([os.path.basename(file.path), file.size, file.mtime_ns // 1000, sample])
 

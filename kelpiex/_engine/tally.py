@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kelpiex._sources.compiling import Array, kernel
 
 _EVENT_BYTES = 4
-_FEW_ARRAYS = 16
+_FEW_ARRAYS, _SMALL_ARRAY = 16, 2**14
 _LISTED_CELLS = 2**48
 _COUNTERS = (np.uint8, np.uint16, np.uint32, np.int64)
 
@@ -102,8 +102,12 @@ class Tally:
             if self._extent < self._cells:
                 dense = dense[: self._extent].copy()  # a view would keep the rest in memory
             self._spans, self._dense = [(0, dense)], None
-        if len(self._events) > _FEW_ARRAYS:
-            self._events = [np.concatenate(self._events)]
+        small = [cells for cells in self._events if len(cells) < _SMALL_ARRAY]
+        if len(small) > _FEW_ARRAYS:
+            self._events = [
+                np.concatenate(small),
+                *(each for each in self._events if len(each) >= _SMALL_ARRAY),
+            ]
         return self
 
     def flat(self) -> tuple[bool, NDArray[Any]]:

@@ -19,6 +19,7 @@ from tests.campaigns import process, wait_until
 FILE_PERIOD_S = 0.65
 N_PACED = 40
 N_MANY, SMALL_NFRAMES = 1000, 200
+DRAWING_SAMPLES = 200
 FLAGS = ("--clock", "10MHz", "--a", "7-10,7-10", "--b", "20-23,20-23")
 
 
@@ -91,20 +92,24 @@ def over_many_files(data):
     """Small files, written some 20 times as fast."""
     files = simulated(data / "watch-small", nframes=SMALL_NFRAMES, tail=False)
     with watching(data, SMALL_NFRAMES, files[0]) as (camera, watcher):
-        peaks = [0] * 4
-        while camera.n_written < N_MANY:
-            quarter = 4 * camera.n_written // N_MANY
-            camera.write(files[camera.n_written % 2])
-            peaks[quarter] = max(peaks[quarter], watcher.megabytes())
-        camera.close()
-        while watcher.n_in_result() < N_MANY:
-            peaks[-1] = max(peaks[-1], watcher.megabytes())
-            time.sleep(0.05)
+        peaks = []
+        for stop in range(N_MANY // 4, N_MANY + 1, N_MANY // 4):
+            seen = []
+            while camera.n_written < stop:
+                camera.write(files[camera.n_written % 2])
+                seen.append(watcher.megabytes())
+            camera.close("running" if stop < N_MANY else "completed")
+            # Memory peaks while the result and its figures are made, so each quarter waits for that.
+            while watcher.n_in_result() < stop - (stop < N_MANY):
+                seen.append(watcher.megabytes())
+                time.sleep(0.02)
+            seen += [time.sleep(0.02) or watcher.megabytes() for _ in range(DRAWING_SAMPLES)]
+            peaks.append(max(seen))
     text = ", ".join(f"{each:.0f}" for each in peaks) + " MB"
     yield (
         f"peak memory of its processes in each quarter of {N_MANY:,} files",
         text,
-        peaks[-1] < 1.15 * peaks[1],
+        peaks[-1] < 1.15 * peaks[0],
     )
 
 

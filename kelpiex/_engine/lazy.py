@@ -10,7 +10,7 @@ from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-LARGE_BYTES = 30_000_000
+LARGE_BYTES = 1_000_000
 
 
 def graph_with(name: str, layer: dict[Any, Any], inputs: Sequence[Any]) -> HighLevelGraph:

@@ -8,7 +8,8 @@ from numpy import int64, uint32, uint64
 from kelpiex._sources.compiling import Array, count_bits, kernel, trailing_zeros, within
 
 NO_PHASE = 1  # real phases are even
-_BATCH = 4096
+_BATCH = 8192
+_AT_A_TIME = 7  # cells are listed whether or not there are so many: a test for each would be mispredicted
 _FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and one in eight of the others
 
 
@@ -54,21 +55,6 @@ def add_same_frame(
 
 
 @kernel
-def _list_cells(
-    close: uint64, row: uint32, columns: Array, first: int, cells: Array, n: int, step: int
-) -> int:
-    """`step` at a time, whether or not there are so many, since a test for each would be mispredicted."""
-    end = n + count_bits(close)
-    while True:
-        for k in range(step):
-            cells[uint64(n + k)] = row + columns[uint64(first) + trailing_zeros(close)]
-            close &= close - uint64(1)
-        n += step
-        if n >= end:
-            return int(end)
-
-
-@kernel
 def add_close(
     starts: Array,
     pixel: Array,
@@ -98,8 +84,16 @@ def add_close(
             for hit in range(start, min(next_frame, first + 63)):
                 later = ~uint64(0) << uint64(max(0, hit + 1 - first))
                 close = within(phase, first, uint32(phase[uint64(hit)] - uint32(window)), span)
-                row = uint32(pixel[uint64(hit)] * n_pixels)
-                n = _list_cells(close & others & later, row, columns, first, cells, n, 8)
+                close &= others & later
+                row, end = uint32(pixel[uint64(hit)] * n_pixels), n + count_bits(close)
+                while True:
+                    for k in range(_AT_A_TIME):
+                        cells[uint64(n + k)] = row + columns[uint64(first) + trailing_zeros(close)]
+                        close &= close - uint64(1)
+                    n += _AT_A_TIME
+                    if n >= end:
+                        break
+                n = end
             if n >= _BATCH:
                 _count(cells, n, low, carried)
                 n = 0

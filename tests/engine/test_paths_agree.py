@@ -42,6 +42,23 @@ def runs(tmp_path_factory):
     return {program: (kx.open_run(folder, program=program, **options), values[program]) for program in values}
 
 
+@pytest.mark.parametrize("program", ["ORT", "ORC"])
+def test_every_value_on_either_side_of_a_word_and_a_long_saturation(tmp_path, program):
+    every = np.arange(2**14).reshape(32, 32, 16)
+    one_hit = np.zeros((32, 32, 1024), int)
+    one_hit.reshape(1024, 1024)[np.diag_indices(1024)] = 1  # too small for a photon, but not idle
+    pixels = np.concatenate([every, every[:, ::-1], np.full((32, 32, 70), 2**14 - 1), one_hit], axis=-1)
+    (tmp_path / f"x_{program}1.bin").write_bytes(data := naive.bytes_of(pixels))
+    run = kx.open_run(tmp_path, nframes=pixels.shape[-1])
+    values = naive.codes_of(data) if program == "ORT" else naive.counts_of(data)
+    hitmap, events = kx.hitmap(run).compute(), kx.events(run).compute()
+    np.testing.assert_array_equal(hitmap.hits, (values > 0 if program == "ORT" else values).sum(-1))
+    assert hitmap.idle_frames == 0
+    listed = np.zeros_like(values)
+    listed[events.row, events.col, events.frame] = events["code" if program == "ORT" else "count"]
+    np.testing.assert_array_equal(listed, np.maximum(values, 0))
+
+
 def expect_maps(ds, values, masked, is_idle, files, drop_idle):
     values = np.where(masked[..., None] | (is_idle & drop_idle), np.nan, values)
     timestamps = "time_series" in ds

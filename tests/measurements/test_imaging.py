@@ -76,10 +76,29 @@ def test_counts_equal_naive_numpy(dim_runs, program, way, rows, cols, frames, ma
     lagged = [(i, j) for i in kept for j in kept if 0 < abs(i - j) <= max_lag and i // 60 == j // 60]
     lower = np.tril_indices(len(values), -1)
     np.testing.assert_array_equal(joint.close_counts[1], pairs(*np.transpose(lagged))[lower])
+    if program == "ORT":
+        fired = (values > 0).astype(int)
+        same_frame = fired[:, kept] @ fired[:, kept].T
+        np.testing.assert_array_equal(joint.far_counts, (same_frame - pairs(kept, kept))[lower])
+        shifted = sum(np.outer(fired[:, i], fired[:, j]) for i, j in lagged)
+        assert joint.shifted_hit_pairs == shifted[lower].sum()
     unobserved = np.eye(len(values), dtype=bool) | masked | masked[:, None]
     np.testing.assert_array_equal(joint.excess.isnull().values.reshape(unobserved.shape), unobserved)
     np.testing.assert_allclose(joint.excess, joint.counts - joint.accidentals)
     np.testing.assert_array_equal(joint.excess, joint.excess.transpose("row_b", "col_b", "row_a", "col_a"))
+
+
+@pytest.mark.parametrize("rows", [slice(None), [31, 4, 0, 5, 30, 2]])
+def test_prompt_coincidences_of_neighbours_equal_naive_numpy(dim_runs, rows):
+    run = kx.open_run(dim_runs[1], program="ORT", nframes=60).isel(row=rows)
+    found = kx.find_pairs(run, window_s=40e-9)
+    codes = np.zeros((36, 36, 120))
+    codes[2:-2, 2:-2][rows] = dim_runs[0]["ORT"][rows]
+    earlier = [(down, right) for down in range(-2, 3) for right in range(-2, 3) if (down, right) < (0, 0)]
+    for counts, offset in zip(found.prompt_counts.values, earlier, strict=True):
+        other = np.roll(codes, offset, (0, 1))
+        sizes = abs(codes - other)[(codes > 0) & (other > 0)]
+        assert counts.tolist() == [(sizes <= 40e3 / 74.9 / 2**halving).sum() for halving in range(5)]
 
 
 def test_a_calibration_allows_a_narrow_window(tmp_path):

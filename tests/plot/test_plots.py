@@ -173,6 +173,15 @@ def test_the_distribution_holds_every_pixel(results):
     np.testing.assert_array_equal(values, np.sort(results["dcr"].dcr, axis=None))
 
 
+def test_the_drift_of_hundreds_of_files_is_drawn_whole(results):
+    drift = results["drift"].isel(file=np.arange(300) % 2).assign_coords(file=range(300))
+    drift["hits"] = drift.hits + np.arange(300)[:, None, None]
+    np.testing.assert_allclose(drawn(drift).lines[0].get_ydata(), drift.hits.values.sum(axis=(1, 2)) / 500)
+    np.testing.assert_array_equal(
+        drawn(drift, view="map").images[0].get_array(), drift.hits.values.sum(axis=0)
+    )
+
+
 def test_drift_is_the_default_by_file_and_a_blinking_pixel_is_named(results):
     drift = results["drift"].copy(deep=True)
     np.testing.assert_allclose(drawn(drift).lines[0].get_ydata(), drift.hits.values.sum(axis=(1, 2)) / 500)

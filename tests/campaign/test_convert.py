@@ -128,7 +128,8 @@ def test_the_command_warns_that_dapkel_misreads_the_copies(raw, tmp_path, cli):
 def test_a_killed_convert_does_not_look_like_a_shorter_run(raw, tmp_path, cli):
     out = tmp_path / "out"
     killed = (
-        "import os, sys; from kelpiex._campaign import convert; from kelpiex._raw import settings, source\n"
+        "import os, sys; from kelpiex._campaign import convert; from kelpiex._raw import settings\n"
+        "from kelpiex._raw.folders import source\n"
         "options = settings.Options()\n"
         "for _ in convert.convert_run(source.find_listing(sys.argv[1], options), options, "
         "convert.Path(sys.argv[2]), None): os._exit(9)"

@@ -12,7 +12,7 @@ from kelpiex._archive.reader import ArchivedFile, Blocks, Bytes, open_blocks
 from kelpiex._raw.blocks import TILE
 from kelpiex._raw.frame import PIXELS
 from kelpiex._raw.replay import open_frames
-from kelpiex._sources.compiling import Array, kernel, trailing_zeros
+from kelpiex._sources.compiling import Array, count_bits, kernel, trailing_zeros
 from kelpiex._sources.files import reader_for
 from kelpiex._sources.hits import Hits, Pixels
 from kelpiex._sources.raw import RawReader
@@ -162,15 +162,5 @@ def _select(
     for frame in range(len(starts)):
         start = uint64(starts[frame])
         earlier = flags[start >> uint64(6)] & ((uint64(1) << (start & uint64(63))) - uint64(1))
-        new_starts[frame] = before[start >> uint64(6)] + _ones(earlier)
-    return n
-
-
-@kernel
-def _ones(bits: uint64) -> int:
-    """The compiler makes one instruction of this loop."""
-    n = 0
-    while bits:
-        bits &= bits - uint64(1)
-        n += 1
+        new_starts[frame] = before[start >> uint64(6)] + count_bits(earlier)
     return n

@@ -72,15 +72,29 @@ class Campaign:
     def review(self, jobs: Sequence[Job]) -> None:
         """Squares the catalogue with the results that are there, and the results with the runs' names."""
         self.catalog.complete(jobs)
-        by_first_file = defaultdict(list)
-        for name, row in self.catalog.others(jobs).items():
-            if row["status"] == "done" and (original_name(name) or not has_raw_files(row)):
-                by_first_file[os.path.basename(row.files[0])].append(name)
-        for job in jobs if by_first_file else ():
-            for name in [n for path in job.paths for n in by_first_file.get(os.path.basename(path), ())]:
-                with suppress(KelpieError):  # the job will tell what is wrong with it
+        by_first_mark = defaultdict(list)
+        for name in self._unclaimed(jobs):
+            if held := held_by(self.out / name):
+                by_first_mark[held.marks[0]].append(name)
+        for job in jobs if by_first_mark else ():
+            with suppress(KelpieError):  # the job will tell what is wrong with it
+                for name in [n for mark in job.marks for n in by_first_mark.get(mark, ())]:
                     self._take_back(job, name)
         self.catalog.review(jobs)
+
+    def _unclaimed(self, jobs: Sequence[Job]) -> Iterator[str]:
+        """The results that may belong to a run which now has another name."""
+        paths = {storable_text(entry.file.path) for job in jobs for entry in job.listing.entries_of_twins}
+        for name, row in self.catalog.others(jobs).items():
+            is_loose = original_name(name) or not has_raw_files(row) or not paths.isdisjoint(row.files)
+            if row["status"] == "done" and is_loose:
+                yield name
+        # A folder was renamed, and other data has taken its old name.
+        for job in () if all(map(self.catalog.lists, jobs)) else filter(self.catalog.lists, jobs):
+            with suppress(KelpieError):
+                held = None if self.catalog.stamped(job) else held_by(self.out / job.result)
+                if held and set(held.marks).isdisjoint(job.marks):
+                    yield job.result
 
     def _take_back(self, job: Job, name: str) -> None:
         """A result under another name may be this run's: its folder was renamed, or it was set aside."""

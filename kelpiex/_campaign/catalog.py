@@ -12,12 +12,13 @@ from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
 from kelpiex._campaign.result_file import read_result, require_ours
 from kelpiex._campaign.resume.earlier import held_by, original_name
-from kelpiex._campaign.resume.marks import digest, mark_at
+from kelpiex._campaign.resume.marks import digest, mark_at, mark_of
 from kelpiex._campaign.rows import done_row
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.catalog import CATALOG, FILENAME
 from kelpiex._layout.spec import storable_text
 from kelpiex._raw.folders.names import on_disk
+from kelpiex._raw.reader import RawFile
 from kelpiex._store.catalog import Row, read_catalog, write_catalog
 from kelpiex._store.publish import FileInUse, publishing
 from kelpiex._version import __version__
@@ -101,7 +102,7 @@ class Catalog:
     def complete(self, jobs: Sequence[Job]) -> None:
         """Gives a row to every result in the folder that has none."""
         known = self.rows.keys() | {storable_text(job.result) for job in jobs}
-        paths = {storable_text(path) for job in jobs for path in job.paths}
+        paths = _files_of(jobs)
         for path in _hdf5_files(self._out):
             name = storable_text(path.relative_to(self._out).as_posix())
             if name not in known and held_by(path) and not _is_superseded(path, paths):
@@ -109,11 +110,11 @@ class Catalog:
 
     def review(self, jobs: Sequence[Job]) -> None:
         """Rows of runs outside this command stay, unless they are gone or would count files twice."""
-        paths = {storable_text(path) for job in jobs for path in job.paths}
+        paths = _files_of(jobs)
         orphans = []
         for name, row in self.others(jobs).items():
             path = self._out / name
-            has_raw, shares_paths = has_raw_files(row), not paths.isdisjoint(row.files)
+            has_raw, shares_paths = has_raw_files(row), not paths.keys().isdisjoint(row.files)
             if row["status"] != "done":
                 if shares_paths or not has_raw:
                     self.remove(name)
@@ -159,13 +160,24 @@ def _status(path: Path) -> list[Any]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _is_superseded(path: Path, in_jobs: set[str], files: Sequence[str] = ()) -> bool:
+def _files_of(jobs: Sequence[Job]) -> dict[str, RawFile]:
+    """By path, in every form in which they are there."""
+    entries = (entry for job in jobs for entry in (*job.listing.entries, *job.listing.entries_of_twins))
+    return {storable_text(entry.file.path): entry.file for entry in entries}
+
+
+def _is_superseded(path: Path, in_jobs: dict[str, RawFile], files: Sequence[str] = ()) -> bool:
     """Whether all its raw files are still there as they were, and belong to a run of another name."""
     held = held_by(path)
     if held is None:
         return True
     files = files or held.paths
-    return not in_jobs.isdisjoint(files) and set(held.marks) <= set(map(mark_at, files))
+    if in_jobs.keys().isdisjoint(files):
+        return False
+    try:  # a file in an archive has no path that the system knows
+        return set(held.marks) <= {mark_of(in_jobs[f]) if f in in_jobs else mark_at(f) for f in files}
+    except KelpieError:
+        return False
 
 
 def _hdf5_files(out: Path) -> Iterator[Path]:

@@ -9,6 +9,7 @@ import pytest
 
 import kelpiex as kx
 from tests import naive
+from tests.archives import archived
 from tests.campaigns import N_FRAMES, add_run, results_in, statuses
 
 
@@ -99,3 +100,46 @@ def test_the_same_data_is_not_kept_twice(cli, raw, out, tmp_path, released):
     copy = shutil.copytree(raw, tmp_path / "copy", copy_function=shutil.copyfile)
     assert statuses(cli("reprocess", copy, "--out", out).stdout) == {"DCR_S0C.h5": "done"}
     assert np.array_equal(hits_in(out), [total(data)])
+
+
+def test_a_clean_result_is_kept_though_an_earlier_one_holds_its_files(cli, tmp_path, out):
+    day1 = tmp_path / "day1"
+    whole = add_run(day1, "DCR_S0C", (1, 2, 3))
+    cli("reprocess", day1, "--out", out)
+    (day1 / "DCR_S0C3.bin").unlink()  # a bad file
+    cli("reprocess", day1, "--out", out)
+    shutil.rmtree(day1)
+    other = add_run(tmp_path / "day2", "DCR_S0C", seed=5)
+    cli("reprocess", tmp_path / "day2", "--out", out)
+    assert sorted(hits_in(out)) == sorted(map(total, (whole, whole[: 2 * N_FRAMES * 2048], other)))
+
+
+def test_a_folder_is_renamed_and_other_data_takes_its_name(cli, raw, out):
+    old = add_run(raw / "today", "DCR_S0C")
+    cli("reprocess", raw, "--out", out)
+    (raw / "today").rename(raw / "tuesday")
+    new = add_run(raw / "today", "DCR_S0C", seed=5)
+    done = cli("reprocess", raw, "--out", out)
+    assert statuses(done.stdout) == {"today/DCR_S0C.h5": "done", "tuesday/DCR_S0C.h5": "skipped"}
+    assert hits_in(out) == [total(new), total(old)]
+
+
+def test_a_run_has_one_row_whichever_of_its_forms_is_there(cli, raw, out, tmp_path):
+    data = add_run(tmp_path / "files", "DCR_S0C")
+    archived(tmp_path / "files", raw / "archives")
+    cli("reprocess", raw, "--out", out)
+    (tmp_path / "files").rename(raw / "files")
+    assert statuses(cli("reprocess", raw, "--out", out).stdout) == {"files/DCR_S0C.h5": "skipped"}
+    assert hits_in(out) == [total(data)]
+    shutil.rmtree(raw / "files")
+    assert statuses(cli("reprocess", raw, "--out", out).stdout) == {"archives/DCR_S0C.h5": "skipped"}
+    assert hits_in(out) == [total(data)]
+
+
+@pytest.mark.parametrize("form", ["raw", "archives"])
+def test_a_run_whose_result_changes_its_name_has_one_row(cli, raw, out, tmp_path, form):
+    data = []
+    for number, shutter_s in ((1, 8e-6), (2, 1e-6)):
+        data.append(add_run(raw, "DCR_S0C", (number,), seed=number, shutter_s=shutter_s))
+        cli("reprocess", raw if form == "raw" else archived(raw, tmp_path / form), "--out", out)
+    assert kx.load_catalog(out).hits.tolist() == list(map(total, data))

@@ -72,7 +72,8 @@ def is_of_other_data(path: Path, folder: str, marks: Collection[str], groups: Gr
         return False
     lost = held.lost_from(folder)
     # A rerun overwrites one file after the other. The mixtures on the way hold nothing more to keep.
-    for kept in path.parent.glob(f"{glob.escape(path.stem)}.earlier-*.h5"):
+    is_mixture = not set(held.marks).isdisjoint(marks)
+    for kept in path.parent.glob(f"{glob.escape(path.stem)}.earlier-*.h5") if is_mixture else ():
         lost -= set(its.marks if (its := held_by(kept)) else ())
     return bool(lost) and not (groups and _has_same_counts(path, groups))
 

@@ -49,6 +49,10 @@ class Listing:
         return options.read_as or self.program or options.program
 
     @property
+    def entries_of_twins(self) -> list[Entry]:
+        return [entry for twin in self.twins for entry in twin.entries]
+
+    @property
     def stem(self) -> str:
         return Name(self.prefix, self.program, NO_INDEX).stem
 

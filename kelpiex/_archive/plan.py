@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kelpiex._archive.folder import checksum_of
+from kelpiex._archive.folder import checksum_of, runs_in_archives
 from kelpiex._archive.index import index_of, stored_options
 from kelpiex._archive.writer import Item
 from kelpiex._backend.dataset import settings_of
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.shared import SETTINGS
 from kelpiex._raw.folders.folder import Folder
-from kelpiex._raw.folders.listing import Listing
+from kelpiex._raw.folders.listing import Listing, list_folder
 from kelpiex._raw.folders.metadata import FILENAMES
 from kelpiex._raw.folders.names import (
     ARCHIVE_ENDING,
@@ -36,6 +36,7 @@ class Plan:
     settings: dict[str, Any]
     given: Options
     notes: list[str]
+    recorded: set[str]  # the files that metadata.json describes
 
     @property
     def held(self) -> list[Item]:
@@ -43,12 +44,13 @@ class Plan:
 
 
 def targets_of(listings: Sequence[Listing], root: str, out: Path) -> list[Path]:
-    """Names stay distinct on a file system that ignores case, and stay the same when later runs come."""
+    """Names stay distinct on a file system that ignores case, and stay the same when runs come or go."""
     targets, used = [], Counter[str]()
     for listing in listings:
         folder, stem = out / os.path.relpath(listing.folder, root), listing.stem or "run"
-        if used[fold_case(str(folder / stem))]:
-            stem += f"_{max(listing.first_index, 0)}"
+        numbered = f"{stem}_{max(listing.first_index, 0)}"
+        if used[fold_case(str(folder / stem))] or os.path.lexists(folder / f"{numbered}{ARCHIVE_ENDING}"):
+            stem = numbered
         used[key := fold_case(str(folder / stem))] += 1
         stem += f"-{used[key]}" if used[key] > 1 else ""
         targets.append(folder / f"{stem}{ARCHIVE_ENDING}")
@@ -57,6 +59,8 @@ def targets_of(listings: Sequence[Listing], root: str, out: Path) -> list[Path]:
 
 def plan(listing: Listing, options: Options, target: Path) -> Plan:
     """Damaged files are archived as they are, and so open with the same errors and notes."""
+    if os.path.lexists(target):
+        listing, options = _with_stored_options(listing, options, index_of(str(target)).given)
     frames, settings, notes = {}, dict.fromkeys(SETTINGS), []
     if any(entry.file.slots and not entry.unreadable for entry in listing.entries):
         run = resolve(listing, replace(options, salvage=True))
@@ -78,7 +82,23 @@ def plan(listing: Listing, options: Options, target: Path) -> Plan:
                 f"Cannot read {folder.path_of(name)}: {error.strerror}. Check its permissions."
             ) from error
         items.append(Item(name, frames.get(file.path, file), head, held))
-    return Plan(target, os.path.join(listing.folder, listing.stem), items, settings, given, notes)
+    source = os.path.join(listing.folder, listing.stem)
+    return Plan(target, source, items, settings, given, notes, _recorded([listing]))
+
+
+def _with_stored_options(listing: Listing, options: Options, stored: Options) -> tuple[Listing, Options]:
+    """What was stated for an archive holds for the next one of its run, unless it is stated anew."""
+    completed = options.before(stored)
+    if completed == options:
+        return listing, options
+    names = [os.path.basename(entry.file.path) for entry in listing.entries]
+    again = list_folder(listing.folder, completed, None if listing.whole_folder else names)
+    first = listing.entries[0].file.path
+    return next((e for e in again if first in (its.file.path for its in e.entries)), listing), completed
+
+
+def _recorded(listings: list[Listing]) -> set[str]:
+    return {os.path.basename(e.file.path) for listing in listings for e in listing.entries if e.record}
 
 
 def _names(listing: Listing, folder: Folder) -> Iterator[tuple[str, bool]]:
@@ -118,9 +138,11 @@ def is_up_to_date(plan: Plan) -> bool:
         and now[name].size == member.size
         and (now[name].mtime_ns == member.mtime_ns or checksum_of(now[name]) == member.checksum)
     }
-    if lost := [
-        name for name in before if name not in same and not (name in now and name.lower() in FILENAMES)
-    ]:
+    lost = [name for name in before if name not in same]
+    # metadata.json grows with each acquisition. It may be replaced, if it still describes these files.
+    if lost and _recorded(runs_in_archives([index.path], Options())) <= plan.recorded:
+        lost = [name for name in lost if not (name in now and name.lower() in FILENAMES)]
+    if lost:
         raise KelpieError(
             f"{plan.target} holds {first_few(lost, 3)}, since changed or removed in the raw data. "
             "It may be the only copy, and is kept. Move it away, or choose another --out."

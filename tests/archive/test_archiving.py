@@ -110,11 +110,33 @@ def test_it_is_made_again_only_when_there_is_more_to_keep(cli, raw, packed):
     assert_restores(cli, archived(raw, out), raw)
 
 
-@pytest.mark.parametrize("change", ["removed", "overwritten", "no metadata", "damaged archive"])
+def test_stated_settings_hold_until_others_are_stated(cli, tmp_path):
+    raw, out = tmp_path / "raw", tmp_path / "out"
+    naive.write_run(raw, "x_ORT", (1,), 12)
+    archived(raw, out, "--nframes", "10", "--shutter", "2us", "--clock", "10MHz")
+    assert "skipped" in cli("archive", raw, "--out", out).stdout
+    naive.write_run(raw, "x_ORT", (2,), 12, seed=1)
+    run = kx.open_run(archived(raw, out, "--shutter", "4us"))
+    assert (run.sizes["frame"], run.shutter_s, run.clock_period_s) == (20, 4e-6, 1e-7)
+
+
+def test_an_archive_keeps_its_name_when_a_namesake_is_deleted(cli, tmp_path):
+    raw, out = tmp_path / "raw", tmp_path / "out"
+    campaigns.add_run(raw, "DCR_S0C", (1,))
+    campaigns.add_run(raw, "DCR_S0C", (2,), seed=1, shutter_s=1e-6)
+    before = contents(archived(raw, out))["DCR_S0C.kelpie.h5"]
+    (raw / "DCR_S0C1.bin").unlink()
+    assert left_in(archived(raw, out)) == ["DCR_S0C.kelpie.h5", "DCR_S0C_2.kelpie.h5"]
+    assert contents(out)["DCR_S0C.kelpie.h5"] == before
+
+
+@pytest.mark.parametrize("change", ["removed", "overwritten", "no metadata", "no record", "damaged archive"])
 def test_an_archive_that_may_be_the_only_copy_is_kept(cli, raw, change):
     out = archived(raw, raw.with_name("out"))
     if change == "overwritten":
         (raw / "x_ORT2.bin").write_bytes(naive.header() + naive.random_frames(12, seed=9))
+    elif change == "no record":
+        naive.write_metadata(raw, naive.record("y", "ORT", 3, 12))
     elif change == "damaged archive":
         os.truncate(out / NAME, 5000)
     else:

@@ -111,6 +111,14 @@ def test_a_rerun_that_left_no_record(tmp_path, n_written):
         kx.open_run(tmp_path)
 
 
+def test_such_a_rerun_is_seen_in_one_chosen_file(tmp_path):
+    write(tmp_path, range(1, 6), OLD)
+    describe(tmp_path, OLD + 200, record(OLD, 5))
+    write(tmp_path, [1], NEW)
+    with pytest.warns(kx.KelpieWarning, match="written again after metadata"):
+        kx.open_run(tmp_path / "data_S0C1.bin")
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_plain_copy_and_a_whole_rerun_are_quiet(tmp_path, order):
     rerun(tmp_path, 5, n_files=5)

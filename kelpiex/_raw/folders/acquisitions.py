@@ -139,7 +139,8 @@ def _rewritten(own: list[Entry], record: Record, recorded_s: float) -> list[Entr
     """The first files of a closed record, if an acquisition that left no record has replaced them."""
     if record.running or not record.start_time or not own:
         return []
-    end_s = min(recorded_s + _TIME_STEP_S, record.start_time + len(own) * _SLOWEST_FILE_S)
+    n_files = len(record.counted if record.states_its_files else own)  # the user may have chosen a few
+    end_s = min(recorded_s + _TIME_STEP_S, record.start_time + n_files * _SLOWEST_FILE_S)
     late = [entry for entry in own if entry.written_s > recorded_s + _TIME_STEP_S]
     if late != own[: len(late)]:
         return []

@@ -17,6 +17,7 @@ from kelpiex._raw.programs import field_of
 from kelpiex._raw.run import Run, resolve
 from kelpiex._raw.settings import Options
 
+FIELDS: tuple[Field, ...] = ("time_series", "photon_counts")
 _LONG_NAMES = {
     "time_series": "TDC code",
     "photon_counts": "photons in the frame",
@@ -26,6 +27,13 @@ _LONG_NAMES = {
     "frame_in_file": "frame within its file",
     "idle": "idle frame",
 }
+
+
+def run_in(data: object) -> xr.Dataset | None:
+    """A run, its node of a tree, or its frames alone, as a Dataset. None for all else."""
+    if isinstance(data, xr.DataTree) or (isinstance(data, xr.DataArray) and data.name in FIELDS):
+        data = data.to_dataset()
+    return data if isinstance(data, xr.Dataset) and any(name in data for name in FIELDS) else None
 
 
 def open_source(source: Any, options: Options) -> Run:
@@ -61,7 +69,7 @@ def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields
             encoding[ORIGIN] = index
         return make_lazy(DIMS[-array.ndim :], array, {"long_name": _LONG_NAMES[name]}, encoding)
 
-    fields: list[Field] = [field_of(run.program)] if run.program else ["time_series", "photon_counts"]
+    fields: list[Field] = [field_of(run.program)] if run.program else list(FIELDS)
     if raw_fields:
         fields += ["coarse", "fine"]
     coords = {name: variable(PIXELS[name], np.arange(SIDE)) for name in ("row", "col")}

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._backend.dataset import run_in
 from kelpiex._backend.provenance import joined_masks, with_mask_recorded
 from kelpiex._errors import KelpieError, warn
 from kelpiex._layout.labelled import notes_with, variable
@@ -34,6 +35,8 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
         >>> int(kx.dcr(run).dcr.isnull().sum())
         2
     """
+    if (run := run_in(ds)) is not None:
+        ds = run
     if not isinstance(ds, xr.Dataset) or "analysis" in ds.attrs or not {"row", "col"} <= set(ds.dims):
         raise KelpieError(
             "mask_pixels needs a run with the dims row and col. Mask first, then select or analyse."

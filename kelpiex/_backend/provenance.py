@@ -53,7 +53,7 @@ def with_mask_recorded(ds: xr.Dataset, sensor: NDArray[np.bool_]) -> xr.Dataset:
     if not isinstance(ids, da.Array):
         return ds
     after = tuple(sorted(value.key for value in _in_graph(ds) if isinstance(value, _Mask)))
-    key = f"mask-{tokenize(sensor, after)}"
+    key = f"mask-{tokenize(sensor, after, ids.name)}"
     graph = HighLevelGraph.merge(
         ids.dask, HighLevelGraph({key: {key: _Mask(key, sensor, after)}}, {key: set()})
     )

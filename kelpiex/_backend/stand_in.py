@@ -1,9 +1,11 @@
 """Takes an array's place, records how it is indexed and joined, and raises on anything else."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from dask.base import tokenize
 from numpy.typing import NDArray
 
 from kelpiex._backend.arrays import DIMS, RunArray, RunIndex
@@ -191,11 +193,11 @@ def joined(blocks: Sequence[Any], axis: int = 0) -> StandIn:
     if not all(isinstance(block, StandIn) for block in blocks):
         raise NotASelection
     first: StandIn = blocks[0]
-    along = first.axes[axis]
+    along, token = first.axes[axis], cache(tokenize)
     for block in blocks[1:]:
         if (
             (block.name, block.axes) != (first.name, first.axes)
-            or [id(each) for each in block.filters] != [id(each) for each in first.filters]
+            or list(map(token, block.filters)) != list(map(token, first.filters))
             or (along != "row" and not same(block.rows, first.rows))
             or (along != "col" and not same(block.cols, first.cols))
             or (along != "frame" and not same_pieces(block.pieces, first.pieces))

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._backend.dataset import FIELDS, run_in
 from kelpiex._backend.provenance import joined_masks, runs_in
 from kelpiex._backend.selection import selection_of
 from kelpiex._engine import files as file_tables
@@ -16,7 +17,7 @@ from kelpiex._engine.exposures import block_arrays, pixel_labels, require_exposu
 from kelpiex._engine.files import FileTable
 from kelpiex._engine.graph import Reading
 from kelpiex._engine.kind import Situation
-from kelpiex._engine.settings import refuse_hidden_mix, stated_settings
+from kelpiex._engine.settings import hidden_mix, stated_settings
 from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import notes_with
 from kelpiex._layout.shared import MAP
@@ -26,7 +27,6 @@ from kelpiex._sources.files import FileSource
 from kelpiex._sources.source import Source
 from kelpiex._sources.tile import Grid
 
-_FIELDS = ("time_series", "photon_counts")
 _KEPT_ATTRS = ("run", "run_id", "filters", "gated", "inputs")
 DERIVED = (
     "The frames were derived or loaded, so what was done to them is unknown. They are taken as single "
@@ -99,15 +99,12 @@ class Frames:
 
 
 def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
-    if isinstance(ds, xr.DataTree):
-        ds = ds.to_dataset()
-    if isinstance(ds, xr.DataArray) and ds.name in _FIELDS:
-        ds = ds.to_dataset()
-    if not isinstance(ds, xr.Dataset) or not any(name in ds for name in _FIELDS):
+    if (run := run_in(ds)) is None:
         raise KelpieError(
             "Expected a run: a Dataset with time_series or photon_counts, as kx.open_run gives, or one "
             "run of a tree."
         )
+    ds = run
     name = str(ds.attrs.get("run", "The Dataset"))
     settings = stated_settings(ds, name)
     field = _field(ds, settings["program"], name)
@@ -133,7 +130,7 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
         (len(rows), len(cols)), field == "photon_counts", n_source_pixels, None if whole else places, filters
     )
 
-    refuse_hidden_mix(files, joined, settings, name)
+    notes += hidden_mix(files, joined, settings, name)
     if files.runs and len({*files.runs, *(index.run for index in joined)}) > 1:  # attrs are the first run's
         notes += [note.text for run in files.runs for note in run.notes]
         if name not in (run.name for run in files.runs) and name in (index.run.name for index in joined):
@@ -169,7 +166,7 @@ def _masked(ds: xr.Dataset, rows: NDArray[np.int64], cols: NDArray[np.int64], na
 
 
 def _field(ds: xr.Dataset, program: str | None, name: str) -> str:
-    present = [field for field in _FIELDS if field in ds]
+    present = [field for field in FIELDS if field in ds]
     if program is None:
         if len(present) > 1:
             raise KelpieError(

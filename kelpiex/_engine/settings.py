@@ -53,19 +53,25 @@ def _mixed(name: str, setting: str, values: list[Any]) -> KelpieError:
     )
 
 
-def refuse_hidden_mix(
+def hidden_mix(
     files: FileTable, joined: Sequence[RunIndex], settings: dict[str, Any], name: str
-) -> None:
+) -> list[str]:
     """`concat` with compat="override" keeps the first run's settings, also once its frames are sliced off.
 
-    A value that none of the `joined` runs was opened with is the user's own, and holds for all.
+    That is refused. A value that none of the `joined` runs was opened with is the user's own, and holds
+    for all; the notes that are returned say so.
     """
     opened_with = {run: settings_of(run) for run in (*(index.run for index in joined), *files.runs)}
+    notes = []
     for setting, stated in settings.items():
-        if setting not in _IDENTITY and any(is_close(stated, each[setting]) for each in opened_with.values()):
+        if setting in _IDENTITY:
+            continue
+        if any(is_close(stated, each[setting]) for each in opened_with.values()):
             values = unlike([stated, *(opened_with[run][setting] for run in files.runs)])
             if len(values) > 1:
                 raise _mixed(name, setting, values)
+        elif stated is not None and len(opened_with) > 1:
+            notes.append(f"{setting} was assigned by hand, and {stated} is taken for all the joined runs.")
     if files.n_of_lost_origin:
         stated = settings_digest(settings["program"], settings)
         known = files.settings_digests | {settings_digest(s["program"], s) for s in opened_with.values()}
@@ -78,3 +84,4 @@ def refuse_hidden_mix(
         raise KelpieError(
             f"{name} holds a file twice, opened with different settings. Open it once, with the right ones."
         )
+    return notes

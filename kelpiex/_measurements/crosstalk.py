@@ -8,6 +8,8 @@ import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
 
+from kelpiex._backend.dataset import run_in
+from kelpiex._engine.finished import listed
 from kelpiex._engine.kind import Headline, Kind, View
 from kelpiex._engine.lazy import task
 from kelpiex._engine.measurement import Plan, lazy_result
@@ -15,7 +17,7 @@ from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._errors import KelpieError
 from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import as_result, notes_with
+from kelpiex._layout.labelled import notes_with
 from kelpiex._layout.shared import (
     FILES,
     HITS,
@@ -30,7 +32,7 @@ from kelpiex._measurements.hitmap import NO_RATE, hitmap
 from kelpiex._plot.drawing import maps
 from kelpiex._plot.drawing.crosstalk import by_direction
 from kelpiex._raw.programs import EITHER_OF_BOTH
-from kelpiex._raw.settings import is_close
+from kelpiex._raw.settings import are_known_to_differ
 
 
 def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) -> xr.Dataset:
@@ -90,9 +92,9 @@ def _tallies(names: list[str], *maps: Any) -> Totals:
 
 
 def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:
-    if "analysis" not in getattr(data, "attrs", {}) and not isinstance(data, xr.DataTree):
+    if run_in(data) is not None:
         return hitmap(data, drop_idle=drop_idle)
-    result = as_result(data, "hitmap")
+    (result,) = listed([data], "crosstalk", "hitmap")
     if "file" in result.hits.dims or bool(result.drop_idle) != drop_idle:
         raise KelpieError(
             f"crosstalk needs a hitmap with by_file=False and drop_idle={drop_idle}. Pass the run."
@@ -116,8 +118,7 @@ def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
         raise KelpieError(
             f"{names}: shutter_s is known for only one of them. Open both with their shutter_s."
         )
-    biases = float(both.bias_voltage_v), float(either.bias_voltage_v)
-    if not np.isnan(biases).any() and not is_close(*biases):
+    if are_known_to_differ(float(both.bias_voltage_v), float(either.bias_voltage_v)):
         raise KelpieError(f"{names} were taken at different bias voltages. Use two runs at the same one.")
     if not all(np.array_equal(both[dim], either[dim]) for dim in ("row", "col")):
         raise KelpieError(f"{names} hold different pixels. Select the same rows and columns of both.")

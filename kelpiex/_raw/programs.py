@@ -26,5 +26,10 @@ def require_program(name: str, text: object) -> str:
     return program
 
 
+def see_other_spads(first: str | None, second: str | None) -> bool:
+    """ORT and ORC see four SPADs, and S0T and S0C one. An unknown program may see any."""
+    return bool(first and second and first[:-1] != second[:-1])
+
+
 def field_of(program: str) -> Field:
     return "time_series" if program in TIMESTAMP_PROGRAMS else "photon_counts"

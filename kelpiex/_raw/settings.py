@@ -20,6 +20,13 @@ def is_close(first: float | None, second: float | None) -> bool:
     return first == second
 
 
+def are_known_to_differ(first: float | None, second: float | None) -> bool:
+    """None and NaN mean not given."""
+    return not any(each is None or math.isnan(each) for each in (first, second)) and not is_close(
+        first, second
+    )
+
+
 class Settings(NamedTuple):
     """None means not given."""
 

@@ -1,6 +1,7 @@
 """What a sum sees of the frames, whatever they come from and however they are selected."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -36,7 +37,7 @@ class Stretch(ABC):
         """Over the frames at these positions, which rise."""
 
 
-class Filter(Protocol):
+class Filter(Hashable, Protocol):
     """Leaves out some hits or some frames. It is a frozen dataclass, and sees pixels as 32 * row + col."""
 
     @property

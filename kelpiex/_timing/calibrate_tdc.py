@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._backend.dataset import run_in
 from kelpiex._engine.analyse import analyse
 from kelpiex._engine.finished import variables_of
 from kelpiex._errors import KelpieError, first_few, warn
@@ -125,10 +126,10 @@ def checked_codes(run: xr.Dataset) -> xr.Dataset:
 
 
 def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
-    if isinstance(data, xr.Dataset) and ("time_series" in data or "photon_counts" in data):
+    if (run := run_in(data)) is not None:
         # The clock sets the length of the code axis. Mixed clocks stay, to be refused.
-        restate = clock_period_s and len(np.unique(data.get("clock_period_s", 0))) == 1
-        data = checked_codes(data.assign_coords(clock_period_s=clock_period_s) if restate else data)
+        restate = clock_period_s and len(np.unique(run.get("clock_period_s", 0))) == 1
+        data = checked_codes(run.assign_coords(clock_period_s=clock_period_s) if restate else run)
     if isinstance(data, xr.DataTree) or (isinstance(data, xr.Dataset) and "analysis" in data.attrs):
         node = data.compute().children.get("code_histogram", data) if isinstance(data, xr.DataTree) else data
         data = as_result(node, "code_histogram").assign_attrs(built_on(node))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kelpiex._backend.dataset import run_in
 from kelpiex._engine.finished import coincidence_histogram, variables_of
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Headline, Kind, Situation, View, has_timestamps
@@ -25,6 +26,8 @@ from kelpiex._measurements.common.first_photon import unhide
 from kelpiex._measurements.dcr import dcr
 from kelpiex._plot.drawing.source import dark_or_not, rates
 from kelpiex._raw.frame import SIDE
+from kelpiex._raw.programs import see_other_spads
+from kelpiex._raw.settings import are_known_to_differ
 from kelpiex._timing.peak.counting import car
 from kelpiex._timing.peak.fit_peak import CAR, PERIODS, shutter_periods
 from kelpiex._timing.peak.fitter import ON_THE_SHAPE, Fitter, Found
@@ -163,20 +166,33 @@ def _dark_rates(histogram: xr.Dataset, dark: xr.Dataset | None) -> dict[str, Any
     """Of each pair's pixels, with their errors."""
     if dark is None:
         return {f"dark_{arm}{suffix}": 0.0 for arm, suffix in _DARK}
-    is_run = isinstance(dark, xr.Dataset) and "analysis" not in dark.attrs
-    dark = dcr(dark) if is_run else as_result(dark, "dcr")
-    # ORT and ORC see four SPADs, and S0T and S0C one.
-    programs = [str(each.program.item()) for each in (dark, histogram)]
-    if all(programs) and programs[0][:-1] != programs[1][:-1]:
-        raise KelpieError(
-            f"{dark.attrs.get('run', 'dark')} is a run of {programs[0]}, which sees other SPADs than "
-            f"{programs[1]}. Take the dark run with {programs[1]}."
-        )
+    dark = as_result(dark, "dcr") if run_in(dark) is None else dcr(dark)
+    _require_alike(dark, histogram)
     rate = "dcr_corrected" if "dcr_corrected" in dark else "dcr"
     sensor = dark[[rate, f"{rate}_error"]].reset_coords(drop=True).compute()
     sensor = sensor.reindex(row=np.arange(SIDE), col=np.arange(SIDE)).transpose("row", "col")
     at = {arm: (histogram[f"row_{arm}"].values, histogram[f"col_{arm}"].values) for arm in "ab"}
     return {f"dark_{arm}{suffix}": sensor[rate + suffix].values[at[arm]] for arm, suffix in _DARK}
+
+
+def _require_alike(dark: xr.Dataset, lit: xr.Dataset) -> None:
+    name, programs = dark.attrs.get("run", "dark"), [str(each.program.item()) for each in (dark, lit)]
+    if see_other_spads(*programs):
+        raise KelpieError(
+            f"{name} is a run of {programs[0]}, which sees other SPADs than {programs[1]}. "
+            f"Take the dark run with {programs[1]}."
+        )
+    biases = float(dark.bias_voltage_v), float(lit.bias_voltage_v)
+    if are_known_to_differ(*biases):
+        raise KelpieError(
+            f"{name} was taken at {biases[0]:g} V, which gives other dark counts than {biases[1]:g} V. "
+            "Take the dark run at the same bias."
+        )
+    if dark.attrs.get(GATED) != lit.attrs.get(GATED):
+        raise KelpieError(
+            f"{name} and {lit.attrs.get('run', 'the run')} are gated differently, so their dark counts "
+            "differ too. Give both the same gate."
+        )
 
 
 def _require_dark_rates(result: xr.Dataset, sums: dict[str, Any]) -> None:

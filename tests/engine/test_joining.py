@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from kelpiex._engine.frames import frames_of
 from tests import naive
 from tests.engine.operations import MINIMAL
 
@@ -68,6 +69,8 @@ def test_a_setting_of_the_users_own_holds_for_all_frames(runs):
     opened, counts = runs
     joined = xr.concat([opened("a"), opened("b", 8e-6)], "frame", **MINIMAL)
     np.testing.assert_allclose(kx.dcr(joined.assign_coords(shutter_s=1e-6)).dcr, counts.mean(-1) / 1e-6)
+    assert "1e-06 is taken for all the joined runs" in kx.dcr(joined.assign_coords(shutter_s=1e-6)).notes
+    assert not kx.dcr(opened("a").assign_coords(shutter_s=1e-6)).notes
     for wrong in ("8us", -1e-6, np.inf, np.timedelta64(8, "us")):
         with pytest.raises(kx.KelpieError, match="number of seconds"):
             kx.dcr(joined.assign_coords(shutter_s=wrong))
@@ -89,9 +92,11 @@ def test_a_file_does_not_count_twice_under_two_settings(runs):
 
 @pytest.mark.parametrize("journey", ["lazy", "pickled", "derived"])
 @pytest.mark.parametrize("join", JOINS)
-def test_no_mask_is_lost_in_a_join(runs, join, journey):
+@pytest.mark.parametrize("masked_twice", [False, True])
+def test_no_mask_is_lost_in_a_join(runs, join, journey, masked_twice):
     opened, counts = runs
-    parts = [kx.mask_pixels(opened("a"), [(1, 2)]), kx.mask_pixels(opened("b"), [(3, 4)])]
+    second = kx.mask_pixels(opened("b"), [(1, 2)]) if masked_twice else opened("b")
+    parts = [kx.mask_pixels(opened("a"), [(1, 2)]), kx.mask_pixels(second, [(3, 4)])]
     joined = JOURNEYS[journey](xr.concat(parts, "frame", **JOINS[join]))
     with pytest.raises(kx.KelpieError, match="different masks"):
         kx.dcr(joined)
@@ -155,3 +160,41 @@ def test_cross_talk_partners_may_differ_in_bias_by_rounding_alone(tmp_path):
     )
     with pytest.raises(kx.KelpieError, match="different bias"):
         kx.crosstalk(both=both, either=either.assign_coords(bias_voltage_v=22.0))
+
+
+@pytest.mark.parametrize("apart", [0, 100])
+def test_runs_that_are_filtered_alike_keep_the_compiled_path(runs, apart):
+    opened, counts = runs
+    median = int(np.median(counts.sum((0, 1))))
+    limits = {"a": median, "b": median + apart}
+    joined = xr.concat([kx.drop_bursts(opened(name), max_hits=n) for name, n in limits.items()], "frame")
+    assert frames_of(joined).is_compiled == (not apart)
+    kept = counts.sum((0, 1)) <= np.repeat(list(limits.values()), N)
+    np.testing.assert_array_equal(kx.hitmap(joined).hits, counts[..., kept].sum(-1))
+
+
+def test_a_node_of_a_tree_is_a_run_wherever_one_is_taken(tmp_path):
+    for program in ("coincS0S1", "ORS0S1", "ORT"):
+        naive.write_run(tmp_path, f"x_{program}", [1], 400, 0.9)
+    tree = xr.open_datatree(tmp_path, engine="kelpie", nframes=400, shutter_s=1e-6, chunks={})
+    for call in (
+        lambda of: kx.crosstalk(both=of("coincS0S1"), either=of("ORS0S1")),
+        lambda of: kx.hitmap(kx.mask_pixels(of("ORT"), [(1, 2)])),
+        lambda of: kx.arrival_histogram(of("ORT")),
+        lambda of: kx.hitmap(kx.gate(of("ORT"), 0, 20e-9)),
+        lambda of: kx.pair_statistics(of("ORT"), [(0, 0)], [(9, 9)], dark=of("ORT")),
+    ):
+        xr.testing.assert_identical(
+            call(lambda name: tree[f"x_{name}"]).compute(),
+            call(lambda name: tree[f"x_{name}"].to_dataset()).compute(),
+        )
+
+
+def test_cross_talk_refuses_a_hitmap_that_has_lost_its_files(tmp_path):
+    for program in ("coincS0S1", "ORS0S1"):
+        naive.write_run(tmp_path, f"x_{program}", [1, 2], N)
+    both, either = (kx.open_run(tmp_path, program=each, nframes=N) for each in ("coincS0S1", "ORS0S1"))
+    by_file = kx.hitmap(both, by_file=True)
+    for part in (by_file, by_file.isel(file=0), by_file.sum("file", keep_attrs=True)):
+        with pytest.raises(kx.KelpieError, match=r"Pass"):
+            kx.crosstalk(both=part, either=either)

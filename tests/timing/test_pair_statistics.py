@@ -94,6 +94,12 @@ def test_what_gives_no_rate_is_refused():
         "needs timestamps": (counts, {}),
         "other SPADs": (run.ds, {"dark": counts}),
         r"no rate for \(0, 1\)": (run.ds, {"dark": kx.mask_pixels(run.ds, [(0, 1)])}),
+        "same bias": (
+            run.ds.assign_coords(bias_voltage_v=22),
+            {"dark": run.ds.assign_coords(bias_voltage_v=20)},
+        ),
+        "same gate": (kx.gate(run.ds, 0, 20e-9), {"dark": run.ds}),
+        "gated differently": (kx.gate(run.ds, 0, 20e-9), {"dark": kx.dcr(kx.gate(run.ds, 0, 30e-9))}),
         "result of dcr": (run.ds, {"dark": kx.hitmap(run.ds)}),
         "every frame": (record(photons=20, n_frames=500).ds, {}),
         "masked": (kx.mask_pixels(run.ds, [(0, 1)]), {}),
@@ -102,3 +108,10 @@ def test_what_gives_no_rate_is_refused():
     for message, (ds, options) in refused.items():
         with pytest.raises(kx.KelpieError, match=message):
             kx.pair_statistics(ds, run.a, run.b, **options)
+
+
+def test_a_gated_dark_run_is_taken_off_gated_singles():
+    camera = {"dark": 0.02, "n_frames": 200_000}
+    lit, dark = record(photons=0.02, **camera), record(seed=1, **camera)
+    result = kx.pair_statistics(kx.gate(lit.ds, 0, 50e-9), lit.a, lit.b, dark=kx.gate(dark.ds, 0, 50e-9))
+    assert abs(result.singles_a - 0.01 / 800e-9) < 3 * result.singles_a_error < 0.2 * result.singles_a

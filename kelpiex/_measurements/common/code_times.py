@@ -13,7 +13,7 @@ from kelpiex._errors import KelpieError, first_few
 from kelpiex._layout.labelled import as_result, cautions_of
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
 
-GATED = "gated"  # the attribute of a run whose codes a gate has cut, so that their range tells nothing
+GATED = "gated"  # the attribute that states a run's gates, after which the range of its codes tells nothing
 
 
 class Sensor(Protocol):

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._backend.dataset import run_in
 from kelpiex._engine.finished import listed, variables_of
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, View, has_timestamps
@@ -67,7 +68,7 @@ def arrival_histogram(
         7500.0
     """
     options: dict[str, Any] = {"calibration": calibration, "bin_s": bin_s, "period_s": period_s}
-    if not isinstance(data, xr.DataTree) and "analysis" not in getattr(data, "attrs", {}):
+    if run_in(data) is not None:
         return measure(ARRIVAL_HISTOGRAM, data, **options)
     (codes,) = listed([as_result(data, "code_histogram")], "arrival_histogram")
     name = codes.attrs.get("run", "The result")

@@ -80,9 +80,13 @@ def gate(
     packed = np.packbits(inside, 1, "little").T
     bits[: len(packed), frames.sensor_pixels() if times.calibrated else slice(None)] = packed
     how = f"calibration {times.parameters['calibration_id']}" if times.calibrated else "nominal codes"
-    gated = filtered(frames.ds, frames.field, _Gate(bits, f"Only the hits {when} are kept, by {how}."))
+    by = _Gate(bits, f"Only the hits {when} are kept, by {how}.")
+    gated = filtered(frames.ds, frames.field, by)
     notes = times.notes_on(np.arange(len(inside))) if times.calibrated else [UNCALIBRATED]
-    attrs = {GATED: "yes", "notes": notes_with(gated, *notes)}
+    attrs = {
+        GATED: f"{gated.attrs.get(GATED, '')} {by.description}".strip(),
+        "notes": notes_with(gated, *notes),
+    }
     return gated.assign_attrs(built_on(gated, calibration=calibration) | attrs)
 
 

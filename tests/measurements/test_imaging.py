@@ -12,7 +12,7 @@ import kelpiex as kx
 from kelpiex._engine.frames import frames_of
 from tests import beams, naive
 from tests.archives import archived
-from tests.photons import Flickering, Pulsed, Steady, Thermal
+from tests.photons import Flickering, Pulsed, Steady, Thermal, record
 from tests.timing_data import reloaded
 
 ONTO = {"far": "sum", "near": "minus"}
@@ -184,6 +184,25 @@ def test_count_runs_use_the_covariance(field, light):
         kx.joint_distribution(beam.ds, window_s=1e-9)
 
 
+@pytest.mark.parametrize("window_s", [5e-9, 40e-9, 60e-9])
+def test_the_excess_is_the_pairs_recorded_with_sidebands_or_without(window_s):
+    spots = {"shape": (1, 2), "pairs": 0.2, "efficiency": (1, 1), "dark": 0.1, "n_frames": 200_000}
+    joint = kx.joint_distribution(record(**spots).ds, window_s=window_s).compute()
+    # A pair is recorded if no other photon came before it to either pixel: 0.4 of them in a whole frame.
+    truth = 200_000 * 0.2 * -np.expm1(-0.4) / 0.4
+    assert joint.excess[0, 0, 0, 1] == pytest.approx(truth, rel=0.03)
+
+
+def test_crosstalk_is_out_of_pooled_runs_with_different_masks():
+    sensor = {"side": 8, "n_frames": 40_000, "pairs": 0, "dark": 0.02, "hot_share": 0, "crosstalk": 0.02}
+    dark, whole, holed = (beams.record("near", seed=seed, **sensor).ds for seed in range(3))
+    dark = kx.joint_distribution(dark).compute()
+    holed = kx.mask_pixels(holed.assign_coords(file_id=holed.file_id + 1), [(r, 3) for r in range(8)])
+    pooled = kx.pool([kx.joint_distribution(each, crosstalk=dark) for each in (whole, holed)])
+    beside = pooled.sel(col_a=3, col_b=[2, 4]).where(pooled.row_a == pooled.row_b)
+    assert abs(beside.excess.sum()) < 0.15 * beside.counts.sum()
+
+
 def test_two_spots_in_a_count_run_stay_pairs():
     rng, counts = np.random.default_rng(0), np.zeros((12, 12, 5000), int)
     for frame in rng.integers(0, 5000, 1000):
@@ -275,6 +294,10 @@ def test_what_cannot_be_served_is_refused(near):
     ):
         with pytest.raises(kx.KelpieError, match=cause):
             call()
+    with pytest.raises(kx.KelpieError, match="their SPADs"):
+        kx.joint_distribution(
+            beam.ds.assign_coords(program="S0T"), crosstalk=joint.assign_coords(program="ORT")
+        )
     assert "clock is unknown" in kx.joint_distribution(beam.ds.drop_vars("clock_period_s")).notes
 
 

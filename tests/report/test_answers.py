@@ -4,10 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
 
 import kelpiex as kx
 from kelpiex._layout.doubt import Input, as_attribute
+from kelpiex._measurements.common.dcr_summary import hottest_pixels
 from kelpiex._report.page import write_report
 from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of
 
@@ -138,3 +140,11 @@ def test_calibrated_and_uncalibrated_widths_are_kept_apart(fit, tmp_path, undraw
     curves = axes_of(undrawn["Width of the coincidence peak against power_mw"]).containers
     assert [curve.get_label() for curve in curves] == ["calibrated", "uncalibrated"]
     assert " ps calibrated" in summary_of(page)["Timing resolution"].partition("CAR")[0]
+
+
+def test_the_hottest_pixels_of_timestamps_are_also_given_without_pile_up():
+    codes = (np.arange(1000) < np.array([[[1000], [500], [0]]])).astype(np.int16)
+    dark = kx.dcr(xr.Dataset({"time_series": (("row", "col", "frame"), codes)}, {"shutter_s": 1e-6}))
+    always, half = hottest_pixels(dark.compute())["Without pile-up [1/s]"]
+    assert always == "fires in every frame"
+    assert_states(half, np.log(2) * 1e6, 1e6 / np.sqrt(1000))

@@ -12,6 +12,7 @@ from kelpiex._plot.style import with_error
 
 RESOLVED_HITS = 5  # a median of fewer is coarse
 _N_HOTTEST = 10
+_RATES = {"dcr": "Rate [1/s]", "dcr_corrected": "Without pile-up [1/s]"}
 
 
 def summarised(rate: Any, error: Any, live_s: Any, hot: Any) -> dict[str, float]:
@@ -50,13 +51,22 @@ def coarseness(result: xr.Dataset) -> str:
 
 
 def hottest_pixels(result: xr.Dataset) -> pd.DataFrame:
-    pixels = result[["dcr", "dcr_error", "hot"]].reset_coords(drop=True).to_dataframe(["row", "col"])
+    rates = {name: heading for name, heading in _RATES.items() if name in result}
+    names = [*rates, *(f"{name}_error" for name in rates), "hot"]
+    pixels = result[names].reset_coords(drop=True).to_dataframe(["row", "col"])
     hottest = pixels[pixels["dcr"] > 0].nlargest(_N_HOTTEST, "dcr").reset_index()
     return pd.DataFrame(
         {
             "Row": hottest["row"],
             "Column": hottest["col"],
-            "Rate [1/s]": list(map(with_error, hottest["dcr"], hottest["dcr_error"])),
+            **{
+                heading: list(map(_rate_text, hottest[name], hottest[f"{name}_error"]))
+                for name, heading in rates.items()
+            },
             "Hot": np.where(hottest["hot"], "yes", "no"),
         }
     )
+
+
+def _rate_text(rate: float, error: float) -> str:
+    return "fires in every frame" if np.isnan(rate) else with_error(rate, error)

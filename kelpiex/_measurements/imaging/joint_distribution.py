@@ -21,6 +21,8 @@ from kelpiex._measurements.imaging.project import both_projections
 from kelpiex._measurements.pairs.accidentals import accidentals_of
 from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.triangle import symmetric
+from kelpiex._raw.programs import see_other_spads
+from kelpiex._raw.settings import are_known_to_differ
 
 _BY_OFFSET = ("row_offset", "col_offset")
 
@@ -95,12 +97,13 @@ def _measured_crosstalk(other: xr.Dataset, frames: Frames, own: dict[str, Any]) 
         ),
         "calibration": dark.calibration_id.item() == own.get("calibration_id", ""),
         "clock": bool(dark.wrap) == own["wrap"],
-        "bias": not abs(float(dark.bias_voltage_v) - (frames.settings["bias_voltage_v"] or math.nan)) > 1e-6,
+        "bias": not are_known_to_differ(float(dark.bias_voltage_v), frames.settings["bias_voltage_v"]),
+        "SPADs": not see_other_spads(dark.program.item(), frames.settings["program"]),
     }
     if different := [what for what, same in alike.items() if not same]:
         raise KelpieError(
             f"{name} and {frames.name} differ in their {' and '.join(different)}, so their cross-talk does "
-            "too. Take both at one bias with one kind of program, and analyse them with the same options."
+            "too. Take both at one bias with one program, and analyse them with the same options."
         )
     excess = square(dark.counts) - square(dark.accidentals)
     with np.errstate(invalid="ignore"):

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
 from kelpiex._measurements.pairs.geometry import Geometry
+from kelpiex._measurements.pairs.triangle import pair_number
 
 Floats = NDArray[np.float64]
 OFFSETS = np.arange(-CROSSTALK_RADIUS, CROSSTALK_RADIUS + 1)
@@ -33,18 +34,20 @@ class Neighbours:
         n_frames = np.maximum(joint.n_frames.transpose("row", "col").values.ravel(), 1)
         occupancy = np.clip(self.hits / n_frames, 1e-12, 1 - 1e-6)
         self.first_only = "time_counts" in joint
-        self.ready = occupancy / -np.log1p(-occupancy) if self.first_only else np.ones(len(occupancy))
+        ready = occupancy / -np.log1p(-occupancy) if self.first_only else np.ones(len(occupancy))
+        # Where runs with different masks were pooled, it was observed in only some of its neighbour's frames.
+        together = joint.pair_frames.values[0][pair_number(self.cause, self.effect)]
+        self.ready = ready[self.effect] * together / n_frames[self.cause]
+        self._ready_in_reverse = ready[self.cause] * together / n_frames[self.effect]
 
     @property
     def causes(self) -> Floats:
         """For each (cause, effect): the coincidences of the two, were their chance 1. Either can be first."""
-        return (
-            self.hits[self.cause] * self.ready[self.effect] + self.hits[self.effect] * self.ready[self.cause]
-        )
+        return self.hits[self.cause] * self.ready + self.hits[self.effect] * self._ready_in_reverse
 
     def added(self, chances: Floats, pairs: Floats) -> Floats:
         """What cross-talk adds to the square of true `pairs`, which holds no NaN."""
-        each = chances.ravel()[self.offset] * self.ready[self.effect]
+        each = chances.ravel()[self.offset] * self.ready
         spread = sparse.csr_array((each, (self.effect, self.cause)), pairs.shape)
         primary = self.hits - spread @ (self.hits - spread @ self.hits)
         once = spread @ (pairs + np.diag(primary))

@@ -102,7 +102,8 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
         notes.append(INCLUDES_CROSSTALK)
     elif "crosstalk" not in joint.variables:
         notes.append(
-            "Cross-talk between neighbouring pixels is not taken out, and widens this peak a little."
+            "Cross-talk between neighbouring pixels is not taken out. It widens this peak a little, and its "
+            "coincidences within the peak count as pairs. Give joint_distribution a dark run as crosstalk=."
         )
     count_variance = variance[counted].sum() / copies + ((shifts[:, counted].sum(axis=1) / copies) ** 2).sum()
     if joint.common_light:

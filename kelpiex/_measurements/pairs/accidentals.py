@@ -52,16 +52,17 @@ def accidentals_of(r: xr.Dataset, *, imaging: bool) -> Accidentals:
     ratio = frames / np.where((shifted_frames > 0) & (frames > 0), shifted_frames, np.nan)
     by_sidebands: Any = np.zeros(len(counts), bool)
     uneven, gain = False, np.ones(len(counts))
-    if has_sidebands(r):
+    if "time_counts" in r:
         singles = r.time_counts.values.reshape(-1, r.sizes["time_bin"])
         spectra = fft.rfft(singles.astype(np.float32))
         window = window_spectrum(float(r.window_bins), singles.shape[1])
         share = _share_in_window(singles, spectra * window, int(control.sum()), int(r.shifted_hit_pairs))
-        by_sidebands = (share <= _MOST_IN_WINDOW) & (share > 0) & (frames > 0)
-        ratio = np.where(by_sidebands, share / (1 - share), ratio)
-        control = np.where(by_sidebands, r.far_counts.values, control)
+        if has_sidebands(r):
+            by_sidebands = (share <= _MOST_IN_WINDOW) & (share > 0) & (frames > 0)
+            ratio = np.where(by_sidebands, share / (1 - share), ratio)
+            control = np.where(by_sidebands, r.far_counts.values, control)
+            uneven = _has_teeth(r.spectrum.values, spectra, window, float(r.window_bins))
         gain += np.where(by_sidebands | (frames == 0), 0, np.nan_to_num(share * _displaced(r, ~by_sidebands)))
-        uneven = _has_teeth(r.spectrum.values, spectra, window, float(r.window_bins))
     # Sidebands hold whatever light the pixels share in a frame, unless it is bunched in time.
     suspect = uneven or counts[~by_sidebands].sum() > counts.sum() / 2
     common = CommonLight()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from kelpiex._measurements.pairs.geometry import ONTO, Geometry
+from kelpiex._measurements.pairs.geometry import ONTO, Geometry, Projection
 from kelpiex._measurements.pairs.triangle import by_pair, symmetric
 
 CROSSTALK_RADIUS = 2
@@ -43,16 +43,13 @@ def common_light(
         if not sigmas > least:
             return CommonLight()
         g = _factor(excess, variance, used)
-        product = np.outer(g, g)
-        # A few per cent of the product are allowed for, since light is never quite common to all.
-        rest = (excess - 1.03 * product) * used
-        heights = [
-            _smooth(each.of(rest)) / its_noise for each, its_noise in zip(projections, noise, strict=True)
-        ]
+        rests = _projected_rest(excess, g, used, projections)
+        heights = [_smooth(rest) / its_noise for rest, its_noise in zip(rests, noise, strict=True)]
         # The product has taken up the pairs too, which bends it. So only the highest peaks can be trusted.
         best = int(np.argmax([each.max() for each in heights]))
         peaks = heights[best] > max(_RIDGE_SIGMAS, heights[best].max() / 3)
         if not peaks.any():
+            product = np.outer(g, g)
             total = product.sum() - product.trace()
             extended = (
                 g.sum() ** 2 > _LEAST_PIXELS * product.trace()
@@ -63,6 +60,21 @@ def common_light(
             break
         used = used & ~ndimage.binary_dilation(peaks, np.ones((3, 3))).ravel()[projections[best].cells]
     return CommonLight(determined=False)
+
+
+def _projected_rest(
+    excess: NDArray[np.float64],
+    g: NDArray[np.float64],
+    used: NDArray[np.bool_],
+    projections: list[Projection],
+) -> list[NDArray[np.float64]]:
+    """Of the excess less the product. It works in place, since this is the analysis's peak of memory."""
+    rest = np.outer(g, g)
+    # A few per cent of the product are allowed for, since light is never quite common to all.
+    rest *= -1.03
+    rest += excess
+    rest *= used
+    return [each.of(rest) for each in projections]
 
 
 def _smooth(cells: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,7 +1,7 @@
 """The sums over every pair of pixels, which `find_pairs` and `joint_distribution` share."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,12 +34,21 @@ class _FramePairs:
         return {"frame_pairs": Tally.of(self._frames, "shifted"), "unobserved": self._lost}
 
 
+class _Cells(NamedTuple):
+    low: NDArray[np.uint8]
+    carried: NDArray[np.uint32]
+
+
+def _empty_cells(n_cells: int) -> _Cells:
+    return _Cells(np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32))
+
+
 @dataclass
 class _Counters:
     n_pixels: int
     frames: _FramePairs
-    low: NDArray[np.uint8]
-    carried: NDArray[np.uint32]
+    close: _Cells
+    same_frame: _Cells
     spectrum: NDArray[np.int64]
     n_shifted: int = 0
 
@@ -57,23 +66,22 @@ class ClosePairs:
     lookahead: int
 
     def start(self, grid: Grid, n_files: int) -> _Counters:
-        n_cells = 3 * grid.n_pixels**2
-        counters = np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32), np.zeros(TIME_BINS, np.int64)
-        return _Counters(grid.n_pixels, _FramePairs(grid.n_pixels, self.lookahead), *counters)
+        n = grid.n_pixels
+        close, same_frame = _empty_cells(2 * n_pairs(n) + 1), _empty_cells(n**2)
+        return _Counters(n, _FramePairs(n, self.lookahead), close, same_frame, np.zeros(TIME_BINS, np.int64))
 
     def add(self, state: _Counters, tile: Tile) -> None:
         starts, pixel, phase = pair_kernels.with_phases(*tile.hits(), self.phases)
-        sizes, third = (tile.n_own, state.n_pixels), slice(2 * state.n_pixels**2, None)
-        pair_kernels.add_same_frame(starts, pixel, *sizes, state.low[third], state.carried[third])
-        pair_kernels.add_close(
-            starts, pixel, phase, *sizes, self.window, self.lookahead, state.low, state.carried
-        )
+        sizes = tile.n_own, state.n_pixels
+        pair_kernels.add_same_frame(starts, pixel, *sizes, *state.same_frame)
+        pair_kernels.add_close(starts, pixel, phase, *sizes, self.window, self.lookahead, *state.close)
         state.n_shifted += pair_kernels.count_shifted(starts, pixel, *sizes, self.lookahead)
         pair_kernels.add_spectrum(starts, phase, tile.n_own, tile.first, self.bins_a_turn, state.spectrum)
         state.frames.add(tile)
 
     def totals(self, state: _Counters) -> Totals:
-        close, shifted, same_frame = pair_kernels.either_first(state.low, state.carried, state.n_pixels)
+        close, shifted = np.split((state.close.low + state.close.carried)[:-1], 2)
+        same_frame = pair_kernels.either_first(*state.same_frame, state.n_pixels)
         return state.frames.totals() | {
             "close_counts": Tally({"shifted": 2, "any_pair": len(close)}).add(close).add(shifted, len(close)),
             "far_counts": Tally.of(same_frame - close, "any_pair"),

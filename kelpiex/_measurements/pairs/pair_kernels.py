@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numpy import int64, uint32, uint64
+from numpy import int64, uint8, uint32, uint64
 
 from kelpiex._sources.compiling import Array, count_bits, kernel, trailing_zeros, within
 
 NO_PHASE = 1  # real phases are even
 _BATCH = 8192
 _AT_A_TIME = 7  # cells are listed whether or not there are so many: a test for each would be mispredicted
+_SHIFTED = 2**15  # a listed cell is `pixel << 16 | other`, and has this bit if their frames differ
 _FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and one in eight of the others
 
 
@@ -29,10 +30,19 @@ def with_phases(starts: Array, pixel: Array, code: Array, phases: Array) -> tupl
 
 @kernel
 def _count(cells: Array, n: int, low: Array, carried: Array) -> None:
+    """Folds the cells into the triangle first, which then fits the cache. The casts allow vector code."""
+    n_pairs = uint32(len(low) // 2)
     for k in range(uint64(n)):
-        low[cells[k]] += 1
-        if low[cells[k]] == 0:
-            carried[cells[k]] += 256
+        pixel, other = uint32(cells[k] >> 16), uint32(cells[k] & (_SHIFTED - 1))
+        high = max(pixel, other)
+        pair = uint32(uint32(high * uint32(high - 1)) >> 1) + min(pixel, other)
+        cell = uint32(pair + (n_pairs if cells[k] & _SHIFTED else uint32(0)))
+        cells[k] = cell if pixel != other else uint32(2 * n_pairs)
+    for k in range(uint64(n)):
+        cell = cells[k]
+        low[cell] = count = uint8(low[cell] + 1)
+        if count == 0:
+            carried[cell] += 256
 
 
 @kernel
@@ -49,8 +59,8 @@ def add_same_frame(
             row = uint64(pixel[hit] * n_pixels)
             for other in range(hit + uint64(1), stop):
                 cell = row + pixel[other]
-                low[cell] += 1
-                if low[cell] == 0:
+                low[cell] = count = uint8(low[cell] + 1)
+                if count == 0:
                     carried[cell] += 256
 
 
@@ -66,14 +76,14 @@ def add_close(
     low: Array,
     carried: Array,
 ) -> None:
-    """Counts close hits into flat (2, pixel, other): in one frame, and 1 to `max_lag` frames apart.
+    """Counts close hits into flat (2, pair): in one frame, and 1 to `max_lag` frames apart.
 
-    The hits that can partner a hit follow it in the list, and are compared 64 at a time. Cells are
-    counted in batches, in which their cache misses overlap.
+    One more cell takes each pixel with itself. The hits that can partner a hit follow it in the list, and
+    are compared 64 at a time. Cells are counted in batches, in which their cache misses overlap.
     """
-    span, plane = uint32(2 * window), uint32(n_pixels * n_pixels)
+    span = uint32(2 * window)
     cells, n = np.empty(_BATCH + 64 * (n_pixels + 1), uint32), 0
-    columns = pixel + plane
+    columns = pixel + uint32(_SHIFTED)
     for frame in range(n_own):
         start, next_frame = starts[frame], starts[frame + 1]
         stop = starts[min(frame + max_lag + 1, len(starts) - 1)]
@@ -85,7 +95,7 @@ def add_close(
                 later = ~uint64(0) << uint64(max(0, hit + 1 - first))
                 close = within(phase, first, uint32(phase[uint64(hit)] - uint32(window)), span)
                 close &= others & later
-                row, end = uint32(pixel[uint64(hit)] * n_pixels), n + count_bits(close)
+                row, end = uint32(pixel[uint64(hit)] << 16), n + count_bits(close)
                 while True:
                     for k in range(_AT_A_TIME):
                         cells[uint64(n + k)] = row + columns[uint64(first) + trailing_zeros(close)]
@@ -132,18 +142,16 @@ def add_spectrum(
 
 @kernel
 def either_first(low: Array, carried: Array, n_pixels: int) -> Array:
-    """From flat (plane, pixel, other) to (plane, pair), with pairs in the order of the lower triangle."""
-    counts = np.empty((len(low) // n_pixels**2, n_pixels * (n_pixels - 1) // 2), uint32)
-    for plane in range(len(counts)):
-        start = plane * n_pixels**2
-        for high in range(n_pixels):
-            for other in range(high):
-                cell = start + high * n_pixels + other
-                counts[plane, high * (high - 1) // 2 + other] = low[cell] + carried[cell]
-        for other in range(n_pixels):
-            for high in range(other + 1, n_pixels):
-                cell = start + other * n_pixels + high
-                counts[plane, high * (high - 1) // 2 + other] += low[cell] + carried[cell]
+    """From flat (pixel, other) to pairs, in the order of the lower triangle."""
+    counts = np.empty(n_pixels * (n_pixels - 1) // 2, uint32)
+    for high in range(n_pixels):
+        for other in range(high):
+            cell = high * n_pixels + other
+            counts[high * (high - 1) // 2 + other] = low[cell] + carried[cell]
+    for other in range(n_pixels):
+        for high in range(other + 1, n_pixels):
+            cell = other * n_pixels + high
+            counts[high * (high - 1) // 2 + other] += low[cell] + carried[cell]
     return counts
 
 

@@ -38,6 +38,9 @@ class _Cells(NamedTuple):
     low: NDArray[np.uint8]
     carried: NDArray[np.uint32]
 
+    def counts(self) -> NDArray[np.uint32]:
+        return self.carried + self.low
+
 
 def _empty_cells(n_cells: int) -> _Cells:
     return _Cells(np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32))
@@ -80,8 +83,9 @@ class ClosePairs:
         state.frames.add(tile)
 
     def totals(self, state: _Counters) -> Totals:
-        close, shifted = np.split((state.close.low + state.close.carried)[:-1], 2)
-        same_frame = pair_kernels.either_first(*state.same_frame, state.n_pixels)
+        close, shifted = np.split(state.close.counts()[:-1], 2)
+        in_order = state.same_frame.counts().reshape(state.n_pixels, state.n_pixels)
+        same_frame = by_pair(in_order + in_order.T)
         return state.frames.totals() | {
             "close_counts": Tally({"shifted": 2, "any_pair": len(close)}).add(close).add(shifted, len(close)),
             "far_counts": Tally.of(same_frame - close, "any_pair"),

@@ -141,21 +141,6 @@ def add_spectrum(
 
 
 @kernel
-def either_first(low: Array, carried: Array, n_pixels: int) -> Array:
-    """From flat (pixel, other) to pairs, in the order of the lower triangle."""
-    counts = np.empty(n_pixels * (n_pixels - 1) // 2, uint32)
-    for high in range(n_pixels):
-        for other in range(high):
-            cell = high * n_pixels + other
-            counts[high * (high - 1) // 2 + other] = low[cell] + carried[cell]
-    for other in range(n_pixels):
-        for high in range(other + 1, n_pixels):
-            cell = other * n_pixels + high
-            counts[high * (high - 1) // 2 + other] += low[cell] + carried[cell]
-    return counts
-
-
-@kernel
 def add_products(
     starts: Array, pixel: Array, count: Array, n_own: int, max_lag: int, products: Array
 ) -> None:

@@ -77,9 +77,9 @@ def groups_in(parent: h5py.Group, depth: int = 0) -> dict[str, h5py.Group]:
     return groups
 
 
-def known_groups(file: h5py.File, format: Format) -> dict[str, str]:
+def known_groups(groups: Mapping[str, h5py.Group], format: Format) -> dict[str, str]:
     """The kind of each group that the layout describes. Later releases may add others."""
-    groups = {name: group for name, group in groups_in(file).items() if DESCRIPTION not in group.attrs}
+    groups = {name: group for name, group in groups.items() if DESCRIPTION not in group.attrs}
     kinds = {name: text_attrs(group).get("analysis", name) for name, group in groups.items()}
     return {name: kind for name, kind in kinds.items() if kind in format.kinds}
 

@@ -139,10 +139,11 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
             remedy = "kx.load_catalog" if format.name.endswith("catalog") else "kx.open_run"
             what = "a catalogue" if format.name.endswith("catalog") else f"a {format.name} file"
             raise KelpieError(f"{path} is {what}, not a results file. Read it with {remedy}.")
-        kinds = known_groups(file, format)
+        stored = groups_in(file)
+        kinds = known_groups(stored, format)
         layouts: dict[str, Layout] = {
             name: format.kinds[kinds[name]] if name in kinds else layout_in(group)
-            for name, group in groups_in(file).items()
+            for name, group in stored.items()
         }
         wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
         found = {

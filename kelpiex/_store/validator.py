@@ -46,11 +46,11 @@ def problems_of(path: str | os.PathLike[str]) -> list[str]:
             for key in ("kelpiex_version", "created")
             if key not in file.attrs
         ]
-        if not any(isinstance(node, h5py.Group) for node in file.values()):
+        if not (groups := groups_in(file)):
             problems.append("it holds no group")
-        for name, kind in known_groups(file, format).items():
-            problems += [f"{name}/{problem}" for problem in _group_problems(file[name], kind, format)]
-        for name, group in groups_in(file).items():
+        for name, kind in known_groups(groups, format).items():
+            problems += [f"{name}/{problem}" for problem in _group_problems(groups[name], kind, format)]
+        for name, group in groups.items():
             if DESCRIPTION in group.attrs:
                 layout = described_layout(group.attrs[DESCRIPTION])
                 problems += [f"{name}/{problem}" for problem in _shape_problems(group, layout, {})]
@@ -79,6 +79,7 @@ def _group_problems(group: h5py.Group, kind: str, format: Format) -> list[str]:
                 f"{path} has bad offsets: they must rise from 0 to the row count, one more than records"
             )
     head = read_group(group, kind, format, {dim: _HEAD.get(dim, _HEAD_OF_OTHERS) for dim in sizes})
+    head = head.reset_coords()  # each operation would otherwise compare all the settings
     with np.errstate(all="ignore"):
         return problems + [
             f"breaks the rule that {rule}" for rule, holds in layout.relations.items() if not holds(head)

@@ -9,13 +9,13 @@ BLOCK = 8192
 
 
 def pixels_of(data):
-    words = np.frombuffer(data, ">u4").astype(np.int64).reshape(-1, 64, 8)
-    pixels = np.zeros((32, 32, len(words)), np.int64)
+    words = np.frombuffer(data, ">u4").reshape(-1, 64, 8).transpose(1, 2, 0).astype(np.uint32, order="C")
+    pixels = np.zeros((32, 32, words.shape[-1]), np.int64)
     for line in range(64):
         for channel in range(8):
             col = 4 * channel + 2 * (line % 2)
-            pixels[line // 2, col] = words[:, line, channel] // 2**14 % 2**14
-            pixels[line // 2, col + 1] = words[:, line, channel] % 2**14
+            pixels[line // 2, col] = words[line, channel] // 2**14 % 2**14
+            pixels[line // 2, col + 1] = words[line, channel] % 2**14
     return pixels
 
 

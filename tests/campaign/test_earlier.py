@@ -11,6 +11,7 @@ import kelpiex as kx
 from tests import naive
 from tests.archives import archived
 from tests.campaigns import N_FRAMES, add_run, results_in, statuses
+from tests.marks import slow
 
 
 def hits_in(out):
@@ -33,7 +34,7 @@ def as_the_first_release_wrote_it(path):
 
 
 @pytest.mark.parametrize("released", [False, True])
-@pytest.mark.parametrize("second", ["day1", "day2"])
+@pytest.mark.parametrize("second", [*slow("day1"), "day2"])
 def test_the_result_of_deleted_data_is_kept_with_its_row(cli, tmp_path, out, second, released):
     one = add_run(tmp_path / "day1", "DCR_S0C")
     cli("reprocess", tmp_path / "day1", "--out", out)
@@ -56,6 +57,7 @@ def test_the_result_of_deleted_data_is_kept_with_its_row(cli, tmp_path, out, sec
     assert hits_in(out) == [total(one), total(two)]
 
 
+@pytest.mark.slow
 def test_two_roots_take_turns_without_a_third_result(cli, tmp_path, out):
     data = {day: add_run(tmp_path / day, "DCR_S0C", seed=seed) for seed, day in enumerate(("day1", "day2"))}
     for day in ("day1", "day2", "day1"):
@@ -73,6 +75,7 @@ def test_a_run_that_fails_does_not_take_the_row_of_other_data(cli, tmp_path, out
     assert hits_in(out) == [total(one)]
 
 
+@pytest.mark.slow
 def test_a_rerun_that_overwrites_file_after_file_keeps_one_result(cli, raw, out):
     old, new = add_run(raw, "DCR_S0C", (1, 2, 3)), b""
     for number in (1, 2, 3):
@@ -82,6 +85,7 @@ def test_a_rerun_that_overwrites_file_after_file_keeps_one_result(cli, raw, out)
     assert hits_in(out) == [total(old), total(new)]
 
 
+@pytest.mark.slow
 def test_a_result_under_an_old_name_stays_listed_if_its_files_were_overwritten(cli, raw, out):
     old = add_run(raw, "DCR_S0C", (1, 2))
     cli("reprocess", raw, "--out", out)
@@ -102,6 +106,7 @@ def test_the_same_data_is_not_kept_twice(cli, raw, out, tmp_path, released):
     assert np.array_equal(hits_in(out), [total(data)])
 
 
+@pytest.mark.slow
 def test_a_clean_result_is_kept_though_an_earlier_one_holds_its_files(cli, tmp_path, out):
     day1 = tmp_path / "day1"
     whole = add_run(day1, "DCR_S0C", (1, 2, 3))
@@ -124,6 +129,7 @@ def test_a_folder_is_renamed_and_other_data_takes_its_name(cli, raw, out):
     assert hits_in(out) == [total(new), total(old)]
 
 
+@pytest.mark.slow
 def test_a_run_has_one_row_whichever_of_its_forms_is_there(cli, raw, out, tmp_path):
     data = add_run(tmp_path / "files", "DCR_S0C")
     archived(tmp_path / "files", raw / "archives")
@@ -136,6 +142,7 @@ def test_a_run_has_one_row_whichever_of_its_forms_is_there(cli, raw, out, tmp_pa
     assert hits_in(out) == [total(data)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["raw", "archives"])
 def test_a_run_whose_result_changes_its_name_has_one_row(cli, raw, out, tmp_path, form):
     data = []

@@ -103,6 +103,7 @@ def test_a_mistake_in_the_module_is_named_before_any_work(cook, module, raw, out
     assert "No module named 'not_installed' (mylab.py, line 2)" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_keyword_takes_a_time_or_another_run_which_is_then_an_input(cook, module, raw, out):
     lit = naive.counts_of(add_run(raw, "LED_S0C")).sum()
     dark = naive.counts_of(add_run(raw / "dark", "DCR_S0C", seed=1)).sum()

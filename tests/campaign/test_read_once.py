@@ -19,6 +19,7 @@ from tests import naive
 from tests.archives import archived
 from tests.campaign.own_module import write_module
 from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, identities, process, statuses
+from tests.marks import slow
 
 
 def add_files(folder, stem, numbers):
@@ -109,7 +110,7 @@ def _flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("damage", [_flip_a_bit, lambda path: os.truncate(path, 300), os.remove])
+@pytest.mark.parametrize("damage", [_flip_a_bit, *slow(lambda path: os.truncate(path, 300), os.remove)])
 def test_damaged_totals_are_read_again(run, reads, raw, out, damage):
     data = add_files(raw, "A_S0C", (1, 2))
     run()

@@ -182,6 +182,7 @@ def test_half_of_a_decimal_is_not_catalogued(cook, raw, out):
     assert np.array_equal(kx.load_catalog(out).bias_v, [19, np.nan], equal_nan=True)
 
 
+@pytest.mark.slow
 def test_bursts_are_left_out_on_request(cook, raw, out):
     kx.simulate(raw, n_files=1, nframes=200, tail=False, bursts=3)
     hits = naive.counts_of(add_run(raw, "A_S0C")).sum(axis=(0, 1))

@@ -25,6 +25,7 @@ from tests.campaigns import (
     statuses,
     wait_until,
 )
+from tests.marks import slow
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and process groups")
 
@@ -53,6 +54,7 @@ def test_changed_files_redo_their_run_and_its_partner(raw, redone):
     assert redone() == {"DCR_S0C"}
 
 
+@pytest.mark.slow
 def test_changed_settings_and_masks_redo_a_run(raw, redone, tmp_path):
     add_run(raw, "DCR_S0C")
     redone()
@@ -67,6 +69,7 @@ def test_changed_settings_and_masks_redo_a_run(raw, redone, tmp_path):
     assert redone("--mask", mask) == {"DCR_S0C"}
 
 
+@pytest.mark.slow
 def test_a_changed_calibration_redoes_only_the_runs_that_use_it(raw, out, redone, tmp_path):
     add_run(raw, "DCR_S0C")
     add_run(raw, "SPDC_ORT")
@@ -103,12 +106,14 @@ def _drop_a_group(path):
     "damage",
     [
         lambda path: os.truncate(path, path.stat().st_size // 2),
-        lambda path: os.truncate(path, 100),
-        lambda path: path.write_bytes(b""),
-        lambda path: path.write_bytes(bytes(path.stat().st_size)),
-        lambda path: path.write_bytes(b"x" * 512 + path.read_bytes()[512:]),
         _alter_a_number,
-        _drop_a_group,
+        *slow(
+            lambda path: os.truncate(path, 100),
+            lambda path: path.write_bytes(b""),
+            lambda path: path.write_bytes(bytes(path.stat().st_size)),
+            lambda path: path.write_bytes(b"x" * 512 + path.read_bytes()[512:]),
+            _drop_a_group,
+        ),
     ],
 )
 def test_a_damaged_result_is_made_again(cli, raw, out, tmp_path, damage):

@@ -25,6 +25,7 @@ from tests.engine.operations import (
     observed,
     write_twin,
 )
+from tests.marks import slow
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +90,7 @@ def check(name, ds, twin):
 
 
 @pytest.mark.parametrize("name", SELECTIONS | LAZY_SELECTIONS)
-@pytest.mark.parametrize(
-    "way", ["open_run", "open_dataset", pytest.param("open_mfdataset", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("way", ["open_run", "open_dataset", *slow("open_mfdataset")])
 def test_a_selection_takes_the_compiled_path(start, way, name):
     ds, twin = applied([name], *start(way))
     assert frames_of(ds).is_compiled or (way == "open_dataset" and name in LAZY_SELECTIONS)
@@ -110,7 +109,7 @@ def test_a_chain_of_selections_takes_the_compiled_path(start, way, data):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-@pytest.mark.parametrize("way", ["open_run", pytest.param("open_dataset", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["open_run", *slow("open_dataset")])
 def test_a_change_takes_the_general_path_and_is_noted(start, way, name):
     ds, twin = applied([name], *start(way))
     assert not frames_of(ds).is_compiled

@@ -17,6 +17,7 @@ from kelpiex._report import images
 from kelpiex._report.page import write_report
 from tests import naive
 from tests.archives import archived
+from tests.marks import slow
 from tests.report.pages import runs_of
 
 NFRAMES, SHUTTER_S = 400, 800e-9
@@ -321,7 +322,7 @@ def test_it_equals_naive_numpy(bench, name):
     bench.check(name, bench.result(name))
 
 
-@pytest.mark.parametrize("source", [pytest.param(each, marks=pytest.mark.slow) for each in WHOLE[1:]])
+@pytest.mark.parametrize("source", slow(*WHOLE[1:]))
 def test_every_source_gives_the_same(bench, source):
     for name in CASES:
         result = bench.result(name, source)

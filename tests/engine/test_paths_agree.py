@@ -268,6 +268,7 @@ def test_the_accelerator_knows_of_every_pixel_value_whether_it_fired(tmp_path, s
     np.testing.assert_array_equal(hits, (naive.codes_of(words) > 0).sum(-1))
 
 
+@pytest.mark.slow
 def test_sums_are_exact_past_32_bits():
     counts = dask.array.full((1, 1, 9_000_000), 511, np.int16, chunks=(1, 1, 3_000_000))
     ds = xr.Dataset({"photon_counts": (("row", "col", "frame"), counts)})

@@ -154,6 +154,7 @@ def test_pulls_have_unit_width(field):
     assert 0.8 < np.std(found) < 1.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("light", LIGHTS)
 def test_accidentals_are_right_in_every_light(light):
     beam = beams.record("far", LIGHTS[light], **SMALL)
@@ -301,6 +302,7 @@ def test_what_cannot_be_served_is_refused(near):
     assert "clock is unknown" in kx.joint_distribution(beam.ds.drop_vars("clock_period_s")).notes
 
 
+@pytest.mark.slow
 def test_a_recipe_gives_projections_in_the_catalogue(tmp_path, cli):
     small = {"n_files": 1, "nframes": 3000, "tail": False, "neighbour_crosstalk": 0.01}
     truth = kx.simulate(tmp_path / "raw", prefix="far", pair_field="far", pairs_per_frame=10, **small)

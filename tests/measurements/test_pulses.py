@@ -6,6 +6,7 @@ import pytest
 import kelpiex as kx
 from kelpiex._measurements.common.clock import clock_contradiction
 from kelpiex._measurements.common.pulses import locked_pulses, stuck_pixels
+from tests.marks import slow
 from tests.photons import Pulsed, Steady, record
 
 LASERS = {
@@ -36,7 +37,7 @@ def problems(ds):
     return {check: text for check, text in findings(ds).items() if text.startswith(("warn", "fail"))}
 
 
-@pytest.mark.parametrize("sensor", [REAL, pytest.param({}, marks=pytest.mark.slow)], ids=["real", "ideal"])
+@pytest.mark.parametrize("sensor", [REAL, *slow({})], ids=["real", "ideal"])
 @pytest.mark.parametrize("laser", LASERS)
 def test_a_sound_laser_run_is_called_pulsed_and_passes(laser, sensor):
     found = findings(lit(LASERS[laser], dark=0.006, **sensor))  # only dark counts can confirm the clock
@@ -97,6 +98,7 @@ def test_steps_and_pile_up_are_no_pulses(shutter_s):
     assert "no light that is locked" in findings(lit(Steady(), photons=0.7, shutter_s=shutter_s))["pulsed"]
 
 
+@pytest.mark.slow
 def test_no_sound_laser_of_many_is_stuck_or_has_a_wrong_clock():
     rng = np.random.default_rng(0)
     for seed in range(150):

@@ -16,6 +16,7 @@ from kelpiex._plot.style import NO_DATA
 from kelpiex._plot.views import named_views
 from kelpiex._report.page import write_report
 from kelpiex._store.layout import RESULTS
+from tests.marks import slow
 from tests.plot.axes import drawn, line
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -89,7 +90,7 @@ def as_map(values):
     return xr.DataArray(np.array(values, float), dims=("row", "col"))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES[:2], *slow(*NAMES[2:])])
 def test_every_view_of_a_loaded_result_is_labelled_and_changes_no_style(results, name, tmp_path):
     kx.save(tmp_path / "result.h5", {name: results[name]})
     loaded = kx.load(tmp_path / "result.h5")
@@ -103,7 +104,7 @@ def test_every_view_of_a_loaded_result_is_labelled_and_changes_no_style(results,
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("blank", [0, np.nan])
+@pytest.mark.parametrize("blank", [*slow(0), np.nan])
 def test_every_view_survives_blank_data(results, name, blank):
     numbers = {key: values for key, values in results[name].items() if values.dtype.kind in "bif"}
     result = results[name].assign(
@@ -114,6 +115,7 @@ def test_every_view_survives_blank_data(results, name, blank):
         assert not re.search(r"\bnan\b", " ".join(text.get_text() for text in ax.texts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_view_takes_single_entries_and_strides(results, name):
     result = results[name]

@@ -74,6 +74,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     content=DOCUMENTS.map(lambda d: json.dumps(d).encode()) | st.binary(max_size=20) | st.just(b"[" * 10**5)

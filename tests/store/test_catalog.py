@@ -80,6 +80,7 @@ def test_rows_of_other_runs_stay_until_nothing_is_left_of_them(cli, campaign):
     assert kx.load_catalog(out).prefix.tolist() == ["A"]
 
 
+@pytest.mark.slow
 def test_a_run_that_changes_its_name_is_not_listed_twice(cli, campaign):
     raw, out = campaign
     add_run(raw, "B_S0C", (5,), shutter_s=1e-6)
@@ -95,6 +96,7 @@ def test_results_of_renamed_files_are_named(cli, campaign):
     assert "the raw files of B_S0C.h5 are gone" in cli("reprocess", raw, "--out", out).stderr
 
 
+@pytest.mark.slow
 def test_a_lost_catalogue_comes_back_for_every_root(cli, campaign, tmp_path):
     raw, out = campaign
     add_run(tmp_path / "day2" / "dark", "DCR_19V_S0C")

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 import kelpiex as kx
 from kelpiex._layout.labelled import as_result, labelled
 from kelpiex._layout.spec import Field, Layout
+from tests.marks import slow
 
 RELEASED = Path(__file__).parents[1] / "formats" / "results-v1.h5"
 
@@ -19,7 +20,7 @@ def loaded():
     return kx.load(RELEASED)
 
 
-@pytest.fixture(scope="module", params=["released file", "new file", "new file, to_dataset"])
+@pytest.fixture(scope="module", params=["new file", *slow("released file", "new file, to_dataset")])
 def opened(request, loaded, tmp_path_factory):
     path = RELEASED
     if request.param != "released file":

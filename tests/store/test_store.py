@@ -17,6 +17,7 @@ import kelpiex as kx
 from kelpiex._layout.catalog import CATALOG, RUNS
 from kelpiex._layout.labelled import labelled
 from kelpiex._store import writer
+from tests.marks import slow
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +33,15 @@ def results(tmp_path_factory):
     return tree.compute()
 
 
+@pytest.fixture(scope="module")
+def saved_bytes(results, tmp_path_factory):
+    kx.save(path := tmp_path_factory.mktemp("saved") / "out.h5", results)
+    return path.read_bytes()
+
+
 @pytest.fixture
-def saved(results, tmp_path):
-    kx.save(tmp_path / "out.h5", results)
+def saved(saved_bytes, tmp_path):
+    (tmp_path / "out.h5").write_bytes(saved_bytes)
     return tmp_path / "out.h5"
 
 
@@ -138,6 +145,7 @@ def test_unknown_extra_fields_are_accepted_and_named(results, saved):
     xr.testing.assert_identical(loaded["hitmap"].to_dataset(), results["hitmap"].to_dataset())
 
 
+@pytest.mark.slow
 def test_a_kind_of_a_later_release_loads_and_plots(results, saved, tmp_path):
     with h5py.File(saved, "r+") as file:
         for name in results:
@@ -200,6 +208,7 @@ def save_again_in_a_process(saved, mishap):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_a_process_killed_while_writing_harms_nothing(saved):
     before = saved.read_bytes()
@@ -213,7 +222,7 @@ def test_a_process_killed_while_writing_harms_nothing(saved):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
-@pytest.mark.parametrize("share", [0.001, 0.5, 0.999])
+@pytest.mark.parametrize("share", [0.5, *slow(0.001, 0.999)])
 def test_a_full_disk_harms_nothing(saved, share):
     before = saved.read_bytes()
     room = int(share * len(before))

@@ -29,6 +29,7 @@ def histogram(run, calibration, a=A, b=B, **options):
     return kx.coincidences(run, a, b, calibration=calibration, window_s=10e-9, **options).compute()
 
 
+@pytest.mark.slow
 def test_the_chain_narrows_the_peak_of_unseen_files_under_75_ps(chain, tmp_path):
     taps, tdc_run, delay_run, unseen, _ = chain
     with_delays = reloaded(kx.calibrate_delays(histogram(delay_run, taps), taps), tmp_path)

@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from tests.marks import slow
 from tests.photons import Flickering, Pulsed, SinglePhotons, Steady, Thermal, record
 from tests.timing_data import reloaded
 
@@ -42,7 +43,7 @@ def test_the_tooth_under_the_peak_is_no_pairs(light, name, n_teeth, options):
     assert ("No other tooth" in fit.notes) == (n_teeth == 1)
 
 
-@pytest.mark.parametrize("calibrated", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("calibrated", [False, *slow(True)])
 @pytest.mark.parametrize(
     ("light", "name"),
     [

@@ -20,6 +20,7 @@ def assert_true(result, run, within=0.02):
         assert abs(result[name] - value) < 4 * result[f"{name}_error"] < 2 * within * value, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "light", [Steady(), Pulsed(), Pulsed(12.5e-9), Pulsed(12.5e-9, False), Flickering(), Thermal()], ids=str
 )

@@ -67,6 +67,7 @@ def test_dcr_and_crosstalk_pulls():
     )
 
 
+@pytest.mark.slow
 def test_pooled_crosstalk_pulls():
     both, either = (
         kx.hitmap(counts_run(np.zeros((4, 4, 2000), int), program)).compute()

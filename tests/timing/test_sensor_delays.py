@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
+from tests.marks import slow
 from tests.photons import Pulsed, record
 
 SENSOR = {"uneven_taps": True, "delay_s": 300e-12}
@@ -55,7 +56,7 @@ def test_a_pixel_that_the_laser_misses_gets_no_delay_and_a_second_round_changes_
     np.testing.assert_allclose(second.delay, first.delay, atol=3)
 
 
-@pytest.mark.parametrize("side", [10, pytest.param(32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("side", [10, *slow(32)])
 def test_crosstalk_delays_narrow_the_peak_of_another_run_under_100_ps(taps, side):
     sensor = {"shape": (side, side), "jitter_s": 50e-12, **SENSOR}
     flat = record(photons=0.05, crosstalk=0.005, n_frames=30_000, **sensor)

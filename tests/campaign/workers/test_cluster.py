@@ -95,6 +95,7 @@ def test_a_worker_killed_mid_run_changes_nothing(cli, campaign, scheduler, tmp_p
     assert_same_results(tmp_path / "out", campaign[1])
 
 
+@pytest.mark.slow
 def test_workers_that_never_arrive_give_a_clear_error(cli, campaign, tmp_path):
     with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
         flags = ("--scheduler", empty.scheduler_address, "--wait", "500ms")

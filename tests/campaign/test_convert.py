@@ -10,6 +10,7 @@ from kelpiex._campaign import convert
 from tests import naive
 
 
+@pytest.mark.slow
 def test_every_analysis_gives_the_same_integers_on_the_copy(tmp_path, cli):
     raw, out = tmp_path / "raw", tmp_path / "out"
     kx.simulate(raw / "pairs", light=0.01, pairs_per_frame=1, metadata=False)

@@ -31,6 +31,7 @@ def test_crosstalk_carries_the_verdict_of_its_partner(saturated_partner, raw, ou
     assert "either" not in [each.role for each in inputs_of(tree["dcr"])]
 
 
+@pytest.mark.slow
 def test_the_verdict_follows_into_what_is_made_in_python(saturated_partner, raw, out):
     both, either = (kx.load(out / f"CT_{name}S0S1.h5") for name in ("coinc", "OR"))
     checked = kx.analyse(kx.open_run(raw, program="ORS0S1")).compute()

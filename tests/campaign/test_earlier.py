@@ -33,7 +33,7 @@ def as_the_first_release_wrote_it(path):
             del file.attrs[name]
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [False, *slow(True)])
 @pytest.mark.parametrize("second", [*slow("day1"), "day2"])
 def test_the_result_of_deleted_data_is_kept_with_its_row(cli, tmp_path, out, second, released):
     one = add_run(tmp_path / "day1", "DCR_S0C")
@@ -94,6 +94,7 @@ def test_a_result_under_an_old_name_stays_listed_if_its_files_were_overwritten(c
     assert total(old) in hits_in(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", [False, True])
 def test_the_same_data_is_not_kept_twice(cli, raw, out, tmp_path, released):
     data = add_run(raw, "DCR_S0C")
@@ -119,6 +120,7 @@ def test_a_clean_result_is_kept_though_an_earlier_one_holds_its_files(cli, tmp_p
     assert sorted(hits_in(out)) == sorted(map(total, (whole, whole[: 2 * N_FRAMES * 2048], other)))
 
 
+@pytest.mark.slow
 def test_a_folder_is_renamed_and_other_data_takes_its_name(cli, raw, out):
     old = add_run(raw / "today", "DCR_S0C")
     cli("reprocess", raw, "--out", out)

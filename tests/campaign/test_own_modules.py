@@ -77,6 +77,7 @@ def test_sums_of_edited_code_are_not_mixed_with_earlier_ones(cook, module, raw, 
     assert kx.load(out / "A_S0C.h5")["brightness"].frames.sum() == len(n_lit(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"),
     [

@@ -37,9 +37,8 @@ def run(cli, raw, out):
     return reprocess
 
 
-@pytest.mark.parametrize(
-    ("first", "gained"), [pytest.param((1, 2), (3, 4), marks=pytest.mark.slow), ((2, 4), (1, 3))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "gained"), [((1, 2), (3, 4)), ((2, 4), (1, 3))])
 def test_a_run_that_gains_files_reads_only_those(run, reads, raw, out, tmp_path, first, gained):
     stems = ("CT_ORS0S1", "CT_coincS0S1", "SPDC_ORT")
     for numbers in (first, gained):
@@ -91,6 +90,7 @@ def _rewrite_unnoticed(path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [os.remove, _rewrite_unnoticed])
 def test_totals_that_hold_a_changed_or_missing_file_are_not_used(run, raw, out, tmp_path, change):
     add_files(raw, "A_S0C", (1, 2, 3))

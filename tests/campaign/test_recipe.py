@@ -20,6 +20,7 @@ from tests.campaigns import add_run, results_in
 REPOSITORY = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_flags_override_later_rules_which_override_earlier_ones_and_defaults(cook, tmp_path):
     for stem in ("A_S0C", "B_S0C", "C_S0C", "TRIAL_S0C"):
         add_run(tmp_path / "raw" / "dark", stem, shutter_s=0)

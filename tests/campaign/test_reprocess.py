@@ -38,6 +38,7 @@ def test_each_run_gets_the_analyses_that_suit_it_with_the_naive_counts(cli, raw,
     assert pairs["coincidences"].row_b.values.tolist() == [20, 21]
 
 
+@pytest.mark.slow
 def test_pixel_groups_are_found_and_the_peak_is_fitted(cli, raw, out):
     spots = {"spot_a": [(5, 5)], "spot_b": [(25, 20), (25, 21)]}
     truth = kx.simulate(
@@ -73,6 +74,7 @@ def test_one_bad_run_does_not_stop_the_others(cli, raw, out):
     assert kx.load_catalog(out).set_index("result").verdict["CUT_S0C.h5"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_missing_shutter_or_partner_skips_only_that_analysis_and_says_so(cli, raw, out):
     add_run(raw, "DCR_S0C", shutter_s=0)
     add_run(raw, "CT_coincS0S1")

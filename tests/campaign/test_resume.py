@@ -43,6 +43,7 @@ def redone(cli, raw, out):
     return run
 
 
+@pytest.mark.slow
 def test_changed_files_redo_their_run_and_its_partner(raw, redone):
     for stem in ("DCR_S0C", "CT_coincS0S1", "CT_ORS0S1"):
         add_run(raw, stem)

@@ -30,6 +30,7 @@ def files(folder, *numbers):
     return lambda program: kx.open_run([folder / f"SIM_{program}{number}.bin" for number in numbers])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ANALYSES)
 def test_pooled_parts_equal_the_whole(folder, tmp_path, name):
     analysis = ANALYSES[name]

@@ -15,6 +15,7 @@ def measured(hits):
     return KINDS["dcr"].derive(sums.assign_coords(shutter_s=SHUTTER_S))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hits", "spread", "side"),
     [(1.5, 0.5, 32), (10, 0.5, 32), (100, 0.5, 32), (1e4, 0.5, 32), (1e4, 0, 32), (1e6, 1, 8), (100, 0, 1)],

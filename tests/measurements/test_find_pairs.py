@@ -75,6 +75,7 @@ def test_pair_numbers_are_those_of_the_lower_triangle():
     np.testing.assert_array_equal(pair_pixels(np.arange(523_776)), (low, high))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_fold_xarray_and_naive_sums_agree(small, tmp_path, calibrated):
     ds, truth = small
@@ -146,6 +147,7 @@ def test_crosstalk_by_offset_is_free_of_accidentals(planted):
     assert np.isnan(planted.crosstalk.sel(row_offset=0, col_offset=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("light", "median_dcr"), [(0, 117), (0.02, 600)])
 def test_uncorrelated_data_with_hot_pixels_has_no_pairs(tmp_path, light, median_dcr):
     kx.simulate(tmp_path, n_files=1, light=light, median_dcr=median_dcr, tail=False)

@@ -174,6 +174,7 @@ def test_accidentals_are_right_in_every_light(light):
         assert 0.75 < cells.std() < 1.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("light", ["steady", "flickering"])
 @pytest.mark.parametrize("field", ONTO)
 def test_count_runs_use_the_covariance(field, light):

@@ -364,6 +364,7 @@ def labelled_as(field):
     return field.long_name + (f" [{field.units}]" if field.units else "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_xarray_labels_every_variable(results, name):
     fields = RESULTS.kinds[results[name].attrs["analysis"]].fields

@@ -53,6 +53,7 @@ def test_dapkels_table_reordered_equals_the_linear_dense_model(real, shipped_tab
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["reference", "linear"])
 @pytest.mark.parametrize("period_s", [20e-9, 100e-9, 500e-9])
 def test_taps_recover_the_true_times_and_order(order, period_s):

@@ -84,6 +84,7 @@ def test_two_gaussians_describe_tails_that_one_cannot(run):
     assert "no second Gaussian" in single.notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("occupancy", [0, 0.005, 0.05, 0.6])
 def test_without_a_peak_it_says_so(occupancy):
     for seed in range(5):
@@ -171,6 +172,7 @@ def test_bad_input_is_refused(run):
         kx.fit_peak(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [False, True])
 @pytest.mark.parametrize(("codes", "window_s"), [(1, 5e-9), (3, 20e-9), (7, 0), (11, 49e-9)])
 def test_rebinning_equals_binning_afresh(run, tmp_path, wrap, codes, window_s):

@@ -34,6 +34,7 @@ def test_rate_and_efficiencies_are_within_2_per_cent_at_30_per_cent_occupancy(li
     assert result.excess.sum() < 0.85 * run.pair_rate * 400_000 * 800e-9
 
 
+@pytest.mark.slow
 def test_groups_with_a_hot_pixel_and_a_masked_one(tmp_path):
     camera = {"dark": np.array([[0.01, 0.4, 0], [0.02, 0.01, 0.01]]), "n_frames": 200_000, **SPOTS}
     run = record(pairs=1.5, efficiency=(0.3, 0.45), **camera)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
@@ -24,11 +25,12 @@ from kelpiex._layout.spec import Field
 from kelpiex._limits import whole_number
 from kelpiex._plot.drawing import codes
 from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._sources.compiling import Array, kernel, prefetch
 from kelpiex._sources.tile import Grid, Tile
 
 # The fastest rings and their stray hits reach 4 % past the nominal last code.
 _CODE_MARGIN = 1.1
+_AHEAD = 96  # hits, by which a counter is fetched before it is needed
 
 
 def code_histogram(ds: xr.Dataset, *, max_code: int | None = None) -> xr.Dataset:
@@ -78,8 +80,7 @@ def _collect(sums: xr.Dataset, *, max_code: int) -> xr.Dataset:
 class _Counters:
     grid: Grid
     # Code-major, so that the codes which a fast clock never reaches cost no memory.
-    low: Array
-    carried: Array
+    cells: ByteCounters
     largest: int = 0
     n_frames: Any = 0
 
@@ -91,31 +92,30 @@ class CodeSum:
     lookahead = 0
 
     def start(self, grid: Grid, n_files: int) -> _Counters:
-        n_cells = (MAX_CODE + 1) * grid.n_pixels
-        return _Counters(grid, np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32))
+        return _Counters(grid, ByteCounters.zeros((MAX_CODE + 1) * grid.n_pixels))
 
     def add(self, state: _Counters, tile: Tile) -> None:
         starts, pixel, code = tile.hits()
         own = slice(starts[tile.n_own])
-        largest = _add_codes(pixel[own], code[own], state.grid.n_pixels, state.low, state.carried)
+        largest = _add_codes(pixel[own], code[own], state.grid.n_pixels, *state.cells)
         state.largest = max(state.largest, largest)
         state.n_frames += tile.frames_observed()
 
     def totals(self, state: _Counters) -> Totals:
-        grid, reached = state.grid, slice((state.largest + 1) * state.grid.n_pixels)
+        grid, reached = state.grid, state.cells.counts((state.largest + 1) * state.grid.n_pixels)
         return {
-            "code_counts": Tally({"code": MAX_CODE + 1} | grid.sizes).add(
-                state.low[reached] + state.carried[reached]
-            ),
+            "code_counts": Tally({"code": MAX_CODE + 1} | grid.sizes).add(reached),
             "n_frames": Tally(grid.sizes).add(state.n_frames * grid.unmasked),
         }
 
 
 @kernel
 def _add_codes(pixel: Array, code: Array, n_pixels: int, low: Array, carried: Array) -> int:
-    """Returns the largest code. A count is `low + carried`: bytes stay in the cache, and rarely carry."""
+    """Returns the largest code."""
     largest = 0
     for hit in range(len(code)):
+        later = np.uint64(min(hit + _AHEAD, len(code) - 1))
+        prefetch(low, np.uint64(code[later] * n_pixels + pixel[later]))
         cell = np.uint64(code[hit] * n_pixels + pixel[hit])
         low[cell] += 1
         if low[cell] == 0:

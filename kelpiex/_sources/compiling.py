@@ -16,8 +16,9 @@ from numba.extending import intrinsic
 
 Array = np.ndarray[Any, Any]
 trailing_zeros: Any = numbers.trailing_zeros
-_WORDS = numba.uint32[::1]
-_FLAGS_OF_WORDS = numba.uint64(_WORDS, numba.int64, numba.uint32, numba.uint32)
+LANES = 32
+_VECTOR = ir.VectorType(ir.IntType(32), LANES)
+_WORD, _WORDS, _PLACE = numba.uint32, numba.uint32[::1], numba.int64
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,36 +39,52 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return compiled
 
 
-def _spread(builder: Any, value: Any, length: int) -> Any:
-    vector = ir.VectorType(ir.IntType(32), length)
-    one = builder.insert_element(ir.Constant(vector, None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(one, one, ir.Constant(vector, None))
+def _spread(builder: Any, value: Any) -> Any:
+    one = builder.insert_element(ir.Constant(_VECTOR, None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(one, one, ir.Constant(_VECTOR, None))
 
 
-def _loaded(context: Any, builder: Any, values: Any, first: Any, length: int) -> Any:
+def _vector_at(context: Any, builder: Any, values: Any, first: Any) -> Any:
     start = builder.gep(context.make_array(_WORDS)(context, builder, values).data, [first])
-    return builder.load(builder.bitcast(start, ir.VectorType(ir.IntType(32), length).as_pointer()), align=4)
+    return builder.bitcast(start, _VECTOR.as_pointer())
 
 
 @intrinsic
-def _within(context: Any, values: Any, first: Any, low: Any, span: Any) -> Any:
+def _put_within(
+    context: Any, out: Any, at: Any, words: Any, keys: Any, first: Any, low: Any, span: Any, added: Any
+) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        low, span = (_spread(builder, each, 64) for each in arguments[2:])
-        above = builder.sub(_loaded(context, builder, arguments[0], arguments[1], 64), low)
-        return builder.bitcast(builder.icmp_unsigned("<=", above, span), ir.IntType(64))
+        out, at, words, keys, first = arguments[:5]
+        low, span, added = (_spread(builder, each) for each in arguments[5:])
+        words, keys = (builder.load(_vector_at(context, builder, a, first), align=4) for a in (words, keys))
+        inside = builder.icmp_unsigned("<=", builder.sub(keys, low), span)
+        chosen = builder.select(inside, builder.add(words, added), ir.Constant(_VECTOR, None))
+        builder.store(chosen, _vector_at(context, builder, out, at), align=4)
 
-    return _FLAGS_OF_WORDS, code
+    return numba.none(_WORDS, _PLACE, _WORDS, _WORDS, _PLACE, _WORD, _WORD, _WORD), code
 
 
 @intrinsic
 def _halves_equal(context: Any, values: Any, first: Any, mask: Any, wanted: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        mask, wanted = (_spread(builder, each, 32) for each in arguments[2:])
-        masked = builder.and_(_loaded(context, builder, arguments[0], arguments[1], 32), mask)
+        mask, wanted = (_spread(builder, each) for each in arguments[2:])
+        masked = builder.and_(builder.load(_vector_at(context, builder, *arguments[:2]), align=4), mask)
         halves = (builder.bitcast(each, ir.VectorType(ir.IntType(16), 64)) for each in (masked, wanted))
         return builder.bitcast(builder.icmp_unsigned("==", *halves), ir.IntType(64))
 
-    return _FLAGS_OF_WORDS, code
+    return numba.uint64(_WORDS, _PLACE, _WORD, _WORD), code
+
+
+@intrinsic
+def _prefetch(context: Any, values: Any, place: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        address = builder.gep(array.data, arguments[1:])
+        given = [address, *map(ir.IntType(32), (0, 3, 1))]  # to be read, into the nearest cache, as data
+        function = ir.FunctionType(ir.VoidType(), [each.type for each in given])
+        builder.call(builder.module.declare_intrinsic("llvm.prefetch", [address.type], function), given)
+
+    return numba.none(values, numba.uint64), code
 
 
 @intrinsic
@@ -76,9 +93,11 @@ def _count_bits(context: Any, bits: Any) -> Any:
 
 
 # Of a loop, the compiler does not make the few instructions that these take.
-# Bit k of `within(values, first, low, span)` says whether `values[first + k] - low`, modulo 2**32, is at
-# most `span`. It reads 64 values.
-within: Any = _within
-# `halves_equal(values, first, mask, wanted)` has a bit for each half of 32 values, in the order of memory.
+# For each k below LANES, `put_within(out, at, words, keys, first, low, span, added)` sets `out[at + k]`: to
+# `words[first + k] + added` if `keys[first + k] - low`, modulo 2**32, is at most `span`, and else to 0.
+put_within: Any = _put_within
+# `halves_equal(values, first, mask, wanted)` has a bit for each half of LANES values, in the order of memory.
 halves_equal: Any = _halves_equal
 count_bits: Any = _count_bits
+# `prefetch(values, place)` starts to bring a byte into the cache, and does not wait for it.
+prefetch: Any = _prefetch

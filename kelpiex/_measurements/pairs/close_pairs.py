@@ -1,13 +1,14 @@
 """The sums over every pair of pixels, which `find_pairs` and `joint_distribution` share."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._measurements.pairs import pair_kernels
+from kelpiex._measurements.pairs import counting_kernels, pair_kernels
 from kelpiex._measurements.pairs.triangle import by_pair, n_pairs
 from kelpiex._sources.tile import Grid, Tile
 
@@ -34,24 +35,12 @@ class _FramePairs:
         return {"frame_pairs": Tally.of(self._frames, "shifted"), "unobserved": self._lost}
 
 
-class _Cells(NamedTuple):
-    low: NDArray[np.uint8]
-    carried: NDArray[np.uint32]
-
-    def counts(self) -> NDArray[np.uint32]:
-        return self.carried + self.low
-
-
-def _empty_cells(n_cells: int) -> _Cells:
-    return _Cells(np.zeros(n_cells, np.uint8), np.zeros(n_cells, np.uint32))
-
-
 @dataclass
 class _Counters:
     n_pixels: int
     frames: _FramePairs
-    close: _Cells
-    same_frame: _Cells
+    close: ByteCounters
+    same_frame: ByteCounters
     spectrum: NDArray[np.int64]
     n_shifted: int = 0
 
@@ -70,25 +59,26 @@ class ClosePairs:
 
     def start(self, grid: Grid, n_files: int) -> _Counters:
         n = grid.n_pixels
-        close, same_frame = _empty_cells(2 * n_pairs(n) + 1), _empty_cells(n**2)
+        close, same_frame = (
+            ByteCounters.zeros(k * n_pairs(n) + counting_kernels.SPARE_CELLS) for k in (2, 1)
+        )
         return _Counters(n, _FramePairs(n, self.lookahead), close, same_frame, np.zeros(TIME_BINS, np.int64))
 
     def add(self, state: _Counters, tile: Tile) -> None:
         starts, pixel, phase = pair_kernels.with_phases(*tile.hits(), self.phases)
         sizes = tile.n_own, state.n_pixels
-        pair_kernels.add_same_frame(starts, pixel, *sizes, *state.same_frame)
-        pair_kernels.add_close(starts, pixel, phase, *sizes, self.window, self.lookahead, *state.close)
+        counting_kernels.add_same_frame(starts, pixel, *sizes, *state.same_frame)
+        counting_kernels.add_close(starts, pixel, phase, *sizes, self.window, self.lookahead, *state.close)
         state.n_shifted += pair_kernels.count_shifted(starts, pixel, *sizes, self.lookahead)
         pair_kernels.add_spectrum(starts, phase, tile.n_own, tile.first, self.bins_a_turn, state.spectrum)
         state.frames.add(tile)
 
     def totals(self, state: _Counters) -> Totals:
-        close, shifted = np.split(state.close.counts()[:-1], 2)
-        in_order = state.same_frame.counts().reshape(state.n_pixels, state.n_pixels)
-        same_frame = by_pair(in_order + in_order.T)
+        n = n_pairs(state.n_pixels)
+        close = state.close.counts(2 * n)
         return state.frames.totals() | {
-            "close_counts": Tally({"shifted": 2, "any_pair": len(close)}).add(close).add(shifted, len(close)),
-            "far_counts": Tally.of(same_frame - close, "any_pair"),
+            "close_counts": Tally.of(close.reshape(2, n), "shifted", "any_pair"),
+            "far_counts": Tally.of(state.same_frame.counts(n) - close[:n], "any_pair"),
             "shifted_hit_pairs": Tally({}).add(np.array([state.n_shifted])),
             "spectrum": Tally.of(state.spectrum, "time_bin"),
         }

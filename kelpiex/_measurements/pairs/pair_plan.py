@@ -21,7 +21,7 @@ from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.pairs.close_pairs import TIME_BINS, ClosePairs, CountProducts
-from kelpiex._measurements.pairs.pair_kernels import NO_PHASE
+from kelpiex._measurements.pairs.pair_kernels import NO_PHASE, bin_by_time
 from kelpiex._measurements.pairs.triangle import by_pair
 from kelpiex._raw.frame import PIXELS
 
@@ -149,15 +149,10 @@ def _collect_times(
     seen = by_code.sum(axis=1)
     if clock:
         require_codes_fit_clock(seen, *clock, name=name, shutter_s=shutter_s)
-    counts = by_code[: np.flatnonzero(seen).max(initial=0) + 1].T
-    phases = circle.phases[:, : counts.shape[1]]
-    bins = phases.astype(np.int64) * circle.bins_a_turn >> 32
-    binned = (phases != NO_PHASE) & (bins < TIME_BINS)
-    cells = np.arange(len(counts))[:, None] * TIME_BINS + np.minimum(bins, TIME_BINS - 1)
-    time_counts = np.bincount(cells.ravel(), (counts * binned).ravel(), len(counts) * TIME_BINS)
-    shape = singles.n_frames.shape
+    reached = by_code[: np.flatnonzero(seen).max(initial=0) + 1]
+    shape, time_counts = singles.n_frames.shape, np.zeros((by_code.shape[1], TIME_BINS), np.int64)
+    untimed = bin_by_time(reached, circle.phases, circle.bins_a_turn, time_counts)
     values: dict[str, Any] = collect(
-        {"hits": counts.sum(axis=1).reshape(shape), "n_frames": singles.n_frames}, pairs
+        {"hits": reached.sum(axis=0).reshape(shape), "n_frames": singles.n_frames}, pairs
     )
-    untimed = counts.sum(where=phases == NO_PHASE)
     return values | {"time_counts": time_counts.reshape(*shape, TIME_BINS), "untimed": untimed}

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kelpiex._sources.compiling import Array, kernel
+
 
 def n_pairs(n_pixels: int) -> int:
     return n_pixels * (n_pixels - 1) // 2
@@ -27,6 +29,17 @@ def by_pair(square: NDArray[Any]) -> NDArray[Any]:
 
 def symmetric(values: NDArray[Any], diagonal: float = 0) -> NDArray[Any]:
     n_pixels = (1 + math.isqrt(1 + 8 * len(values))) // 2
-    square, lower = np.full((n_pixels, n_pixels), diagonal, values.dtype), np.tri(n_pixels, k=-1, dtype=bool)
-    square[lower] = square.T[lower] = values
+    square = np.empty((n_pixels, n_pixels), values.dtype)
+    np.fill_diagonal(square, diagonal)
+    _mirror(values, square)
     return square
+
+
+@kernel
+def _mirror(values: Array, square: Array) -> None:
+    """Eight columns at a time, which share a cache line."""
+    for first in range(0, len(square), 8):
+        stop = min(first + 8, len(square))
+        for low in range(stop):
+            for high in range(max(first, low + 1), stop):
+                square[high, low] = square[low, high] = values[high * (high - 1) // 2 + low]

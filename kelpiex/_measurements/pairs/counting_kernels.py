@@ -1,0 +1,131 @@
+"""The Numba kernels that count pairs of hits by their two pixels, into `ByteCounters`."""
+
+import numpy as np
+from numpy import int64, uint8, uint32, uint64
+
+from kelpiex._sources.compiling import LANES, Array, kernel, prefetch, put_within
+
+# Pairs are listed LANES at a time and counted in batches, since a test for each would be mispredicted.
+_BATCH = 8192
+_AHEAD = 384  # pairs, by which a counter is fetched before it is needed
+_UNROLLED = 4
+_ROOM = max(_AHEAD + _UNROLLED, LANES)  # is read or written past the end of a batch
+# A listed pair is `pixel << 17 | lag << 10 | other`. One that is not close is 0, a pixel with itself.
+_ROW_SHIFT, _LAG_SHIFT, _LAG, _OTHER = 17, 10, 127 << 10, 1023
+SPARE_CELLS = 64  # take each pixel with itself. With one, each count would wait for the last
+_MOST_SECTORS = 128
+_SORTED_FRAMES = 256  # at a time, so that the lists of the sectors stay in the cache
+
+
+@kernel
+def _count(cells: Array, n: int, n_pixels: int, low: Array, carried: Array) -> None:
+    """Folds listed pairs into the triangle, which fits the cache. The casts allow vector code."""
+    n_pairs, spare = uint32(n_pixels * (n_pixels - 1) // 2), uint32(len(low) - SPARE_CELLS)
+    for k in range(uint64(n)):
+        pixel, other = uint32(cells[k] >> _ROW_SHIFT), uint32(cells[k] & _OTHER)
+        high = max(pixel, other)
+        pair = uint32(uint32(high * uint32(high - 1)) >> 1) + min(pixel, other)
+        cell = uint32(pair + (n_pairs if cells[k] & _LAG else uint32(0)))
+        cells[k] = cell if pixel != other else uint32(spare + (uint32(k) & (SPARE_CELLS - 1)))
+    cells[n : n + _ROOM] = spare
+    for first in range(uint64(0), uint64(n), uint64(_UNROLLED)):
+        for step in range(_UNROLLED):
+            prefetch(low, cells[first + uint64(step + _AHEAD)])
+            cell = cells[first + uint64(step)]
+            low[cell] = count = uint8(low[cell] + 1)
+            if count == 0:
+                carried[cell] += 256
+
+
+@kernel
+def add_same_frame(
+    starts: Array, pixel: Array, n_own: int, n_pixels: int, low: Array, carried: Array
+) -> None:
+    """Counts every two hits of a frame by pair."""
+    cells, n = np.empty(_BATCH + n_pixels + _ROOM, uint32), 0
+    for frame in range(n_own):
+        stop = starts[frame + 1]
+        for hit in range(starts[frame], stop):
+            row, first, end = uint32(pixel[uint64(hit)] << _ROW_SHIFT), hit + 1, n + stop - hit - 1
+            while True:
+                put_within(cells, n, pixel, pixel, first, 0, 2**32 - 1, row)
+                n, first = n + LANES, first + LANES
+                if n >= end:
+                    break
+            n = end
+            if n >= _BATCH:
+                _count(cells, n, n_pixels, low, carried)
+                n = 0
+    _count(cells, n, n_pixels, low, carried)
+
+
+@kernel
+def _by_sector(starts: Array, pixel: Array, phase: Array, window: int) -> tuple[Array, ...]:
+    """Cuts the circle into sectors wider than the window, and lists each hit in its own and the two beside.
+
+    Returns the lists' phases and words (`frame << 10 | pixel`), end to end; each hit's sector, and its
+    place in that sector's list; and where each list ends after each frame.
+    """
+    pixel, phase, starts = pixel[starts[0] :], phase[starts[0] :], starts - starts[0]
+    n_hits, n_frames = starts[-1], len(starts) - 1
+    n_sectors = max(3, min(2**32 // (window + 1), _MOST_SECTORS))
+    sector, sizes = np.empty(n_hits, uint32), np.zeros(n_sectors, uint32)
+    for hit in range(uint64(n_hits)):
+        sector[hit] = own = uint32(uint64(phase[hit]) * uint64(n_sectors) >> uint64(32))
+        sizes[own] += 1
+    before, after, filled = np.empty((3, n_sectors), uint32)
+    total = 0
+    for k in range(n_sectors):
+        before[k], after[k], filled[k] = (k - 1) % n_sectors, (k + 1) % n_sectors, total
+        total += sizes[before[k]] + sizes[k] + sizes[after[k]]
+    phases, words = np.empty(total + LANES, uint32), np.empty(total + LANES, uint32)
+    places, ends = np.empty(n_hits, uint32), np.empty((n_frames, n_sectors), uint32)
+    for frame in range(n_frames):
+        for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
+            middle, its_phase, word = sector[hit], phase[hit], uint32(frame << _LAG_SHIFT | pixel[hit])
+            for each in (before[middle], after[middle], middle):
+                place = filled[each]
+                phases[place], words[place], filled[each] = its_phase, word, place + 1
+            places[hit] = place
+        for column in range(uint64(n_sectors)):
+            ends[uint64(frame), column] = filled[column]
+    return phases, words, sector, places, ends
+
+
+@kernel
+def add_close(
+    starts: Array,
+    pixel: Array,
+    phase: Array,
+    n_own: int,
+    n_pixels: int,
+    window: int,
+    max_lag: int,
+    low: Array,
+    carried: Array,
+) -> None:
+    """Counts close hits into flat (2, pair): in one frame, and 1 to `max_lag` frames apart.
+
+    The hits that can partner a hit follow it in its sector's list, and in steady light two thirds are close.
+    """
+    cells, n = np.empty(_BATCH + n_pixels * (max_lag + 1) + _ROOM, uint32), 0
+    for begin in range(0, n_own, _SORTED_FRAMES):
+        near = starts[begin : begin + _SORTED_FRAMES + max_lag + 1]
+        phases, words, sector, places, ends = _by_sector(near, pixel, phase, window)
+        for frame in range(min(_SORTED_FRAMES, n_own - begin)):
+            last = uint64(min(frame + max_lag, len(ends) - 1))
+            for hit in range(uint64(near[frame] - near[0]), uint64(near[frame + 1] - near[0])):
+                place = places[hit]
+                first, earliest = int64(place) + 1, uint32(phases[place] - window)
+                end = n + ends[last, sector[hit]] - first
+                row = uint32(((words[place] & _OTHER) << _ROW_SHIFT) - (frame << _LAG_SHIFT))
+                while True:
+                    put_within(cells, n, words, phases, first, earliest, uint32(2 * window), row)
+                    n, first = n + LANES, first + LANES
+                    if n >= end:
+                        break
+                n = end
+                if n >= _BATCH:
+                    _count(cells, n, n_pixels, low, carried)
+                    n = 0
+    _count(cells, n, n_pixels, low, carried)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._measurements.pairs.counting_kernels import SPARE_CELLS, add_close, add_same_frame
+from kelpiex._measurements.pairs.pair_plan import MAX_LAG
 from kelpiex._sources.compiling import LANES
 
 TURN = 2**32
@@ -14,14 +15,16 @@ WINDOWS = [4, TURN // 128, TURN // 20 - 1, TURN // 20, TURN // 4 - 1, TURN // 4,
 
 
 @settings(max_examples=25)
-@example(seed=0, shape=(600, 12), occupancy=1, window=TURN // 20, max_lag=100, lookahead=100, bunched=False)
+@example(
+    seed=0, shape=(600, 12), occupancy=1, window=TURN // 20, max_lag=MAX_LAG, lookahead=MAX_LAG, bunched=False
+)
 @example(seed=0, shape=(3, 1024), occupancy=1, window=TURN // 4, max_lag=2, lookahead=0, bunched=True)
 @given(
     seed=st.integers(0, 99),
     shape=st.sampled_from([(1, 2), (256, 5), (257, 40), (700, 9)]),
     occupancy=st.sampled_from([0, 0.05, 0.6, 1]),
     window=st.sampled_from(WINDOWS),
-    max_lag=st.sampled_from([1, 4, 100]),
+    max_lag=st.sampled_from([1, 4, MAX_LAG]),
     lookahead=st.sampled_from([0, 2, 120]),
     bunched=st.booleans(),
 )

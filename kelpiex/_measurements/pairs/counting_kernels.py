@@ -18,6 +18,19 @@ _SORTED_FRAMES = 256  # at a time, so that the lists of the sectors stay in the 
 
 
 @kernel
+def _list(
+    cells: Array, n: int, words: Array, phases: Array, first: int, stop: int, low: int, span: int, row: int
+) -> int:
+    """Appends one hit's pairs with `words[first:stop]` to the `n` listed. Returns how many there are then."""
+    end = n + stop - first
+    while True:
+        put_within(cells, n, words, phases, first, low, span, row)
+        n, first = n + LANES, first + LANES
+        if n >= end:
+            return end
+
+
+@kernel
 def _count(cells: Array, n: int, n_pixels: int, low: Array, carried: Array) -> None:
     """Folds listed pairs into the triangle, which fits the cache. The casts allow vector code."""
     n_pairs, spare = uint32(n_pixels * (n_pixels - 1) // 2), uint32(len(low) - SPARE_CELLS)
@@ -46,13 +59,8 @@ def add_same_frame(
     for frame in range(n_own):
         stop = starts[frame + 1]
         for hit in range(starts[frame], stop):
-            row, first, end = uint32(pixel[uint64(hit)] << _ROW_SHIFT), hit + 1, n + stop - hit - 1
-            while True:
-                put_within(cells, n, pixel, pixel, first, 0, 2**32 - 1, row)
-                n, first = n + LANES, first + LANES
-                if n >= end:
-                    break
-            n = end
+            row = uint32(pixel[uint64(hit)] << _ROW_SHIFT)
+            n = _list(cells, n, pixel, pixel, hit + 1, stop, 0, 2**32 - 1, row)
             if n >= _BATCH:
                 _count(cells, n, n_pixels, low, carried)
                 n = 0
@@ -116,15 +124,10 @@ def add_close(
             last = uint64(min(frame + max_lag, len(ends) - 1))
             for hit in range(uint64(near[frame] - near[0]), uint64(near[frame + 1] - near[0])):
                 place = places[hit]
-                first, earliest = int64(place) + 1, uint32(phases[place] - window)
-                end = n + ends[last, sector[hit]] - first
+                first, stop = int64(place) + 1, int64(ends[last, sector[hit]])
+                earliest = uint32(phases[place] - window)
                 row = uint32(((words[place] & _OTHER) << _ROW_SHIFT) - (frame << _LAG_SHIFT))
-                while True:
-                    put_within(cells, n, words, phases, first, earliest, uint32(2 * window), row)
-                    n, first = n + LANES, first + LANES
-                    if n >= end:
-                        break
-                n = end
+                n = _list(cells, n, words, phases, first, stop, earliest, uint32(2 * window), row)
                 if n >= _BATCH:
                     _count(cells, n, n_pixels, low, carried)
                     n = 0

@@ -6,6 +6,8 @@ channels:
 dependencies:
   - python>=3.11
   - click>=8.2.1
+  - cloudpickle>=3
+  - cryptography>=43
   - dask-core>=2025.5.1
   - dask-jobqueue>=0.9
   - distributed>=2025.5.1
@@ -14,6 +16,7 @@ dependencies:
   - h5py>=3.12.1
   - hypothesis>=6.120
   - jinja2>=3.1.4
+  - lazy-loader>=0.4
   - matplotlib-base>=3.9.2
   - numba>=0.61.2
   - numpy>=2.0.2

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import kelpiex as kx
-from kelpiex._backend.entrypoint import KelpieBackend
 from kelpiex._cli import main
+from kelpiex._dataset.entrypoint import KelpieBackend
 from tests import naive
 
 FROZEN = Path(__file__).parent / "formats"

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64
 
-from kelpiex._errors import KelpieError
-from kelpiex._layout.archive import (
+from kelpiex._archive.layout import (
     ARCHIVE,
     BRIGHT,
     FILES,
@@ -25,12 +24,13 @@ from kelpiex._layout.archive import (
     PARTS,
     TABLES,
 )
-from kelpiex._layout.spec import Field, Layout
-from kelpiex._raw.frame import FRAME_BYTES, PIXELS
-from kelpiex._raw.programs import COUNT_PROGRAMS
-from kelpiex._raw.settings import Options
-from kelpiex._store.encoding import stored_dtype
-from kelpiex._store.reader import open_file
+from kelpiex._camera.frame import FRAME_BYTES, PIXELS
+from kelpiex._camera.programs import COUNT_PROGRAMS
+from kelpiex._camera.settings import Options
+from kelpiex._hdf5.encoding import stored_dtype
+from kelpiex._hdf5.reader import open_file
+from kelpiex._schema.spec import Field, Layout
+from kelpiex._util.errors import KelpieError
 
 Tables = Mapping[str, NDArray[Any]]
 _WIDTHS = {"head_byte": HEAD_BYTES, "frame_byte": FRAME_BYTES, "part": len(PARTS)}

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import uint8, uint16, uint32, uint64
 
-from kelpiex._raw.frame import COARSE_SHIFT, COUNT_SHIFT, LATE_FINE, PIXEL_BITS, PIXELS, TAPS
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._camera.frame import COARSE_SHIFT, COUNT_SHIFT, LATE_FINE, PIXEL_BITS, PIXELS, TAPS
+from kelpiex._compat.numba_internals import Array, kernel
 
 
 @kernel

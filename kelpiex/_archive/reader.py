@@ -13,11 +13,11 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kelpiex._archive import kernels
 from kelpiex._archive.index import Index, Member, damaged, index_of, stamp_of
-from kelpiex._errors import KelpieError
-from kelpiex._layout.archive import BRIGHT, LISTED, MAX_BLOCK_BYTES, REPLAY
-from kelpiex._raw.frame import FRAME_BYTES, MAX_CODE, SATURATED, WIRE_WORD, WORDS, is_idle
-from kelpiex._raw.reader import RawFile, SlotReader
-from kelpiex._raw.replay import BLOCK
+from kelpiex._archive.layout import BRIGHT, LISTED, MAX_BLOCK_BYTES, REPLAY
+from kelpiex._camera.frame import FRAME_BYTES, MAX_CODE, SATURATED, WIRE_WORD, WORDS, is_idle
+from kelpiex._camera.reader import RawFile, SlotReader
+from kelpiex._camera.replay import BLOCK
+from kelpiex._util.errors import KelpieError
 
 Bytes = NDArray[np.uint8]
 REPLAY_DISTANCE = BLOCK * FRAME_BYTES

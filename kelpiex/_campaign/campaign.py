@@ -19,10 +19,10 @@ from kelpiex._campaign.resume.earlier import held_by, is_of_other_data, move, or
 from kelpiex._campaign.resume.ledger import Ledger, totals_path
 from kelpiex._campaign.rows import at_todays_paths, done_row, failed_row
 from kelpiex._campaign.work import Work
-from kelpiex._errors import KelpieError, KelpieWarning
-from kelpiex._layout.spec import storable_text
-from kelpiex._store.catalog import Row
-from kelpiex._store.publish import DiskFull
+from kelpiex._hdf5.publish import DiskFull
+from kelpiex._results.catalog import Row
+from kelpiex._schema.spec import storable_text
+from kelpiex._util.errors import KelpieError, KelpieWarning
 
 Say = Callable[[str], None]
 

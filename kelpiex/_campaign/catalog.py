@@ -8,20 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kelpiex._camera.names import on_disk
+from kelpiex._camera.reader import RawFile
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
 from kelpiex._campaign.result_file import read_result, require_ours
 from kelpiex._campaign.resume.earlier import held_by, original_name
 from kelpiex._campaign.resume.marks import digest, mark_at, mark_of
 from kelpiex._campaign.rows import done_row
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.catalog import CATALOG, FILENAME
-from kelpiex._layout.spec import storable_text
-from kelpiex._raw.folders.names import on_disk
-from kelpiex._raw.reader import RawFile
-from kelpiex._store.catalog import Row, read_catalog, write_catalog
-from kelpiex._store.publish import FileInUse, publishing
-from kelpiex._version import __version__
+from kelpiex._hdf5.publish import FileInUse, publishing
+from kelpiex._results.catalog import Row, read_catalog, write_catalog
+from kelpiex._results.catalog_layout import CATALOG, FILENAME
+from kelpiex._schema.spec import storable_text
+from kelpiex._util.errors import KelpieError, first_few
+from kelpiex._util.version import __version__
 
 _STAMPS = f"{WORKING}/stamps.json"
 _WRITING_SHARE = 0.1

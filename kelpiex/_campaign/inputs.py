@@ -7,14 +7,14 @@ import xarray as xr
 from numpy.typing import NDArray
 
 import kelpiex as kx
-from kelpiex._backend.masks import sensor_mask
 from kelpiex._campaign.recipes.choices import Choices
 from kelpiex._campaign.recipes.modules import Modules, OwnAnalysis
+from kelpiex._dataset.masks import sensor_mask
 from kelpiex._engine import registry
 from kelpiex._engine.kind import Kind
-from kelpiex._errors import KelpieError
-from kelpiex._layout.doubt import inputs_of
 from kelpiex._measurements.common.code_times import calibration_id
+from kelpiex._schema.provenance import inputs_of
+from kelpiex._util.errors import KelpieError
 
 
 class Inputs:

@@ -10,21 +10,21 @@ import numpy as np
 import xarray as xr
 
 import kelpiex as kx
-from kelpiex._backend.dataset import settings_of
-from kelpiex._backend.open_run import chunked_dataset
+from kelpiex._camera.programs import TIMESTAMP_PROGRAMS
+from kelpiex._camera.settings import Options
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.recipes.analyses import Other, Wanted, wanted_for
 from kelpiex._campaign.recipes.choices import Choices
 from kelpiex._campaign.recipes.patterns import scan_in
 from kelpiex._campaign.resume.marks import digest, mark_of
+from kelpiex._dataset.dataset import settings_of
+from kelpiex._dataset.open_run import chunked_dataset
 from kelpiex._engine.kind import Situation
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import notes_with
-from kelpiex._raw.folders.listing import Listing
-from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
-from kelpiex._raw.run import Run, resolve
-from kelpiex._raw.settings import Options
-from kelpiex._store.catalog import Scan
+from kelpiex._results.catalog import Scan
+from kelpiex._runs.listing import Listing
+from kelpiex._runs.run import Run, resolve
+from kelpiex._schema.labelled import notes_with
+from kelpiex._util.errors import KelpieError
 
 # Starts every fingerprint, so that even the bytes of a damaged result say whose it is.
 MARK = "kelpiex-reprocess:"
@@ -139,7 +139,11 @@ class Job:
             if not self.inputs.is_own(value.kind.analysis):
                 # A keyword that a later release adds, at its default, changes no result.
                 options = {key: each for key, each in options.items() if each != defaults.get(key)}
-            return None if value.obstacle else [value.kind.version, self.described(options), value.provider]
+            return (
+                None
+                if value.obstacle
+                else [value.kind.computation.version, self.described(options), value.provider]
+            )
         if isinstance(value, Other):
             return [value.job.identity, value.analysis, self.described(value.wanted)]
         return self.inputs.calibration(value)[1] if isinstance(value, Path) else value

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kelpiex._campaign.job import Job
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 LOCK = ".kelpiex.lock"
 WORKING = ".kelpiex"  # what only saves time, and may be deleted

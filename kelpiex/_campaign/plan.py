@@ -8,18 +8,18 @@ from difflib import get_close_matches
 from functools import cache, reduce
 from pathlib import Path
 
+from kelpiex._camera.names import NO_INDEX, Name, fold_case
+from kelpiex._camera.settings import Options, is_close
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.recipes.analyses import option_problems, takes_run
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.recipes.patterns import matches, scan_in
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.catalog import FILENAME
-from kelpiex._raw.folders.listing import Listing, list_folder, list_tree
-from kelpiex._raw.folders.names import NO_INDEX, Name, fold_case
-from kelpiex._raw.folders.paths import absolute
-from kelpiex._raw.folders.source import pick
-from kelpiex._raw.settings import Options, is_close
+from kelpiex._results.catalog_layout import FILENAME
+from kelpiex._runs.listing import Listing, list_folder, list_tree
+from kelpiex._runs.source import pick
+from kelpiex._util.errors import KelpieError, first_few
+from kelpiex._util.paths import absolute
 
 
 class RecipeError(KelpieError):
@@ -150,7 +150,7 @@ def _find_partners(jobs: list[Job], inputs: Inputs) -> None:
     for job in jobs:
         by_name[job.listing.folder, fold_case(job.listing.prefix), job.program].append(job)
     for name, kind in inputs.kinds.items():
-        keyword, programs = kind.partner or ("", {})
+        keyword, programs = kind.choice.partner or ("", {})
         for job in jobs:
             if job.program in programs:
                 found = by_name[job.listing.folder, fold_case(job.listing.prefix), programs[str(job.program)]]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kelpiex._camera.names import on_disk
 from kelpiex._campaign.campaign import Campaign, Outcome, Say, opened
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.recipes.modules import hide_local_modules
-from kelpiex._campaign.workers.side_by_side import Crew, StartEngine, started
-from kelpiex._client import active_client
-from kelpiex._errors import KelpieError
-from kelpiex._progress import progress_bar
-from kelpiex._raw.folders.names import on_disk
+from kelpiex._parallel.client import active_client
+from kelpiex._parallel.side_by_side import Crew, StartEngine, started
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.progress import progress_bar
 
 MAX_SIDE_BY_SIDE = 64
 

@@ -12,14 +12,14 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._campaign.job import MARK, Job
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._interrupts import awaited
-from kelpiex._store.catalog import Scan
-from kelpiex._store.hdf5 import HeapCheckingReader
-from kelpiex._store.layout import RESULTS
-from kelpiex._store.reader import open_file, text_attrs
-from kelpiex._store.results import load
-from kelpiex._store.writer import stored_form, write_file
+from kelpiex._hdf5.reader import open_file, text_attrs
+from kelpiex._hdf5.streams import HeapCheckingReader
+from kelpiex._hdf5.writer import stored_form, write_file
+from kelpiex._results.catalog import Scan
+from kelpiex._results.layout import RESULTS
+from kelpiex._results.results import load
+from kelpiex._util.errors import KelpieError, first_few
+from kelpiex._util.interrupts import awaited
 
 Groups = Mapping[str, xr.Dataset]
 # What is left of a result that has lost its mark: HDF5's signature, or a dataset of our layout.

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from kelpiex._camera.names import parse_name
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.result_file import Groups, Result
 from kelpiex._campaign.resume.earlier import original_name
 from kelpiex._engine.registry import KINDS
-from kelpiex._layout.doubt import OWN_RUN, inputs_of
-from kelpiex._layout.labelled import cautions_of
-from kelpiex._layout.shared import SETTINGS
-from kelpiex._measurements.common.dcr_summary import coarseness
 from kelpiex._measurements.quality.quality import FILE_CHECKS, worst
-from kelpiex._raw.folders.names import parse_name
-from kelpiex._store.catalog import Row
-from kelpiex._store.headlines import headlines
+from kelpiex._measurements.rates.dcr_summary import coarseness
+from kelpiex._results.catalog import Row
+from kelpiex._results.headlines import headlines
+from kelpiex._schema.labelled import cautions_of
+from kelpiex._schema.provenance import OWN_RUN, inputs_of
+from kelpiex._schema.shared import SETTINGS
 
 
 def done_row(name: str, result: Result, finished_s: float, job: Job | None = None) -> Row:
@@ -76,8 +76,8 @@ def _notes(groups: Groups) -> list[str]:
 
 def _coarse_median(groups: Groups) -> list[str]:
     """A run that was taken for another purpose is not judged as a dark run."""
-    pairs = [kind.partner[1] for kind in KINDS.values() if kind.partner]
-    is_lit = any(name in KINDS and KINDS[name].lighting == "lit" for name in groups)
+    pairs = [kind.choice.partner[1] for kind in KINDS.values() if kind.choice.partner]
+    is_lit = any(name in KINDS and KINDS[name].display.lighting == "lit" for name in groups)
     program = groups["hitmap"].program.item()
     if "dcr" not in groups or is_lit or any(program in (*each, *each.values()) for each in pairs):
         return []

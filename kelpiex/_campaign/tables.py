@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from kelpiex._camera.programs import SPAD_OF
 from kelpiex._campaign.campaign import Outcome
 from kelpiex._campaign.reprocess import Step
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import analyses
-from kelpiex._limits import readable_size
-from kelpiex._raw.programs import SPAD_OF
-from kelpiex._store.catalog import Row
+from kelpiex._results.catalog import Row
+from kelpiex._util.limits import readable_size
 
 OUTCOME_COLUMNS = ("result", "status", "checks", "files", "frames", "found")
 PLAN_COLUMNS = ("result", "action", "why", "files", "size", "analyses", "scan")
@@ -27,10 +27,14 @@ def _found(outcome: Outcome) -> str:
     row = outcome.row
     if row["status"] == "failed":
         return str(row["error"].splitlines()[0])
-    kinds = [kind for name, kind in analyses().items() if name in row["analyses"].split() and kind.headlines]
+    kinds = [
+        kind
+        for name, kind in analyses().items()
+        if name in row["analyses"].split() and kind.display.headlines
+    ]
     # A run with other figures is no dark run.
     is_dark = row["program"] in SPAD_OF and row.scan.get("is_dark") != "no"
-    kinds = [kind for kind in kinds if kind.lighting != "dark"] or kinds * is_dark
+    kinds = [kind for kind in kinds if kind.display.lighting != "dark"] or kinds * is_dark
     figures = list(dict.fromkeys(figure for kind in kinds for figure in _figures(kind, row)))
     missing = [f"no {name}" for name in outcome.skipped] + [f"{name} failed" for name in outcome.failed]
     return ", ".join((figures[:_MOST_FIGURES] or [f"{row['hits']:,} hits"]) + missing)
@@ -38,7 +42,9 @@ def _found(outcome: Outcome) -> str:
 
 def _figures(kind: Kind, row: Row) -> list[str]:
     """Its first headline, and those that scans are drawn of."""
-    chosen = [item for number, item in enumerate(kind.headlines.items()) if not number or item[1].scanned]
+    chosen = [
+        item for number, item in enumerate(kind.display.headlines.items()) if not number or item[1].scanned
+    ]
     figures = []
     for name, headline in chosen:
         if math.isfinite(value := row[name]):

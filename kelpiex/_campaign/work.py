@@ -25,12 +25,12 @@ from kelpiex._engine.graph import TOTALS_OF, Reading
 from kelpiex._engine.measurement import Plan, from_totals, planned
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals
-from kelpiex._errors import KelpieError
-from kelpiex._layout.doubt import as_attribute, built_on, doubt_of, inputs_of
-from kelpiex._layout.labelled import notes_with
-from kelpiex._store.layout import RESULTS
-from kelpiex._store.publish import DiskFull
-from kelpiex._store.writer import stored_form
+from kelpiex._hdf5.publish import DiskFull
+from kelpiex._hdf5.writer import stored_form
+from kelpiex._results.layout import RESULTS
+from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.provenance import as_attribute, built_on, doubt_of, inputs_of
+from kelpiex._util.errors import KelpieError
 
 # Beside a result there are the sums that it is made of, and a copy for the file.
 _COPIES = 3
@@ -88,7 +88,7 @@ class Work:
     @contextmanager
     def _attempt(self, name: str) -> Iterator[None]:
         """A built-in analysis that refuses is skipped. Whatever else raises has failed."""
-        is_own, required = self._job.inputs.is_own(name), self._wanted[name].kind.required
+        is_own, required = self._job.inputs.is_own(name), self._wanted[name].kind.choice.required
         try:
             with self._summing(name, self._served):
                 yield
@@ -111,15 +111,15 @@ class Work:
                 if wanted.provider:
                     options |= self._provided_by(wanted.provider)
                 self._options[name] = options
-                if wanted.kind.plan:
+                if wanted.kind.computation.plan:
                     self._plans[name] = plan = planned(wanted.kind, self._frames, options)
                     self._requests[name] = [Request(self._frames.reading, s, tokenize(s)) for s in plan.sums]
-                elif not wanted.kind.follows:
+                elif not wanted.kind.computation.follows:
                     self._list_sums(name)
 
     def _list_sums(self, name: str) -> None:
         """A function tells its sums only by asking for them. It is called again with their totals."""
-        make, requests = self._wanted[name].kind.make, self._requests.setdefault(name, [])
+        make, requests = self._wanted[name].kind.computation.make, self._requests.setdefault(name, [])
         assert make
         asked_any = False
 
@@ -136,7 +136,7 @@ class Work:
 
     def _provided_by(self, name: str) -> dict[str, Any]:
         if name not in self.provided:
-            provides = self._wanted[name].kind.provides
+            provides = self._wanted[name].kind.choice.provides
             if name not in self._groups or not provides:
                 raise KelpieError(f"it needs the result of {name}.")
             self.provided[name] = dict(zip(provides[0], provides[1](self._groups[name]), strict=True))
@@ -188,16 +188,16 @@ class Work:
                 continue
 
     def _finish(self, names: Sequence[str]) -> None:
-        for name in self._left(sorted(names, key=lambda name: not self._wanted[name].kind.required)):
+        for name in self._left(sorted(names, key=lambda name: not self._wanted[name].kind.choice.required)):
             kind, options = self._wanted[name].kind, self._options[name]
-            if kind.follows and kind.follows not in self._groups:
+            if kind.computation.follows and kind.computation.follows not in self._groups:
                 continue  # what is said of that one explains it
             with self._attempt(name):
-                start = [self._groups[kind.follows]] if kind.follows else []
+                start = [self._groups[kind.computation.follows]] if kind.computation.follows else []
                 if name in self._lazy:
                     result = self._lazy.pop(name).compute()
-                elif kind.make and not kind.plan:
-                    result = kind.make(*(start or [self._ds]), **options).compute()
+                elif kind.computation.make and not kind.computation.plan:
+                    result = kind.computation.make(*(start or [self._ds]), **options).compute()
                 else:
                     totals = self._totals(self._job, self._requests[name])
                     result = from_totals(kind, self._frames, self._plans[name], totals)
@@ -246,7 +246,7 @@ class Work:
             for field in kind.fields.values():
                 dims = [*field.dims, *([plan.leading] if plan.leading and field.leading else [])]
                 total += _COPIES * 8 * math.prod(len(axes.get(dim, ())) for dim in dims)
-            total += _SEARCH_BYTES * (not kind.lazy)
+            total += _SEARCH_BYTES * (not kind.computation.lazy)
         return total
 
     def _with_doubt_and_notes(self) -> dict[str, xr.Dataset]:

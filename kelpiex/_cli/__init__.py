@@ -15,9 +15,9 @@ import click
 from kelpiex._cli import commands
 from kelpiex._cli.options import expanded
 from kelpiex._cli.repeated import refuse_repeated
-from kelpiex._errors import KelpieError, KelpieWarning
-from kelpiex._interrupts import signals_as_ctrl_c
-from kelpiex._version import __version__
+from kelpiex._util.errors import KelpieError, KelpieWarning
+from kelpiex._util.interrupts import signals_as_ctrl_c
+from kelpiex._util.version import __version__
 
 INTERRUPTED = 130
 

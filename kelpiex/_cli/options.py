@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from kelpiex._errors import KelpieError
-from kelpiex._units import parse_seconds
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.units import parse_seconds
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from kelpiex._cli.options import Seconds
 from kelpiex._cli.table import printable
 
 if TYPE_CHECKING:
-    from kelpiex._campaign.workers.batch_jobs import BatchJobs
-    from kelpiex._campaign.workers.side_by_side import StartEngine
+    from kelpiex._parallel.batch_jobs import BatchJobs
+    from kelpiex._parallel.side_by_side import StartEngine
 
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _FLAGS = {
@@ -47,11 +47,11 @@ def engine_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartEng
     if jobs and not cluster:
         raise click.UsageError("--jobs counts the jobs of --cluster. For local processes, use --workers.")
     if workers is None and scheduler is None and cluster is None:
-        from kelpiex._campaign.workers.engine import threads
+        from kelpiex._parallel.engine import threads
 
         return lambda samples: threads()
 
-    from kelpiex._campaign.workers import batch_system, clusters
+    from kelpiex._parallel import batch_system, clusters
 
     if cluster:
         batch = batch.model_copy(update={"jobs": jobs or batch.jobs})

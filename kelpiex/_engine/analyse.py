@@ -10,7 +10,7 @@ from kelpiex._engine.finished import computed
 from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.measurement import evaluate, planned, require_needs
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 Options = Mapping[str, Any]
 
@@ -66,7 +66,10 @@ def analyse(
         raise KelpieError(f"analyses is {names}. Choose from {', '.join(known)}.")
 
     kinds = {name: known[name] for name in names}
-    while lacking := {kind.follows for kind in kinds.values() if kind.follows} - kinds.keys():
+    while (
+        lacking := {kind.computation.follows for kind in kinds.values() if kind.computation.follows}
+        - kinds.keys()
+    ):
         kinds = {name: known[name] for name in sorted(lacking)} | kinds
     results = _results(frames, kinds, given)
     return xr.DataTree.from_dict({name: results[name] for name in names})
@@ -79,7 +82,7 @@ def _require_known(taker: str, names: Any, known: list[str]) -> None:
 
 def _shared_with(kind: Kind, keywords: Options) -> dict[str, Any]:
     """The window of a histogram is not that of the fit which follows it."""
-    taken = registry.analyses()[kind.follows].options if kind.follows else {}
+    taken = registry.analyses()[kind.computation.follows].options if kind.computation.follows else {}
     return {key: value for key, value in keywords.items() if key in kind.options and key not in taken}
 
 
@@ -87,7 +90,7 @@ def _by_default(frames: Frames, given: Mapping[str, Options], keywords: Options,
     names = []
     for name, kind in registry.analyses().items():
         run = frames.situation(given[name], named=False)
-        if name in own or (kind.by_default(run) and not kind.needs(run)):
+        if name in own or (kind.choice.by_default(run) and not kind.computation.needs(run)):
             names.append(name)
     if unused := [key for key in keywords if not any(key in given[name] for name in names)]:
         takers = [kind for kind in registry.analyses().values() if unused[0] in kind.options]
@@ -102,15 +105,19 @@ def _by_default(frames: Frames, given: Mapping[str, Options], keywords: Options,
 def _results(
     frames: Frames, kinds: Mapping[str, Kind], given: Mapping[str, Options]
 ) -> dict[str, xr.Dataset]:
-    plans = {name: (kind, planned(kind, frames, given[name])) for name, kind in kinds.items() if kind.plan}
-    following = [(name, kind) for name, kind in kinds.items() if not kind.plan]
+    plans = {
+        name: (kind, planned(kind, frames, given[name]))
+        for name, kind in kinds.items()
+        if kind.computation.plan
+    }
+    following = [(name, kind) for name, kind in kinds.items() if not kind.computation.plan]
     for name, kind in following:
         require_needs(kind, frames, given[name])
     results = dict(zip(plans, evaluate(frames, list(plans.values())), strict=True))
-    if not all(kind.lazy for _, kind in following):
+    if not all(kind.computation.lazy for _, kind in following):
         results = dict(zip(results, computed(list(results.values())), strict=True))
     for name, kind in sorted(following, key=lambda item: item[1].rank):
-        assert kind.make
-        assert kind.follows
-        results[name] = kind.make(results[kind.follows], **given[name])
+        assert kind.computation.make
+        assert kind.computation.follows
+        results[name] = kind.computation.make(results[kind.computation.follows], **given[name])
     return results

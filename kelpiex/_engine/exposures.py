@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._backend.arrays import CHUNK_FRAMES, DIMS
-from kelpiex._errors import KelpieError
+from kelpiex._dataset.arrays import CHUNK_FRAMES, DIMS
+from kelpiex._util.errors import KelpieError
 
 MAX_PIXELS = 2**15 - 1
 _WHICH_FRAME = ("file_id", "frame_in_file")

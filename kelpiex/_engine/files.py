@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kelpiex._backend.arrays import LEAST_OWN_ID, SETTINGS_MASK, RunIndex
-from kelpiex._backend.stand_in import Numbers, Piece
-from kelpiex._client import active_client
-from kelpiex._errors import KelpieError
-from kelpiex._raw.reader import RawFile
-from kelpiex._raw.run import Run
-from kelpiex._sources.arrays import ArraySource, BlockSpan
-from kelpiex._sources.files import FileSource, Span
-from kelpiex._sources.source import as_array
+from kelpiex._camera.reader import RawFile
+from kelpiex._dataset.arrays import LEAST_OWN_ID, SETTINGS_MASK, RunIndex
+from kelpiex._dataset.stand_in import Numbers, Piece
+from kelpiex._parallel.client import active_client
+from kelpiex._runs.run import Run
+from kelpiex._tiles.arrays import ArraySource, BlockSpan
+from kelpiex._tiles.files import FileSource, Span
+from kelpiex._tiles.source import as_array
+from kelpiex._util.errors import KelpieError
 
 _END = np.iinfo(np.int64).min
 

@@ -10,10 +10,10 @@ import xarray as xr
 
 from kelpiex._engine.registry import KINDS
 from kelpiex._engine.settings import unlike
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import as_result, notes_with
-from kelpiex._layout.shared import FILES, SETTINGS
+from kelpiex._schema.labelled import as_result, notes_with
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.shared import FILES, SETTINGS
+from kelpiex._util.errors import KelpieError, first_few
 
 
 def coincidence_histogram(coincidences: object) -> xr.Dataset:

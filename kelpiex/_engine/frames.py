@@ -9,23 +9,23 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._backend.dataset import FIELDS, run_in
-from kelpiex._backend.provenance import joined_masks, runs_in
-from kelpiex._backend.selection import selection_of
+from kelpiex._camera.frame import PIXELS, SIDE
+from kelpiex._camera.programs import field_of, require_program
+from kelpiex._dataset.dataset import FIELDS, run_in
+from kelpiex._dataset.provenance import joined_masks, runs_in
+from kelpiex._dataset.selection import selection_of
 from kelpiex._engine import files as file_tables
 from kelpiex._engine.exposures import block_arrays, pixel_labels, require_exposures
 from kelpiex._engine.files import FileTable
 from kelpiex._engine.graph import Reading
 from kelpiex._engine.kind import Situation
 from kelpiex._engine.settings import hidden_mix, stated_settings
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.labelled import notes_with
-from kelpiex._layout.shared import MAP
-from kelpiex._raw.frame import PIXELS, SIDE
-from kelpiex._raw.programs import field_of, require_program
-from kelpiex._sources.files import FileSource
-from kelpiex._sources.source import Source
-from kelpiex._sources.tile import Grid
+from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.shared import MAP
+from kelpiex._tiles.files import FileSource
+from kelpiex._tiles.source import Source
+from kelpiex._tiles.tile import Grid
+from kelpiex._util.errors import KelpieError, first_few
 
 _KEPT_ATTRS = ("run", "run_id", "filters", "gated", "inputs")
 DERIVED = (

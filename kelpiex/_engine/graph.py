@@ -13,12 +13,12 @@ from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 
-from kelpiex._client import active_client
 from kelpiex._engine.lazy import graph_with
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, merge, packed
-from kelpiex._sources.source import Source
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._parallel.client import active_client
+from kelpiex._tiles.source import Source
+from kelpiex._tiles.tile import Grid, Tile
 
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 import xarray as xr
 
-from kelpiex._layout.spec import Layout
+from kelpiex._schema.spec import Layout
 
 
 class Situation(NamedTuple):
@@ -59,31 +59,37 @@ class Headline(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Kind(Layout):
-    """`plan` or `make` says how `analyse` and `reprocess` get it. A kind with neither is only stored."""
+class Computation:
+    """How the engine gets a result: by `plan` or by `make`. A kind with neither is only stored."""
 
     version: int = 1  # raised when its numbers are corrected, so that campaigns redo it
-    rank: int = 100  # analyses and groups are listed by rank, then by name
-    alias: str = ""  # the name of the analysis, for a second way to make another kind's result
-
     plan: Callable[..., Any] | None = None  # (frames, *, options) -> Plan
     make: Callable[..., xr.Dataset] | None = None  # (the result that it follows, else the run, *, options)
     follows: str | None = None
     lazy: bool = True  # False where the shape of the result depends on the data
     # From the variables that add up, and the parameters, to the whole result. With it, a kind pools.
     derive: Callable[[xr.Dataset], xr.Dataset] | None = None
+    needs: Callable[[Situation], str | None] = lambda run: None  # what is lacking, and the remedy
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Choice:
+    """When a campaign runs a measurement, and where it finds its options."""
 
     suits: Callable[[Situation], bool] = always  # a campaign leaves it out of other runs without a word
     by_default: Callable[[Situation], bool] = never
     required: bool = False  # every result of a campaign has it
-    needs: Callable[[Situation], str | None] = lambda run: None  # what is lacking, and the remedy
-
     # Every keyword can be set under a recipe's [options.NAME]. These also have a key that kinds share.
     recipe_keys: Mapping[str, str] = field(default_factory=dict)
     partner: tuple[str, Mapping[str, str]] | None = None  # a keyword that takes a run, and its program
     # A recipe can name a run for a keyword that takes a Dataset. These get that run's result of an analysis.
     takes: Mapping[str, str] = field(default_factory=dict)
     provides: tuple[tuple[str, ...], Callable[[xr.Dataset], Any]] | None = None  # keywords for other kinds
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Display:
+    """How plots, the catalogue and the report show a result."""
 
     views: Mapping[str, View] = field(default_factory=dict)  # the first that suits is the default
     together: View | None = None  # draws the scalars of a list of results, such as those of one folder
@@ -93,6 +99,17 @@ class Kind(Layout):
     # The report shows a "dark" kind for dark runs only, and a "lit" kind tells it that a run is none.
     lighting: Literal["any", "dark", "lit"] = "any"
 
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Kind(Layout):
+    """A kind of result: its datasets, and how it is computed, chosen and shown."""
+
+    rank: int = 100  # analyses and groups are listed by rank, then by name
+    alias: str = ""  # the name of the analysis, for a second way to make another kind's result
+    computation: Computation = Computation()
+    choice: Choice = Choice()
+    display: Display = Display()
+
     @property
     def analysis(self) -> str:
         return self.alias or self.name
@@ -100,6 +117,6 @@ class Kind(Layout):
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords, with their defaults. A required one has `inspect.Parameter.empty`."""
-        function = self.plan or self.make
+        function = self.computation.plan or self.computation.make
         keywords = list(inspect.signature(function).parameters.values())[1:] if function else []
         return {each.name: each.default for each in keywords if each.kind != each.VAR_KEYWORD}

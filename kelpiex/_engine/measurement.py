@@ -18,11 +18,11 @@ from kelpiex._engine.lazy import array_in, task
 from kelpiex._engine.registry import KINDS
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, as_dataset
-from kelpiex._errors import KelpieError
-from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import labelled, variable
-from kelpiex._layout.shared import FILES
-from kelpiex._layout.spec import Field
+from kelpiex._schema.labelled import labelled, variable
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.shared import FILES
+from kelpiex._schema.spec import Field
+from kelpiex._util.errors import KelpieError
 
 DERIVED_NOTES = "derived_notes"  # the attribute with those notes that pooling replaces
 
@@ -49,13 +49,13 @@ def measure(kind: Kind, ds: xr.Dataset, **options: Any) -> xr.Dataset:
 
 def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
     require_needs(kind, frames, options)
-    assert kind.plan
-    plan: Plan = kind.plan(frames, **options)
+    assert kind.computation.plan
+    plan: Plan = kind.computation.plan(frames, **options)
     return replace(plan, attrs={**built_on(frames.ds, **options), **plan.attrs})
 
 
 def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
-    if lack := kind.needs(frames.situation(options, named=True)):
+    if lack := kind.computation.needs(frames.situation(options, named=True)):
         raise KelpieError(f"{frames.name}: {lack}")
 
 
@@ -67,8 +67,8 @@ class Derived(NamedTuple):
 def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
     """Only the axes are coordinates for `derive`, since arithmetic compares coordinates at each step."""
     result = xr.Dataset({name: variable(kind.fields[name], value) for name, value in values.items()})
-    if kind.derive:
-        result = kind.derive(result)
+    if kind.computation.derive:
+        result = kind.computation.derive(result)
     variables: dict[Any, xr.Variable] = {}
     for name, found in result.variables.items():
         spec = kind.fields.get(str(name))
@@ -104,8 +104,10 @@ def evaluate(frames: Frames, plans: Sequence[tuple[Kind, Plan]]) -> list[xr.Data
     for kind, plan in plans:
         inputs = [next(totals) for _ in plan.sums]
         attrs = _attrs(frames, plan)
-        results.append((lazy_result if kind.lazy else _Pending)(kind, plan, inputs, provenance, attrs))
-    if all(kind.lazy for kind, _ in plans):
+        results.append(
+            (lazy_result if kind.computation.lazy else _Pending)(kind, plan, inputs, provenance, attrs)
+        )
+    if all(kind.computation.lazy for kind, _ in plans):
         return results
     done = dask.compute(*(each.finished() if isinstance(each, _Pending) else each for each in results))
     return [
@@ -121,7 +123,7 @@ def from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Totals]
     coords = {**frames.settings, **frames.files.coords, **plan.coords}
     known = {name: value for name, value in coords.items() if name not in FILES}
     values, notes = _finish(kind.name, plan.collect, known, tuple, *totals)
-    if kind.lazy:
+    if kind.computation.lazy:
         values, notes = {name: values[name] for name in _data_fields(kind, plan)}, ""
     return with_notes(kind, Derived(values, notes), coords, _attrs(frames, plan))
 

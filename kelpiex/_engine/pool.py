@@ -20,7 +20,7 @@ from kelpiex._engine.finished import (
 )
 from kelpiex._engine.measurement import DERIVED_NOTES, derived, with_notes
 from kelpiex._engine.registry import KINDS
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 _MAY_DIFFER = ("run_number", "start_time")
 _NO_ACCIDENT = 30  # two runs with this many occupied cells are not equal by chance
@@ -46,7 +46,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
         >>> int(kx.pool(parts).n_frames.max())
         300
     """
-    each = listed(results, "pool", *(name for name, kind in KINDS.items() if kind.derive))
+    each = listed(results, "pool", *(name for name, kind in KINDS.items() if kind.computation.derive))
     kind = KINDS[each[0].attrs["analysis"]]
     fields = kind.fields
     # A result of an earlier release lacks what has been added since.
@@ -77,7 +77,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
 def _given(kind: str) -> list[str]:
     """The parameters and axes. Where the shape depends on the data, only the axes of what adds up."""
     fields = KINDS[kind].fields
-    given = [field for field in fields.values() if field.adds or KINDS[kind].lazy]
+    given = [field for field in fields.values() if field.adds or KINDS[kind].computation.lazy]
     dims = {dim for field in given for dim in field.dims} - {"file"}
     return [name for name, field in fields.items() if field.role != "data" and set(field.dims) <= dims]
 

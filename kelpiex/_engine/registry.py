@@ -7,7 +7,6 @@ from importlib import import_module
 
 from kelpiex._engine.kind import Kind
 
-_PACKAGES = ("kelpiex._measurements", "kelpiex._timing")
 _registered: dict[str, Kind] = {}
 
 
@@ -18,15 +17,15 @@ def register(kind: Kind) -> Kind:
 
 @cache
 def _all() -> list[Kind]:
-    for package in map(import_module, _PACKAGES):
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            import_module(module.name)
+    package = import_module("kelpiex._measurements")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        import_module(module.name)
     return sorted(_registered.values(), key=lambda kind: (kind.rank, kind.analysis))
 
 
 def analyses() -> dict[str, Kind]:
     """What `analyse` and a recipe can name."""
-    return {kind.analysis: kind for kind in _all() if kind.plan or kind.make}
+    return {kind.analysis: kind for kind in _all() if kind.computation.plan or kind.computation.make}
 
 
 class _Kinds(Mapping[str, Kind]):

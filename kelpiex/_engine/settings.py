@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from kelpiex._backend.arrays import RunIndex, settings_digest
-from kelpiex._backend.dataset import settings_of
+from kelpiex._camera.settings import is_close
+from kelpiex._dataset.arrays import RunIndex, settings_digest
+from kelpiex._dataset.dataset import settings_of
 from kelpiex._engine.files import FileTable
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.shared import SETTINGS
-from kelpiex._raw.settings import is_close
+from kelpiex._schema.shared import SETTINGS
+from kelpiex._util.errors import KelpieError, first_few
 
 # These tell runs apart without changing a result, so a mix of them is not refused.
 _IDENTITY = ("run_number", "start_time")

@@ -15,9 +15,9 @@ from kelpiex._engine.frames import frames_of
 from kelpiex._engine.lazy import array_in, task
 from kelpiex._engine.measurement import totals_of
 from kelpiex._engine.tally import Tally, Totals, as_dataset
-from kelpiex._errors import KelpieError
-from kelpiex._limits import require_memory, whole_number
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Tile
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import require_memory, whole_number
 
 MAX_LAG = 1000
 

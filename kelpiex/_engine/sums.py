@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from kelpiex._engine.tally import Totals
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Tile
 
 
 class Sum(Protocol):

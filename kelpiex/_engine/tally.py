@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._compat.numba_internals import Array, kernel
 
 _EVENT_BYTES = 4
 _FEW_ARRAYS, _SMALL_ARRAY = 16, 2**14

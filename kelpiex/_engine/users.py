@@ -10,12 +10,12 @@ import xarray as xr
 
 from kelpiex._engine import registry
 from kelpiex._engine.frames import frames_of
-from kelpiex._engine.kind import Kind
-from kelpiex._errors import KelpieError
-from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import notes_with, variable
-from kelpiex._layout.shared import PROVENANCE
-from kelpiex._limits import whole_number
+from kelpiex._engine.kind import Computation, Kind
+from kelpiex._schema.labelled import notes_with, variable
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.shared import PROVENANCE
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import whole_number
 
 
 def measurement(function: Callable[..., Any] | None = None, *, version: int = 1) -> Any:
@@ -60,7 +60,11 @@ class Measurement:
 
     @property
     def kind(self) -> Kind:
-        return Kind(name=self._name, fields={}, version=self._version, make=self)
+        return Kind(
+            name=self._name,
+            fields={},
+            computation=Computation(version=self._version, make=self),
+        )
 
     def __call__(self, ds: xr.Dataset, *arguments: Any, **options: Any) -> xr.Dataset:
         frames = frames_of(ds)

@@ -9,12 +9,12 @@ import xarray as xr
 from numpy import uint64
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import PIXELS, SIDE
+from kelpiex._compat.numba_internals import Array, kernel, trailing_zeros
 from kelpiex._engine.frames import Frames
-from kelpiex._errors import first_few, warn
 from kelpiex._measurements.common.code_times import code_times
-from kelpiex._raw.frame import PIXELS, SIDE
-from kelpiex._sources.compiling import Array, kernel, trailing_zeros
-from kelpiex._sources.tile import Tile
+from kelpiex._tiles.tile import Tile
+from kelpiex._util.errors import first_few, warn
 
 Columns = dict[str, NDArray[Any]]
 

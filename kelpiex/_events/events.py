@@ -11,7 +11,7 @@ import xarray as xr
 
 from kelpiex._engine.frames import frames_of
 from kelpiex._events.columns import Table, table_of
-from kelpiex._sources.tile import Tile
+from kelpiex._tiles.tile import Tile
 
 if TYPE_CHECKING:
     import dask.dataframe as dd

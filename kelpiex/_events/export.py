@@ -7,15 +7,15 @@ from typing import Any
 import xarray as xr
 
 from kelpiex._engine.frames import frames_of
-from kelpiex._errors import KelpieError
 from kelpiex._events.columns import table_of
 from kelpiex._events.parquet import write_parquet
 from kelpiex._events.photon_hdf5 import write_photon_hdf5
 from kelpiex._events.stream import Stream
-from kelpiex._interrupts import stop_if_asked
-from kelpiex._layout.doubt import built_on
-from kelpiex._sources.tile import Tile
-from kelpiex._store.publish import publishing
+from kelpiex._hdf5.publish import publishing
+from kelpiex._schema.provenance import built_on
+from kelpiex._tiles.tile import Tile
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.interrupts import stop_if_asked
 
 _BATCH_HITS = 2**20
 _STEP_FRAMES = 2**17

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kelpiex._events.stream import Stream
-from kelpiex._layout.described import as_json
+from kelpiex._schema.described import as_json
 
 
 def write_parquet(path: Path, stream: Stream, *, compress: bool) -> int:

@@ -10,16 +10,16 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._errors import KelpieError, warn
+from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, PIXELS, SIDE
 from kelpiex._events.columns import Columns
 from kelpiex._events.photon_hdf5_titles import TITLES
 from kelpiex._events.stream import Stream
-from kelpiex._interrupts import stop_if_asked
-from kelpiex._layout.described import as_json
-from kelpiex._layout.spec import storable_text
-from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, PIXELS, SIDE
-from kelpiex._store.hdf5 import new_hdf5
-from kelpiex._version import __version__
+from kelpiex._hdf5.streams import new_hdf5
+from kelpiex._schema.described import as_json
+from kelpiex._schema.spec import storable_text
+from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.interrupts import stop_if_asked
+from kelpiex._util.version import __version__
 
 _FORMAT = {"format_name": "Photon-HDF5", "format_version": "0.5"}
 _TTTRLIB_DETECTORS = 128

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import SATURATED, SIDE
 from kelpiex._engine.frames import Frames
 from kelpiex._events.columns import Columns, Table
-from kelpiex._raw.frame import SATURATED, SIDE
-from kelpiex._version import __version__
+from kelpiex._util.version import __version__
 
 _PHASE = (
     "A time is a phase within one period of the reference clock, not the time since the frame began. "

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kelpiex._store.catalog import scan_variables
-from kelpiex._units import format_seconds
+from kelpiex._results.catalog import scan_variables
+from kelpiex._util.units import format_seconds
 
 QUALIFIER = "(qualifier)"  # the report's column of words such as "uncalibrated"; no recipe can name it
 _SETTINGS = {

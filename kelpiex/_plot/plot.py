@@ -12,16 +12,16 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import as_dataset, as_result
-from kelpiex._layout.opened import results_in
-from kelpiex._plot.drawing.crosstalk import by_direction
-from kelpiex._plot.drawing.maps import array_map
-from kelpiex._plot.drawing.variables import MOST_VALUES, is_drawable, without_large
+from kelpiex._measurements.rates.crosstalk_views import by_direction
 from kelpiex._plot.notebook import show_once
 from kelpiex._plot.scan import scan
-from kelpiex._plot.style import GREY, Caption, literal, run_name
+from kelpiex._plot.variables import MOST_VALUES, is_drawable, without_large
 from kelpiex._plot.views import Draw, is_wide, named_views, views_of
+from kelpiex._schema.labelled import as_dataset, as_result
+from kelpiex._schema.opened import results_in
+from kelpiex._style.maps import array_map
+from kelpiex._style.style import GREY, Caption, literal, run_name
+from kelpiex._util.errors import KelpieError
 
 _PANEL_INCHES = (5.4, 4.2)
 _PAD_INCHES = 0.08

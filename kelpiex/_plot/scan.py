@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from kelpiex._errors import KelpieError
-from kelpiex._layout.catalog import COLUMNS
 from kelpiex._plot.curves import Curve, curves_of, holds_single_values, scanned
-from kelpiex._plot.style import COLOURS, GREY, Caption, capitalised, finish_chart, literal, log_y, say
-from kelpiex._store.catalog import headline_columns
+from kelpiex._results.catalog import headline_columns
+from kelpiex._results.catalog_layout import COLUMNS
+from kelpiex._style.style import COLOURS, GREY, Caption, capitalised, finish_chart, literal, log_y, say
+from kelpiex._util.errors import KelpieError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,10 +6,10 @@ from functools import partial
 import xarray as xr
 
 from kelpiex._engine.kind import Kind
-from kelpiex._plot.drawing.maps import any_map
-from kelpiex._plot.drawing.variables import variable_views
-from kelpiex._plot.style import Caption
-from kelpiex._store.layout import RESULTS
+from kelpiex._plot.variables import variable_views
+from kelpiex._results.layout import RESULTS
+from kelpiex._style.maps import any_map
+from kelpiex._style.style import Caption
 
 Draw = Callable[..., Caption]
 
@@ -19,7 +19,7 @@ def named_views(result: xr.Dataset) -> dict[str, Draw]:
     kind = RESULTS.kind_of(result.attrs)
     if not isinstance(kind, Kind):
         return {}
-    return {name: view.draw for name, view in kind.views.items() if view.suits(result)}
+    return {name: view.draw for name, view in kind.display.views.items() if view.suits(result)}
 
 
 def views_of(result: xr.Dataset) -> dict[str, Draw]:
@@ -36,4 +36,4 @@ def views_of(result: xr.Dataset) -> dict[str, Draw]:
 
 def is_wide(result: object, view: str) -> bool:
     kind = RESULTS.kind_of(result.attrs) if isinstance(result, xr.Dataset) else None
-    return isinstance(kind, Kind) and view in kind.views and kind.views[view].wide
+    return isinstance(kind, Kind) and view in kind.display.views and kind.display.views[view].wide

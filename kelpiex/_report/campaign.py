@@ -9,13 +9,13 @@ import pandas as pd
 import xarray as xr
 
 from kelpiex._engine.kind import View
-from kelpiex._layout.catalog import COLUMNS
 from kelpiex._plot.curves import QUALIFIER, curves_of, scanned
-from kelpiex._plot.style import capitalised
 from kelpiex._report.entries import IS_DARK, NOT_PROCESSED, Entry
 from kelpiex._report.images import WIDE, Picture, picture
 from kelpiex._report.table import headlines_of
-from kelpiex._store.catalog import Row
+from kelpiex._results.catalog import Row
+from kelpiex._results.catalog_layout import COLUMNS
+from kelpiex._style.style import capitalised
 
 MOST_PICTURES = 24  # of each sort
 _MOST_SIDE_BY_SIDE = 4
@@ -116,8 +116,8 @@ def _side_by_side(entries: Sequence[Entry]) -> Iterator[tuple[str, list[xr.Datas
     sets: dict[tuple[View, str], list[xr.Dataset]] = defaultdict(list)
     for entry in entries:
         for kind, result in entry.scalars:
-            if kind.together and entry.verdict != "fail":
-                sets[kind.together, str(PurePosixPath(entry.key).parent)].append(result)
+            if kind.display.together and entry.verdict != "fail":
+                sets[kind.display.together, str(PurePosixPath(entry.key).parent)].append(result)
     for (view, folder), results in sets.items():
         if 1 < len(results) <= _MOST_SIDE_BY_SIDE:
             yield view.caption + (f": {folder}" if folder != "." else ""), results

@@ -11,16 +11,16 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 import xarray as xr
 
+from kelpiex._camera.programs import SPAD_OF
 from kelpiex._engine.kind import Kind
-from kelpiex._layout.doubt import OWN_RUN, inputs_of
-from kelpiex._layout.shared import SETTINGS
 from kelpiex._measurements.quality.quality import worst
-from kelpiex._plot.style import capitalised
-from kelpiex._raw.programs import SPAD_OF
 from kelpiex._report.figures import Group, groups_of, pictures_of
 from kelpiex._report.images import Picture
 from kelpiex._report.values import Value, values_of
-from kelpiex._store.results import load
+from kelpiex._results.results import load
+from kelpiex._schema.provenance import OWN_RUN, inputs_of
+from kelpiex._schema.shared import SETTINGS
+from kelpiex._style.style import capitalised
 
 IS_DARK = "is_dark"  # the scan variable that the recipe's key of this name becomes
 NOT_PROCESSED = "not processed"
@@ -94,12 +94,12 @@ def _entry(tree: xr.DataTree, key: str) -> Entry:
         listings={
             group.captioned(caption): listing(group.result)
             for group in shown
-            for caption, listing in (group.kind.listings if group.kind else {}).items()
+            for caption, listing in (group.kind.display.listings if group.kind else {}).items()
         },
         scalars=tuple(
             (kind, result.drop_dims(list(result.dims)))
             for _, kind, result, _ in shown
-            if kind and kind.together
+            if kind and kind.display.together
         ),
         of_reprocess="fingerprint" in tree.attrs,
     )
@@ -113,7 +113,7 @@ def _scan(text: str) -> dict[str, Any]:
 
 
 def _is_of(group: Group, lighting: str) -> bool:
-    return group.kind is not None and group.kind.lighting == lighting
+    return group.kind is not None and group.kind.display.lighting == lighting
 
 
 def _darkness(group: Group, groups: list[Group], stated: object) -> Darkness:
@@ -148,10 +148,10 @@ def _checks(groups: list[Group]) -> Iterator[Check]:
 def _settings(groups: list[Group]) -> dict[str, Any]:
     """A file of `kx.save` may hold several runs. A value on which they differ is left out."""
     # Other results may list the files of a second run too.
-    counted = {result.attrs.get("run") for _, kind, result, _ in groups if kind and kind.required}
+    counted = {result.attrs.get("run") for _, kind, result, _ in groups if kind and kind.choice.required}
     found: dict[str, set[Any]] = {}
     for _, kind, result, _ in groups:
-        if (kind and kind.required) or result.attrs.get("run") not in counted:
+        if (kind and kind.choice.required) or result.attrs.get("run") not in counted:
             values = {
                 name: result[name].item()
                 for name in SETTINGS.keys() - {"start_time"}

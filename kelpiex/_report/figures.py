@@ -8,7 +8,7 @@ import xarray as xr
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import analyses
 from kelpiex._report.images import Picture, picture
-from kelpiex._store.layout import RESULTS
+from kelpiex._results.layout import RESULTS
 
 
 class Group(NamedTuple):
@@ -50,7 +50,7 @@ def _chosen(groups: Sequence[Group]) -> Iterator[tuple[str, xr.Dataset, str | No
         (group, (group.kind.name, name), view)
         for group in sorted(groups, key=lambda group: group.kind.rank if group.kind else 0)
         if group.kind
-        for name, view in group.kind.views.items()
+        for name, view in group.kind.display.views.items()
         if view.caption and view.suits(group.result)
     ]
     there = {(group.result.attrs.get("run"), which) for group, which, _ in offered}

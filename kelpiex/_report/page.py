@@ -15,19 +15,19 @@ from typing import NamedTuple
 
 import jinja2
 
-from kelpiex._errors import KelpieError, warn
-from kelpiex._layout.catalog import CATALOG
-from kelpiex._layout.spec import storable_text
-from kelpiex._progress import progress_bar
+from kelpiex._hdf5.publish import publishing
+from kelpiex._hdf5.reader import open_file
 from kelpiex._report.campaign import AcrossRuns, with_catalogs
 from kelpiex._report.entries import NOT_PROCESSED, UNCHECKED, Entry, read_entry
 from kelpiex._report.images import HEIGHT, Picture
 from kelpiex._report.summary import topics_of
 from kelpiex._report.table import columns_of, conditions_of, headlines_of
-from kelpiex._store.catalog import Row, read_catalog
-from kelpiex._store.publish import publishing
-from kelpiex._store.reader import open_file
-from kelpiex._version import __version__
+from kelpiex._results.catalog import Row, read_catalog
+from kelpiex._results.catalog_layout import CATALOG
+from kelpiex._schema.spec import storable_text
+from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.progress import progress_bar
+from kelpiex._util.version import __version__
 
 REPORT_NAME = "report.html"
 ABOUT_NAME = "about.txt"

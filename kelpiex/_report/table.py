@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from kelpiex._report.entries import IS_DARK, Entry
 from kelpiex._report.values import Value
-from kelpiex._store.headlines import built_in_columns
-from kelpiex._units import format_seconds
+from kelpiex._results.headlines import built_in_columns
+from kelpiex._util.units import format_seconds
 
 
 class Cell(NamedTuple):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kelpiex._plot.style import capitalised, short, with_error
 from kelpiex._report.figures import Group
-from kelpiex._store.headlines import Column, headlines
+from kelpiex._results.headlines import Column, headlines
+from kelpiex._style.style import capitalised, short, with_error
 
 
 class Value(NamedTuple):
@@ -62,11 +62,11 @@ def values_of(groups: Sequence[Group]) -> dict[str, Value]:
             )
             if kind:
                 value = value._replace(
-                    topic=kind.title or capitalised(kind.name.replace("_", " ")),
-                    meaning=kind.headlines[column].meaning,
-                    qualifier=kind.headlines[column].qualifier(result),
+                    topic=kind.display.title or capitalised(kind.name.replace("_", " ")),
+                    meaning=kind.display.headlines[column].meaning,
+                    qualifier=kind.display.headlines[column].qualifier(result),
                     calibrated="calibration_id" in result.coords and bool(result["calibration_id"].item()),
-                    needs_dark=kind.lighting == "dark",
+                    needs_dark=kind.display.lighting == "dark",
                 )
             values[column] = value
     return values

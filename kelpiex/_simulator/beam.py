@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._raw.frame import SIDE
+from kelpiex._camera.frame import SIDE
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._errors import KelpieError
-from kelpiex._raw.folders.metadata import READOUT_S
-from kelpiex._raw.frame import FRAME_BYTES, IDLE_WORDS, WIRE_WORD, WORDS, encode
-from kelpiex._raw.programs import field_of
-from kelpiex._raw.replay import BLOCK
+from kelpiex._camera.frame import FRAME_BYTES, IDLE_WORDS, WIRE_WORD, WORDS, encode
+from kelpiex._camera.metadata import READOUT_S
+from kelpiex._camera.programs import field_of
+from kelpiex._camera.replay import BLOCK
 from kelpiex._simulator.photons import Scene
+from kelpiex._util.errors import KelpieError
 
 _PHOTONS_AT_ONCE = 1_000_000
 

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from kelpiex._errors import KelpieError
-from kelpiex._raw.frame import SIDE
-from kelpiex._raw.masks import pixel_list
-from kelpiex._raw.programs import require_program
-from kelpiex._raw.replay import BLOCK
+from kelpiex._camera.frame import SIDE
+from kelpiex._camera.masks import pixel_list
+from kelpiex._camera.programs import require_program
+from kelpiex._camera.replay import BLOCK
 from kelpiex._simulator.beam import Beam
 from kelpiex._simulator.photons import Scene
 from kelpiex._simulator.sensor import Sensor
 from kelpiex._simulator.source import Source
+from kelpiex._util.errors import KelpieError
 
 _Count = Annotated[int, Field(ge=0)]
 _Share = Annotated[float, Field(ge=0, le=1)]

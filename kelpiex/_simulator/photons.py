@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._raw.frame import PIXELS, SATURATED, SIDE, pixels_from_codes, pixels_from_counts
-from kelpiex._raw.programs import EITHER_OF_BOTH, field_of
+from kelpiex._camera.frame import PIXELS, SATURATED, SIDE, pixels_from_codes, pixels_from_counts
+from kelpiex._camera.programs import EITHER_OF_BOTH, field_of
 from kelpiex._simulator.beam import Beam
 from kelpiex._simulator.sensor import Sensor
 from kelpiex._simulator.source import Emission, Source

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._raw.frame import PIXELS, TAPS
+from kelpiex._camera.frame import PIXELS, TAPS
 
 MEDIAN_DCR = 117.0
 HOT_FRACTION = 0.044

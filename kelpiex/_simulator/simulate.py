@@ -10,14 +10,14 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pydantic import ValidationError
 
-from kelpiex._errors import KelpieError
-from kelpiex._limits import readable_size
-from kelpiex._raw.frame import FRAME_BYTES, SIDE, TAPS
-from kelpiex._raw.replay import BLOCK
+from kelpiex._camera.frame import FRAME_BYTES, SIDE, TAPS
+from kelpiex._camera.replay import BLOCK
 from kelpiex._simulator.files import add_record, write_file
 from kelpiex._simulator.options import Options
 from kelpiex._simulator.photons import Scene
 from kelpiex._simulator.sensor import HOT_FRACTION, MEDIAN_DCR
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import readable_size
 
 SPOT_A = ((8, 8), (8, 9), (9, 8), (9, 9))
 SPOT_B = tuple((row, col) for row in (21, 22, 23) for col in (21, 22, 23))

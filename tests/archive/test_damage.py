@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 import kelpiex as kx
-from kelpiex._archive.restore import problems_in
-from kelpiex._layout.archive import ARCHIVE, PARTS, TABLES
+from kelpiex._archive.layout import ARCHIVE, PARTS, TABLES
+from kelpiex._tools.archive.restore import problems_in
 from tests import naive
-from tests.archives import archived, contents, write_small_run
+from tests.support.archives import archived, contents, write_small_run
 
 NAME = "x_ORT.kelpie.h5"
 PATHS = {

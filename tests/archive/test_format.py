@@ -13,10 +13,10 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
-from kelpiex._layout.archive import ARCHIVE, PARTS, TABLES
+from kelpiex._archive.layout import ARCHIVE, PARTS, TABLES
 from tests import naive
-from tests.archives import LONG_AGO, archived, contents, write_small_run
-from tests.store.test_formats import RELEASED, table
+from tests.results.test_formats import RELEASED, table
+from tests.support.archives import LONG_AGO, archived, contents, write_small_run
 
 PAGE = Path(__file__).parents[2] / "docs" / "archive-format.md"
 MARK = "<!-- The tables below are written by `python -m tests.archive.test_format`. -->\n"

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import kelpiex as kx
 from kelpiex._archive.reader import Blocks
 from kelpiex._engine.frames import frames_of
-from tests import campaigns, naive
-from tests.archives import archived, assert_opens_alike, noisy, opened, write_small_run
+from tests import naive
+from tests.support import campaigns
+from tests.support.archives import archived, assert_opens_alike, noisy, opened, write_small_run
 
 NFRAMES = 2100  # two blocks and a bit
 

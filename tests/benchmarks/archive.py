@@ -14,10 +14,10 @@ import tttrlib
 
 import kelpiex as kx
 from tests import naive
-from tests.archives import archived
 from tests.benchmarks import ours, peers
 from tests.benchmarks.data import NFRAMES, files_of, link_run, make_run, open_run
 from tests.benchmarks.process import in_fresh_process
+from tests.support.archives import archived
 
 CAMERA_S = 0.65  # for one file
 FRAMES_BYTES = NFRAMES * 2048
@@ -116,7 +116,7 @@ def beside_tttrlib(archive, few, rounds):
 
 def archiving(raw, few, scratch):
     """In a fresh process, after a few files have compiled the kernels."""
-    setup = f"from tests.archives import archived; archived({str(few)!r}, {str(scratch / 'first')!r})"
+    setup = f"from tests.support.archives import archived; archived({str(few)!r}, {str(scratch / 'first')!r})"
     return in_fresh_process(f"archived({str(raw)!r}, {str(scratch / 'archive')!r})", setup)
 
 

@@ -6,9 +6,9 @@ from statistics import median
 
 import numpy as np
 
-from tests.archives import archived
 from tests.benchmarks.data import NFRAMES, files_of, link_run, make_run
 from tests.benchmarks.process import in_fresh_process
+from tests.support.archives import archived
 
 
 def measured(source, warm_up):

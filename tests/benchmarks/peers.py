@@ -8,7 +8,7 @@ from dapkel.functions import dcr_analysis, delta_t, hitmap_analysis, tdc_calibra
 from dapkel.functions.unpack import unpack as dapkel_unpack
 from dask.system import CPU_COUNT
 
-from kelpiex._raw.blocks import TILE
+from kelpiex._camera.blocks import TILE
 from tests.benchmarks.data import CLOCK_PERIOD_S, GROUP_A, GROUP_B, NFRAMES, SHUTTER_S, files_of
 
 

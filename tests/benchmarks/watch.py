@@ -13,8 +13,8 @@ import psutil
 
 import kelpiex as kx
 from tests.benchmarks.data import GROUP_A, GROUP_B, NFRAMES, files_of
-from tests.camera import Acquisition
-from tests.campaigns import process, wait_until
+from tests.support.camera import Acquisition
+from tests.support.campaigns import process, wait_until
 
 FILE_PERIOD_S = 0.65
 N_PACED = 40

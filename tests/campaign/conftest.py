@@ -1,6 +1,6 @@
 import pytest
 
-from kelpiex._sources.raw import RawReader
+from kelpiex._tiles.raw import RawReader
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 
 import kelpiex as kx
 from tests import naive
-from tests.campaigns import add_run
+from tests.support.campaigns import add_run
 
 MODULE = """
 import numpy as np

@@ -4,14 +4,14 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from kelpiex._camera.settings import Options
 from kelpiex._campaign import reprocess
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
-from kelpiex._campaign.workers import side_by_side
 from kelpiex._engine import registry
-from kelpiex._layout.doubt import inputs_of
-from kelpiex._raw.settings import Options
-from tests.campaigns import add_run, assert_same_results
+from kelpiex._parallel import side_by_side
+from kelpiex._schema.provenance import inputs_of
+from tests.support.campaigns import add_run, assert_same_results
 
 RECIPE = """
 [defaults]
@@ -42,7 +42,7 @@ def test_every_analysis_reads_a_file_once_and_resumes_exactly(cli, cook, reads, 
     kx.simulate(raw, prefix="SPDC", n_files=3, light=0.01, bursts=2, **small, **SPOTS)
     kx.simulate(raw, prefix="DARK", n_files=1, seed=1, **small)
     (raw / "metadata.json").unlink()
-    analyses = [name for name, kind in registry.analyses().items() if not kind.partner]
+    analyses = [name for name, kind in registry.analyses().items() if not kind.choice.partner]
     text = RECIPE.format(analyses=analyses)
 
     late = (raw / "SPDC_ORT1.bin").rename(tmp_path / "late")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._layout.doubt import Input, as_attribute, inputs_of, verdict_of
+from kelpiex._schema.provenance import Input, as_attribute, inputs_of, verdict_of
 from tests import naive
-from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, statuses
+from tests.support.campaigns import N_FRAMES, PAIR_FLAGS, add_run, statuses
 
 
 def saturate(path):

@@ -9,9 +9,9 @@ import pytest
 
 import kelpiex as kx
 from tests import naive
-from tests.archives import archived
-from tests.campaigns import N_FRAMES, add_run, results_in, statuses
-from tests.marks import slow
+from tests.support.archives import archived
+from tests.support.campaigns import N_FRAMES, add_run, results_in, statuses
+from tests.support.marks import slow
 
 
 def hits_in(out):

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 import kelpiex as kx
-from tests.campaigns import add_run, held_open, identities, process, results_in, wait_until
+from tests.support.campaigns import add_run, held_open, identities, process, results_in, wait_until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and prlimit")
 
@@ -78,7 +78,7 @@ def grown(cli, tmp_path):
 
 @pytest.mark.parametrize("name", ["catalog.h5", "runs.csv", "A_S0C.h5"])
 def test_a_file_that_stays_open_is_named_and_stops_no_other_run(cli, grown, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("kelpiex._store.publish.IN_USE_PATIENCE_S", 0.1)
+    monkeypatch.setattr("kelpiex._hdf5.publish.IN_USE_PATIENCE_S", 0.1)
     out = tmp_path / "out"
     with held_open(out / name):
         done = cli(*grown, "--force")
@@ -95,11 +95,11 @@ def test_a_file_that_stays_open_is_named_and_stops_no_other_run(cli, grown, tmp_
 
 
 def test_a_catalogue_that_is_closed_in_time_goes_unnoticed(cli, grown, tmp_path, monkeypatch):
-    monkeypatch.setattr("kelpiex._store.publish.IN_USE_PATIENCE_S", 60)
+    monkeypatch.setattr("kelpiex._hdf5.publish.IN_USE_PATIENCE_S", 60)
     with ExitStack() as viewer:
         viewer.enter_context(held_open(tmp_path / "out" / "catalog.h5"))
         # It is closed in the pause after the first refusal.
-        monkeypatch.setattr("kelpiex._store.publish.sleep", lambda seconds: viewer.close())
+        monkeypatch.setattr("kelpiex._hdf5.publish.sleep", lambda seconds: viewer.close())
         done = cli(*grown)
     assert done.exit_code == 0
     assert "catalog" not in done.stderr

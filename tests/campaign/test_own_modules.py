@@ -8,10 +8,10 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._campaign.recipes import modules
-from kelpiex._layout.doubt import inputs_of
+from kelpiex._schema.provenance import inputs_of
 from tests import naive
 from tests.campaign.own_module import MODULE, SIGNAL, assert_workers_run_the_module, n_lit, write_module
-from tests.campaigns import add_run, statuses
+from tests.support.campaigns import add_run, statuses
 
 RECIPE = '[defaults]\nanalyses = ["dcr", "mylab:brightness"]\n'
 

@@ -9,17 +9,25 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
+from kelpiex._camera.settings import Options
 from kelpiex._campaign import campaign
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.resume import ledger
 from kelpiex._engine import registry
-from kelpiex._raw.settings import Options
 from tests import naive
-from tests.archives import archived
 from tests.campaign.own_module import write_module
-from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, assert_same_results, identities, process, statuses
-from tests.marks import slow
+from tests.support.archives import archived
+from tests.support.campaigns import (
+    N_FRAMES,
+    PAIR_FLAGS,
+    add_run,
+    assert_same_results,
+    identities,
+    process,
+    statuses,
+)
+from tests.support.marks import slow
 
 
 def add_files(folder, stem, numbers):

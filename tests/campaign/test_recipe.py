@@ -13,9 +13,9 @@ import kelpiex as kx
 from kelpiex._campaign.recipes.choices import Recipe, Rule
 from kelpiex._campaign.recipes.patterns import matches, scan_in, values_in
 from kelpiex._campaign.recipes.recipe import read_recipe
-from kelpiex._campaign.workers.batch_jobs import BatchJobs
+from kelpiex._parallel.batch_jobs import BatchJobs
 from tests import naive
-from tests.campaigns import add_run, results_in
+from tests.support.campaigns import add_run, results_in
 
 REPOSITORY = Path(__file__).parents[2]
 

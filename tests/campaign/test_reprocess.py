@@ -10,7 +10,7 @@ import pytest
 import kelpiex as kx
 from kelpiex._campaign.memory import MemoryBudget
 from tests import naive
-from tests.campaigns import N_FRAMES, PAIR_FLAGS, add_run, identities, results_in, statuses
+from tests.support.campaigns import N_FRAMES, PAIR_FLAGS, add_run, identities, results_in, statuses
 
 
 def test_each_run_gets_the_analyses_that_suit_it_with_the_naive_counts(cli, raw, out):

@@ -13,7 +13,7 @@ from filelock import FileLock
 import kelpiex as kx
 from kelpiex._campaign.output import LOCK
 from tests import naive
-from tests.campaigns import (
+from tests.support.campaigns import (
     N_FRAMES,
     PAIR_FLAGS,
     add_long_run,
@@ -25,7 +25,7 @@ from tests.campaigns import (
     statuses,
     wait_until,
 )
-from tests.marks import slow
+from tests.support.marks import slow
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and process groups")
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._layout.doubt import verdict_of
-from tests.photons import Pulsed, Steady, record
+from kelpiex._schema.provenance import verdict_of
 from tests.report.pages import captions_of, measured, runs_of
+from tests.support.photons import Pulsed, Steady, record
 
 # A fast clock needs few hits to calibrate.
 CAMERA = {

@@ -7,8 +7,8 @@ import pytest
 import kelpiex as kx
 from kelpiex._cli import main
 from kelpiex._cli.options import expanded
-from kelpiex._units import parse_seconds
-from tests.campaigns import add_run, process
+from kelpiex._util.units import parse_seconds
+from tests.support.campaigns import add_run, process
 
 
 def test_the_commands():

@@ -25,7 +25,7 @@ from tests.engine.operations import (
     observed,
     write_twin,
 )
-from tests.marks import slow
+from tests.support.marks import slow
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,9 @@ CHAINS = st.lists(
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kelpiex.KelpieWarning")
-@pytest.mark.parametrize("name", [name for name, kind in registry.analyses().items() if not kind.partner])
+@pytest.mark.parametrize(
+    "name", [name for name, kind in registry.analyses().items() if not kind.choice.partner]
+)
 def test_any_chain_into_any_analysis_is_right_or_refused(start, name):
     answered = []
 

@@ -16,9 +16,9 @@ from kelpiex._engine.frames import frames_of
 from kelpiex._report import images
 from kelpiex._report.page import write_report
 from tests import naive
-from tests.archives import archived
-from tests.marks import slow
 from tests.report.pages import runs_of
+from tests.support.archives import archived
+from tests.support.marks import slow
 
 NFRAMES, SHUTTER_S = 400, 800e-9
 FRAMES = [(file, number) for file in range(2) for number in range(NFRAMES)]
@@ -313,8 +313,10 @@ def test_every_analysis_and_headline_has_a_case():
     kinds = registry.analyses()
     assert set(CASES) == set(kinds)
     stated = {column for case in CASES.values() for column in case.headlines}
-    assert stated == {column for kind in kinds.values() for column in kind.headlines}
-    assert [name for name in CASES if bool(kinds[name].derive) == (CASES[name].pools == "never")] == []
+    assert stated == {column for kind in kinds.values() for column in kind.display.headlines}
+    assert [
+        name for name in CASES if bool(kinds[name].computation.derive) == (CASES[name].pools == "never")
+    ] == []
 
 
 @pytest.mark.parametrize("name", CASES)

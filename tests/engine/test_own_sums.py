@@ -8,8 +8,8 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from kelpiex._camera import blocks
 from kelpiex._engine import graph
-from kelpiex._raw import blocks
 from tests.engine.operations import NFRAMES, OPERATIONS, WAYS_IN, observed, write_twin
 
 PIXELS = {"pixel": range(1024)}

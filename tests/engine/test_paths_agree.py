@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kelpiex as kx
+from kelpiex._camera import blocks
 from kelpiex._engine import graph
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.tally import Tally, as_dataset, merge, packed
-from kelpiex._raw import blocks
 from tests import naive
 
 NFRAMES, N_FILES = 23, 3

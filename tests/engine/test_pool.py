@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
-from tests.timing_data import reloaded
+from tests.support.timing_data import reloaded
 
 ANALYSES = {
     "hitmap": lambda open_as: kx.hitmap(open_as("ORT")),

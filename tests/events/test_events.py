@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
-from tests.archives import archived
 from tests.events.naive_events import naive_events
+from tests.support.archives import archived
 
 
 def same(lazy, expected, *, sort=False):

@@ -12,12 +12,12 @@ from matplotlib.colors import LogNorm, to_rgba
 from matplotlib.figure import Figure
 
 import kelpiex as kx
-from kelpiex._plot.style import NO_DATA
 from kelpiex._plot.views import named_views
 from kelpiex._report.page import write_report
-from kelpiex._store.layout import RESULTS
-from tests.marks import slow
+from kelpiex._results.layout import RESULTS
+from kelpiex._style.style import NO_DATA
 from tests.plot.axes import drawn, line
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -265,7 +265,9 @@ def test_a_crosstalk_map_says_when_it_is_noise(results, counts, spread, is_noise
     rng, result = np.random.default_rng(0), results["crosstalk"].copy(deep=True)
     result.both_hits[:] = rng.poisson(counts * rng.lognormal(0, spread, (32, 32)))
     result.either_hits[:] = rng.poisson(100 * counts, (32, 32))
-    said = " ".join(text.get_text() for text in drawn(RESULTS.kinds["crosstalk"].derive(result)).texts)
+    said = " ".join(
+        text.get_text() for text in drawn(RESULTS.kinds["crosstalk"].computation.derive(result)).texts
+    )
     assert ("counting noise" in said) == is_noise
 
 
@@ -405,4 +407,4 @@ def test_the_manual_lists_every_view():
         kinds = re.findall(r"`(\w+)`", first) or kinds
         listed |= {(kind, view) for kind in kinds}
     kinds = {name: kind for name, kind in RESULTS.kinds.items() if name != "full_sensor"}
-    assert listed == {(name, view) for name, kind in kinds.items() for view in kind.views}
+    assert listed == {(name, view) for name, kind in kinds.items() for view in kind.display.views}

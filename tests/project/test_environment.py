@@ -23,7 +23,7 @@ class Terminal(io.StringIO):
 def test_progress_shows_in_a_terminal_and_not_in_a_log(tmp_path, monkeypatch, stream, shown):
     naive.write_run(tmp_path, n_frames=5000)
     ds = kx.open_run(tmp_path, nframes=5000)
-    monkeypatch.setattr("kelpiex._progress.DELAY_S", 0)
+    monkeypatch.setattr("kelpiex._util.progress.DELAY_S", 0)
     for lazy, ours in (
         (kx.hitmap(ds), True),
         (ds.time_series.max(), True),
@@ -42,7 +42,7 @@ def test_it_works_where_no_cache_folder_is_writable(tmp_path):
         "import numba.core.caching as caching\n"
         "def refuse(self): raise PermissionError\n"
         "caching._CacheLocator.ensure_cache_path = refuse\n"
-        "from kelpiex._sources.wire_kernels import sum_fired\n"
+        "from kelpiex._tiles.wire_kernels import sum_fired\n"
         "assert isinstance(sum_fired._cache, caching.NullCache)\n"
     )
     assert int(subprocess.check_output([sys.executable, "-c", read_only + HITMAP, tmp_path])) == hits

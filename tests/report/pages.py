@@ -10,8 +10,8 @@ import h5py
 import xarray as xr
 
 import kelpiex as kx
-from kelpiex._store.catalog import Row, write_catalog
-from tests.photons import record
+from kelpiex._results.catalog import Row, write_catalog
+from tests.support.photons import record
 
 SCRIPT = "<script>document.title=1" if os.name == "posix" else "a script"
 FAILURE = "</script><img src=x onerror=alert(1)> is cut short"

@@ -17,7 +17,7 @@ from kelpiex._engine.kind import Headline, View
 from kelpiex._report import entries
 from kelpiex._report.images import picture
 from kelpiex._report.page import Report, write_report
-from kelpiex._store.catalog import Row, write_catalog
+from kelpiex._results.catalog import Row, write_catalog
 from tests.report.pages import LONG_NAME, SCRIPT, captions_of, runs_of
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.recipes.choices import Choices
 from kelpiex._engine.kind import Kind
-from kelpiex._errors import KelpieError, first_few
+from kelpiex._util.errors import KelpieError, first_few
 
 if TYPE_CHECKING:
     from kelpiex._campaign.job import Job
@@ -50,14 +50,14 @@ def wanted_for(job: "Job") -> dict[str, Wanted]:
     for name, kind in _in_order(kinds):
         options = _options(kind, job.choices)
         provider, provided = _provider(kind, options, wanted)
-        partner = [kind.partner[0]] if kind.partner else []
+        partner = [kind.choice.partner[0]] if kind.choice.partner else []
         run = job.situation([*options, *provided, *partner], named=name in named)
-        followed = wanted.get(kind.follows or "")
-        if not kind.suits(run) or (kind.follows and not followed):
+        followed = wanted.get(kind.computation.follows or "")
+        if not kind.choice.suits(run) or (kind.computation.follows and not followed):
             continue
         # A fit comes with the histogram that was asked for. What every run has brings nothing along.
-        comes_unasked = not listed or (followed and not followed.kind.required)
-        if run.named or kind.required or (comes_unasked and kind.by_default(run)):
+        comes_unasked = not listed or (followed and not followed.kind.choice.required)
+        if run.named or kind.choice.required or (comes_unasked and kind.choice.by_default(run)):
             if followed and followed.obstacle:
                 if run.named:
                     wanted[name] = Wanted(kind, {}, obstacle=followed.obstacle)
@@ -65,24 +65,26 @@ def wanted_for(job: "Job") -> dict[str, Wanted]:
             try:
                 options = _with_others(job, kind, options)
                 run = run._replace(given=[*options, *provided])
-                wanted[name] = Wanted(kind, options, provider, kind.needs(run) or _lacking(kind, run.given))
+                wanted[name] = Wanted(
+                    kind, options, provider, kind.computation.needs(run) or _lacking(kind, run.given)
+                )
             except KelpieError as error:
                 wanted[name] = Wanted(kind, {}, obstacle=" ".join(str(error).splitlines()))
     return wanted
 
 
 def _chain(kind: Kind, kinds: dict[str, Kind]) -> list[Kind]:
-    return [*_chain(kinds[kind.follows], kinds), kind] if kind.follows else [kind]
+    return [*_chain(kinds[kind.computation.follows], kinds), kind] if kind.computation.follows else [kind]
 
 
 def _in_order(kinds: dict[str, Kind]) -> Iterator[tuple[str, Kind]]:
-    providers_first = sorted(kinds.values(), key=lambda kind: not kind.provides)
+    providers_first = sorted(kinds.values(), key=lambda kind: not kind.choice.provides)
     yield from {each.analysis: each for kind in providers_first for each in _chain(kind, kinds)}.items()
 
 
 def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
     """An analysis's own table comes before the keys that analyses share."""
-    keys = {key: key for key in _COMMON_KEYS if key in kind.options} | dict(kind.recipe_keys)
+    keys = {key: key for key in _COMMON_KEYS if key in kind.options} | dict(kind.choice.recipe_keys)
     shared = {word: getattr(choices, key) for word, key in keys.items() if key in choices.model_fields_set}
     options = shared | choices.options.get(kind.analysis, {})
     return {
@@ -94,9 +96,9 @@ def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
 
 def _provider(kind: Kind, options: dict[str, Any], earlier: dict[str, Wanted]) -> tuple[str, tuple[str, ...]]:
     for name, each in earlier.items():
-        if each.kind.provides and not each.obstacle:
-            keywords = each.kind.provides[0]
-            if all(keyword in kind.recipe_keys and keyword not in options for keyword in keywords):
+        if each.kind.choice.provides and not each.obstacle:
+            keywords = each.kind.choice.provides[0]
+            if all(keyword in kind.choice.recipe_keys and keyword not in options for keyword in keywords):
                 return name, keywords
     return "", ()
 
@@ -117,15 +119,15 @@ def _with_others(job: "Job", kind: Kind, options: dict[str, Any]) -> dict[str, A
             continue
         if not found and (named := job.choices.options.get(name, {}).get(keyword)):
             raise KelpieError(f"there is no run {named!r} for {keyword}.")
-        if not found and kind.partner:
-            program = kind.partner[1][str(job.program)]
+        if not found and kind.choice.partner:
+            program = kind.choice.partner[1][str(job.program)]
             raise KelpieError(f"the folder holds no {program} run with the same prefix.")
         if len(found) > 1:
             raise KelpieError(
                 f"the run for {keyword} could be any of {first_few([each.result for each in found])}. Give "
                 f"each its own prefix or folder, and name one as {keyword} under [runs.options.{name}]."
             )
-        options[keyword] = _other(job, found[0], kind.takes.get(keyword))
+        options[keyword] = _other(job, found[0], kind.choice.takes.get(keyword))
     return options
 
 
@@ -134,7 +136,9 @@ def _other(job: "Job", other: "Job", analysis: str | None) -> Other:
     assert other.identity  # raises what is wrong with that run
     kinds = job.inputs.kinds
     wanted = {
-        name: Wanted(kind, _options(kind, other.choices)) for name, kind in kinds.items() if kind.required
+        name: Wanted(kind, _options(kind, other.choices))
+        for name, kind in kinds.items()
+        if kind.choice.required
     }
     for kind in _chain(kinds[analysis], kinds) if analysis else ():
         options = _without_runs(kind, _options(kind, job.choices))
@@ -152,10 +156,10 @@ def _without_runs(kind: Kind, options: dict[str, Any]) -> dict[str, Any]:
 @cache
 def takes_run(kind: Kind, keyword: str) -> bool:
     """Whether a recipe gives this keyword as the name of a run."""
-    function = kind.plan or kind.make
+    function = kind.computation.plan or kind.computation.make
     parameter = inspect.signature(function).parameters.get(keyword) if function else None
     is_dataset = parameter is not None and "Dataset" in str(parameter.annotation)
-    return keyword != "calibration" and (is_dataset or keyword in kind.takes)
+    return keyword != "calibration" and (is_dataset or keyword in kind.choice.takes)
 
 
 def option_problems(table: Choices, inputs: Inputs) -> Iterator[str]:

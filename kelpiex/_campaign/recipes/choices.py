@@ -7,19 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from kelpiex._camera.frame import PIXELS, SATURATED
+from kelpiex._camera.masks import pixel_list
+from kelpiex._camera.programs import require_program
+from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Options
 from kelpiex._campaign.recipes.modules import OwnAnalysis
 from kelpiex._campaign.recipes.patterns import placeholders
-from kelpiex._campaign.workers.batch_jobs import BatchJobs
 from kelpiex._engine import registry
-from kelpiex._errors import KelpieError
-from kelpiex._layout.catalog import COLUMNS, LIST_COLUMNS
-from kelpiex._limits import seconds
-from kelpiex._measurements.coincidences import MAX_LAG
-from kelpiex._raw.frame import PIXELS, SATURATED
-from kelpiex._raw.masks import pixel_list
-from kelpiex._raw.programs import require_program
-from kelpiex._raw.settings import MAX_NFRAMES, SECONDS_RANGE, Options
-from kelpiex._units import parse_seconds
+from kelpiex._measurements.coincidences.coincidences import MAX_LAG
+from kelpiex._parallel.batch_jobs import BatchJobs
+from kelpiex._results.catalog_layout import COLUMNS, LIST_COLUMNS
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import seconds
+from kelpiex._util.units import parse_seconds
 
 MAX_PLACEHOLDERS = 6
 SINGLE_QUOTES = r"Between double quotes a backslash is an escape. Use single quotes, as in 'C:\Users\me'."

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from kelpiex._engine.kind import Kind
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 # The modules that were found beside a recipe, and are not installed.
 _local: dict[str, ModuleType] = {}

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from fnmatch import fnmatchcase
 
-from kelpiex._errors import KelpieError
-from kelpiex._raw.folders.names import fold_case
+from kelpiex._camera.names import fold_case
+from kelpiex._util.errors import KelpieError
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(?:[.,pP][0-9]{1,15})?")

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from kelpiex._campaign.recipes.choices import SINGLE_QUOTES, Choices, Recipe, Rule
-from kelpiex._campaign.workers.batch_jobs import BatchJobs
-from kelpiex._errors import KelpieError, first_few
+from kelpiex._parallel.batch_jobs import BatchJobs
+from kelpiex._util.errors import KelpieError, first_few
 
 MAX_BYTES = 10_000_000
 _KEYS = {"defaults": Choices.model_fields, "runs": Rule.model_fields, "cluster": BatchJobs.model_fields}

@@ -13,8 +13,8 @@ import numpy as np
 from kelpiex._campaign.job import MARK
 from kelpiex._campaign.result_file import Groups
 from kelpiex._campaign.resume.marks import mark_at
-from kelpiex._errors import KelpieError
-from kelpiex._store.reader import open_file, text_attrs
+from kelpiex._hdf5.reader import open_file, text_attrs
+from kelpiex._util.errors import KelpieError
 
 _KEPT = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
 _NO_ACCIDENT = 30  # pixels that differ from their neighbour

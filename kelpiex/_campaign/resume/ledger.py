@@ -21,9 +21,9 @@ from kelpiex._engine import registry
 from kelpiex._engine.graph import Reading, added_up
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Tally, Totals, merge
-from kelpiex._sources.files import FileSource
-from kelpiex._store.publish import FileInUse
-from kelpiex._version import __version__
+from kelpiex._hdf5.publish import FileInUse
+from kelpiex._tiles.files import FileSource
+from kelpiex._util.version import __version__
 
 CHECKPOINT_S = 30.0
 FIRST_BATCH_FRAMES = 2**20  # 2 GB. Later batches grow or shrink until one takes CHECKPOINT_S.
@@ -170,7 +170,9 @@ class Ledger:
 
 def _made_by() -> str:
     """A kind that was corrected may have been wrong in its sums."""
-    return digest([__version__, {name: kind.version for name, kind in registry.analyses().items()}])
+    return digest(
+        [__version__, {name: kind.computation.version for name, kind in registry.analyses().items()}]
+    )
 
 
 def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int) -> Entry | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kelpiex._errors import KelpieError
-from kelpiex._raw.reader import RawFile, open_slots
+from kelpiex._camera.reader import RawFile, open_slots
+from kelpiex._util.errors import KelpieError
 
 _SAMPLE_BYTES = 8192
 

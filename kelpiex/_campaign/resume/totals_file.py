@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._interrupts import stop_if_asked
-from kelpiex._store.publish import publishing
+from kelpiex._hdf5.publish import publishing
+from kelpiex._util.interrupts import stop_if_asked
 
 _INDEX = "index.json"
 

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import dask
 
+from kelpiex._camera.frame import FRAME_BYTES
+from kelpiex._camera.settings import Options
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.plan import plan
@@ -21,12 +23,10 @@ from kelpiex._campaign.watch.live import RELOAD_S, NewestRun
 from kelpiex._campaign.watch.results import written_ns
 from kelpiex._campaign.watch.samples import Groups
 from kelpiex._campaign.watch.tree import Tree
-from kelpiex._errors import KelpieError, KelpieWarning
-from kelpiex._interrupts import prepare_for_child_processes
-from kelpiex._raw.folders.paths import absolute
-from kelpiex._raw.frame import FRAME_BYTES
-from kelpiex._raw.settings import Options
 from kelpiex._report.page import Live
+from kelpiex._util.errors import KelpieError, KelpieWarning
+from kelpiex._util.interrupts import prepare_for_child_processes
+from kelpiex._util.paths import absolute
 
 _ROUND_S = 1.0  # drawing more often would only take time from the results
 

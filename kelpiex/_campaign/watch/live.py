@@ -7,16 +7,16 @@ from functools import partial
 
 import xarray as xr
 
+from kelpiex._camera.programs import TIMESTAMP_PROGRAMS
+from kelpiex._camera.reader import RawFile
 from kelpiex._campaign.job import Job
+from kelpiex._campaign.watch import figures as draw
 from kelpiex._campaign.watch.samples import PEAK_HALF_WIDTH_PS, Differences, Groups, Sample, sample_of
-from kelpiex._errors import KelpieError
-from kelpiex._plot.drawing import live as draw
-from kelpiex._plot.style import short, with_error
-from kelpiex._raw.folders.entry import Entry
-from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
-from kelpiex._raw.reader import RawFile
 from kelpiex._report.images import drawn
 from kelpiex._report.page import Live
+from kelpiex._runs.entry import Entry
+from kelpiex._style.style import short, with_error
+from kelpiex._util.errors import KelpieError
 
 RELOAD_S = 1
 LAST_FEW = 5

@@ -9,11 +9,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 import kelpiex as kx
+from kelpiex._camera.frame import NOMINAL_CODE_PS
+from kelpiex._camera.programs import TIMESTAMP_PROGRAMS
 from kelpiex._campaign.job import Job
-from kelpiex._errors import KelpieError
-from kelpiex._raw.folders.entry import Entry
-from kelpiex._raw.frame import NOMINAL_CODE_PS
-from kelpiex._raw.programs import TIMESTAMP_PROGRAMS
+from kelpiex._runs.entry import Entry
+from kelpiex._util.errors import KelpieError
 
 DEFAULT_WINDOW_S = 25e-9
 PEAK_HALF_WIDTH_PS = 3000  # the tails of a real peak reach this far

@@ -4,11 +4,11 @@ import os
 import time
 from contextlib import suppress
 
-from kelpiex._errors import KelpieError
-from kelpiex._raw.folders.acquisitions import QUIET_S
-from kelpiex._raw.folders.metadata import FILENAMES
-from kelpiex._raw.folders.names import is_raw_name, is_scratch
-from kelpiex._raw.folders.paths import folders_under
+from kelpiex._camera.metadata import FILENAMES
+from kelpiex._camera.names import is_raw_name, is_scratch
+from kelpiex._runs.acquisitions import QUIET_S
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.paths import folders_under
 
 _SHORTEST_PAUSE_S = 0.1
 _LOOKING_SHARE = 0.1

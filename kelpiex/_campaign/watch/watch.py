@@ -18,13 +18,13 @@ from kelpiex._campaign.watch.follower import Watched, follower
 from kelpiex._campaign.watch.live import RELOAD_S
 from kelpiex._campaign.watch.results import Results
 from kelpiex._campaign.watch.tree import Tree
-from kelpiex._campaign.workers.engine import threads
-from kelpiex._errors import KelpieError
-from kelpiex._interrupts import Background
-from kelpiex._raw.folders.paths import absolute
+from kelpiex._hdf5.publish import DiskFull, FileInUse
+from kelpiex._parallel.engine import threads
 from kelpiex._report.page import Live, Report
-from kelpiex._store.catalog import load_catalog, write_csv
-from kelpiex._store.publish import DiskFull, FileInUse
+from kelpiex._results.catalog import load_catalog, write_csv
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.interrupts import Background
+from kelpiex._util.paths import absolute
 
 _TICK_S = 0.5
 _REST_OVER_WORK = 3

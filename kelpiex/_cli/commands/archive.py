@@ -8,7 +8,7 @@ import click
 from kelpiex._cli.options import run_options, usage_errors
 from kelpiex._cli.table import print_table
 from kelpiex._cli.workers import engine_of, say, worker_options
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 
 @click.command()
@@ -32,14 +32,14 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     """
     from dataclasses import replace
 
-    from kelpiex._archive.archiving import archive_all
-    from kelpiex._archive.plan import is_up_to_date, plan, targets_of
+    from kelpiex._camera.settings import Options
     from kelpiex._campaign.output import locked
     from kelpiex._campaign.recipes.choices import Recipe
     from kelpiex._campaign.recipes.recipe import read_recipe
-    from kelpiex._raw.folders.paths import absolute
-    from kelpiex._raw.folders.source import find_listings
-    from kelpiex._raw.settings import Options
+    from kelpiex._runs.source import find_listings
+    from kelpiex._tools.archive.archiving import archive_all
+    from kelpiex._tools.archive.plan import is_up_to_date, plan, targets_of
+    from kelpiex._util.paths import absolute
 
     out = out.expanduser()
     with usage_errors():
@@ -72,7 +72,7 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
 
 
 def _row(target: Path, status: str, sizes: list[int]) -> tuple[object, ...]:
-    from kelpiex._limits import readable_size
+    from kelpiex._util.limits import readable_size
 
     archived = "" if status == "failed" else readable_size(target.stat().st_size)
     return target, status, len(sizes), readable_size(sum(sizes)), archived

@@ -6,7 +6,7 @@ import click
 from kelpiex._cli.options import run_options, salvage_option, usage_errors
 from kelpiex._cli.pixels import parse_pixels
 from kelpiex._cli.table import print_table, printable
-from kelpiex._errors import warn
+from kelpiex._util.errors import warn
 
 _OF_BOTH_RUNS = ("clock_period_s", "header", "errors")
 
@@ -60,10 +60,10 @@ def calibrate(
       kelpiex calibrate raw/flat --clock 10MHz --laser raw/laser --out tdc.h5
     """
     import kelpiex as kx
-    from kelpiex._layout.doubt import inputs_of
-    from kelpiex._raw.settings import Options
-    from kelpiex._store.publish import refuse_existing
-    from kelpiex._timing.calibrate_runs import with_delays
+    from kelpiex._camera.settings import Options
+    from kelpiex._hdf5.publish import refuse_existing
+    from kelpiex._schema.provenance import inputs_of
+    from kelpiex._tools.calibrate_runs import with_delays
 
     if sum(map(bool, (pairs, laser, crosstalk))) > 1:
         raise click.UsageError("Delays come from one of --pairs, --laser and --crosstalk. Choose one.")

@@ -30,12 +30,12 @@ def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> 
     """
     import h5py
 
-    from kelpiex._backend.masks import sensor_mask
-    from kelpiex._campaign.check import check_run, check_stored
+    from kelpiex._camera.names import is_archive_name
+    from kelpiex._camera.settings import Options
+    from kelpiex._dataset.masks import sensor_mask
     from kelpiex._measurements.quality.quality import worst
-    from kelpiex._raw.folders.names import is_archive_name
-    from kelpiex._raw.folders.source import find_listings
-    from kelpiex._raw.settings import Options
+    from kelpiex._runs.source import find_listings
+    from kelpiex._tools.check import check_run, check_stored
 
     with usage_errors():
         options = Options.of(**keywords)

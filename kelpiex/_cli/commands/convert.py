@@ -6,7 +6,7 @@ import click
 
 from kelpiex._cli.options import run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table
-from kelpiex._errors import KelpieError, warn
+from kelpiex._util.errors import KelpieError, warn
 
 
 @click.command()
@@ -27,11 +27,11 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
     Example:
       kelpiex convert demo/raw/pairs --out converted --clock 10MHz
     """
-    from kelpiex._campaign.convert import DAPKEL_WARNING, convert_run, require_separate
-    from kelpiex._progress import progress_bar
-    from kelpiex._raw.folders.paths import absolute
-    from kelpiex._raw.folders.source import find_listings
-    from kelpiex._raw.settings import Options
+    from kelpiex._camera.settings import Options
+    from kelpiex._runs.source import find_listings
+    from kelpiex._tools.convert import DAPKEL_WARNING, convert_run, require_separate
+    from kelpiex._util.paths import absolute
+    from kelpiex._util.progress import progress_bar
 
     with usage_errors():
         options = Options.of(**keywords)

@@ -17,8 +17,8 @@ def demo(folder: Path) -> None:
     Example:
       kelpiex demo demo
     """
-    from kelpiex._campaign.demo import make_campaign
     from kelpiex._report.page import write_report
+    from kelpiex._tools.demo import make_campaign
 
     folder = folder.expanduser()
     raw, results = folder / "raw", folder / "results"

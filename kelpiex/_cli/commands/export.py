@@ -5,7 +5,7 @@ import click
 
 from kelpiex._cli.options import run_options, salvage_option, usage_errors
 from kelpiex._cli.pixels import parse_pixels
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -50,10 +50,10 @@ def export(
       kelpiex export demo/raw/pairs --out photons.parquet
     """
     import kelpiex as kx
-    from kelpiex._backend.masks import sensor_mask
+    from kelpiex._camera.settings import Options
+    from kelpiex._dataset.masks import sensor_mask
     from kelpiex._events.export import export_run, writer_for
-    from kelpiex._progress import progress_bar
-    from kelpiex._raw.settings import Options
+    from kelpiex._util.progress import progress_bar
 
     with usage_errors():
         Options.of(**keywords)

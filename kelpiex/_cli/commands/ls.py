@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from kelpiex._cli.table import print_table
-from kelpiex._errors import KelpieError
-from kelpiex._units import format_seconds
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.units import format_seconds
 
 _SETTINGS = {
     "nframes": "{:,}".format,
@@ -27,9 +27,9 @@ def ls(root: str, as_json: bool) -> None:
     Example:
       kelpiex ls demo/raw
     """
-    from kelpiex._backend.find_runs import find_runs
-    from kelpiex._limits import readable_size
-    from kelpiex._raw.folders.paths import absolute
+    from kelpiex._dataset.find_runs import find_runs
+    from kelpiex._util.limits import readable_size
+    from kelpiex._util.paths import absolute
 
     runs = find_runs(root)
     if runs.empty:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from kelpiex._errors import KelpieWarning
+from kelpiex._util.errors import KelpieWarning
 
 
 @click.command()

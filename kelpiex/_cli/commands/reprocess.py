@@ -78,11 +78,11 @@ def reprocess(
       kelpiex reprocess raw --out results --clock 10MHz --find-pairs --watch
       kelpiex reprocess raw --out results --recipe recipe.toml --cluster slurm --jobs 10
     """
+    from kelpiex._camera.settings import Options
     from kelpiex._campaign.plan import RecipeError, plan
     from kelpiex._campaign.recipes.choices import Recipe
     from kelpiex._campaign.recipes.recipe import choices_of_flags, read_recipe
-    from kelpiex._raw.settings import Options
-    from kelpiex._store.catalog import require_own_csv
+    from kelpiex._results.catalog import require_own_csv
 
     out, csv = out.expanduser(), csv and csv.expanduser()
     flags |= {"salvage": errors == "salvage", "mask": list(flags["mask"]) or None}
@@ -128,7 +128,7 @@ def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
 def _run(jobs: "list[Job]", out: Path, start: "StartEngine", force: bool, csv: Path | None) -> bool:
     from kelpiex._campaign import reprocess as campaign
     from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally
-    from kelpiex._store.catalog import load_catalog, write_csv
+    from kelpiex._results.catalog import load_catalog, write_csv
 
     outcomes = campaign.reprocess(jobs, out, start, force=force, say=say)
     print_table(OUTCOME_COLUMNS, map(outcome_cells, outcomes))

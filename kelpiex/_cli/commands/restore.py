@@ -7,7 +7,7 @@ import click
 
 from kelpiex._cli.table import print_table
 from kelpiex._cli.workers import say
-from kelpiex._errors import KelpieError
+from kelpiex._util.errors import KelpieError
 
 
 @click.command()
@@ -22,10 +22,10 @@ def restore(src: Path, out: Path) -> None:
     Example:
       kelpiex restore archive --out raw
     """
-    from kelpiex._archive import restore as restoring
     from kelpiex._archive.index import index_of
-    from kelpiex._progress import progress_bar
-    from kelpiex._store.publish import DiskFull
+    from kelpiex._hdf5.publish import DiskFull
+    from kelpiex._tools.archive import restore as restoring
+    from kelpiex._util.progress import progress_bar
 
     rows, order, n_files = {}, {}, 0
     folders = _archives(src, out.expanduser())
@@ -56,8 +56,8 @@ def restore(src: Path, out: Path) -> None:
 
 def _archives(src: Path, out: Path) -> dict[str, Path]:
     """Each archive, with the folder for its files."""
-    from kelpiex._raw.folders.names import ARCHIVE_ENDING, is_archive_name
-    from kelpiex._raw.folders.paths import absolute, folders_under
+    from kelpiex._camera.names import ARCHIVE_ENDING, is_archive_name
+    from kelpiex._util.paths import absolute, folders_under
 
     root = absolute(src)
     if not src.is_dir():

@@ -2,9 +2,9 @@
 
 import math
 
-from kelpiex._limits import seconds
+from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._measurements.common.code_times import CodeTimes
-from kelpiex._raw.frame import NOMINAL_CODE_PS
+from kelpiex._util.limits import seconds
 
 DEFAULT_WINDOW_S = 100e-9
 DEFAULT_CALIBRATED_BIN_S = 10e-12

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._errors import KelpieError, first_few
-from kelpiex._layout.labelled import as_result, cautions_of
-from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
+from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
+from kelpiex._schema.labelled import as_result, cautions_of
+from kelpiex._util.errors import KelpieError, first_few
 
 GATED = "gated"  # the attribute that states a run's gates, after which the range of its codes tells nothing
 

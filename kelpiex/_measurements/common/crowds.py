@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 from scipy import ndimage
 
-from kelpiex._layout.spec import Field, coordinate
-from kelpiex._raw.frame import NOMINAL_CODE_PS, TAPS
+from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+from kelpiex._schema.spec import Field, coordinate
 
 NEAR_PS = 2500
 CROWDS = 2 ** np.arange(21)  # up to every pair of pixels, both ways

@@ -6,8 +6,8 @@ import numpy as np
 
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._errors import KelpieError
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Tile
+from kelpiex._util.errors import KelpieError
 
 _TILES_AT_ONCE = 14  # their sum's scratch array then needs no fresh pages
 

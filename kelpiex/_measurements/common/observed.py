@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kelpiex._sources.hits import Pixels
-from kelpiex._sources.tile import Flags, Tile
+from kelpiex._tiles.hits import Pixels
+from kelpiex._tiles.tile import Flags, Tile
 
 
 def observed_frames(tile: Tile, *groups: Pixels | slice) -> Flags:

@@ -5,13 +5,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._backend.masks import sensor_mask
-from kelpiex._engine.kind import Kind, View
+from kelpiex._dataset.masks import sensor_mask
+from kelpiex._engine.kind import Choice, Computation, Display, Kind, View
 from kelpiex._engine.registry import register
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import labelled, notes_with
-from kelpiex._layout.shared import HITS, MAP, PIXELS
-from kelpiex._layout.spec import Field, coordinate
+from kelpiex._measurements.imaging import views as imaging
 from kelpiex._measurements.imaging.joint import (
     INCLUDES_CROSSTALK,
     INHERITED,
@@ -21,7 +18,10 @@ from kelpiex._measurements.imaging.joint import (
     square,
     whole_joint,
 )
-from kelpiex._plot.drawing import imaging
+from kelpiex._schema.labelled import labelled, notes_with
+from kelpiex._schema.shared import HITS, MAP, PIXELS
+from kelpiex._schema.spec import Field, coordinate
+from kelpiex._util.errors import KelpieError
 
 
 def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
@@ -85,14 +85,20 @@ CONDITIONAL_IMAGE = register(
         }
         | PIXELS
         | INHERITED,
-        follows="joint_distribution",
-        make=conditional_image,
-        lazy=False,
-        by_default=lambda run: run.campaign and "pixels" in run.given,
-        needs=lambda run: None if "pixels" in run.given else "a conditional image needs pixels. Name them.",
-        views={
-            "images": View(imaging.beside_hitmap, wide=True),
-            "map": View(imaging.conditional, "Conditional image"),
-        },
+        computation=Computation(
+            follows="joint_distribution",
+            make=conditional_image,
+            lazy=False,
+            needs=lambda run: (
+                None if "pixels" in run.given else "a conditional image needs pixels. Name them."
+            ),
+        ),
+        choice=Choice(by_default=lambda run: run.campaign and "pixels" in run.given),
+        display=Display(
+            views={
+                "images": View(imaging.beside_hitmap, wide=True),
+                "map": View(imaging.conditional, "Conditional image"),
+            }
+        ),
     )
 )

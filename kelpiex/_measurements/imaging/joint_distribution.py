@@ -8,21 +8,21 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._camera.programs import see_other_spads
+from kelpiex._camera.settings import are_known_to_differ
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.kind import Kind, View
+from kelpiex._engine.kind import Choice, Computation, Display, Kind, View
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._errors import KelpieError
-from kelpiex._layout.shared import CALIBRATION_USED, PIXELS, PROVENANCE, with_error
-from kelpiex._layout.spec import Field, coordinate, parameter
 from kelpiex._measurements.imaging.joint import INHERITED, JOINT_DIMS, square, whole_joint
 from kelpiex._measurements.imaging.neighbours import OFFSETS, Neighbours
 from kelpiex._measurements.imaging.project import both_projections
 from kelpiex._measurements.pairs.accidentals import accidentals_of
 from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.triangle import symmetric
-from kelpiex._raw.programs import see_other_spads
-from kelpiex._raw.settings import are_known_to_differ
+from kelpiex._schema.shared import CALIBRATION_USED, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.spec import Field, coordinate, parameter
+from kelpiex._util.errors import KelpieError
 
 _BY_OFFSET = ("row_offset", "col_offset")
 
@@ -165,11 +165,8 @@ JOINT_DISTRIBUTION = register(
         | CALIBRATION_USED
         | PROVENANCE,
         relations={"counts are not negative": lambda r: (r.counts >= 0).all()},
-        plan=_plan,
-        derive=_derive,
-        recipe_keys={"calibration": "calibration"},
-        takes={"crosstalk": "joint_distribution"},
-        lighting="lit",
-        views={"projections": View(both_projections, wide=True)},
+        computation=Computation(plan=_plan, derive=_derive),
+        choice=Choice(recipe_keys={"calibration": "calibration"}, takes={"crosstalk": "joint_distribution"}),
+        display=Display(lighting="lit", views={"projections": View(both_projections, wide=True)}),
     )
 )

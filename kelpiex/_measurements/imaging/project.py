@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._engine.kind import Headline, Kind, View
+from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, View
 from kelpiex._engine.registry import register
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import labelled, notes_with
-from kelpiex._layout.shared import MAP, with_error
-from kelpiex._layout.spec import Field, coordinate, parameter
+from kelpiex._measurements.imaging import views as imaging
 from kelpiex._measurements.imaging.joint import (
     INCLUDES_CROSSTALK,
     INHERITED,
@@ -27,8 +24,11 @@ from kelpiex._measurements.imaging.joint import (
 from kelpiex._measurements.imaging.spot_fit import CENTRE, MIN_SIGMAS, NARROWEST, WIDTH, Spot, SpotFit
 from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
 from kelpiex._measurements.pairs.geometry import ONTO, Geometry
-from kelpiex._plot.drawing import imaging
-from kelpiex._plot.style import Caption
+from kelpiex._schema.labelled import labelled, notes_with
+from kelpiex._schema.shared import MAP, with_error
+from kelpiex._schema.spec import Field, coordinate, parameter
+from kelpiex._style.style import Caption
+from kelpiex._util.errors import KelpieError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -194,12 +194,16 @@ PROJECT = register(
             "onto": parameter(ONTO, "projection"),
         }
         | INHERITED,
-        title="Position correlations",
-        headlines=_headlines("sum") | _headlines("minus"),
-        views={
-            "map": View(imaging.projection, "Correlation image"),
-            "profile": View(imaging.profile, "Profile of the correlation peak", lambda r: bool(r.peak_found)),
-        },
+        display=Display(
+            title="Position correlations",
+            headlines=_headlines("sum") | _headlines("minus"),
+            views={
+                "map": View(imaging.projection, "Correlation image"),
+                "profile": View(
+                    imaging.profile, "Profile of the correlation peak", lambda r: bool(r.peak_found)
+                ),
+            },
+        ),
     )
 )
 
@@ -208,9 +212,7 @@ for _onto in ONTO:
         replace(
             PROJECT,
             alias=f"{_onto}_projection",
-            follows="joint_distribution",
-            make=_onto_alone(_onto),
-            lazy=False,
-            by_default=lambda run: run.campaign,
+            computation=Computation(follows="joint_distribution", make=_onto_alone(_onto), lazy=False),
+            choice=Choice(by_default=lambda run: run.campaign),
         )
     )

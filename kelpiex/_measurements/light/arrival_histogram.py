@@ -10,26 +10,26 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._backend.dataset import run_in
+from kelpiex._camera.frame import MAX_CODE
+from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.finished import listed, variables_of
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.kind import Kind, View, has_timestamps
+from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, lazy_result, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals, packed
-from kelpiex._errors import KelpieError
-from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import as_result, notes_with
-from kelpiex._layout.shared import CALIBRATION_USED, FILES, HITS, MAP, PIXELS, PROVENANCE, SETTINGS
-from kelpiex._layout.spec import Field, coordinate, parameter
-from kelpiex._limits import require_memory, seconds
-from kelpiex._measurements.code_histogram import CodeSum, last_code
-from kelpiex._measurements.common.clock import require_codes_fit_clock
+from kelpiex._measurements.calibration.code_histogram import CodeSum, last_code
 from kelpiex._measurements.common.code_times import Sensor, code_times
+from kelpiex._measurements.light import views as light
 from kelpiex._measurements.light.time_axis import UNCALIBRATED, edges_ps, folding_period_s
-from kelpiex._plot.drawing import light
-from kelpiex._raw.frame import MAX_CODE
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._physics.clock import require_codes_fit_clock
+from kelpiex._schema.labelled import as_result, notes_with
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.shared import CALIBRATION_USED, FILES, HITS, MAP, PIXELS, PROVENANCE, SETTINGS
+from kelpiex._schema.spec import Field, coordinate, parameter
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import require_memory, seconds
 
 DEFAULT_BIN_S = 50e-12
 
@@ -217,13 +217,14 @@ ARRIVAL_HISTOGRAM = register(
                 r.counts.sum("time") + r.outside <= r.n_frames * (1 + 1e-9)
             ).all(),
         },
-        plan=_plan,
-        derive=_derive,
-        suits=has_timestamps,
-        lighting="lit",
-        views={
-            "histogram": View(light.arrivals, "Arrival times"),
-            "peak_time": View(light.peak_time_map, "Time of each pixel's peak"),
-        },
+        computation=Computation(plan=_plan, derive=_derive),
+        choice=Choice(suits=has_timestamps),
+        display=Display(
+            lighting="lit",
+            views={
+                "histogram": View(light.arrivals, "Arrival times"),
+                "peak_time": View(light.peak_time_map, "Time of each pixel's peak"),
+            },
+        ),
     )
 )

@@ -8,24 +8,24 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS
+from kelpiex._camera.masks import pixel_list
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.kind import Headline, Kind, Situation, View, has_timestamps
+from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._errors import KelpieError
-from kelpiex._layout.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, with_error
-from kelpiex._layout.spec import Field, close, coordinate, parameter
-from kelpiex._limits import require_memory, whole_number
-from kelpiex._measurements.code_histogram import last_code
-from kelpiex._measurements.coincidences import MAX_LAG, Pixels
+from kelpiex._measurements.calibration.code_histogram import last_code
+from kelpiex._measurements.coincidences.coincidences import MAX_LAG, Pixels
 from kelpiex._measurements.common.bins import bins_about_zero
-from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.light import views as light
 from kelpiex._measurements.light.g2_estimate import estimate
 from kelpiex._measurements.light.g2_sum import BLOCKS, G2Sum, Pairing
-from kelpiex._plot.drawing import light
-from kelpiex._raw.frame import MAX_CODE, NOMINAL_CODE_PS
-from kelpiex._raw.masks import pixel_list
+from kelpiex._physics.clock import require_codes_fit_clock
+from kelpiex._schema.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.spec import Field, close, coordinate, parameter
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import require_memory, whole_number
 
 DEFAULT_CALIBRATED_BIN_S = 100e-12
 _LONGEST_TICK_PS = 25.0  # rounding to it adds 7 ps rms to a hit
@@ -253,22 +253,22 @@ G2 = register(
             "counts are not negative": lambda r: (r.counts >= 0).all(),
             "g2 is lag 0 over expected": lambda r: close(r.g2, r.counts.isel(lag=0) / r.expected),
         },
-        plan=_plan,
-        derive=estimate,
-        suits=has_timestamps,
-        needs=_needs,
-        recipe_keys={"a": "a", "b": "b"},
-        lighting="lit",
-        title="Photon statistics",
-        views={"delta": View(light.g2_by_delta, "g2"), "lag": View(light.g2_by_lag, "g2 between frames")},
-        headlines={
-            "g2_zero": Headline(
-                "g2_zero",
-                "g2(0)",
-                scanned=True,
-                meaning="A shutter of M clock periods brings a narrow peak or dip of g2 M times closer to 1.",
-                qualifier=light.periods_of,
-            )
-        },
+        computation=Computation(plan=_plan, derive=estimate, needs=_needs),
+        choice=Choice(suits=has_timestamps, recipe_keys={"a": "a", "b": "b"}),
+        display=Display(
+            lighting="lit",
+            title="Photon statistics",
+            views={"delta": View(light.g2_by_delta, "g2"), "lag": View(light.g2_by_lag, "g2 between frames")},
+            headlines={
+                "g2_zero": Headline(
+                    "g2_zero",
+                    "g2(0)",
+                    scanned=True,
+                    meaning="A shutter of M clock periods brings a narrow peak or dip of g2 M times closer "
+                    "to 1.",
+                    qualifier=light.periods_of,
+                )
+            },
+        ),
     )
 )

@@ -7,12 +7,12 @@ import numpy as np
 from numpy import int32, uint32, uint64
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import MAX_CODE
+from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
-from kelpiex._raw.frame import MAX_CODE
-from kelpiex._sources.compiling import Array, kernel
-from kelpiex._sources.hits import Pixels
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.hits import Pixels
+from kelpiex._tiles.tile import Grid, Tile
 
 BLOCKS = 32  # the scatter between this many stretches of frames gives errors that are good to 13 %
 Pairing = Literal["all", "within", "one_to_one"]

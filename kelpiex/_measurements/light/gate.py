@@ -7,18 +7,18 @@ import xarray as xr
 from numpy import uint64
 from numpy.typing import NDArray
 
-from kelpiex._backend.filters import filtered
+from kelpiex._camera.frame import MAX_CODE, PIXELS
+from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
-from kelpiex._errors import KelpieError
-from kelpiex._layout.doubt import built_on
-from kelpiex._layout.labelled import notes_with
-from kelpiex._limits import seconds
-from kelpiex._measurements.code_histogram import last_code
+from kelpiex._measurements.calibration.code_histogram import last_code
 from kelpiex._measurements.common.code_times import GATED, code_times
 from kelpiex._measurements.light.time_axis import UNCALIBRATED, centres_ps, folding_period_s
-from kelpiex._raw.frame import MAX_CODE, PIXELS
-from kelpiex._sources.compiling import Array, kernel
-from kelpiex._sources.hits import Hits
+from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.provenance import built_on
+from kelpiex._tiles.hits import Hits
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import seconds
 
 
 def gate(

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import xarray as xr
 
+from kelpiex._camera.masks import pixel_list
+from kelpiex._compat.numba_internals import Array
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.kind import Headline, Kind, View
+from kelpiex._engine.kind import Computation, Display, Headline, Kind, View
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._errors import KelpieError
-from kelpiex._layout.shared import MAP, PIXELS, PROVENANCE, with_error
-from kelpiex._layout.spec import Field, coordinate
-from kelpiex._measurements.coincidences import Pixels
+from kelpiex._measurements.coincidences.coincidences import Pixels
 from kelpiex._measurements.common.observed import observed_frames
-from kelpiex._plot import style
-from kelpiex._raw.masks import pixel_list
-from kelpiex._sources import hits
-from kelpiex._sources.compiling import Array
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._schema.shared import MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.spec import Field, coordinate
+from kelpiex._style import style
+from kelpiex._tiles import hits
+from kelpiex._tiles.tile import Grid, Tile
+from kelpiex._util.errors import KelpieError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -155,10 +155,11 @@ MULTIPLICITY = register(
         | PIXELS
         | PROVENANCE,
         relations={"the frames hold all hits": lambda r: (r.frames * r.n).sum() == r.fired.sum()},
-        plan=_plan,
-        derive=_derive,
-        title="Photon statistics",
-        views={"distribution": View(_draw, "Hits in a frame")},
-        headlines={"fano": Headline("fano", "Fano factor", scanned=True)},
+        computation=Computation(plan=_plan, derive=_derive),
+        display=Display(
+            title="Photon statistics",
+            views={"distribution": View(_draw, "Hits in a frame")},
+            headlines={"fano": Headline("fano", "Fano factor", scanned=True)},
+        ),
     )
 )

@@ -6,12 +6,12 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import as_result
-from kelpiex._limits import seconds
+from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+from kelpiex._measurements.calibration.tdc_tables import in_time_order
 from kelpiex._measurements.common.code_times import CodeTimes
-from kelpiex._raw.frame import NOMINAL_CODE_PS, TAPS
-from kelpiex._timing.tdc_tables import in_time_order
+from kelpiex._schema.labelled import as_result
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import seconds
 
 UNCALIBRATED = "Without a calibration each code is 74.9 ps, so pixels disagree by about 1 % of the time."
 _ROUNDING_PS = 1.0

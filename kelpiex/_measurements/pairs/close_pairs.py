@@ -10,7 +10,7 @@ from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.pairs import counting_kernels, pair_kernels
 from kelpiex._measurements.pairs.triangle import by_pair, n_pairs
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Tile
 
 TIME_BINS = 1024
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import int64, uint8, uint32, uint64
 
-from kelpiex._sources.compiling import LANES, Array, kernel, prefetch, put_within
+from kelpiex._compat.numba_internals import LANES, Array, kernel, prefetch, put_within
 
 # Pairs are listed LANES at a time and counted in batches, since a test for each would be mispredicted.
 _BATCH = 8192

@@ -8,24 +8,24 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import SIDE
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.kind import Kind, View, has_timestamps
+from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._layout.labelled import variable
-from kelpiex._layout.shared import CALIBRATION_USED, PAIR, PAIRS, PIXELS, PROVENANCE
-from kelpiex._layout.spec import Field, close, coordinate, parameter
-from kelpiex._limits import whole_number
-from kelpiex._measurements.common.significance import log_chance, require_significance, sigmas
 from kelpiex._measurements.pairs.accidentals import Accidentals, accidentals_of, light_notes
 from kelpiex._measurements.pairs.geometry import Geometry
 from kelpiex._measurements.pairs.offsets import PromptNeighbours, crosstalk_by_offset
 from kelpiex._measurements.pairs.pair_groups import pair_groups
 from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.triangle import pair_pixels
-from kelpiex._plot.drawing.crosstalk import by_offset
-from kelpiex._plot.drawing.pairs import on_hitmap
-from kelpiex._raw.frame import SIDE
+from kelpiex._measurements.pairs.views import on_hitmap
+from kelpiex._measurements.rates.crosstalk_views import by_offset
+from kelpiex._physics.significance import log_chance, require_significance, sigmas
+from kelpiex._schema.labelled import variable
+from kelpiex._schema.shared import CALIBRATION_USED, PAIR, PAIRS, PIXELS, PROVENANCE
+from kelpiex._schema.spec import Field, close, coordinate, parameter
+from kelpiex._util.limits import whole_number
 
 
 def find_pairs(
@@ -162,13 +162,6 @@ FIND_PAIRS = register(
     Kind(
         name="find_pairs",
         rank=55,
-        version=2,
-        plan=_plan,
-        derive=_derive,
-        lazy=False,
-        suits=has_timestamps,
-        recipe_keys={"calibration": "calibration"},
-        provides=(("a", "b"), pair_groups),
         fields={
             "counts": Field("int64", PAIR, "coincidences in the same frame"),
             "accidentals": Field("float64", PAIR, "accidental coincidences"),
@@ -197,6 +190,17 @@ FIND_PAIRS = register(
         | CALIBRATION_USED
         | PROVENANCE,
         relations={"excess is counts less accidentals": lambda r: close(r.excess, r.counts - r.accidentals)},
-        views={"pairs": View(on_hitmap, "Pixel pairs"), "crosstalk": View(by_offset, "Cross-talk by offset")},
+        computation=Computation(version=2, plan=_plan, derive=_derive, lazy=False),
+        choice=Choice(
+            suits=has_timestamps,
+            recipe_keys={"calibration": "calibration"},
+            provides=(("a", "b"), pair_groups),
+        ),
+        display=Display(
+            views={
+                "pairs": View(on_hitmap, "Pixel pairs"),
+                "crosstalk": View(by_offset, "Cross-talk by offset"),
+            }
+        ),
     )
 )

@@ -9,15 +9,15 @@ from numpy import uint64
 from numpy.typing import NDArray
 from scipy import fft
 
+from kelpiex._camera.frame import SIDE
+from kelpiex._compat.numba_internals import Array, kernel, trailing_zeros
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.pairs.accidentals import has_sidebands, window_spectrum
 from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
 from kelpiex._measurements.pairs.geometry import Geometry
 from kelpiex._measurements.pairs.pair_kernels import NO_PHASE
 from kelpiex._measurements.pairs.triangle import pair_number
-from kelpiex._raw.frame import SIDE
-from kelpiex._sources.compiling import Array, kernel, trailing_zeros
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Tile
 
 MAX_OFFSET = 8
 _OFFSETS = np.arange(-MAX_OFFSET, MAX_OFFSET + 1)

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from scipy.sparse import csgraph
 
-from kelpiex._errors import KelpieError
-from kelpiex._layout.labelled import as_result
+from kelpiex._schema.labelled import as_result
+from kelpiex._util.errors import KelpieError
 
 Group = list[tuple[int, int]]
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import int64, uint32, uint64
 
-from kelpiex._sources.compiling import LANES, Array, kernel
+from kelpiex._compat.numba_internals import LANES, Array, kernel
 
 NO_PHASE = 1  # real phases are even
 _FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and one in eight of the others

@@ -9,21 +9,21 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import PIXELS
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.measurement import Plan
-from kelpiex._errors import KelpieError
-from kelpiex._layout.shared import HITS, MAP
-from kelpiex._layout.spec import Field, parameter
-from kelpiex._limits import seconds, whole_number
-from kelpiex._measurements.code_histogram import CodeSum
+from kelpiex._measurements.calibration.code_histogram import CodeSum
 from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
-from kelpiex._measurements.common.clock import require_codes_fit_clock
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.pairs.close_pairs import TIME_BINS, ClosePairs, CountProducts
 from kelpiex._measurements.pairs.pair_kernels import NO_PHASE, bin_by_time
 from kelpiex._measurements.pairs.triangle import by_pair
-from kelpiex._raw.frame import PIXELS
+from kelpiex._physics.clock import require_codes_fit_clock
+from kelpiex._schema.shared import HITS, MAP
+from kelpiex._schema.spec import Field, parameter
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import seconds, whole_number
 
 MAX_LAG = 100
 CALIBRATED_WINDOW_S = 2e-9

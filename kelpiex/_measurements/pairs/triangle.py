@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._sources.compiling import Array, kernel
+from kelpiex._compat.numba_internals import Array, kernel
 
 
 def n_pairs(n_pixels: int) -> int:

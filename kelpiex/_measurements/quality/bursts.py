@@ -6,13 +6,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._backend.filters import filtered
+from kelpiex._camera.frame import PIXELS, SATURATED, TAPS
+from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
-from kelpiex._errors import KelpieError
-from kelpiex._limits import whole_number
-from kelpiex._raw.frame import PIXELS, SATURATED, TAPS
-from kelpiex._sources.compiling import Array, kernel
-from kelpiex._sources.hits import Hits
+from kelpiex._tiles.hits import Hits
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import whole_number
 
 SAME_CODE_HITS = 24
 _FLANK_SHARE = 0.1  # a laser pulse has over half as many hits beside its fullest code as in it

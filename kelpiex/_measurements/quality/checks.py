@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._errors import first_few
-from kelpiex._measurements.common.clock import LONGEST_PERIOD_S, clock_contradiction, code_span_s
-from kelpiex._measurements.common.pulses import (
+from kelpiex._camera.frame import SATURATED, TAPS
+from kelpiex._measurements.quality.steadiness import Steadiness
+from kelpiex._physics.clock import LONGEST_PERIOD_S, clock_contradiction, code_span_s
+from kelpiex._physics.pulses import (
     MIN_HITS,
     PIXEL_HITS,
     Pulses,
@@ -18,8 +19,7 @@ from kelpiex._measurements.common.pulses import (
     locked_pulses,
     stuck_pixels,
 )
-from kelpiex._measurements.quality.steadiness import Steadiness
-from kelpiex._raw.frame import SATURATED, TAPS
+from kelpiex._util.errors import first_few
 
 PILE_UP_OCCUPANCY = 0.1  # a pixel then misses one photon in twenty
 _NEARLY_ALL = 0.9

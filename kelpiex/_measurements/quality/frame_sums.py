@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64
 
+from kelpiex._camera.frame import SATURATED
+from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
 from kelpiex._measurements.quality.bursts import has_one_code, sizes
-from kelpiex._raw.frame import SATURATED
-from kelpiex._sources.compiling import Array, kernel
-from kelpiex._sources.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Tile
 
 FEWEST_HITS = 32  # above the usual frame, for a burst that is known by its size
 _NAMED_PER_TILE = 4

@@ -7,26 +7,26 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from kelpiex._camera.frame import TAPS
+from kelpiex._camera.settings import Note
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.kind import Kind, View, always
+from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, always
 from kelpiex._engine.measurement import Plan
 from kelpiex._engine.registry import register
-from kelpiex._layout.shared import (
-    MAP,
-    PIXELS,
-    PROVENANCE,
-    VERDICTS,
-)
-from kelpiex._layout.spec import Field, coordinate
-from kelpiex._measurements.code_histogram import CodeSum
+from kelpiex._measurements.calibration.code_histogram import CodeSum
 from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
 from kelpiex._measurements.quality.frame_sums import FrameSums, SquaredCounts
 from kelpiex._measurements.quality.steadiness import Steadiness
-from kelpiex._plot.drawing.quality import verdicts as draw_verdicts
-from kelpiex._raw.frame import TAPS
-from kelpiex._raw.settings import Note
+from kelpiex._measurements.quality.views import verdicts as draw_verdicts
+from kelpiex._schema.shared import (
+    MAP,
+    PIXELS,
+    PROVENANCE,
+    VERDICTS,
+)
+from kelpiex._schema.spec import Field, coordinate
 
 # For each topic of the notes: the verdict on a note, and what it means that there is none.
 FILE_CHECKS = {
@@ -122,7 +122,6 @@ def _finish(
 QUALITY = register(
     Kind(
         name="quality",
-        version=3,
         rank=1000,
         fields={
             "check": coordinate("text", ("check",), "check"),
@@ -132,10 +131,8 @@ QUALITY = register(
         }
         | PIXELS
         | PROVENANCE,
-        plan=_plan,
-        by_default=always,
-        required=True,
-        recipe_keys={"drop_idle": "drop_idle"},
-        views={"verdicts": View(draw_verdicts)},
+        computation=Computation(version=3, plan=_plan),
+        choice=Choice(by_default=always, required=True, recipe_keys={"drop_idle": "drop_idle"}),
+        display=Display(views={"verdicts": View(draw_verdicts)}),
     )
 )

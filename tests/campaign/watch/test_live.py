@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
+from kelpiex._camera.settings import Options
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.watch import live
 from kelpiex._campaign.watch.samples import Differences
 from kelpiex._campaign.watch.tree import Tree
-from kelpiex._raw.settings import Options
 from tests import naive
-from tests.camera import Acquisition
+from tests.support.camera import Acquisition
 
 A, B = [(3, 4), (3, 5)], [(20, 20)]
 

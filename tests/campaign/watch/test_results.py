@@ -3,15 +3,15 @@
 import time
 
 import kelpiex as kx
+from kelpiex._camera.settings import Options
 from kelpiex._campaign.campaign import opened
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.watch.results import Results
-from kelpiex._raw.settings import Options
-from kelpiex._store import publish
+from kelpiex._hdf5 import publish
 from tests import naive
-from tests.camera import Acquisition
-from tests.campaigns import add_run, held_open
+from tests.support.camera import Acquisition
+from tests.support.campaigns import add_run, held_open
 
 
 def test_only_changed_runs_are_looked_at_and_one_that_was_in_use_is_tried_again(tmp_path, monkeypatch):

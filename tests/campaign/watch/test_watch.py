@@ -9,8 +9,8 @@ import pytest
 
 import kelpiex as kx
 from tests import naive
-from tests.camera import Acquisition
-from tests.campaigns import PAIR_FLAGS, assert_same_results, process, wait_until
+from tests.support.camera import Acquisition
+from tests.support.campaigns import PAIR_FLAGS, assert_same_results, process, wait_until
 
 FILES = [naive.random_frames(40, 0.2, seed=seed) for seed in range(7)]
 

@@ -1,1 +1,0 @@
-"""A run as a lazy xarray Dataset."""

@@ -1,0 +1,1 @@
+"""The camera's files: bytes, header, names and `metadata.json`."""

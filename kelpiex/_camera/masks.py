@@ -1,0 +1,81 @@
+"""The acquisition program's pixel mask file."""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._camera.frame import SIDE
+from kelpiex._util.errors import KelpieError
+
+MAX_BYTES = 10_000_000
+_KEY = f"{SIDE}x{SIDE}"
+
+
+def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
+    """Checks a list of (row, col), and returns it with the shape (n, 2)."""
+    expected = f"Give a list of (row, col), whole numbers from 0 to {SIDE - 1}."
+    if _is_rows_and_columns(pixels):
+        raise KelpieError(
+            f"{name} is a pair of arrays, as from np.where, which could be rows and columns or two pixels. "
+            "Give np.argwhere(flags), or list(zip(rows, cols))."
+        )
+    try:
+        array = np.array(list(pixels))  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        raise KelpieError(f"{name} is not a list of pixels. {expected}") from None
+    if array.shape == (0,):
+        return np.empty((0, 2), np.int64)
+    if array.ndim != 2 or array.shape[1] != 2 or array.dtype.kind not in "iuf":
+        raise KelpieError(f"{name} is not a list of pixels. {expected}")
+    outside = ~np.isin(array, np.arange(SIDE)).all(axis=1)
+    if outside.any():
+        raise KelpieError(f"{name} holds {tuple(array[outside][0].tolist())}, which is no pixel. {expected}")
+    return array.astype(np.int64)
+
+
+def _is_rows_and_columns(pixels: object) -> bool:
+    if not isinstance(pixels, tuple | list) or len(pixels) != 2:
+        return False
+    if any(isinstance(each, range) for each in pixels):
+        return True
+    return isinstance(pixels, tuple) and all(getattr(each, "ndim", 0) == 1 for each in pixels)
+
+
+def _document(path: str | os.PathLike[str]) -> Any:
+    try:
+        with open(os.path.expanduser(path), "rb") as stream:
+            if os.fstat(stream.fileno()).st_size > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+            return json.load(stream)
+    except (OSError, ValueError, RecursionError) as error:
+        raise KelpieError(f"Cannot read the mask {path}: {error}. Save it again as JSON.") from error
+
+
+def read_mask(path: str | os.PathLike[str]) -> tuple[NDArray[np.int64], int]:
+    """The bad macropixels, and the number of entries in the 64 x 64 list, which is not used."""
+    document = _document(path)
+    masks = document.get("masks") if isinstance(document, dict) else None
+    masks = {key.strip().lower(): value for key, value in masks.items()} if isinstance(masks, dict) else {}
+    if masks.get(_KEY) is None:
+        raise KelpieError(
+            f'{path} has no list under "masks", "{_KEY}". Add one. A 64x64 mask is not used, '
+            "because the order of its SPADs is unconfirmed."
+        )
+    per_spad = masks.get("64x64")
+    return pixel_list(f"The mask {path}", masks[_KEY]), len(per_spad) if isinstance(per_spad, list) else 0
+
+
+def mask_text(path: str | os.PathLike[str], pixels: NDArray[np.int64], boards: dict[str, str | None]) -> str:
+    """The mask file at `path`, if there is one, with these pixels and with the boards that are named."""
+    document: dict[str, Any] = dict.fromkeys(boards) | {"masks": {"64x64": []}}
+    with suppress(KelpieError):
+        before = _document(path)
+        if isinstance(before, dict) and isinstance(before.get("masks"), dict):
+            document |= before
+    others = {key: value for key, value in document["masks"].items() if key.strip().lower() != _KEY}
+    document |= {key: name for key, name in boards.items() if name is not None}
+    return json.dumps(document | {"masks": {_KEY: pixels.tolist()} | others}) + "\n"

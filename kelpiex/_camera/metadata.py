@@ -1,0 +1,194 @@
+"""The acquisition program's `metadata.json`."""
+
+import json
+import zlib
+from collections import defaultdict
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from kelpiex._camera.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
+from kelpiex._camera.folder import Folder
+from kelpiex._camera.names import Name, fold_case, parse_name
+from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings, is_close
+
+FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
+MAX_BYTES = 100_000_000
+READOUT_S = 9e-6
+_ANY_INDEX = 10**9
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+_Count = Annotated[int, BeforeValidator(_no_boolean), Field(ge=0, le=MAX_NFRAMES)]
+_Seconds = Annotated[float, BeforeValidator(_no_boolean), Field(ge=0, le=SECONDS_RANGE["shutter_s"][1])]
+
+
+class Record(BaseModel):
+    """One acquisition. Any key may be missing or null."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    filename_prefix: str | None = None
+    tag: str | None = None
+    start_index: _Count | None = None
+    n_files_written: _Count | None = None
+    nacq_requested: _Count | None = None
+    status: str | None = None
+    nframes: _Count | None = None
+    open_shutter_time_s: _Seconds | None = None
+    firmware_version: str | None = None
+    frame_acq_time_s: _Seconds | None = None
+    firmware_name: str | None = None
+    firmware_bitfile_sha256: str | None = None
+    chip_config: _Count | None = None
+    chip_config_bits: Any = None
+    run_id: str | None = None
+    started_utc: datetime | None = None
+    bias_voltage_v: float | None = None
+
+    @property
+    def running(self) -> bool:
+        return _word(self.status) == "running"
+
+    @property
+    def unfinished(self) -> bool:
+        return _word(self.status) in ("running", "aborted", "failed")
+
+    @property
+    def states_its_files(self) -> bool:
+        return self.start_index is not None and (self.n_files_written, self.nacq_requested) != (None, None)
+
+    @cached_property
+    def numbers(self) -> range:
+        count = self.n_files_written
+        # A crash leaves the record as it was after the first file.
+        if count is None or self.running:
+            count = max(self.nacq_requested or _ANY_INDEX, count or 0)
+        first = self.start_index
+        if first is None:
+            first = 0 if count == _ANY_INDEX else 1
+        return range(first, first + count)
+
+    @cached_property
+    def counted(self) -> range:
+        """The files that it is known to have written."""
+        return self.numbers[: self.n_files_written or 1] if self.running else self.numbers
+
+    @cached_property
+    def reach(self) -> range:
+        """The files that it may have written to."""
+        broke_off = self.unfinished and not self.running
+        return range(self.numbers.start, self.numbers.stop + broke_off)
+
+    @property
+    def firmware(self) -> str:
+        return f"{(self.firmware_name or '').strip()} {_word(self.firmware_bitfile_sha256)[:8]}".strip()
+
+    @cached_property
+    def setup(self) -> Setup:
+        config = self.chip_config
+        if config is None:
+            bits = self.chip_config_bits if isinstance(self.chip_config_bits, dict) else {}
+            config = USUAL_CHIP_CONFIG + sum(1 << bit for name, bit in CHIP_BITS.items() if bits.get(name))
+        firmware = _word(self.firmware_name) + _word(self.firmware_bitfile_sha256)
+        return Setup(config ^ USUAL_CHIP_CONFIG, zlib.crc32(firmware.encode(errors="replace")))
+
+    @cached_property
+    def settings(self) -> Settings:
+        shutter_s = self.open_shutter_time_s or None
+        nominal = {"short_exposure": READOUT_S, "long_exposure": shutter_s and shutter_s + READOUT_S}
+        frame_period_s = self.frame_acq_time_s or nominal.get(_word(self.firmware_version))
+        if self.setup.has("external_frame_trigger"):
+            frame_period_s = None
+        return Settings(self.nframes or None, shutter_s, frame_period_s, None, self.bias_voltage_v)
+
+    def settings_under(self, shutter_s: float | None) -> Settings:
+        """Long exposures last as long as the shutter, also where the user corrects that."""
+        is_long = _word(self.firmware_version) == "long_exposure"
+        runs_freely = not self.setup.has("external_frame_trigger")
+        if is_long and runs_freely and shutter_s and not is_close(shutter_s, self.settings.shutter_s):
+            return self.settings._replace(frame_period_s=shutter_s + READOUT_S)
+        return self.settings
+
+    @cached_property
+    def start_time(self) -> int | None:
+        if self.started_utc is None:
+            return None
+        since_1970 = int(self.started_utc.replace(tzinfo=self.started_utc.tzinfo or UTC).timestamp())
+        return since_1970 if 0 < since_1970 < 2**32 else None
+
+
+def _word(text: str | None) -> str:
+    return (text or "").strip().casefold()
+
+
+class Metadata:
+    """The records of one folder. What cannot be used becomes a note, since raw data cannot be mended."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._filenames = folder.filenames
+        self.written_s = 0.0
+        self.notes: list[Note] = []
+        self._records: dict[str, list[Record]] = defaultdict(list)
+        for filename in sorted(
+            (name for name in folder.filenames if name.lower() in FILENAMES), key=str.lower
+        ):
+            self._read(folder, filename)
+
+    def records_of(self, name: Name) -> list[Record]:
+        """The records of the files with this prefix and program, the oldest first."""
+        return self._records.get(fold_case(name.stem), [])
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return {fold_case(parse_name(filename).stem) for filename in self._filenames}
+
+    def _read(self, folder: Folder, filename: str) -> None:
+        path = folder.path_of(filename)
+        try:
+            file = folder.file(filename)
+            if file.size > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+            document = json.loads(folder.content(filename))
+        except (OSError, ValueError, RecursionError) as error:
+            return self._note(f"{path} is damaged or cut short ({error}), so none of its settings are used.")
+        if not isinstance(document, dict) or not {"schema_version", "runs"} <= document.keys():
+            return None  # another tool's file
+        if document["schema_version"] not in (1, "1") or not isinstance(document["runs"], list):
+            return self._note(f"{path} is not of schema_version 1, so none of its settings are used.")
+        self.written_s = max(self.written_s, file.mtime_ns / 1e9)
+        for position, fields in enumerate(document["runs"], start=1):
+            self._add(f"Record {position} of {path}", fields)
+        return None
+
+    def _add(self, where: str, fields: Any) -> None:
+        if not isinstance(fields, dict):
+            return self._note(f"{where} is not an object, and is ignored.")
+        fields = {_word(key): value for key, value in fields.items() if value != ""}
+        try:
+            record = Record.model_validate(fields)
+        except ValidationError as error:
+            invalid = sorted({str(problem["loc"][0]) for problem in error.errors() if problem["loc"]})
+            self._note(f"{where} has an unusable {' and '.join(invalid) or 'key'}, which is ignored.")
+            usable = (Record.model_fields.keys() & fields.keys()) - set(invalid)
+            record = Record.model_validate({key: fields[key] for key in usable})
+        prefix, tag = record.filename_prefix or "", (record.tag or "").strip()
+        stem = Name(prefix, tag, 0).stem
+        if prefix != prefix.strip() and fold_case(stem) not in self._stems:
+            stem = Name(prefix.strip(), tag, 0).stem
+        # Without a prefix or a tag it names untagged or unprefixed files, if the folder has such.
+        missing = [key for key in ("filename_prefix", "tag") if not getattr(record, key)]
+        if missing and fold_case(stem) not in self._stems:
+            return self._note(f"{where} has no {' or '.join(missing)}, so it names no files and is ignored.")
+        self._records[fold_case(stem)].append(record)
+        return None
+
+    def _note(self, text: str) -> None:
+        self.notes.append(Note("metadata", f"{text} Give the settings yourself."))

@@ -1,0 +1,78 @@
+"""File names: `<prefix>_<program><index>.bin` and what Windows and macOS make of them."""
+
+import os
+import re
+import unicodedata
+from typing import NamedTuple
+
+from kelpiex._camera.programs import PROGRAMS, known_program
+
+NO_INDEX = -1
+# While a run is being copied, an empty file is named like the run's first file with this ending.
+UNFINISHED = ".unfinished"
+ARCHIVE_ENDING = ".kelpie.h5"
+_SCRATCH = frozenset(["live.bin", *(f"live_s{spad}c.bin" for spad in range(4))])
+
+_INDEX = r"(?:_?(?P<index>[0-9]{1,9}))?"
+_TAGGED = re.compile(
+    rf"(?:(?P<prefix>.*)_)?(?P<program>{'|'.join(PROGRAMS)}){_INDEX}", re.IGNORECASE | re.ASCII | re.DOTALL
+)
+_UNTAGGED = re.compile(rf"(?P<prefix>.*?){_INDEX}", re.DOTALL)
+# " - Copy", " - Kopie (2)", " copy 2", " (1)"
+_COPY = re.compile(
+    r"(?P<original>.+?)(?: - [^\W\d_]+(?: \(\d+\))?|[ _]copy(?: \d+)?| ?\(\d+\))", re.IGNORECASE
+)
+
+
+class Name(NamedTuple):
+    prefix: str
+    program: str | None
+    number: int
+    stray: bool = False  # a copy or a resource fork of the file that the other fields name
+
+    @property
+    def stem(self) -> str:
+        return "_".join(part for part in (self.prefix, self.program) if part)
+
+
+def fold_case(text: str) -> str:
+    """Windows ignores case, and macOS decomposes accents."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def is_raw_name(filename: str) -> bool:
+    return filename.lower().endswith(".bin")
+
+
+def is_archive_name(filename: str) -> bool:
+    """macOS puts resource files, whose names start with "._", beside what it copies."""
+    return filename.lower().endswith(ARCHIVE_ENDING) and not os.path.basename(filename).startswith("._")
+
+
+def on_disk(path: str) -> str:
+    """The file that holds a raw file: itself, or the archive that stands as its folder."""
+    return folder if is_archive_name(folder := os.path.dirname(path)) and not os.path.isdir(folder) else path
+
+
+def is_scratch(filename: str) -> bool:
+    """The live view of the acquisition program rewrites these on every pass."""
+    return filename.lower() in _SCRATCH
+
+
+def parse_name(filename: str) -> Name:
+    stem = filename[: -len(".bin")] if is_raw_name(filename) else filename
+    if stem.startswith("._"):
+        return _parse_stem(stem[2:])._replace(stray=True)
+    name = _parse_stem(stem)
+    if name.program is None and (copy := _COPY.fullmatch(stem)):
+        original = _parse_stem(copy["original"])
+        if original.program or original.number != NO_INDEX:
+            return original._replace(stray=True)
+    return name
+
+
+def _parse_stem(stem: str) -> Name:
+    match = _TAGGED.fullmatch(stem) or _UNTAGGED.fullmatch(stem)
+    assert match, "_UNTAGGED matches any text"
+    program = known_program(match.groupdict().get("program", ""))
+    return Name(match["prefix"] or "", program, int(match["index"] or NO_INDEX))

@@ -1,0 +1,117 @@
+"""The settings that the files of a run share, and the options that state them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kelpiex._camera.programs import require_program
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import seconds, whole_number
+
+MAX_NFRAMES = 2**31 - 1
+# Wide enough for any real setting, narrow enough to catch nanoseconds or hertz typed as seconds.
+SECONDS_RANGE = {"shutter_s": (0.0, 10.0), "frame_period_s": (1e-7, 10.0), "clock_period_s": (1e-9, 1e-3)}
+
+
+def is_close(first: float | None, second: float | None) -> bool:
+    """Whether two values of a setting are the same but for rounding, also that of single precision."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return first == second
+
+
+def are_known_to_differ(first: float | None, second: float | None) -> bool:
+    """None and NaN mean not given."""
+    return not any(each is None or math.isnan(each) for each in (first, second)) and not is_close(
+        first, second
+    )
+
+
+class Settings(NamedTuple):
+    """None means not given."""
+
+    nframes: int | None = None
+    shutter_s: float | None = None
+    frame_period_s: float | None = None
+    clock_period_s: float | None = None
+    bias_voltage_v: float | None = None
+    run_number: int | None = None
+
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+    def close_to(self, other: "Settings") -> bool:
+        return all(map(is_close, self, other))
+
+    def checked(self) -> "Settings":
+        values = self._asdict()
+        if self.nframes is not None:
+            values["nframes"] = whole_number("nframes", self.nframes, 1, MAX_NFRAMES)
+        for name, (low, high) in SECONDS_RANGE.items():
+            if values[name] is not None:
+                values[name] = seconds(name, values[name], low, high)
+        return Settings(**values)
+
+
+class Note(NamedTuple):
+    """Something skipped, dropped or assumed. `topic` is the name of the check that reports it."""
+
+    topic: str
+    text: str
+    damage: str = ""  # the cause alone, where only errors="salvage" gets past it
+    asked_for: bool = False  # it is no surprise, so the library records it without a warning
+    fails: bool = False  # it fails its check, even one that only warns as a rule
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user says about a run."""
+
+    program: str | None = None
+    prefix: str | None = None
+    read_as: str | None = None
+    settings: Settings = Settings()  # noqa: RUF009 (immutable)
+    header: bool | None = None
+    salvage: bool = False
+    growing: bool = False
+    raw_only: bool = False  # archives are passed over
+
+    def before(self, weaker: "Options") -> "Options":
+        """Completed by what was said when the run was archived."""
+        return replace(
+            self,
+            program=self.program or weaker.program,
+            read_as=self.read_as or weaker.read_as,
+            settings=weaker.settings._replace(**self.settings.given()),  # type: ignore[arg-type]
+            header=weaker.header if self.header is None else self.header,
+        )
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        program: str | None = None,
+        prefix: str | None = None,
+        read_as: str | None = None,
+        nframes: int | None = None,
+        shutter_s: float | None = None,
+        frame_period_s: float | None = None,
+        clock_period_s: float | None = None,
+        header: bool | None = None,
+        errors: str = "raise",
+        growing: bool = False,
+    ) -> "Options":
+        """Checks the keywords of `open_run`."""
+        if errors not in ("raise", "salvage"):
+            raise KelpieError(f"errors is {errors!r}. Use 'raise' or 'salvage'.")
+        if header not in (None, True, False):
+            raise KelpieError(f"header is {header!r}. Use None (detect), True (require) or False.")
+        return cls(
+            program=None if program is None else require_program("program", program),
+            prefix=prefix,
+            read_as=None if read_as is None else require_program("read_as", read_as),
+            settings=Settings(nframes, shutter_s, frame_period_s, clock_period_s).checked(),
+            header=None if header is None else bool(header),
+            salvage=errors == "salvage",
+            growing=bool(growing),
+        )

@@ -1,0 +1,1 @@
+"""Every private name of Dask, xarray and Numba that kelpiex uses."""

@@ -1,0 +1,152 @@
+"""One lazy array over all the files of a run."""
+
+import hashlib
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._camera.blocks import TILE, tiles
+from kelpiex._camera.frame import FRAME_BYTES, SIDE, Field, decode, is_idle
+from kelpiex._camera.reader import RawFile
+from kelpiex._runs.run import Run
+from kelpiex._util.limits import require_memory
+
+FrameLabel = Literal["file_id", "frame_in_file", "idle"]
+Indexer = int | slice | NDArray[np.integer]
+
+# xarray loads coordinates before data, and in this order. `idle` costs a read of all the frames,
+# so it stands first and is refused on their behalf.
+FRAME_LABELS: dict[FrameLabel, str] = {"idle": "bool", "file_id": "int64", "frame_in_file": "int64"}
+DIMS = ("row", "col", "frame")
+ORIGIN = "kelpiex_run"  # the key of the RunIndex in the encoding of `file_id`
+CHUNK_FRAMES = 16_384
+SETTINGS_MASK = 2**16 - 1
+LEAST_OWN_ID = 2**62  # ours are hashes with this bit set; a user's labels are smaller, even times in ns
+_DECISIVE = ("shutter_s", "frame_period_s", "clock_period_s", "bias_voltage_v")
+_SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one by one
+
+
+def settings_digest(program: object, settings: Mapping[str, Any]) -> int:
+    """The low bits of a file's id. They show frames of mixed settings where nothing else is left to."""
+    numbers = [f"{float(settings[name] or 0):.6g}" for name in _DECISIVE]
+    return zlib.crc32(ascii((str(program), numbers)).encode()) & SETTINGS_MASK
+
+
+class RunIndex:
+    """Where each frame of a run lies."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.starts = np.cumsum([0] + [file.nframes for file in run.files])
+        hashes = b"".join(
+            hashlib.blake2b(ascii(file[:4]).encode(), digest_size=8).digest() for file in run.files
+        )
+        digest = settings_digest(run.program, run.settings._asdict())
+        self.file_ids = np.frombuffer(hashes, "<i8") & (2**63 - 1 - SETTINGS_MASK) | (LEAST_OWN_ID | digest)
+
+    def __deepcopy__(self, memo: object) -> "RunIndex":
+        return self  # it never changes, and xarray copies encodings deeply
+
+    @cached_property
+    def token(self) -> str:
+        return hashlib.blake2b(
+            f"{self.run.token}{self.run.program}{self.run.settings}".encode(), digest_size=16
+        ).hexdigest()
+
+    @cached_property
+    def chunk_frames(self) -> int:
+        """A file, or an even share of a large one. All chunks but the last are equal, as Zarr demands."""
+        nframes = max(file.nframes for file in self.run.files)
+        fewest = math.ceil(nframes / CHUNK_FRAMES)
+        return next((nframes // n for n in range(fewest, 4 * fewest) if not nframes % n), CHUNK_FRAMES)
+
+    @property
+    def blocks(self) -> list[range]:
+        frames = range(self.run.n_frames)
+        return [frames[start : start + self.chunk_frames] for start in frames[:: self.chunk_frames]]
+
+    def stretches(self, frames: range | NDArray[np.integer]) -> Iterator[tuple[int, int, int, int]]:
+        """Consecutive frames of one file: the position in `frames`, the file, its start and stop."""
+        if isinstance(frames, range) and frames.step == 1:
+            breaks = [0, len(frames)]
+        else:
+            frames = np.asarray(frames, np.int64)
+            breaks = [0, *(np.flatnonzero(np.diff(frames) != 1) + 1).tolist(), len(frames)]
+        for position, end in zip(breaks, breaks[1:], strict=False):  # noqa: RUF007
+            while position < end:
+                frame = int(frames[position])
+                file = int(np.searchsorted(self.starts, frame, "right")) - 1
+                start = frame - int(self.starts[file])
+                length = min(end - position, self.run.files[file].nframes - start)
+                yield position, file, start, start + length
+                position += length
+
+
+class RunArray:
+    """Decodes what is indexed. Indexers are integers, slices or integer arrays, each on its own axis."""
+
+    reads_frames = True  # for the progress bar
+
+    def __init__(self, index: RunIndex, name: Field | FrameLabel) -> None:
+        self.index = index
+        self.name = name
+        self.dask_name = f"{name}-{index.token}"  # of the whole array, as `open_run` chunks it
+        self.dtype = np.dtype(FRAME_LABELS.get(name, "int16"))  # type: ignore[arg-type]
+        self.shape = (index.run.n_frames,) if name in FRAME_LABELS else (SIDE, SIDE, index.run.n_frames)
+        self.ndim = len(self.shape)
+
+    def __getitem__(self, key: tuple[Indexer, ...]) -> NDArray[Any]:
+        *pixels, frames = (
+            range(size)[k] if isinstance(k, slice) else within(np.atleast_1d(k), size)
+            for k, size in zip(key, self.shape, strict=True)
+        )
+        if (
+            isinstance(frames, range)
+            and 1 < frames.step < _SEEK_STEP
+            and 0 < len(frames) <= CHUNK_FRAMES // frames.step + 1
+        ):
+            return self[*key[:-1], slice(frames[0], frames[-1] + 1)][..., :: frames.step].copy("K")
+        shape = (len(frames), *map(len, pixels))
+        if len(frames) > CHUNK_FRAMES:
+            require_memory(
+                math.prod(shape) * (FRAME_BYTES if self.name == "idle" else self.dtype.itemsize),
+                f"Loading these frames of {self.index.run.name} at once",
+                "Select fewer with isel, or reduce them in chunks: use kx.open_run or pass chunks={}.",
+            )
+        # Frame-major, as on the wire; the caller gets a transposed view.
+        out = np.empty(shape, self.dtype)
+        for position, file, start, stop in self.index.stretches(frames):
+            part = out[position : position + stop - start]
+            if self.name == "file_id":
+                part[:] = self.index.file_ids[file]
+            elif self.name == "frame_in_file":
+                part[:] = np.arange(start, stop)
+            else:
+                self._read(self.index.run.files[file], start, part, pixels)
+        keep = tuple(slice(None) if isinstance(k, slice) or np.ndim(k) else 0 for k in key)
+        return np.asarray(np.moveaxis(out, 0, -1)[keep])
+
+    def _read(self, file: RawFile, start: int, out: NDArray[Any], pixels: list[Any]) -> None:
+        whole_frames = all(isinstance(axis, range) and axis == range(SIDE) for axis in pixels)
+        scratch = np.empty((0 if whole_frames else min(TILE, len(out)), SIDE, SIDE), np.int16)
+        field: Any = self.name
+        for first, words in tiles(file, start, start + len(out)):
+            tile = out[first - start : first - start + len(words)]
+            if field == "idle":
+                tile[:] = is_idle(words)
+            elif whole_frames:
+                decode(words, field, tile)
+            else:
+                decode(words, field, scratch[: len(words)])
+                tile[:] = scratch[: len(words)].take(pixels[0], axis=1).take(pixels[1], axis=2)
+
+
+def within(positions: NDArray[np.integer], size: int) -> NDArray[np.integer]:
+    if len(outside := positions[(positions < -size) | (positions >= size)]):
+        raise IndexError(f"index {outside[0]} is out of bounds for an axis of size {size}")
+    return positions % size

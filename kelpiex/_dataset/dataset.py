@@ -1,0 +1,82 @@
+"""The variables, coordinates and attributes of a run's Dataset."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from kelpiex._camera.frame import SIDE, Field
+from kelpiex._camera.programs import field_of
+from kelpiex._camera.settings import Options
+from kelpiex._dataset.arrays import DIMS, FRAME_LABELS, ORIGIN, RunArray, RunIndex
+from kelpiex._runs.listing import Listing
+from kelpiex._runs.run import Run, resolve
+from kelpiex._runs.source import find_listing
+from kelpiex._schema.labelled import variable
+from kelpiex._schema.shared import PIXELS, SETTINGS
+from kelpiex._util.errors import warn
+
+FIELDS: tuple[Field, ...] = ("time_series", "photon_counts")
+_LONG_NAMES = {
+    "time_series": "TDC code",
+    "photon_counts": "photons in the frame",
+    "coarse": "coarse time",
+    "fine": "fine time",
+    "file_id": "id of the file",
+    "frame_in_file": "frame within its file",
+    "idle": "idle frame",
+}
+
+
+def run_in(data: object) -> xr.Dataset | None:
+    """A run, its node of a tree, or its frames alone, as a Dataset. None for all else."""
+    if isinstance(data, xr.DataTree) or (isinstance(data, xr.DataArray) and data.name in FIELDS):
+        data = data.to_dataset()
+    return data if isinstance(data, xr.Dataset) and any(name in data for name in FIELDS) else None
+
+
+def open_source(source: Any, options: Options) -> Run:
+    return open_listing(find_listing(source, options), options)
+
+
+def open_listing(listing: Listing, options: Options) -> Run:
+    run = resolve(listing, options)
+    for note in run.notes:
+        if not note.asked_for:
+            warn(note.text)
+    return run
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """The values of the scalar coordinates; None where not given."""
+    known = run.settings._asdict() | {
+        "program": run.program,
+        "start_time": np.datetime64(run.start_time, "s") if run.start_time else None,
+        "readout_mode": "full_frame",
+    }
+    return {name: known[name] for name in SETTINGS}
+
+
+def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields: bool = False) -> xr.Dataset:
+    """`make_lazy` takes the arguments of a Variable, whose data is a `RunArray`."""
+    index = RunIndex(run)
+
+    def lazy(name: Any) -> xr.Variable:
+        array = RunArray(index, name)
+        encoding: dict[str, Any] = {"preferred_chunks": {"frame": index.chunk_frames}}
+        if name == "file_id":
+            encoding[ORIGIN] = index
+        return make_lazy(DIMS[-array.ndim :], array, {"long_name": _LONG_NAMES[name]}, encoding)
+
+    fields: list[Field] = [field_of(run.program)] if run.program else list(FIELDS)
+    if raw_fields:
+        fields += ["coarse", "fine"]
+    coords = {name: variable(PIXELS[name], np.arange(SIDE)) for name in ("row", "col")}
+    coords |= {name: lazy(name) for name in FRAME_LABELS}
+    coords |= {name: variable(SETTINGS[name], value) for name, value in settings_of(run).items()}
+    attrs = {f"{name}_source": source for name, source in sorted(run.sources.items())}
+    attrs |= {"run": run.name, "run_id": run.run_id, "notes": "\n".join(note.text for note in run.notes)}
+    return xr.Dataset(
+        {name: lazy(name) for name in fields}, coords, attrs | {"nframes": run.settings.nframes}
+    )

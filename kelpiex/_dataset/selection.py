@@ -1,0 +1,132 @@
+"""Proves that a Dataset is a pure selection of runs, by running its graph on stand-ins."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from kelpiex._compat import dask_internals
+from kelpiex._compat.xarray_internals import is_loaded, lazy_index, unloaded
+from kelpiex._dataset.arrays import FRAME_LABELS, RunArray
+from kelpiex._dataset.stand_in import NotASelection, Piece, StandIn, joined, same, same_pieces
+from kelpiex._tiles.source import as_array
+
+
+def selection_of(ds: xr.Dataset, field: str) -> StandIn | None:
+    """What `field` holds, if that is proved, and its labels are those of the same frames and pixels."""
+    if not {"row", "col", *FRAME_LABELS} <= ds.variables.keys():
+        return None
+    data = traced(ds.variables[field], field)
+    if data is None:
+        return None
+    for axis, numbers in (("row", data.rows), ("col", data.cols)):
+        if not same(np.atleast_1d(ds.variables[axis].values), numbers):
+            return None
+    return data if all(_labels(ds.variables[name], name, data.pieces) for name in FRAME_LABELS) else None
+
+
+def _labels(variable: xr.Variable, name: Any, pieces: Sequence[Piece]) -> bool:
+    # Labels that someone has looked at stay in memory. Whether a frame is idle cannot be checked so.
+    if is_loaded(variable) and name != "idle":
+        expected = [RunArray(index, name)[(as_array(frames),)] for index, frames in pieces]
+        return bool(expected) and np.array_equal(np.atleast_1d(variable.values), np.concatenate(expected))
+    label = traced(variable, name)
+    return label is not None and same_pieces(label.pieces, pieces)
+
+
+def traced(variable: xr.Variable, name: str) -> StandIn | None:
+    """Swapping the names of two dimensions, or of two variables, changes no graph: so compare those."""
+    data = unloaded(variable)
+    try:
+        found = _Trace(data).whole() if isinstance(data, da.Array) else _stand_in_for(data)
+    except (NotASelection, Exception):
+        return None
+    return (
+        found
+        if found is not None
+        and (found.name, found.axes, found.shape) == (name, variable.dims, variable.shape)
+        else None
+    )
+
+
+def _stand_in_for(data: Any) -> StandIn | None:
+    if (found := lazy_index(data)) is None:
+        return None
+    stand_in = StandIn.of(found[0])
+    for key in found[1]:
+        stand_in = stand_in.outer(key)
+    return stand_in
+
+
+def graph_data(array: da.Array) -> Iterator[tuple[Any, Any]]:
+    """The objects that a graph starts from, with their keys. Each is a layer of its own."""
+    graph: Any = array.__dask_graph__()
+    for name, layer in getattr(graph, "layers", {}).items():
+        if not graph.dependencies[name] and layer.is_materialized() and len(layer) == 1:
+            yield from ((key, dask_internals.value_of(entry)) for key, entry in layer.items())
+
+
+class _Trace:
+    def __init__(self, array: da.Array) -> None:
+        self._array = array
+        sources = {key: (value, _stand_in_for(value)) for key, value in graph_data(array)}
+        self._values: dict[Any, Any] = {key: each for key, (_, each) in sources.items() if each is not None}
+        if not self._values:
+            raise NotASelection
+        # `open_run` made these Dask arrays itself, so their blocks are known without their tasks.
+        self._known = {value.dask_name: value for value, _ in sources.values() if isinstance(value, RunArray)}
+        self._tasks: dict[Any, Any] = {}
+
+    def whole(self) -> StandIn:
+        if self._array.name in self._known:
+            return StandIn.of(self._known[self._array.name])
+        graph: Any = self._array.__dask_graph__()
+        for name, layer in graph.layers.items():
+            if name not in self._known:
+                self._tasks.update(layer.items())
+        for name, source in self._known.items():
+            for block, frames in enumerate(source.index.blocks):
+                self._tasks[(name, *(0,) * (source.ndim - 1), block)] = _Block(source, frames)
+        keys = self._array.__dask_keys__()
+        return self._joined(keys, 0) if self._array.ndim else _checked(self._value(keys[0]))
+
+    def _joined(self, keys: Any, axis: int) -> StandIn:
+        if not isinstance(keys, list):
+            return _checked(self._value(keys))
+        blocks = [self._joined(inner, axis + 1) for inner in keys]
+        return blocks[0] if len(blocks) == 1 else joined(blocks, axis)
+
+    def _value(self, key: Any) -> Any:
+        if key in self._values:
+            return self._values[key]
+        if isinstance(block := self._tasks[key], _Block):
+            return StandIn.of(block.source, block.frames)
+        node = dask_internals.node_of(key, self._tasks)
+        inputs = {each: self._value(each) for each in node.dependencies}
+        # Other work, such as the condition of a `where`, is not started.
+        is_work = not dask_internals.is_data(node)
+        if is_work and (
+            not any(map(_holds_stand_in, inputs.values())) or dask_internals.runs_foreign_code(node)
+        ):
+            raise NotASelection
+        self._values[key] = node(inputs)
+        return self._values[key]
+
+
+class _Block:
+    __slots__ = ("frames", "source")
+
+    def __init__(self, source: RunArray, frames: range) -> None:
+        self.source, self.frames = source, frames
+
+
+def _holds_stand_in(value: Any) -> bool:
+    return isinstance(value, StandIn)
+
+
+def _checked(value: Any) -> StandIn:
+    if not isinstance(value, StandIn):
+        raise NotASelection
+    return value

@@ -1,0 +1,1 @@
+"""The writer, reader and validator of any described format."""

@@ -1,0 +1,87 @@
+"""Makes a file appear whole or not at all."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import monotonic, sleep
+from uuid import uuid4
+
+from kelpiex._camera.names import is_raw_name
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.interrupts import awaited, stop_if_asked
+
+IN_USE_PATIENCE_S = 2.0
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class DiskFull(KelpieError):
+    """The next file would fail too, so a command stops at the first."""
+
+
+class FileInUse(KelpieError):
+    """This may pass, so a command goes on with its other work."""
+
+
+def refuse_existing(path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    final = Path(path).expanduser()
+    if os.path.lexists(final) and (not overwrite or is_raw_name(final.name)):
+        raise _exists(final)
+
+
+@contextmanager
+def publishing(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
+    """Gives a path of this writer's own, and moves that file to `path` when the block succeeds."""
+    final = Path(path).expanduser()
+    refuse_existing(final, overwrite=overwrite)
+    partial = final.with_name(f"{final.name[:200]}.{uuid4().hex[:12]}.partial")
+    with awaited():
+        try:
+            final.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            stop_if_asked()
+            with open(partial, "r+b") as stream:
+                os.fsync(stream.fileno())
+            _move(partial, final, os.replace if overwrite else _claim)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            message = f"Cannot write {final}: {cause}. Nothing there has changed."
+            if error.errno in _FULL:
+                raise DiskFull(f"{message} Make free space on the disk, or choose another.") from error
+            raise KelpieError(f"{message} Check the folder's name and permissions.") from error
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _move(partial: Path, final: Path, move: Callable[[Path, Path], None]) -> None:
+    """Windows, and a share that it serves, refuse while a viewer or a virus scanner has either file open."""
+    deadline = monotonic() + IN_USE_PATIENCE_S
+    while True:
+        try:
+            return move(partial, final)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EBUSY):
+                raise
+            if monotonic() > deadline:
+                raise FileInUse(
+                    f"Cannot replace {final}: it is open in another program, or read-only. "
+                    "Close it there, and try again."
+                ) from error
+        stop_if_asked()
+        sleep(0.05)
+
+
+def _claim(partial: Path, final: Path) -> None:
+    try:
+        os.link(partial, final)  # unlike a rename, this fails if another writer came first
+    except OSError:
+        if os.path.lexists(final):
+            raise _exists(final) from None
+        os.rename(partial, final)  # FAT and some network drives have no links
+
+
+def _exists(path: Path) -> KelpieError:
+    remedy = "raw files are never overwritten" if is_raw_name(path.name) else "or pass overwrite=True"
+    return KelpieError(f"{path} exists. Choose another path, {remedy}.")

@@ -1,1 +1,0 @@
-"""The tables that say what our HDF5 formats hold."""

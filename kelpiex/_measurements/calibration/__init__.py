@@ -1,0 +1,1 @@
+"""The code histogram, the calibration of the TDCs, and pixel delays."""

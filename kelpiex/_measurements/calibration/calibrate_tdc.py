@@ -1,0 +1,283 @@
+"""The time of each TDC code, from a code density measurement."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
+from kelpiex._dataset.dataset import run_in
+from kelpiex._engine.analyse import analyse
+from kelpiex._engine.finished import variables_of
+from kelpiex._measurements.calibration import flatness
+from kelpiex._measurements.calibration.code_density import Density, whole_laps
+from kelpiex._measurements.calibration.tdc_tables import (
+    GROUP,
+    as_calibration,
+    centres,
+    require_order,
+    running_sum,
+    tap_model,
+)
+from kelpiex._physics.clock import (
+    LONGEST_PERIOD_S,
+    TOLERANCE,
+    code_span_s,
+    require_codes_fit_clock,
+)
+from kelpiex._physics.pulses import stuck_pixels
+from kelpiex._schema.labelled import as_result, notes_with
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.shared import FILES, MODELS, SETTINGS
+from kelpiex._util.errors import KelpieError, first_few, warn
+from kelpiex._util.limits import seconds
+
+MIN_PIXEL_HITS = 100
+SHORTEST_PERIOD_S = 5e-9  # eight laps
+_DIMS = ("row", "col", "code")
+_OUTSIDE_SHARE = 0.002
+_TRIMMED_SHARE = 0.01
+_USUAL_LAP = 0.03
+
+
+def calibrate_tdc(
+    data: xr.Dataset, *, clock_period_s: float | None = None, model: str = "taps", order: str = "reference"
+) -> xr.Dataset:
+    """Measure the time of each TDC code from hits that are spread evenly over the clock period.
+
+    Args:
+        data: A run of a timestamp program under dim, uncorrelated light; or a Dataset with
+            `code_counts` (row, col, code), such as a result of `code_histogram`.
+        clock_period_s: The reference clock's period. By default, that of `data`.
+        model: `"taps"` measures the 8 widths of each pixel's ring, and fits any clock. `"dense"`
+            measures every code by itself, needs far more hits, and fits this clock only.
+        order: The order of the codes in time: `"reference"`, or `"linear"`, which reverses each
+            group of four.
+
+    Returns:
+        A computed calibration with `code_time` (row, col, code) in ps, `dnl`, `inl`, `hits`, `dead`
+        and `favoured_order`: `"reference"`, `"linear"` or `"undecided"`. The tap model adds
+        `tap_width` and `lap`. Dead pixels have NaN times, and the notes say why.
+
+    Raises:
+        KelpieError: The clock is unknown or the codes contradict it, the histogram is not flat,
+            or no pixel can be calibrated.
+
+    Examples:
+        >>> _ = kx.simulate("lamp", n_files=1, nframes=2000, tail=False, light=0.2, clock_period_s=20e-9)
+        >>> calibration = kx.calibrate_tdc(kx.open_run("lamp"), clock_period_s=20e-9)
+        >>> round(float(calibration.lap.mean()), -1)
+        600.0
+    """
+    if model not in MODELS:
+        raise KelpieError(f"model is {model!r}. Use 'taps' or 'dense'.")
+    require_order(order)
+    if clock_period_s is not None:
+        clock_period_s = seconds("clock_period_s", clock_period_s, SHORTEST_PERIOD_S, LONGEST_PERIOD_S)
+    histogram = _histogram_of(data, clock_period_s)
+    measured = _Measured.of(histogram, clock_period_s)
+    counts, period_ps = measured.counts, measured.period_s * 1e12
+
+    # A pixel without hits divides by zero, and is dead anyway.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        density = Density(whole_laps(counts))
+        alive, notes = _judge(measured, density, model)
+        keep = np.where(alive, 1, np.nan)[:, None]
+        shape = (histogram.sizes["row"], histogram.sizes["col"], -1)
+        hits = counts.sum(axis=1)
+        if model == "taps":
+            lap_ps = period_ps / density.laps_in_period
+            widths = keep * lap_ps[:, None] * np.roll(density.tap_shares, 1, axis=1)
+            values = tap_model(widths.reshape(shape), counts.shape[1], order)
+            noise_ps = lap_ps * density.laps_in_period_error
+        else:
+            times = keep * period_ps * centres(counts, order) / hits[:, None]
+            values = {"code_time": times.reshape(shape), "model": model}
+            noise_ps = period_ps / 2 / np.sqrt(hits)
+        codes = np.arange(counts.shape[1])
+        safe = (codes > 0) & (codes <= TAPS * density.n_laps[:, None]) & alive[:, None]
+        dnl = np.where(safe, counts / (density.safe_hits / (TAPS * density.n_laps))[:, None] - 1, 0)
+        for name, table in (("dnl", dnl), ("inl", running_sum(dnl, order))):
+            values[name] = np.where(safe, table, np.nan).reshape(shape)
+        favoured = density.favoured_order(alive, counts.shape[1] - 1)
+
+    if (typical_ps := np.median(noise_ps[alive])) > NOMINAL_CODE_PS:
+        notes.append(
+            f"With {np.median(hits[alive]):,.0f} hits in the median pixel, its times are uncertain by up to "
+            f"{typical_ps:,.0f} ps. Take more frames."
+        )
+    if histogram["code"].values[0] == 0 and (histogram.code_counts[..., 0] > 0).any():
+        notes.append("The entries at code 0 are left out, since a hit has a code above 0.")
+    if favoured not in (order, "undecided"):
+        notes.append(
+            f"The codes are taken in {order} order, but the histogram's edge favours {favoured} order."
+        )
+    values |= {"hits": hits.reshape(shape[:2]), "favoured_order": favoured, "order": order}
+    values |= {dim: histogram[dim].values for dim in _DIMS[:2]}
+    if histogram.attrs.get("analysis") == "code_histogram":
+        values |= variables_of(histogram, SETTINGS, FILES)
+    attrs = {key: text for key, text in histogram.attrs.items() if isinstance(text, str)}
+    if clock_period_s:
+        attrs["clock_period_s_source"] = "argument"
+    attrs["notes"] = notes_with(histogram, *notes)
+    return as_calibration(values | {"clock_period_s": measured.period_s}, attrs)
+
+
+def checked_codes(run: xr.Dataset) -> xr.Dataset:
+    """The run's code histogram, with the doubt that the checks cast on the run."""
+    codes = analyse(run, ["code_histogram", "quality"]).compute().children["code_histogram"]
+    return as_result(codes).assign_attrs(built_on(codes))
+
+
+def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
+    if (run := run_in(data)) is not None:
+        # The clock sets the length of the code axis. Mixed clocks stay, to be refused.
+        restate = clock_period_s and len(np.unique(run.get("clock_period_s", 0))) == 1
+        data = checked_codes(run.assign_coords(clock_period_s=clock_period_s) if restate else run)
+    if isinstance(data, xr.DataTree) or (isinstance(data, xr.Dataset) and "analysis" in data.attrs):
+        node = data.compute().children.get("code_histogram", data) if isinstance(data, xr.DataTree) else data
+        data = as_result(node, "code_histogram").assign_attrs(built_on(node))
+    if isinstance(data, xr.DataArray) and "code" in data.dims:
+        data = data.to_dataset(name="code_counts")
+    if not isinstance(data, xr.Dataset) or "code_counts" not in data:
+        raise KelpieError(
+            "calibrate_tdc needs a run of timestamps, or a Dataset with code_counts (row, col, code)."
+        )
+    name = data.attrs.get("run", "The Dataset")
+    if set(data.code_counts.dims) != set(_DIMS):
+        raise KelpieError(
+            f"{name}: code_counts has dims {data.code_counts.dims}. It needs {_DIMS}; select with slices."
+        )
+    if not all(data.sizes[dim] and np.isin(data[dim].values, np.arange(SIDE)).all() for dim in _DIMS[:2]):
+        raise KelpieError(
+            f"{name}: row and col must lie from 0 to {SIDE - 1}. Calibrate each SPAD by itself."
+        )
+    codes = data["code"].values
+    if (
+        not 2 * TAPS < len(codes) <= MAX_CODE + 2 * TAPS
+        or codes[0] not in (0, 1)
+        or (np.diff(codes) != 1).any()
+    ):
+        raise KelpieError(
+            f"{name}: the code axis is cut, binned or too long. Pass every code from 0 past the edge."
+        )
+    return data.transpose(*_DIMS, ...).compute()
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """Pixels are flat; what is not known is NaN."""
+
+    name: str
+    pixels: list[tuple[int, int]]
+    counts: NDArray[np.int64]  # (pixel, code from 0)
+    outside: NDArray[np.float64]
+    n_frames: NDArray[np.float64]
+    period_s: float
+    shutter_s: float
+
+    @classmethod
+    def of(cls, histogram: xr.Dataset, clock_period_s: float | None) -> "_Measured":
+        name = histogram.attrs.get("run", "The Dataset")
+        values = histogram.code_counts.fillna(0).values.reshape(-1, histogram.sizes["code"])
+        if (
+            values.dtype.kind not in "iuf"
+            or not (np.isfinite(values) & (values >= 0) & (values % 1 == 0)).all()
+        ):
+            raise KelpieError(f"{name}: code_counts must be whole numbers of hits. Pass them unscaled.")
+        counts = np.pad(values.astype(np.int64), [(0, 0), (int(histogram["code"].values[0]), 0)])
+        counts[:, 0] = 0
+        period_s = clock_period_s or float(histogram.get("clock_period_s", np.nan))
+        if math.isnan(period_s):
+            span_s = code_span_s(counts.sum(axis=0))
+            hint = f" The codes reach about {span_s * 1e9:.3g} ns." if span_s else ""
+            raise KelpieError(f"{name}: a calibration needs the clock. Pass clock_period_s= (--clock).{hint}")
+        period_s = seconds(f"{name}: clock_period_s", period_s, SHORTEST_PERIOD_S, LONGEST_PERIOD_S)
+        outside, n_frames = (
+            (xr.zeros_like(histogram.code_counts[..., 0], float) + histogram.get(key, default)).values.ravel()
+            for key, default in (("outside", 0), ("n_frames", np.nan))
+        )
+        pixels = [
+            (row, col) for row in histogram["row"].values.tolist() for col in histogram["col"].values.tolist()
+        ]
+        shutter_s = float(histogram.get("shutter_s", np.nan)) or np.nan
+        return cls(name, pixels, counts, outside, n_frames, period_s, shutter_s)
+
+    def names(self, flagged: NDArray[np.bool_]) -> str:
+        which = first_few([self.pixels[i] for i in np.flatnonzero(flagged)])
+        return f"{flagged.sum()} of {len(flagged)} pixels ({which})"
+
+
+def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[np.bool_], list[str]]:
+    """The pixels that can be calibrated, and notes. What is wrong with most pixels is refused."""
+    name, period_s, shutter_s = measured.name, measured.period_s, measured.shutter_s
+    hits = measured.counts.sum(axis=1) + measured.outside
+    if shutter_s < period_s * (1 - 1e-6):
+        raise KelpieError(
+            f"{name}: the shutter is shorter than the clock period, so the hits do not cover it. "
+            "Use a shutter of many whole clock periods."
+        )
+    alive = hits >= MIN_PIXEL_HITS
+    if not alive.any():
+        raise KelpieError(
+            f"{name}: no pixel has {MIN_PIXEL_HITS} hits to calibrate. Take more frames or more light."
+        )
+    dead = {f"they are masked or have under {MIN_PIXEL_HITS} hits": ~alive}
+
+    def drop(flagged: NDArray[np.bool_], cause: str, remedy: str = "") -> None:
+        dead[cause] = flagged = flagged & alive
+        if remedy and flagged.sum() > alive.sum() / 2:
+            raise KelpieError(f"{name}: cannot calibrate {measured.names(flagged)}: {cause}. {remedy}")
+        alive[flagged] = False
+
+    drop(
+        measured.outside > _OUTSIDE_SHARE * hits + 2,
+        "their codes run past the histogram's last code",
+        "State the clock that was used, or raise max_code.",
+    )
+    drop(stuck_pixels(measured.counts), "their TDC never stopped", "Check the reference clock.")
+    # An axis that was trimmed to the largest code ends at the edge of a few pixels; an ideal one, of all.
+    groups_past_edge = (measured.counts.shape[1] - 1) // GROUP - 1 - density.edge
+    full_to_the_end = alive & (groups_past_edge <= 0)
+    no_edge = full_to_the_end.any() and (groups_past_edge[alive] <= 1).all()
+    if not no_edge and full_to_the_end.sum() > 2 + _TRIMMED_SHARE * alive.sum():
+        cause = "the code axis is cut before their histogram's edge"
+        drop(full_to_the_end, cause, "Pass every code from 0 past the edge.")
+    uneven = flatness.uneven_pixels(density, period_s) & alive
+    judged = alive if uneven.sum() > alive.sum() / 2 else alive & ~uneven
+    occupancy = hits / measured.n_frames
+    notes = flatness.require_flat(
+        density, judged, model=model, period_s=period_s, shutter_s=shutter_s, occupancy=occupancy, name=name
+    )
+    drop(uneven, "their histograms are not flat", "Use dim, steady, uncorrelated light.")
+    require_codes_fit_clock(
+        measured.counts[alive].sum(axis=0), period_s, "its clock_period_s", name=name, shutter_s=None
+    )
+    lap = period_s * 1e12 / density.laps_in_period / (TAPS * NOMINAL_CODE_PS)
+    drop(
+        ~(abs(lap - 1) < 2 * TOLERANCE),
+        "their codes do not span one clock period",
+        "State the clock that was used.",
+    )
+
+    if no_edge:
+        notes.append(
+            f"{name}: every histogram is full up to the last code, which is taken as the period's end. "
+            "If the code axis was cut, the times are wrong: pass every code past the edge."
+        )
+        warn(notes[-1])
+    if abs((usual := np.median(lap[alive])) - 1) > _USUAL_LAP:
+        notes.append(f"The laps come out {usual - 1:+.1%} off the usual 599 ps. Check clock_period_s.")
+    piled = flatness.pile_up_share(occupancy, period_s, shutter_s) > flatness.limit_share(
+        flatness.FLAT, period_s
+    )
+    if model == "dense" and (piled & alive).any():
+        notes.append(
+            f"Pile-up shifts the times of {measured.names(piled & alive)} by over 0.1 % of the period."
+        )
+    return alive, notes + [
+        f"{measured.names(flags)} are dead: {cause}." for cause, flags in dead.items() if flags.any()
+    ]

@@ -1,0 +1,1 @@
+"""The coincidence peak, and the figures of a pair source."""

@@ -1,0 +1,134 @@
+"""The shape of the accidentals under a peak, and the noise that it brings into a fit."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+_COUNTS_TO_SMOOTH = 400  # 5 % noise
+_COUNTS_TO_SMOOTH_A_TOOTH = 25
+_WIDEST_SMOOTHING = 0.2  # of the triangle's half-base; it lowers the apex by 5 %
+# Pairs that straddle a clock edge land at the triangle's feet, and are no accidentals.
+_FOOT = 0.15
+_NOISELESS = 1e-4
+_TEETH_CONTRAST = 0.1  # rms; uneven codes and the smoothed apex stay well under it
+_TEETH_SIGMAS = 5
+
+
+def running_mean(values: NDArray[Any], bins: int) -> Floats:
+    return np.asarray(ndimage.uniform_filter1d(values, bins, output=np.float64, mode="reflect"))
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """The time differences of a histogram, in ps."""
+
+    delta: Floats
+    bin_ps: float
+    half_base: float  # of the triangle that steady light gives
+    period: float | None  # where the differences are wrapped
+    calibrated: bool
+
+    @cached_property
+    def triangle(self) -> Floats:
+        """With a height of 1. When wrapped, the triangles of neighbouring periods overlap."""
+        shifts = (-self.period, 0, self.period) if self.period else (0,)
+        return np.asarray(sum(np.maximum(0, 1 - abs(self.delta + s) / self.half_base) for s in shifts))
+
+    @cached_property
+    def above_feet(self) -> Flags:
+        return np.asarray(self.triangle >= _FOOT * self.triangle.max())
+
+    def bin_at(self, delta_ps: float) -> int:
+        return int(abs(self.delta - delta_ps).argmin())
+
+    @property
+    def lap(self) -> int:
+        """The bins in one lap of a TDC's ring, over which uneven codes average out."""
+        return max(1, round(TAPS * NOMINAL_CODE_PS / self.bin_ps))
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    raw: Floats  # the accidentals expected in each bin at a scale of 1
+    weight: float  # what one counted accidental adds to `raw`
+    shape: Floats  # for a likelihood, which cannot take an expectation of zero
+    box: int  # bins in the running mean that gave `shape`
+    usable: Flags  # the bins that a fit may use
+    sidebands: Flags  # those that may set the scale
+    teeth: bool = False
+    scale: float = 1.0  # where there are no sidebands to give it
+
+    @classmethod
+    def measured(cls, raw: Floats, weight: float, counts: NDArray[np.int64], axis: Axis) -> "Background":
+        widest = max(1, min(len(raw), int(_WIDEST_SMOOTHING * axis.half_base / axis.bin_ps)))
+        coarse = running_mean(raw, widest)
+        if _has_teeth(raw / weight, coarse / weight, axis.lap):
+            # Picked by the shifted frames alone, the teeth would be those that chance made too high.
+            together = running_mean(raw / weight + counts, axis.lap)
+            high = together >= _FOOT * running_mean(raw / weight, axis.lap).max()
+            return cls.toothed(raw, weight, axis.above_feet, axis.above_feet & high, axis)
+        box = int(min(widest, _COUNTS_TO_SMOOTH / max(coarse.max() / weight, 1e-9))) // 2 * 2 + 1
+        return cls._smooth(raw, weight, box, axis)
+
+    @classmethod
+    def noiseless(cls, total: float, axis: Axis) -> "Background":
+        return cls._smooth(
+            axis.triangle * max(total, 1) / max(axis.triangle.sum(), 1e-9), _NOISELESS, 1, axis
+        )
+
+    @classmethod
+    def _smooth(cls, raw: Floats, weight: float, box: int, axis: Axis) -> "Background":
+        # No accidental in a whole box is not a certain zero.
+        shape = np.maximum(running_mean(raw, box), 0.1 * weight / max(box, len(raw) / 10))
+        # A few counts cannot show where the feet are.
+        usable = (
+            shape >= _FOOT * shape.max() if raw.sum() > 5 * _COUNTS_TO_SMOOTH * weight else axis.above_feet
+        )
+        return cls(raw, weight, shape, box, usable, usable)
+
+    @classmethod
+    def toothed(cls, raw: Floats, weight: float, usable: Flags, sidebands: Flags, axis: Axis) -> "Background":
+        """Smoothing would spread the tooth under the peak, and leave its top to be counted as pairs."""
+        box = 1
+        while 2 * box < axis.lap and box * running_mean(raw, box).max() < _COUNTS_TO_SMOOTH_A_TOOTH * weight:
+            box = 2 * box + 1
+        fine = running_mean(raw, box)
+        in_gaps = np.clip(running_mean(raw, 3 * axis.lap), weight / len(raw) / 2, weight / box / 2)
+        shape = np.where(fine > weight / box / 100, fine, in_gaps)
+        return cls(raw, weight, shape, box, usable, sidebands, teeth=True)
+
+    @cached_property
+    def unsmoothed(self) -> "Background":
+        return replace(self, shape=self.raw, box=1)
+
+    def lacks_sidebands(self, peak: Flags) -> bool:
+        """Whether the peak covers the one tooth that there is."""
+        return self.teeth and self.raw[self.sidebands & ~peak].sum() <= 0.4 * self.raw[peak].sum()
+
+    def covariance(self, gradients: Floats) -> Any:
+        """Of quantities whose derivatives with respect to `shape` are the rows of `gradients`."""
+        rows = np.atleast_2d(running_mean(gradients, self.box))  # a running mean is its own transpose
+        # Not a matrix product, whose threads cost more than they save at this size.
+        return np.einsum("ib,jb->ij", rows * self.weight * self.shape, rows).squeeze()
+
+
+def _has_teeth(counts: Floats, smooth: Floats, lap: int) -> bool:
+    """Whether the counts scatter about their running mean by more than chance allows."""
+    starts = np.arange(0, len(counts), lap)
+    # The outermost bins of a wrapped histogram are only partly filled.
+    cells = slice(1, -1) if lap == 1 else slice(None)
+    seen, expected = (np.add.reduceat(each, starts)[cells] for each in (counts, smooth))
+    judged = expected > _FOOT * expected.max()
+    seen, expected = seen[judged], expected[judged]
+    surplus = ((seen - expected) ** 2 / expected - 1).sum()
+    by_chance = np.sqrt((2 + 1 / expected).sum())
+    return bool(surplus > max(_TEETH_SIGMAS * by_chance, _TEETH_CONTRAST**2 * expected.sum()))

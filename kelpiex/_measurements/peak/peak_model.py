@@ -1,0 +1,156 @@
+"""The Poisson likelihood fit of a peak on a scaled background. Lengths are in bins."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, special
+
+from kelpiex._measurements.peak import peak_shapes
+from kelpiex._measurements.peak.peak_background import Background, Floats
+from kelpiex._measurements.peak.peak_search import Bump
+from kelpiex._measurements.peak.peak_shapes import CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Wide
+
+NARROWEST = 0.2
+# Beyond both, a tail is no detector's: it is a ripple of the accidentals, or bunching.
+_LONGEST_TAIL_SIGMAS, _LONGEST_TAIL_CODES = 10, 27
+_CELLS_PER_WIDTH = 16
+_CHI2_COUNTS = 10  # expected in each term of the chi-square
+_WIDE_PART_GAIN = 12  # in deviance: about three sigmas for its two parameters
+
+
+@dataclass(frozen=True)
+class Fit:
+    values: Floats
+    covariance: Floats
+    chi2: float
+    degrees_of_freedom: int
+
+
+class Likelihood:
+    """Bins merge into cells that widen away from the bump: a few hundred, however long the histogram."""
+
+    def __init__(self, counts: NDArray[np.int64], background: Background, bump: Bump, wide: Wide) -> None:
+        self.background, self.bump, self.wide, self.n_bins = background, bump, wide, len(counts)
+        middle, reach = bump.middle, [0]
+        # Without sidebands, a free scale could not be told from the peak.
+        self.fixed_scale = background.lacks_sidebands(abs(np.arange(len(counts)) - middle) <= 2 * bump.width)
+        self.free = slice(int(self.fixed_scale), None)
+        while reach[-1] < len(counts):
+            reach.append(reach[-1] + max(1, max(bump.width, reach[-1]) // _CELLS_PER_WIDTH))
+        self.edges = np.unique(np.clip(middle + np.outer([-1, 1], reach), 0, len(counts)))
+        starts = self.edges[:-1]
+        self.used = np.add.reduceat(background.usable, starts) > np.diff(self.edges) / 2
+        self.used |= abs(starts - middle) <= 3 * bump.width
+        self.counts = np.add.reduceat(counts, starts)[self.used]
+        self.shape = np.add.reduceat(background.shape, starts)[self.used]
+        self.in_bump = counts[bump.start : bump.start + bump.width].sum()
+
+    def expected(self, values: Floats) -> tuple[Floats, Floats]:
+        peak, derivatives = peak_shapes.counts_in(self.edges.astype(float), values, self.wide)
+        derivatives = derivatives[:, self.used]
+        derivatives[SCALE] = self.shape
+        return np.maximum(peak[self.used] + values[SCALE] * self.shape, 1e-200), derivatives
+
+    def _residuals(self, values: Floats) -> Floats:
+        """Their squares add up to the deviance, so least squares maximises the Poisson likelihood."""
+        expected = self.expected(values)[0]
+        return np.asarray(
+            np.sign(expected - self.counts) * np.sqrt(2 * abs(special.kl_div(self.counts, expected)))
+        )
+
+    def _jacobian(self, values: Floats) -> Floats:
+        (expected, derivatives), residuals = self.expected(values), self._residuals(values)
+        tiny = abs(residuals) < 1e-4
+        slope = np.where(tiny, expected**-0.5, (1 - self.counts / expected) / np.where(tiny, 1, residuals))
+        return np.asarray((derivatives * slope).T)
+
+    def _maximise(self, start: list[float]) -> Any:
+        # The scale stays above zero, so that one stray count cannot stretch the Gaussian.
+        least_scale = 1e-3 / self.shape.sum()
+        low = np.array([least_scale, 0, 0, NARROWEST, 0, NARROWEST])[: len(start)]
+        high = np.array([np.inf, np.inf, self.n_bins, self.n_bins, 1, self.n_bins])[: len(start)]
+        inside = np.clip(start, low, high)
+        typical = np.array([*inside[:CENTRE], inside[SIGMA], *inside[SIGMA:]])
+        fixed, free = inside[: self.free.start], self.free
+        found = optimize.least_squares(
+            lambda x: self._residuals(np.append(fixed, x)),
+            inside[free],
+            lambda x: self._jacobian(np.append(fixed, x))[:, free],
+            (low[free], high[free]),
+            x_scale=typical[free],
+            ftol=1e-7,
+            max_nfev=300,
+        )
+        found.x = np.append(fixed, found.x)
+        return found
+
+    def fit(self, code_bins: float) -> Fit | None:
+        """None if it fails. A wide part that the data does not need is left out."""
+        bump = self.bump
+        under = self.background.shape[bump.start : bump.start + bump.width].sum()
+        scale = max(self.counts.sum() - self.in_bump, 1) / max(self.shape.sum() - under, under)
+        scale = self.background.scale if self.fixed_scale else scale
+        area = max(self.in_bump - scale * under, 1)
+        # Two rings of equal laps give a comb with teeth a code apart. From a narrow start alone,
+        # the fit would settle on one tooth.
+        sigmas = max(bump.width / 2.8, 0.5), max(1.5 * bump.width, code_bins)
+        trials = [self._maximise([scale, area, bump.start + bump.width / 2, sigma]) for sigma in sigmas]
+        best = min(trials, key=lambda trial: (not trial.success, trial.cost))
+        ambiguity = 0.0
+        if self.wide:
+            one = best.x
+            starts = [(0.7, 0.3, 2.5), (0.2, 0.98, 0.75)][: 1 + (self.wide == "tails")]
+            trials = [
+                self._maximise([*one[:SIGMA], core * one[SIGMA], share, wide * one[SIGMA]])
+                for core, share, wide in starts
+            ]
+            two = min(trials, key=lambda trial: (not trial.success, trial.cost))
+            longest = max(_LONGEST_TAIL_SIGMAS * one[SIGMA], _LONGEST_TAIL_CODES * code_bins)
+            credible = two.success and (self.wide == "gaussian" or two.x[WIDE] <= longest)
+            if credible and 2 * (best.cost - two.cost) > _WIDE_PART_GAIN:
+                best = two
+                # A narrow core that is all tails can fit about as well as a wide one with few.
+                chances = special.softmax([-trial.cost for trial in trials])
+                apart = np.array([trial.x - best.x for trial in trials])
+                ambiguity = (apart.T * chances) @ apart
+                if self.wide == "gaussian" and two.x[SIGMA] > two.x[WIDE]:
+                    best.x[SIGMA:] = two.x[WIDE], 1 - two.x[WIDE_SHARE], two.x[SIGMA]
+        if not best.success:
+            return None
+        try:
+            return Fit(best.x, self._covariance(best.x) + ambiguity, *self._chi2(best.x))
+        except np.linalg.LinAlgError:
+            return None
+
+    def _covariance(self, values: Floats) -> Floats:
+        """The inverse of the Fisher information, plus what the background's own noise moves."""
+        expected, derivatives = self.expected(values)
+        scores = derivatives / expected
+        inverse = np.zeros((len(values), len(values)))
+        inverse[self.free, self.free] = np.linalg.inv((scores @ derivatives.T)[self.free, self.free])
+        gradients = np.zeros((len(values), len(self.used)))
+        gradients[:, self.used] = -values[SCALE] * inverse @ scores
+        return np.asarray(inverse + self.background.covariance(gradients.repeat(np.diff(self.edges), axis=1)))
+
+    def _chi2(self, values: Floats) -> tuple[float, int]:
+        """Pearson's, over cells merged until each expects enough counts for it to hold."""
+        expected = self.expected(values)[0]
+        starts, held = [0], 0.0
+        for cell, count in enumerate(expected.tolist()):
+            held += count
+            if held >= _CHI2_COUNTS:
+                starts.append(cell + 1)
+                held = 0.0
+        starts = starts[:-1] or [0]  # the remainder joins the last term
+        counts, expected, shape, bins = (
+            np.add.reduceat(each, starts)
+            for each in (self.counts, expected, self.shape, np.diff(self.edges)[self.used])
+        )
+        noise = (
+            values[SCALE] ** 2 * self.background.weight * shape * np.minimum(1, bins / self.background.box)
+        )
+        return float(((counts - expected) ** 2 / (expected + noise)).sum()), len(starts) - len(
+            values[self.free]
+        )

@@ -1,0 +1,80 @@
+"""Finds the most significant bump of any width in a histogram."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from kelpiex._measurements.peak.peak_background import Background
+from kelpiex._physics.significance import log_chance, sigmas
+
+_FEW = 3
+_LONE_TOOTH = 0.1  # the other accidentals, over those of the tooth
+
+
+class Bump(NamedTuple):
+    start: int
+    width: int  # in bins
+    significance: float
+
+    @property
+    def middle(self) -> int:
+        return self.start + self.width // 2
+
+
+def strongest_bump(counts: NDArray[np.int64], background: Background, n_histograms: int) -> Bump:
+    """Tries boxes of 1, 2, 4, ... bins that overlap by half. The significance allows for them all."""
+    widths = [2**power for power in range(max(1, int(np.log2(len(counts)))))]
+    starts = [np.arange(0, len(counts) - width + 1, max(1, width // 2)) for width in widths]
+    start, width = np.concatenate(starts), np.repeat(widths, [len(each) for each in starts])
+    trials = len(start) * n_histograms
+
+    def in_boxes(values: NDArray[Any]) -> NDArray[Any]:
+        running = np.concatenate([[0], np.cumsum(values)])
+        return np.asarray(running[start + width] - running[start])
+
+    if background.teeth:
+        background = background.unsmoothed
+    on = in_boxes(counts)
+    smoothed, raw = in_boxes(background.shape), in_boxes(background.raw)
+    # A source that flickers lifts the whole histogram, so the background is scaled to the counts.
+    # Where the box itself is what lifts them, the sidebands set the scale, erring on the high side.
+    rest, rest_shape = (
+        each.sum() - in_boxes(each)
+        for each in (counts * background.sidebands, background.shape * background.sidebands)
+    )
+    by_rest = (rest + 2 * np.sqrt(rest)) / np.maximum(rest_shape, 1e-12)
+    # Light without pairs never lowers it, though a missing tooth lowers the sum.
+    scale = np.maximum(1, np.minimum(counts.sum() / background.shape.sum(), by_rest))
+    if background.teeth:
+        scale[rest_shape < _LONE_TOOTH * raw] = 1
+    above = np.flatnonzero((on > 1) & (on > scale * smoothed))
+    if not len(above):
+        return Bump(0, 1, 0.0)
+    on, smoothed, raw, scale, start, width = (
+        each[above] for each in (on, smoothed, raw, scale, start, width)
+    )
+
+    # Code times form a comb that smoothing hides. Where the shifted frames have counts enough to
+    # show a tooth, a bump must stand out from them as they are.
+    gain = np.maximum(1, background.box / width)
+    ratio = scale * background.weight
+    tests = [
+        (smoothed * gain / background.weight, ratio / gain),
+        (raw / background.weight, ratio),
+    ]
+    strengths = [likelihood_ratio(on, *test) for test in tests]
+    use_raw = (tests[1][0] >= _FEW) & (strengths[1] < strengths[0])
+    best = int(np.where(use_raw, strengths[1], strengths[0]).argmax())
+    off, ratios = tests[int(use_raw[best])]
+    significance = sigmas(log_chance(on[best], off[best], ratios[best]), trials)
+    return Bump(int(start[best]), int(width[best]), float(significance))
+
+
+def likelihood_ratio(on: Any, off: Any, ratio: Any) -> NDArray[np.float64]:
+    """Ranks the boxes at a fraction of the cost of the exact test."""
+    off = np.maximum(off, 0)
+    off_if_none = (on + off) / (1 + ratio)
+    log_ratio = special.rel_entr(on, ratio * off_if_none) + special.rel_entr(off, off_if_none)
+    return np.asarray(np.where(on > ratio * off, log_ratio, 0))

@@ -1,0 +1,1 @@
+"""Maps of rates: hits, dark counts and on-chip cross-talk."""

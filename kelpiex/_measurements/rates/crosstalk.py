@@ -1,0 +1,217 @@
+"""Cross-talk between the SPADs of a macropixel, from a "both" run and an "either" run."""
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.delayed import Delayed
+
+from kelpiex._camera.programs import EITHER_OF_BOTH
+from kelpiex._camera.settings import are_known_to_differ
+from kelpiex._dataset.dataset import run_in
+from kelpiex._engine.finished import listed
+from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, View
+from kelpiex._engine.lazy import task
+from kelpiex._engine.measurement import Plan, lazy_result
+from kelpiex._engine.registry import register
+from kelpiex._engine.tally import Tally, Totals
+from kelpiex._measurements.rates.crosstalk_views import by_direction
+from kelpiex._measurements.rates.dcr import is_hot
+from kelpiex._measurements.rates.hitmap import NO_RATE, hitmap
+from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.shared import (
+    FILES,
+    HITS,
+    MAP,
+    PIXELS,
+    PROVENANCE,
+    SETTINGS,
+)
+from kelpiex._schema.spec import Field, close, parameter
+from kelpiex._style import maps
+from kelpiex._util.errors import KelpieError
+
+
+def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) -> xr.Dataset:
+    """Divide the rate at which both SPADs fired by the rate at which either did.
+
+    Each run is normalised by its own exposure: frames times shutter, or frames alone when neither
+    shutter is known. The ratio includes accidental coincidences, which grow with the dark rate.
+
+    Args:
+        both: A `coincS0S1`, `coincS0S2` or `coincS0S3` run, or its hitmap.
+        either: The `ORS0S1`, `ORS0S2` or `ORS0S3` run of the same direction, or its hitmap.
+        drop_idle: Leaves idle frames out of the exposures. Most dark "both" frames may look idle.
+
+    Returns:
+        A lazy result with `crosstalk` and `crosstalk_error` (NaN without "either" counts), `hot`,
+        and `pooled_crosstalk` over the pixels that are not hot, with its error.
+
+    Raises:
+        KelpieError: The runs are no pair, or only one of their shutters is known.
+
+    Examples:
+        >>> both, either = (kx.open_run("demo/raw/crosstalk", program=p) for p in ("coincS0S1", "ORS0S1"))
+        >>> result = kx.crosstalk(both=both, either=either).compute()
+        >>> print(f"{result.pooled_crosstalk:.2%} +- {result.pooled_crosstalk_error:.2%}")
+        1.33% +- 0.05%
+    """
+    top, bottom = _hitmap_of(both, drop_idle), _hitmap_of(either, drop_idle)
+    _require_pair(top, bottom)
+    shutters = [float(each.shutter_s) or np.nan for each in (top, bottom)]
+    sums = {
+        f"{role}_{name}": each[source]
+        for role, each in (("both", top), ("either", bottom))
+        for name, source in (("hits", "hits"), ("frames", "n_frames"))
+    }
+    masked = top.masked.variable | bottom.masked.variable
+    coords = {"row": top.row, "col": top.col, "masked": masked, "drop_idle": top.drop_idle}
+    coords |= {"shutter_s": shutters[0], "either_shutter_s": shutters[1]}
+    files = {name: np.concatenate([top[name].values, bottom[name].values]) for name in FILES}
+    provenance = {name: top[name] for name in SETTINGS} | files | {"file": np.arange(len(files["file"]))}
+
+    notes = notes_with(top, bottom.attrs["notes"]).splitlines()
+    notes = [note for note in notes if note != NO_RATE]
+    if np.isnan(shutters[0]):
+        notes.append("Neither shutter is known, so they are assumed to be equal.")
+    attrs = top.attrs | built_on(top, either=bottom) | {"notes": "\n".join(notes)}
+    return lazy_result(CROSSTALK, Plan([], coords), [_as_totals(sums)], provenance, attrs)
+
+
+def _as_totals(maps: dict[str, xr.DataArray]) -> Delayed:
+    arrays = [da.asarray(each.transpose(*MAP).data).rechunk(-1) for each in maps.values()]
+    chunks = [array.to_delayed(optimize_graph=False).item() for array in arrays]
+    return task("gather", partial(_tallies, list(maps)), chunks, list(maps))
+
+
+def _tallies(names: list[str], *maps: Any) -> Totals:
+    return {name: Tally.of(each, *MAP).packed() for name, each in zip(names, maps, strict=True)}
+
+
+def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:
+    if run_in(data) is not None:
+        return hitmap(data, drop_idle=drop_idle)
+    (result,) = listed([data], "crosstalk", "hitmap")
+    if "file" in result.hits.dims or bool(result.drop_idle) != drop_idle:
+        raise KelpieError(
+            f"crosstalk needs a hitmap with by_file=False and drop_idle={drop_idle}. Pass the run."
+        )
+    return result
+
+
+def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
+    names = f"{both.attrs.get('run', 'both')} and {either.attrs.get('run', 'either')}"
+    programs = both.program.item(), either.program.item()
+    if (
+        "occupancy" in both
+        or "occupancy" in either
+        or (any(programs) and programs not in EITHER_OF_BOTH.items())
+    ):
+        raise KelpieError(
+            f"{names} are no cross-talk pair: both= holds {programs[0]!r} and either= holds {programs[1]!r}. "
+            "Pass coincS0S1 as both= with ORS0S1 as either=, and likewise for S0S2 and S0S3."
+        )
+    if bool(both.shutter_s > 0) != bool(either.shutter_s > 0):
+        raise KelpieError(
+            f"{names}: shutter_s is known for only one of them. Open both with their shutter_s."
+        )
+    if are_known_to_differ(float(both.bias_voltage_v), float(either.bias_voltage_v)):
+        raise KelpieError(f"{names} were taken at different bias voltages. Use two runs at the same one.")
+    if not all(np.array_equal(both[dim], either[dim]) for dim in ("row", "col")):
+        raise KelpieError(f"{names} hold different pixels. Select the same rows and columns of both.")
+
+
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    values = {name: r[name].variable * ~r.masked.variable for name, f in CROSSTALK.fields.items() if f.adds}
+    shutters_s = float(r.shutter_s), float(r.either_shutter_s)
+    both, either = values["both_hits"], values["either_hits"]
+    observed = (values["both_frames"] > 0) & (values["either_frames"] > 0)
+    both_exposure, either_exposure = (
+        values[f"{role}_frames"].where(observed) * (1 if np.isnan(shutter_s) else shutter_s)
+        for role, shutter_s in zip(("both", "either"), shutters_s, strict=True)
+    )
+    both_rate, either_rate = both / both_exposure, either / either_exposure
+    both_variance, either_variance = both_rate / both_exposure, either_rate / either_exposure
+    hot = is_hot(either_rate, either_exposure)
+
+    def ratio(top: Any, top_variance: Any, bottom: Any, bottom_variance: Any) -> tuple[Any, Any]:
+        bottom = bottom.where(bottom > 0)
+        return top / bottom, np.sqrt(top_variance + (top / bottom) ** 2 * bottom_variance) / bottom
+
+    # Where the "both" count is zero, the error is that of one count.
+    one_count = 1 / both_exposure**2
+    each, each_error = ratio(both_rate, np.maximum(both_variance, one_count), either_rate, either_variance)
+    total = [term.where(~hot).sum() for term in (both_rate, both_variance, either_rate, either_variance)]
+    total[1] = np.maximum(total[1], one_count.fillna(0).max())
+    pooled, pooled_error = ratio(*total)
+    return r.assign(values).assign(
+        crosstalk=each,
+        crosstalk_error=each_error,
+        pooled_crosstalk=pooled,
+        pooled_crosstalk_error=pooled_error,
+        hot=hot,
+    )
+
+
+def _of_hitmap(both: xr.Dataset, *, either: xr.Dataset) -> xr.Dataset:
+    return crosstalk(both=both, either=either, drop_idle=bool(both.drop_idle))
+
+
+CROSSTALK = register(
+    Kind(
+        name="crosstalk",
+        rank=20,
+        fields={
+            "crosstalk": Field("float64", MAP, "cross-talk probability"),
+            "crosstalk_error": Field("float64", MAP, "error of the cross-talk probability"),
+            "pooled_crosstalk": Field("float64", (), "cross-talk probability without hot pixels"),
+            "pooled_crosstalk_error": Field("float64", (), "error of the pooled probability"),
+            "hot": Field("bool", MAP, "hot pixel"),
+            "both_hits": Field("int64", MAP, "counts of both SPADs", adds=True),
+            "both_frames": Field("int64", MAP, "frames of the 'both' run", adds=True),
+            "either_hits": Field("int64", MAP, "counts of either SPAD", adds=True),
+            "either_frames": Field("int64", MAP, "frames of the 'either' run", adds=True),
+            "either_shutter_s": parameter("float64", "open shutter time of the 'either' run", "s"),
+            "drop_idle": HITS["drop_idle"],
+        }
+        | PIXELS
+        | PROVENANCE,
+        relations={
+            "crosstalk is the ratio of the two rates": lambda r: close(
+                r.crosstalk,
+                (r.both_hits / r.both_frames / r.shutter_s.fillna(1))
+                / (r.either_hits / r.either_frames / r.either_shutter_s.fillna(1)),
+            )
+        },
+        computation=Computation(
+            follows="hitmap",
+            make=_of_hitmap,
+            derive=_derive,
+            needs=lambda run: (
+                None if "either" in run.given else "cross-talk needs the partner run. Pass it as either=."
+            ),
+        ),
+        choice=Choice(
+            suits=lambda run: run.program in EITHER_OF_BOTH,
+            by_default=lambda run: run.campaign or "either" in run.given,
+            partner=("either", EITHER_OF_BOTH),
+        ),
+        display=Display(
+            views={"map": View(maps.crosstalk_map, "Cross-talk")},
+            together=View(by_direction, "Cross-talk by direction"),
+            title="Cross-talk in a macropixel",
+            headlines={
+                "crosstalk": Headline(
+                    "pooled_crosstalk",
+                    "Cross-talk",
+                    percent=True,
+                    scanned=True,
+                    meaning="Cross-talk leaves out hot pixels, and includes accidentals.",
+                )
+            },
+        ),
+    )
+)

@@ -1,0 +1,1 @@
+"""Estimators on plain arrays. They know no run, kind or file."""

@@ -1,0 +1,92 @@
+"""What code histograms say about light that is locked to the clock, and how it differs from a stuck TDC.
+
+Both put most hits into a few codes. A pulse has flanks, since every hit jitters, and it stands on a floor
+of dark counts. A stuck TDC has neither.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+
+MIN_HITS = 200
+PIXEL_HITS = 30  # fewer say nothing about one pixel
+LAP_S = TAPS * NOMINAL_CODE_PS * 1e-12
+FEWEST_LAPS = 25  # 15 ns: no clock is this fast, so a floor reaches at least so far
+_HANDFUL_SHARE = 0.9
+_NEARBY = (TAPS, 40)  # codes: one pixel's pulse, and the 3 ns within which other pixels see it
+_FLANK = 0.45  # of the tallest code; flanks are below this, or beyond a handful of codes
+_TALL = 2.5  # times the median; a step or pile-up gives 2 at most
+_SIGMAS = 5
+
+
+class Pulses(NamedTuple):
+    share: float  # of all hits
+    time_s: float  # of the tallest, by nominal codes
+    period_s: float | None  # where four or more are evenly spaced
+
+
+def in_laps(code_counts: NDArray[np.integer]) -> NDArray[np.int64]:
+    """A lap's sum feels neither the widths nor the order of the codes."""
+    counts = code_counts[1:]
+    length = max(-(-len(counts) // TAPS), FEWEST_LAPS) * TAPS
+    return np.asarray(np.pad(counts, (0, length - len(counts))).reshape(-1, TAPS).sum(axis=1, dtype=np.int64))
+
+
+def reach(counts: NDArray[Any]) -> float:
+    """How far along its axis a flat histogram goes, without its stray hits."""
+    return int(np.searchsorted(np.cumsum(counts), 0.98 * counts.sum())) / 0.98
+
+
+def locked_pulses(code_counts: NDArray[np.integer]) -> Pulses | None:
+    """The pulses in a histogram over codes from 0, pooled over pixels; None if there are none to be seen."""
+    if code_counts.sum() < MIN_HITS:
+        return None
+    laps = in_laps(code_counts)
+    level = np.median(laps[: max(int(reach(laps)) + 1, FEWEST_LAPS)])
+    tall = laps > _TALL * level + _SIGMAS * np.sqrt(level + 1)
+    tallest = int(code_counts.argmax())
+    if not tall.any() or not has_flanks(code_counts, tallest):
+        return None
+    where = np.flatnonzero(tall)
+    teeth = np.split(where, np.flatnonzero(np.diff(where) > 2) + 1)
+    areas = np.array([(laps[tooth] - level).sum() for tooth in teeth])
+    centres = np.array([np.average(tooth, weights=laps[tooth]) for tooth in teeth])
+    gaps = np.diff(centres[areas > areas.max() / 5])[1:]  # the clock's edge may cut the first tooth
+    even = len(gaps) >= 2 and np.ptp(gaps) <= 2 + 0.1 * gaps.mean()
+    period_s = float(gaps.mean() * LAP_S) if even else None
+    return Pulses(float(areas.sum() / laps.sum()), tallest * LAP_S / TAPS, period_s)
+
+
+def in_a_handful(codes: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Whether as many codes as one lap has hold nearly all hits."""
+    top = np.partition(codes, -TAPS, axis=-1)[..., -TAPS:]
+    return np.asarray(top.sum(axis=-1) >= _HANDFUL_SHARE * codes.sum(axis=-1))
+
+
+def has_flanks(pooled: NDArray[np.integer], code: int) -> bool:
+    """Whether the peak near this code falls off through lower codes, rather than straight to the floor."""
+    laps = in_laps(pooled)
+    floor = np.median(laps[: max(int(reach(laps > 0)), FEWEST_LAPS)]) / TAPS
+    for nearby in _NEARBY:
+        excess = np.sort(pooled[max(1, code - nearby) : code + nearby + 1]) - floor
+        flanks = excess[: max(len(excess) - TAPS, int(np.searchsorted(excess, _FLANK * excess[-1])))]
+        if flanks.sum() > 0.02 * excess.sum() + _SIGMAS * np.sqrt(len(flanks) * floor):
+            return True
+    return False
+
+
+def stuck_pixels(codes: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Of histograms (pixel, code): those in a handful of codes that are not a pulse of light."""
+    narrow = (codes.sum(axis=1) >= PIXEL_HITS) & in_a_handful(codes)
+    if not narrow.any():
+        return narrow
+    own, pooled = codes[narrow], codes.sum(axis=0)
+    peaks = own.argmax(axis=1)
+    stuck = np.isin(peaks, [code for code in np.unique(peaks) if not has_flanks(pooled, code)])
+    # Pixels that each stick at a code of their own can add up to a peak with flanks.
+    one_code = own.max(axis=1) >= _HANDFUL_SHARE * own.sum(axis=1)
+    narrow[narrow] = stuck | (one_code & (one_code[~stuck].sum() > (~stuck).sum() / 2))
+    return narrow

@@ -1,1 +1,0 @@
-"""The functions that draw one view each on an Axes."""

@@ -1,1 +1,0 @@
-"""From what a folder holds to the runs in it."""

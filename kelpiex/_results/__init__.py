@@ -1,0 +1,1 @@
+"""Saves and loads results, and keeps the catalogue."""

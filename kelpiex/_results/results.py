@@ -1,0 +1,169 @@
+"""Saves and loads results."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import xarray as xr
+
+from kelpiex._hdf5.other_groups import attrs_of, datasets_in, layout_in, read_other
+from kelpiex._hdf5.publish import refuse_existing
+from kelpiex._hdf5.reader import groups_in, known_groups, open_file, read_group
+from kelpiex._hdf5.validator import validate
+from kelpiex._hdf5.writer import stored_form, write_file
+from kelpiex._results.layout import RESULTS
+from kelpiex._schema.described import DESCRIPTION, NUMBERS, as_described, as_json, require_name, split_attrs
+from kelpiex._schema.labelled import as_dataset
+from kelpiex._schema.opened import results_in
+from kelpiex._schema.spec import PARAMETERS, Layout
+from kelpiex._util.errors import KelpieError, first_few, warn
+from kelpiex._util.limits import require_memory
+
+_Result = xr.Dataset | xr.DataArray | xr.DataTree
+
+
+def save(
+    path: str | os.PathLike[str],
+    results: _Result | Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    compress: bool = False,
+) -> None:
+    """Compute results and write them to one HDF5 file, which appears whole or not at all.
+
+    Args:
+        path: The file to write.
+        results: One result, stored under the name of its function; a Dataset or DataArray of your
+            own, stored under its name or as `result`; a mapping from group name to any of these;
+            or a DataTree, such as one from `analyse` or `load`.
+        overwrite: Replaces a file that is there.
+        compress: Compresses the arrays, which shrinks sparse histograms a great deal.
+
+    Examples:
+        >>> hitmap = kx.hitmap(kx.open_run("demo/raw/dark", program="S0C"))
+        >>> kx.save("rows.h5", {"hitmap": hitmap, "rows": hitmap.hits.sum("col")}, overwrite=True)
+        >>> kx.load("rows.h5")["rows"].hits.dims
+        ('row',)
+    """
+    try:
+        groups = dict(_groups(_named(results)))
+        attrs = _root_attrs(results)
+    except ValueError as error:
+        raise KelpieError(f"Cannot save to {path}: {error}.") from None
+    # All of this before hours of computing.
+    refuse_existing(path, overwrite=overwrite)
+    own = {name: ds for name, ds in groups.items() if not RESULTS.kind_of(ds.attrs)}
+    require_memory(
+        sum(ds.nbytes for ds in own.values()),
+        f"Saving {first_few(list(own))} to {path}",
+        "Reduce it first, such as by a sum over frame. To store the frames of a run, use kelpiex archive.",
+    )
+    for name, ds in own.items():
+        unknown = [
+            key for key, each in ds.variables.items() if each.chunks and each.dtype.name not in NUMBERS
+        ]
+        stored_form(RESULTS, ds.drop_vars(unknown), f"Cannot save {name} to {path}")
+
+    # One graph for all, so that results of one read stay one read.
+    tree = xr.DataTree.from_dict({str(number): ds for number, ds in enumerate(groups.values())}).compute()
+    groups = {name: tree.children[str(number)].to_dataset() for number, name in enumerate(groups)}
+    write_file(path, RESULTS, groups, overwrite=overwrite, compress=compress, attrs=attrs)
+
+
+def _named(results: Any) -> Any:
+    if isinstance(results, xr.DataTree) and results_in(results):
+        return results
+    if isinstance(results, _Result) or not isinstance(results, Mapping):
+        name = (
+            results.name if isinstance(results, xr.DataArray) else as_dataset(results).attrs.get("analysis")
+        )
+        return {name if isinstance(name, str) and name.isidentifier() else "result": results}
+    return results
+
+
+def _groups(results: Any, parent: str = "") -> Iterator[tuple[str, xr.Dataset]]:
+    """By their paths, each parent before its children."""
+    is_tree = isinstance(results, xr.DataTree)
+    if is_tree and results.data_vars:
+        raise ValueError(
+            f"the node {parent or '/'} has variables and children. Move its variables to a child"
+        )
+    for name, each in (results_in(results) if is_tree else results).items():
+        require_name(name, "group")
+        if parent and name == PARAMETERS:
+            raise ValueError(f"the name {PARAMETERS} is kept for the settings. Rename that group")
+        if isinstance(each, xr.DataTree):
+            children = list(results_in(each).values())
+            # A file of one result, as `load` gives it, stands for that result.
+            is_one = not children or (not is_tree and len(children) == 1 and "analysis" in children[0].attrs)
+        else:
+            is_one = isinstance(each, _Result) or not isinstance(each, Mapping)
+        if is_one:
+            yield parent + name, as_dataset(each)
+        else:
+            yield parent + name, xr.Dataset(attrs=_own_attrs(each))
+            yield from _groups(each, f"{parent}{name}/")
+
+
+def _own_attrs(tree: Any) -> dict[Any, Any]:
+    """Those of a loaded file's root describe that file, and not the new one."""
+    is_own = isinstance(tree, xr.DataTree) and "kelpiex_version" not in tree.attrs
+    return {key: value for key, value in tree.attrs.items() if key != "analysis"} if is_own else {}
+
+
+def _root_attrs(results: Any) -> dict[str, Any]:
+    is_tree = isinstance(results, xr.DataTree) and results_in(results)
+    attrs, others = split_attrs(_own_attrs(results) if is_tree else {}, "the tree")
+    return attrs | ({DESCRIPTION: as_json({"attrs": others})} if others else {})
+
+
+def load(path: str | os.PathLike[str]) -> xr.DataTree:
+    """Validate a results file and read it into memory.
+
+    Args:
+        path: A file that `save` or `kelpiex reprocess` wrote.
+
+    Returns:
+        A DataTree with one child for each result, which works wherever a fresh result does. Your
+        own results load without the code that made them. A dataset that this release cannot
+        place is named in a warning.
+
+    Examples:
+        >>> tree = kx.load("demo/results/pairs/SPDC_ORT.h5")
+        >>> tree["hitmap"].hits.shape
+        (32, 32)
+    """
+    validate(path)
+    with open_file(path) as (file, format):
+        if format is not RESULTS:
+            remedy = "kx.load_catalog" if format.name.endswith("catalog") else "kx.open_run"
+            what = "a catalogue" if format.name.endswith("catalog") else f"a {format.name} file"
+            raise KelpieError(f"{path} is {what}, not a results file. Read it with {remedy}.")
+        stored = groups_in(file)
+        kinds = known_groups(stored, format)
+        layouts: dict[str, Layout] = {
+            name: format.kinds[kinds[name]] if name in kinds else layout_in(group)
+            for name, group in stored.items()
+        }
+        wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
+        found = {
+            f"{name}/{key}".lstrip("/"): dataset.nbytes
+            for name in ("/", *layouts)
+            for key, dataset in datasets_in(file[name])
+        }
+        lazily = "xr.open_datatree(path, engine='h5netcdf')"
+        size = sum(found[name] for name in found.keys() & wanted)
+        require_memory(size, f"Loading {path}", f"Open it lazily with {lazily}.")
+        groups = {
+            name: read_group(file[name], kinds[name], format)
+            if name in kinds
+            else read_other(file[name], layout)
+            for name, layout in layouts.items()
+        }
+        tree = xr.DataTree.from_dict({"/": as_described(xr.Dataset(attrs=attrs_of(file)))} | groups)
+    if left := [name for name in found if name not in wanted]:
+        warn(
+            f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
+            "Upgrade kelpiex, or read them with h5py."
+        )
+    return tree

@@ -1,0 +1,1 @@
+"""Which files, raw or archived, make a run."""

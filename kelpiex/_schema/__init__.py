@@ -1,0 +1,1 @@
+"""How the datasets of a format are described, and the fields that results share."""

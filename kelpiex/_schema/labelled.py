@@ -1,0 +1,95 @@
+"""Builds a result whose types, labels and units are those of its layout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from kelpiex._schema.opened import from_opened, results_in
+from kelpiex._schema.provenance import built_on
+from kelpiex._schema.spec import MEASUREMENT_VERSION, Field, Layout, storable_text
+from kelpiex._util.errors import KelpieError
+
+METHOD = "method"  # the attribute with those notes that only say how a result was made
+
+
+def variable(field: Field, value: Any) -> xr.Variable:
+    """`value` is labelled, or a plain array in the field's order. None means not given."""
+    if isinstance(value, xr.DataArray | xr.Variable):
+        value = value.transpose(field.leading, *field.dims, missing_dims="ignore").data
+    elif value is None:
+        value = field.not_given
+    data = value if hasattr(value, "dask") else np.asarray(value, field.dtype)
+    if field.type == "text" and isinstance(data, np.ndarray):
+        data = np.array([storable_text(text) for text in data.flat], object).reshape(data.shape)
+    dims = (field.leading, *field.dims) if data.ndim > len(field.dims) else field.dims
+    # The fast path keeps pandas from turning text into its own string type.
+    return xr.Variable(dims, data, field.labels, fastpath=True)
+
+
+def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, str]) -> xr.Dataset:
+    """Required parameters that `values` leaves out are marked as not given."""
+    fields = kind.fields
+    unstated = {name: None for name, f in fields.items() if f.role == "parameter" and not f.optional}
+    variables = {name: variable(fields[name], value) for name, value in (unstated | dict(values)).items()}
+    held: list[np.ndarray[Any, Any]] = []
+    for name, each in variables.items():
+        # Otherwise scaling one variable in place would change another.
+        if each.ndim and isinstance(each.data, np.ndarray):
+            if any(np.may_share_memory(each.data, other) for other in held):
+                variables[name] = each.copy()
+            held.append(variables[name].data)
+    return xr.Dataset(
+        {name: value for name, value in variables.items() if fields[name].role == "data"},
+        {name: value for name, value in variables.items() if fields[name].role != "data"},
+        {**attrs, "analysis": kind.name},
+    )
+
+
+def as_dataset(result: object, *kinds: str) -> xr.Dataset:
+    """Any result, ours or the user's, however it was made or opened. `kinds` choose among a tree's."""
+    if isinstance(result, xr.DataArray):
+        is_free = isinstance(result.name, str) and result.name not in (*result.coords, *result.dims)
+        return result.to_dataset(name=result.name if is_free else "values")
+    if isinstance(result, xr.DataTree):
+        children = results_in(result).values()
+        chosen = [child for child in children if not kinds or child.attrs.get("analysis") in kinds]
+        result = chosen[0] if len(chosen) == 1 and not result.data_vars else result
+    if not isinstance(result, xr.Dataset | xr.DataTree):
+        raise _unexpected(f"a plain {type(result).__name__}", kinds)
+    ds = from_opened(result)
+    # What is made of a tree's group inherits the verdict of the checks beside it.
+    return ds.assign_attrs(built_on(result)) if kinds and isinstance(result, xr.DataTree) else ds
+
+
+def as_result(result: object, *kinds: str) -> xr.Dataset:
+    """A fresh or loaded result as a Dataset, if it is one of `kinds` (any, when none is named)."""
+    if isinstance(result, xr.DataArray):
+        raise _unexpected("a plain DataArray", kinds)
+    ds = as_dataset(result, *kinds)
+    found = ds.attrs.get("analysis")
+    if not found:
+        raise _unexpected("a plain Dataset", kinds)
+    if kinds and (found not in kinds or MEASUREMENT_VERSION in ds.attrs):
+        raise _unexpected(f"one of {'your own ' * (found in kinds)}{found}", kinds)
+    return ds
+
+
+def _unexpected(got: str, kinds: tuple[str, ...]) -> KelpieError:
+    return KelpieError(
+        f"Expected a result of {' or '.join(kinds) or 'a kelpiex analysis'}, but got {got}. "
+        "Of a loaded file, pass one group, such as tree['hitmap']."
+    )
+
+
+def notes_with(result: xr.Dataset, *more: str) -> str:
+    """The `notes` attribute: one line for each thing skipped, dropped or assumed."""
+    lines = [line for text in (result.attrs.get("notes", ""), *more) for line in text.splitlines()]
+    return "\n".join(dict.fromkeys(lines))
+
+
+def cautions_of(result: xr.Dataset) -> list[str]:
+    """The notes that whatever uses a result repeats."""
+    notes, method = (str(result.attrs.get(key, "")).splitlines() for key in ("notes", METHOD))
+    return [line for line in notes if line not in method]

@@ -1,0 +1,68 @@
+"""The datasets that several kinds of result have."""
+
+from typing import Any
+
+from kelpiex._schema.spec import Field, coordinate, parameter
+
+MAP = ("row", "col")
+PAIR = ("pair",)
+FILE = ("file",)
+MODELS = ("taps", "dense")
+ORDERS = ("reference", "linear")
+VERDICTS = ("pass", "skip", "warn", "fail")
+
+SETTINGS = {
+    "program": parameter("text", "program"),
+    "shutter_s": parameter("float64", "open shutter time", "s"),
+    "frame_period_s": parameter("float64", "frame period", "s"),
+    "clock_period_s": parameter("float64", "reference clock period", "s"),
+    "bias_voltage_v": parameter("float64", "bias voltage", "V"),
+    "run_number": parameter("int64", "run number"),
+    "start_time": parameter("time", "start of the run (UTC)"),
+    "readout_mode": parameter(("full_frame", "windowed"), "readout mode"),
+}
+FILES = {
+    "file": coordinate("int64", FILE, "file"),
+    "file_path": coordinate("text", FILE, "path of the file"),
+    "file_frames": coordinate("int64", FILE, "frames used"),
+    "file_first_frame": coordinate("int64", FILE, "first frame used"),
+    "file_last_frame": coordinate("int64", FILE, "last frame used"),
+}
+PIXELS = {
+    "row": coordinate("int64", ("row",), "row", "pixel"),
+    "col": coordinate("int64", ("col",), "column", "pixel"),
+    "masked": coordinate("bool", MAP, "masked pixel"),
+}
+PAIRS = {
+    "pair": coordinate("int64", PAIR, "pixel pair"),
+    "row_a": coordinate("int64", PAIR, "row of pixel A", "pixel"),
+    "col_a": coordinate("int64", PAIR, "column of pixel A", "pixel"),
+    "row_b": coordinate("int64", PAIR, "row of pixel B", "pixel"),
+    "col_b": coordinate("int64", PAIR, "column of pixel B", "pixel"),
+}
+CODE = {"code": coordinate("int64", ("code",), "TDC code")}
+DELTA = {
+    "delta": coordinate(
+        "float64", ("delta",), "time difference", "ps", attrs={"convention": "t_B - t_A at the bin's centre"}
+    )
+}
+CALIBRATION_USED = {
+    "calibration_id": parameter("text", "hash of the calibration's table"),
+    "calibration_model": parameter(MODELS, "model of the calibration"),
+    "calibration_order": parameter(ORDERS, "code order of the calibration"),
+}
+HITS = {
+    "hits": Field("int64", MAP, "hits", adds=True),
+    "n_frames": Field("int64", MAP, "frames observed", adds=True),
+    "idle_frames": Field("int64", (), "idle frames", adds=True),
+    "saturated_frames": Field("int64", MAP, "frames with a saturated counter", optional="counts", adds=True),
+    "drop_idle": parameter("bool", "idle frames are left out"),
+}
+PROVENANCE = SETTINGS | FILES
+
+
+def with_error(name: str, long_name: str, units: str | None = None, **more: Any) -> dict[str, Field]:
+    return {
+        name: Field("float64", (), long_name, units, **more),
+        f"{name}_error": Field("float64", (), f"error of the {long_name}", units, **more),
+    }

@@ -1,1 +1,0 @@
-"""Tiles of frames from raw files or array blocks, and selections of them."""

@@ -1,1 +1,0 @@
-"""Writes, reads and validates HDF5 files by walking a layout."""

@@ -1,0 +1,197 @@
+"""Values on the sensor."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._style.style import (
+    NO_DATA,
+    Caption,
+    capitalised,
+    flags,
+    label_log_axis,
+    label_of,
+    number,
+    say,
+    short,
+    variable,
+    whole_ticks,
+    with_dims,
+    with_error,
+)
+from kelpiex._util.errors import KelpieError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Normalize
+
+_LARGEST_SIDE = 1024
+_FILES_AT_ONCE = 128
+# Beyond this many times the median, a linear scale would show the hot pixels and nothing else.
+_LINEAR_RANGE = 10
+_EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
+
+
+def draw_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None, clip: bool = False) -> None:
+    """`log=None` chooses by the range. `clip` ends a linear scale at the 1st and 99th percentile."""
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm
+
+    grid = on_grid(values)
+    data = np.where(np.isfinite(grid.values), grid.values, np.nan)
+    observed = data[np.isfinite(data)]
+    norm = _scale(observed, log, clip)
+    low, high = float(norm.vmin or 0), float(norm.vmax or 0)
+    colours = colormaps["viridis"].with_extremes(bad=NO_DATA)
+    if isinstance(norm, LogNorm):
+        # On a log scale zero would pass for "not observed".
+        data = np.where(data <= 0, low / 2, data)
+        colours = colours.with_extremes(under="black")
+
+    rows, cols = grid["row"].values, grid["col"].values
+    image = ax.imshow(
+        data,
+        cmap=colours,
+        norm=norm,
+        origin="lower",
+        interpolation="nearest",
+        aspect="equal" if 1 / 4 <= len(rows) / len(cols) <= 4 else "auto",
+        extent=(cols[0] - 0.5, cols[-1] + 0.5, rows[0] - 0.5, rows[-1] + 0.5),
+    )
+    extend = _EXTEND[bool((observed < low).any()), bool((observed > high).any())]
+    bar = ax.figure.colorbar(image, ax=ax, label=label_of(values), extend=extend, fraction=0.046, pad=0.04)
+    if isinstance(norm, LogNorm):
+        label_log_axis(bar.ax.yaxis, low, high)
+    ax.set(xlabel="column [pixel]", ylabel="row [pixel]")
+    ax.grid(False)
+    whole_ticks(ax.xaxis)
+    whole_ticks(ax.yaxis)
+    if not observed.size:
+        say(ax, "no data")
+
+
+def on_grid(values: xr.DataArray) -> xr.DataArray:
+    """(row, col) in the sensor's order, with NaN for the pixels that a selection skipped."""
+    values = with_dims(values, "row", "col")
+    name = values.name or "The array"
+    if values.ndim > 2 or values.dtype.kind not in "biuf":
+        raise KelpieError(
+            f"{name} has the dims {values.dims} and the type {values.dtype}, and a map needs one number for "
+            "each (row, col). Select or sum over the other dims."
+        )
+    spans = {}
+    for dim in ("row", "col"):
+        labels = values[dim].values
+        if labels.dtype.kind not in "iu" or np.ptp(labels) >= _LARGEST_SIDE:
+            raise KelpieError(f"The {dim} of {name} holds no pixel numbers. Use xarray's own .plot().")
+        values, spans[dim] = values.assign_coords({dim: labels}), np.arange(labels.min(), labels.max() + 1)
+    return values.reset_coords(drop=True).astype(float).drop_duplicates(["row", "col"]).reindex(spans)
+
+
+def _scale(observed: NDArray[np.float64], log: bool | None, clip: bool) -> Normalize:
+    from matplotlib.colors import LogNorm, Normalize
+
+    positive = observed[observed > 0]
+    if log is None:
+        log = bool(
+            positive.size and observed.min() >= 0 and positive.max() > _LINEAR_RANGE * np.median(positive)
+        )
+    if log and positive.size:
+        return LogNorm(positive.min(), max(positive.max(), 2 * positive.min()))
+    if not observed.size:
+        return Normalize(0, 1)
+    low, high = np.percentile(observed, [1, 99]) if clip else (0, 0)
+    if low == high:
+        low, high = observed.min(), observed.max()
+    if low == high:
+        low, high = min(low, 0), max(high, 0) or float(low == 0)
+    return Normalize(low, high)
+
+
+def observed(result: xr.Dataset, name: str) -> xr.DataArray:
+    """A masked pixel's count is stored as 0, and must not look like a dark pixel."""
+    values = variable(result, name)
+    if "masked" in result.variables and name != "masked":
+        values = values.where(~flags(result, "masked"))
+    if "n_frames" in result and name != "n_frames" and set(result["n_frames"].dims) <= set(values.dims):
+        values = values.where(variable(result, "n_frames") > 0)
+    return values.rename(name).assign_attrs(result[name].attrs)
+
+
+def any_map(ax: Axes, result: xr.Dataset, name: str, *, log: bool | None = None) -> Caption:
+    return array_map(ax, observed(result, name), log=log)
+
+
+def array_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None) -> Caption:
+    draw_map(ax, values, log=log)
+    return Caption(capitalised(label_of(values).partition(" [")[0]))
+
+
+def blocks_of_files(result: xr.Dataset) -> list[xr.Dataset]:
+    """Arithmetic on all files of a long run at once would need its memory several times over."""
+    starts = range(0, result.sizes.get("file", 0), _FILES_AT_ONCE)
+    return [result.isel(file=slice(start, start + _FILES_AT_ONCE)) for start in starts] or [result]
+
+
+def total_hits(result: xr.Dataset) -> xr.DataArray:
+    if "file" not in variable(result, "hits").dims:
+        return observed(result, "hits")
+    summed = partial(xr.DataArray.sum, dim="file", min_count=1, keep_attrs=True)
+    sums = [summed(observed(block, "hits")) for block in blocks_of_files(result)]
+    return summed(xr.concat(sums, "file", coords="minimal", compat="override", join="exact"))
+
+
+def hitmap(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    hits = total_hits(result)
+    draw_map(ax, hits, log=log)
+    frames = variable(result, "n_frames")
+    frames = (frames.sum("file") if "file" in frames.dims else frames).fillna(0)
+    return Caption("Hitmap", f"{float(hits.sum()):,.0f} hits in {float(frames.max()):,.0f} frames")
+
+
+def dcr_summary(rates: xr.DataArray, hot: xr.DataArray) -> str:
+    """Of the pixels that are drawn, which after a selection are not those of `median_dcr`."""
+    seen = np.isfinite(rates)
+    if not seen.any():
+        return ""
+    share = float((hot & seen).sum() / seen.sum())
+    return f"median {short(float(rates.median()))} /s, mean {short(float(rates.mean()))} /s, {share:.1%} hot"
+
+
+def dcr_map(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    rates = observed(result, "dcr")
+    draw_map(ax, rates, log=log is not False)
+    return Caption("Dark count rate", dcr_summary(rates, flags(result, "hot")) if "hot" in result else "")
+
+
+def in_percent(values: xr.DataArray) -> xr.DataArray:
+    return (100 * values).rename(values.name).assign_attrs(values.attrs, units="%")
+
+
+def _is_mostly_noise(result: xr.Dataset) -> bool:
+    """Whether the errors explain over half of the variance between the pixels that are not hot."""
+    if "crosstalk_error" not in result:
+        return False
+    values, errors = (observed(result, name) for name in ("crosstalk", "crosstalk_error"))
+    used = np.isfinite(values + errors)
+    if "hot" in result:
+        used = used & ~flags(result, "hot")
+    return int(used.sum()) > 1 and bool((errors.where(used) ** 2).mean() > values.where(used).var() / 2)
+
+
+def crosstalk_map(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+    draw_map(ax, in_percent(observed(result, "crosstalk")), log=bool(log), clip=True)
+    if _is_mostly_noise(result):
+        counts = float(observed(result, "both_hits").median()) if "both_hits" in result else np.nan
+        say(
+            ax,
+            "This pattern is mostly counting noise"
+            + f"\n(median count of a pixel: {short(counts)})" * (counts >= 0),
+        )
+    pooled, error = (100 * number(result, name) for name in ("pooled_crosstalk", "pooled_crosstalk_error"))
+    return Caption("Cross-talk", f"{with_error(pooled, error)} % without hot pixels" if pooled >= 0 else "")

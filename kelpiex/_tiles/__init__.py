@@ -1,0 +1,1 @@
+"""Tiles of frames from raw files, archives or any array."""

@@ -1,0 +1,163 @@
+"""The general source: the blocks of any Dask array, with the labels of their frames."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+from numpy.typing import NDArray
+
+from kelpiex._camera import blocks
+from kelpiex._camera.frame import MAX_CODE, SATURATED
+from kelpiex._tiles.hits import Hits, Pixels
+from kelpiex._tiles.source import Part, Parts, cuts
+from kelpiex._tiles.tile import Flags, Grid, PixelSums, Stretch, Tile
+from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import require_memory
+
+
+class BlockSpan(NamedTuple):
+    """The frames that one block holds of one file."""
+
+    block: int
+    file_id: int
+    number: int  # among the Dataset's files
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySource:
+    name: str  # of the run, for messages
+    arrays: tuple[da.Array, ...]  # data (row, col, frame), file_id, frame_in_file and idle, chunked alike
+    spans: tuple[BlockSpan, ...]
+    interleaved: bool  # whether two blocks hold overlapping stretches of one file
+
+    @cached_property
+    def token(self) -> str:
+        return tokenize(*(array.name for array in self.arrays))
+
+    @property
+    def n_frames(self) -> int:
+        return int(self.arrays[0].shape[-1])
+
+    def split(self, lookahead: int, frames_per_task: int) -> Parts:
+        """A task a block. It gets its look-ahead from the blocks that go on with its files."""
+        if self.interleaved and lookahead:
+            return self._in_one_block().split(lookahead, frames_per_task)
+        by_block, by_file = defaultdict(list), defaultdict(list)
+        for span in sorted(self.spans, key=lambda span: span.first):
+            by_block[span.block].append(span)
+            by_file[span.file_id].append(span)
+        layer: dict[Any, Any] = {}
+        parts = []
+        for block, spans in sorted(by_block.items()):
+            heads = []
+            for span in spans if lookahead else ():
+                for later in by_file[span.file_id]:
+                    if span.last < later.first <= span.last + lookahead:
+                        heads.append((f"head-{lookahead}-{self.token}", later.block, later.number))
+                        layer[heads[-1]] = (partial(_head, later, lookahead), *self._keys(later.block)[:3])
+            parts.append(Part(partial(_tiles, spans, lookahead), [heads, *self._keys(block)]))
+        return Parts(parts, layer, self.arrays)
+
+    def _keys(self, block: int) -> list[Any]:
+        return [(array.name, *(0,) * (array.ndim - 1), block) for array in self.arrays]
+
+    def _in_one_block(self) -> "ArraySource":
+        what = f"Pairing the shuffled frames of {self.name}"
+        require_memory(3 * int(self.arrays[0].nbytes), what, "Select them in order.")
+        spans = {span.file_id: span._replace(block=0) for span in self.spans}
+        arrays = tuple(array.rechunk(-1) for array in self.arrays)
+        return ArraySource(self.name, arrays, tuple(spans.values()), False)
+
+
+class _Head(NamedTuple):
+    file_id: int
+    frames: NDArray[np.int64]
+    values: NDArray[Any]  # (frame, pixel)
+
+
+def by_frame(block: NDArray[Any]) -> NDArray[Any]:
+    """(frame, pixel). Decoded blocks lie in memory that way, so for them this is a view."""
+    return np.moveaxis(block, -1, 0).reshape(block.shape[-1], block.shape[0] * block.shape[1])
+
+
+def _head(span: BlockSpan, lookahead: int, data: Any, file_id: Any, frame_in_file: Any) -> _Head:
+    near = (file_id == span.file_id) & (frame_in_file < span.first + lookahead)
+    return _Head(span.file_id, frame_in_file[near], by_frame(data[..., near]))
+
+
+def _tiles(
+    spans: list[BlockSpan], lookahead: int, grid: Grid, heads: list[_Head], *arrays: Any
+) -> Iterator[Tile]:
+    data, file_id, frame_in_file, idle = arrays
+    values = by_frame(np.asarray(data))
+    for span in sorted(spans, key=lambda span: span.number):
+        own = np.flatnonzero(file_id == span.file_id)
+        own = own[np.argsort(frame_in_file[own], kind="stable")]
+        later = [head for head in heads if head.file_id == span.file_id]
+        ahead_frames = np.concatenate([own[:0], *(head.frames for head in later)])
+        order = np.argsort(ahead_frames)
+        ahead = np.concatenate([values[:0], *(head.values for head in later)])[order]
+        frames = np.concatenate([frame_in_file[own], ahead_frames[order]], dtype=np.int64)
+        for cut in cuts(frames, len(own), blocks.TILE, lookahead):
+            start, stop = np.searchsorted(frames, [cut.first, cut.first + cut.n_frames])
+            rows, at = own[start:stop], frames[start:stop] - cut.first
+            if len(rows) == cut.n_frames and (np.diff(rows) == 1).all():
+                tile = values[rows[0] : rows[-1] + 1]
+            else:
+                tile = np.zeros((cut.n_frames, values.shape[1]), values.dtype)
+                tile[at] = np.concatenate([values[rows], ahead[: len(at) - len(rows)]])
+            is_idle = np.zeros(cut.n_frames, bool)
+            is_idle[at[: len(rows)]] = idle[rows]
+            yield Tile(Values(tile, grid.counts, is_idle), grid, span.number, *cut)
+
+
+class Values(Stretch):
+    """Counts or codes (frame, pixel), of any type of number."""
+
+    def __init__(self, values: NDArray[Any], counts: bool, idle: Flags | None = None) -> None:
+        self._counts, self.idle = counts, idle
+        if values.dtype.kind == "f":
+            if (missing := np.isnan(values)).any():
+                self.unobserved, values = missing, np.where(missing, 0, values)
+            if np.isinf(values).any() or (np.floor(values) < values).any():
+                raise KelpieError(
+                    "The frames hold fractions, but analyses count whole numbers. Scale the result instead."
+                )
+        largest = values.max(initial=0)
+        if counts and (largest > SATURATED or values.min(initial=0) < 0):
+            raise KelpieError(
+                f"photon_counts holds {largest if largest > SATURATED else values.min():g}, and one frame "
+                f"counts from 0 to {SATURATED}. Pass single frames as recorded, and scale the result."
+            )
+        if largest > MAX_CODE:
+            raise KelpieError(
+                f"time_series holds {largest:g}, above the largest code, {MAX_CODE}. Pass TDC codes."
+            )
+        self._values = values
+
+    def hits(self, pixels: Pixels | None = None) -> Hits:
+        values = self._values if pixels is None else self._values.take(pixels, axis=1) * (pixels >= 0)
+        frame, pixel = np.divmod(np.flatnonzero(values > 0), values.shape[1])
+        starts = np.searchsorted(frame, np.arange(len(values) + 1))
+        return Hits(starts, pixel.astype(np.int16), values[frame, pixel].astype(np.int16))
+
+    def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
+        whole = len(frames) and frames[-1] == len(frames) - 1
+        values = xr.Variable(
+            ("frame", "pixel"), self._values[: len(frames)] if whole else self._values[frames]
+        )
+
+        def summed(per_frame: xr.Variable) -> NDArray[np.int64]:
+            return per_frame.sum("frame", dtype=np.int32, skipna=False).values.astype(np.int64)
+
+        if self._counts:
+            return PixelSums(summed(values), summed(values == SATURATED), 0)
+        return PixelSums(summed(values > 0), np.zeros(values.sizes["pixel"], np.int64), 0)

@@ -1,0 +1,92 @@
+"""The compiled source: a selection of the frames of files, which tasks read for themselves."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+from kelpiex._archive.reader import ArchivedFile
+from kelpiex._tiles.archive import ArchiveReader
+from kelpiex._tiles.raw import RawReader
+from kelpiex._tiles.source import FrameNumbers, Part, Parts, cuts
+from kelpiex._tiles.tile import Grid, Stretch, Tile
+
+
+class Reader(Protocol):
+    """Reads one type of file, for one task."""
+
+    @property
+    def length(self) -> int:
+        """The own frames of a tile."""
+
+    def opened(self, file: Any) -> AbstractContextManager[Callable[[int, int], Stretch]]:
+        """Gives a function from the first frame and the number of frames to their stretch."""
+
+
+def reader_for(file: Any, *, counts: bool, lookahead: int) -> Reader:
+    return (ArchiveReader if isinstance(file, ArchivedFile) else RawReader)(counts, lookahead)
+
+
+class Span(NamedTuple):
+    """The selected frames of one file."""
+
+    file: Any
+    number: int  # among the Dataset's files
+    frames: FrameNumbers
+
+
+@dataclass(frozen=True, eq=False)
+class FileSource:
+    spans: tuple[Span, ...]
+
+    @cached_property
+    def token(self) -> str:
+        digest = hashlib.blake2b(digest_size=16)
+        for file, number, frames in self.spans:
+            digest.update(ascii((tuple(file), number)).encode())
+            digest.update(ascii(frames).encode() if isinstance(frames, range) else frames.tobytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def n_frames(self) -> int:
+        return sum(len(span.frames) for span in self.spans)
+
+    def of_files(self, numbers: Collection[int]) -> "FileSource":
+        """Lags never cross files, so the totals of any split of the files add up to those of all."""
+        return FileSource(tuple(span for span in self.spans if span.number in numbers))
+
+    def split(self, lookahead: int, frames_per_task: int) -> Parts:
+        # Each task carries its own files only.
+        pieces = _pieces(self.spans, lookahead, frames_per_task)
+        return Parts([Part(partial(_tiles, its, lookahead)) for its in pieces])
+
+
+def _pieces(spans: tuple[Span, ...], lookahead: int, per_task: int) -> Iterator[list[tuple[Span, int]]]:
+    """For each task, spans that reach into the look-ahead, with the number of their own frames."""
+    pieces: list[tuple[Span, int]] = []
+    room = per_task
+    for span in spans:
+        start = 0
+        while start < len(span.frames):
+            n_own = min(len(span.frames) - start, room)
+            frames = span.frames[start : start + n_own + lookahead]
+            pieces.append((Span(span.file, span.number, frames), n_own))
+            room, start = room - n_own, start + n_own
+            if not room:
+                yield pieces
+                pieces, room = [], per_task
+    if pieces:
+        yield pieces
+
+
+def _tiles(pieces: list[tuple[Span, int]], lookahead: int, grid: Grid) -> Iterator[Tile]:
+    readers: dict[type, Reader] = {}
+    for (file, number, frames), n_own in pieces:
+        if type(file) not in readers:
+            readers[type(file)] = reader_for(file, counts=grid.counts, lookahead=lookahead)
+        reader = readers[type(file)]
+        with reader.opened(file) as read:
+            for cut in cuts(frames, n_own, reader.length, lookahead):
+                yield Tile(read(cut.first, cut.n_frames), grid, number, *cut)

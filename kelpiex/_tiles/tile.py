@@ -1,0 +1,179 @@
+"""What a sum sees of the frames, whatever they come from and however they are selected."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kelpiex._tiles.hits import Hits, Pixels
+
+Flags = NDArray[np.bool_]
+# Made once: NumPy hands the GIL to another thread whenever it fills an array, which is slow.
+_POSITIONS = np.arange(2**14)
+
+
+class PixelSums(NamedTuple):
+    hits: NDArray[np.int64]  # or summed counts
+    saturated: NDArray[np.int64]
+    n_idle: int
+
+
+class Stretch(ABC):
+    """Consecutive frames of one file, and all their pixels. This is what a source implements."""
+
+    # Only an arbitrary array has these: its NaN (frame, pixel), and an idle label apart from its values.
+    unobserved: Flags | None = None
+    idle: Flags | None = None
+
+    @abstractmethod
+    def hits(self, pixels: Pixels | None = None) -> Hits:
+        """Of all pixels, or as `Hits.of_pixels` would leave them. They last until the next stretch."""
+
+    @abstractmethod
+    def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
+        """Over the frames at these positions, which rise."""
+
+
+class Filter(Hashable, Protocol):
+    """Leaves out some hits or some frames. It is a frozen dataclass, and sees pixels as 32 * row + col."""
+
+    @property
+    def drops_frames(self) -> bool:
+        """Whether it judges frames, which then count as not observed, or single hits."""
+
+    @property
+    def description(self) -> str:
+        """A sentence for the notes. Results pool only if theirs are equal."""
+
+    def keep(self, hits: Hits) -> Flags:
+        """A flag for each frame, or for each hit. It may depend on that frame alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """How a Dataset sees the pixels of its source. A sum's pixels are flat positions in `shape`."""
+
+    shape: tuple[int, int]
+    counts: bool  # the values are photon counts, not codes
+    n_source_pixels: int
+    places: Pixels | None = None  # each position's pixel in the source, or -1 if masked; None if the same
+    filters: tuple[Filter, ...] = ()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"row": self.shape[0], "col": self.shape[1]}
+
+    @property
+    def n_pixels(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def unmasked(self) -> Flags:
+        return np.ones(self.n_pixels, bool) if self.places is None else self.places >= 0
+
+
+class Tile:
+    """Consecutive frames of one file: `n_own` to sum, then those that lags look ahead to.
+
+    Frames that the selection skips or a filter drops keep their place, so that frame f + k is k
+    later. They have no hits, and must not be counted: see `own`, `kept` and `frame_pairs`.
+    """
+
+    def __init__(
+        self,
+        stretch: Stretch,
+        grid: Grid,
+        file: int,
+        first: int,
+        n_own: int,
+        n_frames: int,
+        kept: Flags | None,
+    ) -> None:
+        self.grid = grid
+        self.file = file  # its number among the Dataset's files
+        self.first = first  # the `frame_in_file` of frame 0
+        self.n_own, self.n_frames = n_own, n_frames
+        self.kept = kept  # None where all are
+        self._stretch = stretch
+        self._filtered: Hits | None = None
+        self._all: Hits | None = None  # Python 3.11's cached_property would let one thread in at a time
+        for each in grid.filters:
+            hits = self._filtered or stretch.hits()
+            if each.drops_frames:
+                self.kept = each.keep(hits) & (True if self.kept is None else self.kept)
+            self._filtered = hits if each.drops_frames else hits.where(each.keep(hits))
+
+    @property
+    def own(self) -> NDArray[np.int64]:
+        """The positions of the own frames that count. Do not change them."""
+        if self.kept is not None:
+            return np.flatnonzero(self.kept[: self.n_own])
+        return _POSITIONS[: self.n_own] if self.n_own <= len(_POSITIONS) else np.arange(self.n_own)
+
+    @property
+    def unobserved(self) -> Flags | None:
+        """Where an array holds NaN, as (frame, pixel). Such a pixel has neither a hit nor that frame."""
+        return self._stretch.unobserved
+
+    def hits(self, pixels: Pixels | None = None) -> Hits:
+        """Of all frames, look-ahead included. With `pixels`, each hit's pixel is its position in these.
+
+        The arrays are shared with other sums and with the next tile: neither change nor keep them.
+        """
+        places = self.grid.places
+        if pixels is not None:
+            return self._listed(pixels if places is None else places[pixels])
+        if self._all is None:
+            self._all = self._listed(places)
+        return self._all
+
+    def _listed(self, places: Pixels | None) -> Hits:
+        hits = self._filtered or self._stretch.hits(places)
+        if self._filtered and places is not None:
+            hits = hits.of_pixels(places, self.grid.n_source_pixels)
+        return hits if self.kept is None else hits.in_frames(self.kept)
+
+    def pixel_sums(self, *, drop_idle: bool = False) -> tuple[PixelSums, int | NDArray[np.int64]]:
+        """The sums of the own frames, and the frames that each pixel which is not masked has observed."""
+        stretch, grid, frames = self._stretch, self.grid, self.own
+        if stretch.idle is not None:
+            n_idle = int(stretch.idle[frames].sum())
+            frames = frames[~stretch.idle[frames]] if drop_idle else frames
+            sums, n_frames = stretch.pixel_sums(frames)._replace(n_idle=n_idle), len(frames)
+        else:
+            sums = stretch.pixel_sums(frames)
+            n_frames = len(frames) - drop_idle * sums.n_idle
+        if self._filtered:
+            filtered = self._filtered.pixel_sums(frames, grid.n_source_pixels, counts=grid.counts)
+            sums = PixelSums(*filtered, sums.n_idle)
+        if grid.places is not None:
+            used = grid.places >= 0
+            sums = PixelSums(sums.hits[grid.places] * used, sums.saturated[grid.places] * used, sums.n_idle)
+        return sums, n_frames if self.unobserved is None else n_frames - self.unobserved[frames].sum(axis=0)
+
+    def frames_observed(self) -> int | NDArray[np.int64]:
+        """The own frames of each pixel that is not masked."""
+        own = self.own
+        return len(own) if self.unobserved is None else len(own) - self.unobserved[own].sum(axis=0)
+
+    def frame_pairs(self, max_lag: int) -> NDArray[np.int64]:
+        """For each lag from 0, the own frames that count and whose frame that much later does too."""
+        reach = np.minimum(self.n_own, np.maximum(self.n_frames - np.arange(max_lag + 1), 0))
+        if self.kept is None:
+            return reach
+        return np.array(
+            [np.count_nonzero(self.kept[:n] & self.kept[lag : lag + n]) for lag, n in enumerate(reach)]
+        )
+
+    def frame_pairs_lost(self, lag: int, a: Pixels, b: Pixels) -> NDArray[np.int64]:
+        """Those of `frame_pairs` at this lag in which A or the later B is `unobserved`, as (a, b)."""
+        assert self.unobserved is not None
+        earlier = self.own[self.own + lag < self.n_frames]
+        earlier = earlier if self.kept is None else earlier[self.kept[earlier + lag]]
+        seen_a, seen_b = (
+            ~self.unobserved[np.ix_(frames, pixels)] for frames, pixels in ((earlier, a), (earlier + lag, b))
+        )
+        return len(earlier) - (seen_a.T.astype(np.float32) @ seen_b.astype(np.float32)).astype(np.int64)

@@ -1,1 +1,0 @@
-"""TDC calibration, pixel delays and peak fits."""

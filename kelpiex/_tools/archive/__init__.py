@@ -1,0 +1,1 @@
+"""Makes archives, and restores their files."""

@@ -1,0 +1,1 @@
+"""Errors, units, limits, progress bars and signals."""

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import kelpiex as kx
+from tests.support.photons import Flickering, Pulsed, Steady, Thermal, record
+from tests.support.timing_data import reloaded
+
+SPOTS = {"shape": (2, 3), "a": [(0, 0), (0, 1)], "b": [(1, 0), (1, 1), (1, 2)]}
+
+
+def statistics(run, **options):
+    return kx.pair_statistics(run.ds, run.a, run.b, **options)
+
+
+def assert_true(result, run, within=0.02):
+    truth = {"pair_rate": run.pair_rate, "efficiency_a": run.efficiency[0], "efficiency_b": run.efficiency[1]}
+    for name, value in truth.items():
+        assert float(result[name]) == pytest.approx(value, rel=within), name
+        assert abs(result[name] - value) < 4 * result[f"{name}_error"] < 2 * within * value, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "light", [Steady(), Pulsed(), Pulsed(12.5e-9), Pulsed(12.5e-9, False), Flickering(), Thermal()], ids=str
+)
+def test_rate_and_efficiencies_are_within_2_per_cent_at_30_per_cent_occupancy(light):
+    camera = {"dark": 0.05, "n_frames": 400_000, "tail_s": 100e-12}
+    run = record(light, pairs=0.7, efficiency=(0.35, 0.45), **camera)
+    result = statistics(run, dark=record(seed=1, **camera).ds)
+    assert (run.ds.time_series[0, 1] > 0).mean() > 0.26
+    assert_true(result, run)
+    assert float(result.singles_a) == pytest.approx(0.7 * 0.35 / 800e-9, rel=0.02)
+    assert result.excess.sum() < 0.85 * run.pair_rate * 400_000 * 800e-9
+
+
+@pytest.mark.slow
+def test_groups_with_a_hot_pixel_and_a_masked_one(tmp_path):
+    camera = {"dark": np.array([[0.01, 0.4, 0], [0.02, 0.01, 0.01]]), "n_frames": 200_000, **SPOTS}
+    run = record(pairs=1.5, efficiency=(0.3, 0.45), **camera)
+    dark = reloaded(kx.dcr(record(seed=1, **camera).ds), tmp_path)
+    assert_true(result := statistics(run, dark=dark), run)
+    xr.testing.assert_identical(reloaded(result, tmp_path).to_dataset(), result)
+    assert "dark counts are among the singles" in statistics(run).notes
+
+    masked = kx.pair_statistics(kx.mask_pixels(run.ds, [(1, 2)]), run.a, run.b, dark=dark)
+    assert float(masked.efficiency_a) == pytest.approx(0.3, rel=0.02)
+    assert float(masked.efficiency_b) == pytest.approx(0.45 * 2 / 3, rel=0.02)
+    assert "2 of 6 pairs" in masked.notes
+
+    taps = run.tap_widths_ps.copy()
+    taps[1, 2] = np.nan
+    np.save(tmp_path / "taps.npy", taps)
+    dead = statistics(run, dark=dark, calibration=kx.load_calibration(tmp_path / "taps.npy"))
+    assert float(dead.efficiency_a) == pytest.approx(float(masked.efficiency_a), rel=0.005)
+
+
+@pytest.mark.parametrize("light", [Steady(), Pulsed(25e-9)], ids=str)
+@pytest.mark.parametrize("window_s", [None, 30e-9])
+def test_pairs_across_a_clock_edge_are_not_lost_behind_a_long_cable(light, window_s):
+    run = record(light, pairs=0.5, efficiency=(0.5, 0.5), n_frames=100_000, delay_s=20e-9, sensor_seed=2)
+    assert np.ptp(run.delay_ps) > 6000
+    tree = kx.analyse(run.ds, ["pair_statistics"], a=run.a, b=run.b, window_s=window_s)
+    if window_s and isinstance(light, Pulsed):
+        assert "straddle" in tree["pair_statistics"].notes
+    else:
+        assert_true(tree["pair_statistics"], run, within=0.03)
+
+
+def test_pooled_runs_give_the_figures_of_their_sum():
+    runs = [record(pairs=0.7, efficiency=(0.3, 0.4), n_frames=100_000, seed=seed) for seed in range(2)]
+    parts = [statistics(run) for run in runs]
+    pooled = kx.pool(parts)
+    assert_true(pooled, runs[0])
+    for name in ("pair_rate", "efficiency_a", "window"):
+        assert float(pooled[name]) == pytest.approx(np.mean([float(part[name]) for part in parts]), rel=1e-3)
+    assert float(pooled.pair_rate_error) == pytest.approx(float(parts[0].pair_rate_error) / 2**0.5, rel=0.03)
+
+
+def test_without_pairs_there_are_singles_and_a_stated_window_gives_a_limit():
+    run = record(photons=0.1)
+    result = statistics(run)
+    assert abs(result.singles_a - 0.1 / 800e-9) < 3 * result.singles_a_error
+    assert result[["pair_rate", "efficiency_a", "car"]].to_dataarray().isnull().all()
+    assert "No peak" in result.notes
+    limit = statistics(run, window_s=1e-9)
+    assert abs(limit.pair_rate) < 3 * limit.pair_rate_error
+    assert "no significant peak" in [text.get_text() for text in kx.plot(result).axes[0].texts][-1]
+
+
+def test_what_gives_no_rate_is_refused():
+    run = record(pairs=0.5, n_frames=500)
+    counts = run.ds.rename(time_series="photon_counts").clip(max=1).assign_coords(program="S0C")
+    refused = {
+        "shutter_s is unknown": (run.ds.drop_vars("shutter_s"), {}),
+        "needs timestamps": (counts, {}),
+        "other SPADs": (run.ds, {"dark": counts}),
+        r"no rate for \(0, 1\)": (run.ds, {"dark": kx.mask_pixels(run.ds, [(0, 1)])}),
+        "same bias": (
+            run.ds.assign_coords(bias_voltage_v=22),
+            {"dark": run.ds.assign_coords(bias_voltage_v=20)},
+        ),
+        "same gate": (kx.gate(run.ds, 0, 20e-9), {"dark": run.ds}),
+        "gated differently": (kx.gate(run.ds, 0, 20e-9), {"dark": kx.dcr(kx.gate(run.ds, 0, 30e-9))}),
+        "result of dcr": (run.ds, {"dark": kx.hitmap(run.ds)}),
+        "every frame": (record(photons=20, n_frames=500).ds, {}),
+        "masked": (kx.mask_pixels(run.ds, [(0, 1)]), {}),
+        "window_s": (run.ds, {"window_s": 5}),
+    }
+    for message, (ds, options) in refused.items():
+        with pytest.raises(kx.KelpieError, match=message):
+            kx.pair_statistics(ds, run.a, run.b, **options)
+
+
+def test_a_gated_dark_run_is_taken_off_gated_singles():
+    camera = {"dark": 0.02, "n_frames": 200_000}
+    lit, dark = record(photons=0.02, **camera), record(seed=1, **camera)
+    result = kx.pair_statistics(kx.gate(lit.ds, 0, 50e-9), lit.a, lit.b, dark=kx.gate(dark.ds, 0, 50e-9))
+    assert abs(result.singles_a - 0.01 / 800e-9) < 3 * result.singles_a_error < 0.2 * result.singles_a

@@ -1,0 +1,38 @@
+"""The errors of a sensor's median and mean DCR, against the scatter of simulated runs."""
+
+import numpy as np
+import pytest
+import xarray as xr
+
+from kelpiex._engine.registry import KINDS
+
+N_FRAMES, SHUTTER_S = 10_000, 1e-4  # a second of live time
+
+
+def measured(hits):
+    maps = {"hits": hits, "n_frames": np.full_like(hits, N_FRAMES), "saturated_frames": 0 * hits}
+    sums = xr.Dataset({name: (("row", "col"), values) for name, values in maps.items()})
+    return KINDS["dcr"].computation.derive(sums.assign_coords(shutter_s=SHUTTER_S))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hits", "spread", "side"),
+    [(1.5, 0.5, 32), (10, 0.5, 32), (100, 0.5, 32), (1e4, 0.5, 32), (1e4, 0, 32), (1e6, 1, 8), (100, 0, 1)],
+)
+def test_the_errors_are_the_scatter_around_the_sensors_own_rates(hits, spread, side):
+    rng, pulls = np.random.default_rng(0), []
+    for _ in range(60):
+        rates = hits * rng.uniform(0.6, 1.4) * rng.lognormal(0, spread, (side, side))
+        result = measured(rng.poisson(rates))
+        truths = {"median_dcr": np.median(rates), "mean_dcr": rates.mean()}
+        pulls.append(
+            [(result[name].item() - truths[name]) / result[f"{name}_error"].item() for name in truths]
+        )
+    assert np.sqrt(np.mean(np.square(pulls), axis=0)) == pytest.approx([1, 1], abs=0.3)
+
+
+def test_no_hit_is_no_certain_zero():
+    result = measured(np.zeros((32, 32), int))
+    assert result.median_dcr == result.mean_dcr == result.hot_fraction == 0
+    assert min(result.median_dcr_error, result.mean_dcr_error, result.hot_fraction_error) > 0

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import kelpiex as kx
+from tests.support.timing_data import reloaded
+
+CELLS = {0: (0, 0), 1: (0, 1), 2: (1, 1), 3: (1, 0)}
+PROGRAMS = ["S0C", "S1C", "S2C", "S3C", "S0T", "S1T", "ORC", "coincS0S1", "ORS0S1", "coincS0S3", "ORS0S3"]
+
+
+@pytest.fixture(scope="module")
+def camera(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spads")
+    options = {"n_files": 1, "nframes": 300, "median_dcr": 5000, "crosstalk": 0.1, "tail": False}
+    hits = {program: kx.simulate(folder, program=program, **options).hits.values for program in PROGRAMS}
+    return {program: kx.open_run(folder, program=program) for program in PROGRAMS}, hits
+
+
+def cells(sensor, spad):
+    return sensor.values[CELLS[spad][0] :: 2, CELLS[spad][1] :: 2]
+
+
+def test_spads_interleave_clockwise_in_any_order(camera, tmp_path):
+    runs, hits = camera
+    sensor = kx.full_sensor([reloaded(kx.dcr(runs[f"S{spad}C"]), tmp_path) for spad in (2, 0, 3, 1)])
+    for spad in range(4):
+        np.testing.assert_allclose(cells(sensor.dcr, spad), hits[f"S{spad}C"] / (300 * 8e-6))
+        assert (cells(sensor.spad, spad) == spad).all()
+    assert sensor.median_dcr == np.median(sensor.dcr)
+    np.testing.assert_array_equal(sensor.hot, sensor.dcr > 10 * np.median(sensor.dcr))
+    xr.testing.assert_identical(reloaded(sensor, tmp_path).to_dataset(), sensor)
+
+
+@pytest.mark.parametrize(("analysis", "name"), [("hitmap", "hits"), ("dcr", "dcr_error")])
+def test_a_missing_spad_or_row_is_nan(camera, tmp_path, analysis, name):
+    runs, _ = camera
+    first, second = (
+        getattr(kx, analysis)(runs["S0T"]),
+        getattr(kx, analysis)(runs["S1T"].isel(row=slice(4, None))),
+    )
+    sensor = reloaded(kx.full_sensor({"one": second, "other": first}), tmp_path)
+    np.testing.assert_array_equal(cells(sensor[name], 0), first[name])
+    np.testing.assert_array_equal(cells(sensor[name], 1)[4:], second[name])
+    assert sensor[name].count() == 32 * (32 + 28)
+    assert "S2, S3" in sensor.attrs["notes"]
+
+
+def test_crosstalk_sits_in_the_partners_cell_and_s0_holds_the_mean(camera, tmp_path):
+    runs, hits = camera
+    results = [kx.crosstalk(both=runs[f"coincS0S{n}"], either=runs[f"ORS0S{n}"]) for n in (3, 1)]
+    sensor = reloaded(kx.full_sensor(results), tmp_path)
+    ratios = [hits[f"coincS0S{n}"] / hits[f"ORS0S{n}"] for n in (1, 3)]
+    for spad, expected in ((1, ratios[0]), (3, ratios[1]), (0, np.mean(ratios, axis=0)), (2, np.nan)):
+        np.testing.assert_allclose(cells(sensor["crosstalk"], spad), expected)
+    errors = [result.crosstalk_error.values for result in results]
+    np.testing.assert_allclose(cells(sensor["crosstalk_error"], 0), np.hypot(*errors) / 2)
+
+
+def test_results_that_make_no_map_are_refused(camera):
+    runs, _ = camera
+    first = kx.hitmap(runs["S0C"])
+    others = {
+        "no single SPAD": kx.hitmap(runs["ORC"]),
+        "second result": first,
+        "mix counts and timestamps": kx.hitmap(runs["S1T"]),
+        "one analysis": kx.dcr(runs["S1C"]),
+        "by file": kx.hitmap(runs["S1C"], by_file=True),
+        "bias_voltage_v": kx.hitmap(runs["S1C"].assign_coords(bias_voltage_v=19.0)),
+        "lost a dimension": kx.hitmap(runs["S1C"]).isel(row=0),
+    }
+    for message, other in others.items():
+        with pytest.raises(kx.KelpieError, match=message):
+            kx.full_sensor([first, other])
+    for results in ([], first):
+        with pytest.raises(kx.KelpieError, match="full_sensor needs"):
+            kx.full_sensor(results)

@@ -195,7 +195,7 @@ def save_again_in_a_process(saved, mishap):
     code = f"""
         import os, resource, signal, sys
         import kelpiex as kx
-        from kelpiex._store import writer
+        from kelpiex._hdf5 import writer
         tree = kx.load(sys.argv[1])
         {mishap}
         try:

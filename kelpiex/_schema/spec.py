@@ -55,6 +55,23 @@ class Field:
         return f"{PARAMETERS}/{name}" if self.role == "parameter" else name
 
 
+@dataclass(frozen=True, kw_only=True)
+class Migration:
+    """How a group that was stored in version 1 of its format becomes one of today's.
+
+    The group is read as the file holds it, and then:
+
+    1. Its variables are `renamed`, all at once. A stored value that is now corrected becomes
+       `<name>_uncorrected`. A name that the group lacks is passed over.
+    2. `derive` gets that Dataset and returns, by name, the variables that follow from it. It leaves the
+       stored values alone. It may return a Dataset, whose attributes then count too.
+    3. A variable that the layout requires and that is still absent is filled with "not given" (NaN).
+    """
+
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    derive: Callable[[xr.Dataset], Mapping[Any, Any]] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """One sort of group, such as a hitmap. A relation is a statement and its test."""
@@ -64,6 +81,7 @@ class Layout:
     relations: Mapping[str, Callable[[xr.Dataset], Any]] = field(default_factory=dict)
     appended: bool = False
     attrs: Mapping[str, Any] = field(default_factory=dict)  # of the group
+    migration: Migration = Migration()
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
 from kelpiex._measurements.calibration.tdc_tables import (
     DEFAULT_CODES,
     as_calibration,
-    centres,
     require_order,
     tap_model,
 )
 from kelpiex._physics.clock import clock_contradiction
+from kelpiex._physics.tdc import centres
 from kelpiex._results.results import load
 from kelpiex._schema.labelled import as_result
 from kelpiex._util.errors import KelpieError, first_few, warn

@@ -12,23 +12,17 @@ from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
 from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.analyse import analyse
 from kelpiex._engine.finished import variables_of
-from kelpiex._measurements.calibration import flatness
-from kelpiex._measurements.calibration.code_density import Density, whole_laps
-from kelpiex._measurements.calibration.tdc_tables import (
-    GROUP,
-    as_calibration,
-    centres,
-    require_order,
-    running_sum,
-    tap_model,
-)
+from kelpiex._measurements.calibration.tdc_tables import as_calibration, require_order, tap_model
+from kelpiex._physics import code_density
 from kelpiex._physics.clock import (
     LONGEST_PERIOD_S,
     TOLERANCE,
     code_span_s,
     require_codes_fit_clock,
 )
+from kelpiex._physics.code_density import Density, whole_laps
 from kelpiex._physics.pulses import stuck_pixels
+from kelpiex._physics.tdc import GROUP, centres, running_sum
 from kelpiex._schema.labelled import as_result, notes_with
 from kelpiex._schema.provenance import built_on
 from kelpiex._schema.shared import FILES, MODELS, SETTINGS
@@ -127,7 +121,7 @@ def calibrate_tdc(
 
 
 def checked_codes(run: xr.Dataset) -> xr.Dataset:
-    """The run's code histogram, with the doubt that the checks cast on the run."""
+    """The run's code histogram, with the verdict of the run's quality checks."""
     codes = analyse(run, ["code_histogram", "quality"]).compute().children["code_histogram"]
     return as_result(codes).assign_attrs(built_on(codes))
 
@@ -246,10 +240,10 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
     if not no_edge and full_to_the_end.sum() > 2 + _TRIMMED_SHARE * alive.sum():
         cause = "the code axis is cut before their histogram's edge"
         drop(full_to_the_end, cause, "Pass every code from 0 past the edge.")
-    uneven = flatness.uneven_pixels(density, period_s) & alive
+    uneven = code_density.uneven_pixels(density, period_s) & alive
     judged = alive if uneven.sum() > alive.sum() / 2 else alive & ~uneven
     occupancy = hits / measured.n_frames
-    notes = flatness.require_flat(
+    notes = code_density.require_flat(
         density, judged, model=model, period_s=period_s, shutter_s=shutter_s, occupancy=occupancy, name=name
     )
     drop(uneven, "their histograms are not flat", "Use dim, steady, uncorrelated light.")
@@ -271,8 +265,8 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         warn(notes[-1])
     if abs((usual := np.median(lap[alive])) - 1) > _USUAL_LAP:
         notes.append(f"The laps come out {usual - 1:+.1%} off the usual 599 ps. Check clock_period_s.")
-    piled = flatness.pile_up_share(occupancy, period_s, shutter_s) > flatness.limit_share(
-        flatness.FLAT, period_s
+    piled = code_density.pile_up_share(occupancy, period_s, shutter_s) > code_density.limit_share(
+        code_density.FLAT, period_s
     )
     if model == "dense" and (piled & alive).any():
         notes.append(

@@ -1,4 +1,4 @@
-"""From the widths of codes to their times, and from those to a calibration."""
+"""Describes a calibration, and builds one from the widths or times of the codes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from kelpiex._camera.frame import TAPS
 from kelpiex._engine.kind import Display, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.calibration import views as drawn
+from kelpiex._physics.tdc import centres
 from kelpiex._schema.labelled import labelled
 from kelpiex._schema.shared import (
     CODE,
@@ -24,7 +25,6 @@ from kelpiex._schema.shared import (
 from kelpiex._schema.spec import Field, coordinate, parameter
 from kelpiex._util.errors import KelpieError
 
-GROUP = TAPS // 2  # the two orders differ within each group of this many codes, from code 1
 # Any table of the tap model is extended lap by lap, so this length only serves a plot.
 DEFAULT_CODES = 1 + 175 * TAPS
 
@@ -32,27 +32,6 @@ DEFAULT_CODES = 1 + 175 * TAPS
 def require_order(order: object) -> None:
     if order not in ORDERS:
         raise KelpieError(f"order is {order!r}. Use 'reference' or 'linear'.")
-
-
-def in_time_order(n_codes: int, order: str) -> NDArray[np.int64]:
-    """The codes from 0, up to the end of the last group."""
-    groups = np.arange(1, n_codes + -(n_codes - 1) % GROUP).reshape(-1, GROUP)
-    return np.append(0, groups if order == "reference" else groups[:, ::-1])
-
-
-def running_sum(values: NDArray[Any], order: str) -> NDArray[Any]:
-    """For each code of the last axis, the sum over it and the codes that come before it in time."""
-    if order == "reference":
-        return np.asarray(values.cumsum(axis=-1))
-    n_codes = values.shape[-1]
-    padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -(n_codes - 1) % GROUP)])
-    in_time = in_time_order(n_codes, order)  # reversing each group is its own inverse
-    return np.asarray(padded[..., in_time].cumsum(axis=-1)[..., in_time[:n_codes]])
-
-
-def centres(widths: NDArray[Any], order: str) -> NDArray[np.float64]:
-    """The middle of each code, when the codes of the last axis lie end to end."""
-    return np.asarray(running_sum(widths, order) - widths / 2)
 
 
 def tap_model(tap_width: NDArray[np.float64], n_codes: int, order: str) -> dict[str, Any]:

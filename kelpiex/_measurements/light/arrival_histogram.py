@@ -20,9 +20,14 @@ from kelpiex._engine.measurement import Plan, lazy_result, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals, packed
 from kelpiex._measurements.calibration.code_histogram import CodeSum, last_code
-from kelpiex._measurements.common.code_times import Sensor, code_times
+from kelpiex._measurements.common.code_times import (
+    UNCALIBRATED,
+    Sensor,
+    code_times,
+    edges_ps,
+    folding_period_s,
+)
 from kelpiex._measurements.light import views as light
-from kelpiex._measurements.light.time_axis import UNCALIBRATED, edges_ps, folding_period_s
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._schema.labelled import as_result, notes_with
 from kelpiex._schema.provenance import built_on

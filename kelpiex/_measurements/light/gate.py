@@ -12,8 +12,13 @@ from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
 from kelpiex._measurements.calibration.code_histogram import last_code
-from kelpiex._measurements.common.code_times import GATED, code_times
-from kelpiex._measurements.light.time_axis import UNCALIBRATED, centres_ps, folding_period_s
+from kelpiex._measurements.common.code_times import (
+    GATED,
+    UNCALIBRATED,
+    centres_ps,
+    code_times,
+    folding_period_s,
+)
 from kelpiex._schema.labelled import notes_with
 from kelpiex._schema.provenance import built_on
 from kelpiex._tiles.hits import Hits

@@ -13,7 +13,7 @@ from ._measurements.calibration.calibrate_delays import calibrate_delays as cali
 from ._measurements.calibration.calibrate_tdc import calibrate_tdc as calibrate_tdc
 from ._measurements.calibration.code_histogram import code_histogram as code_histogram
 from ._measurements.coincidences.coincidences import coincidences as coincidences
-from ._measurements.coincidences.rebin import rebin as rebin
+from ._measurements.coincidences.coincidences import rebin as rebin
 from ._measurements.imaging.conditional_image import conditional_image as conditional_image
 from ._measurements.imaging.joint_distribution import joint_distribution as joint_distribution
 from ._measurements.imaging.project import project as project

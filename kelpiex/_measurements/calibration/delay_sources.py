@@ -15,7 +15,7 @@ from kelpiex._measurements.calibration.pulse_times import NARROWEST_PS, on_one_p
 from kelpiex._measurements.coincidences.coincidences import coincidences
 from kelpiex._measurements.common.crowds import remark_on_bursts
 from kelpiex._measurements.peak.fit_peak import fit_peak
-from kelpiex._measurements.peak.peak_background import Flags, Floats
+from kelpiex._physics.accidentals import Flags, Floats
 from kelpiex._util.errors import KelpieError
 
 _POOR_FIT = 1e-4

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
-from kelpiex._measurements.peak.peak_background import Flags, Floats
+from kelpiex._physics.accidentals import Flags, Floats
 from kelpiex._physics.significance import log_chance, sigmas
 
 NARROWEST_PS = 60  # a narrower filter would see single codes

@@ -18,10 +18,8 @@ from kelpiex._measurements.coincidences.views import (
     peak,
     periods_of,
 )
-from kelpiex._measurements.peak.fitter import Fitter, Found
-from kelpiex._measurements.peak.look_alikes import LIGHTS
-from kelpiex._measurements.peak.pair_sets import PairSet, axis_of, usable_pairs
-from kelpiex._measurements.peak.peak_shapes import Wide
+from kelpiex._measurements.peak.histogram import LIGHTS, Fitter, Found, PairSet, axis_of, usable_pairs
+from kelpiex._physics.peak_fit import Wide
 from kelpiex._physics.significance import require_significance
 from kelpiex._schema.labelled import labelled, notes_with
 from kelpiex._schema.shared import CALIBRATION_USED, DELTA, FILES, PAIRS, PROVENANCE, SETTINGS, with_error

@@ -1,8 +1,10 @@
 """The figures of a source of photon pairs: its rates, and the efficiency of each arm."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -18,20 +20,24 @@ from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, S
 from kelpiex._engine.measurement import derived, require_needs
 from kelpiex._engine.registry import register
 from kelpiex._measurements.coincidences.coincidences import COINCIDENCES, Pixels, coincidences
+from kelpiex._measurements.coincidences.views import stated_car
 from kelpiex._measurements.common.code_times import GATED
-from kelpiex._measurements.peak.counting import car
 from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, shutter_periods
-from kelpiex._measurements.peak.fitter import ON_THE_SHAPE, Fitter, Found
-from kelpiex._measurements.peak.pair_sets import PairSet, axis_of, usable_pairs
-from kelpiex._measurements.peak.source_views import dark_or_not, rates
+from kelpiex._measurements.peak.histogram import ON_THE_SHAPE, Fitter, Found, PairSet, axis_of, usable_pairs
 from kelpiex._measurements.rates.dcr import dcr
+from kelpiex._physics.accidentals import car
 from kelpiex._physics.first_photon import unhide
 from kelpiex._schema.labelled import METHOD, as_result, labelled, notes_with
 from kelpiex._schema.provenance import built_on
 from kelpiex._schema.shared import CALIBRATION_USED, FILES, PAIR, PAIRS, PROVENANCE, SETTINGS, with_error
 from kelpiex._schema.spec import Field, coordinate
+from kelpiex._style import style
+from kelpiex._style.style import BLUE, GREY, ORANGE, SKY, Caption, finish_chart, number, say
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import seconds
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _NO_SHUTTER = "shutter_s is unknown or 0, and a rate needs it. Give it to open_run (--shutter)."
 _NO_DARK = "No dark run is given, so dark counts are among the singles and lower the efficiencies."
@@ -249,6 +255,34 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
 
 def _needs(run: Situation) -> str | None:
     return None if run.settings["shutter_s"] else _NO_SHUTTER
+
+
+_BARS = {"pair_rate": ("pairs", ORANGE), "singles_b": ("singles B", SKY), "singles_a": ("singles A", BLUE)}
+
+
+def _stated(result: xr.Dataset, name: str, scale: float = 1) -> str:
+    return style.with_error(scale * number(result, name), scale * number(result, f"{name}_error"))
+
+
+def dark_or_not(result: xr.Dataset) -> str:
+    return "" if "dark_a_error" not in result.coords or result["dark_a_error"].any() else "no dark run"
+
+
+def rates(ax: Axes, result: xr.Dataset) -> Caption:
+    values, errors = ([number(result, name + suffix) for name in _BARS] for suffix in ("", "_error"))
+    labels, colours = zip(*_BARS.values(), strict=True)
+    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=np.nan_to_num(errors), color=colours, ecolor=GREY)
+    texts = [_stated(result, name) if np.isfinite(number(result, name)) else "no peak" for name in _BARS]
+    ax.bar_label(bars, texts, padding=4, fontsize="small")
+    ax.margins(x=0.4)
+    if not np.nansum(np.abs(values)):
+        say(ax, "no hits")
+    finish_chart(ax, "rate in the open shutter [1/s]", "")
+    if np.isnan(number(result, "pair_rate")):
+        return Caption("Pair source", "no significant peak")
+    a, b = (_stated(result, f"efficiency_{arm}", 100) for arm in "ab")
+    dark = f", {word}" if (word := dark_or_not(result)) else ""
+    return Caption("Pair source", f"efficiency A {a} %, B {b} %{dark}\n{stated_car(result)}")
 
 
 _SUMS = {

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from scipy import special
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
-from kelpiex._measurements.peak.peak_background import Axis, Background, Floats
-from kelpiex._measurements.peak.peak_search import Bump, likelihood_ratio
+from kelpiex._physics.accidentals import Axis, Background, Floats
+from kelpiex._physics.peak_search import Bump, likelihood_ratio
 from kelpiex._physics.significance import log_chance, sigmas
 
 # The peaks of pixel pairs with different delays lie closer. A finer comb is found at a multiple.

@@ -1,4 +1,4 @@
-"""Finds the most significant bump of any width in a histogram."""
+"""Finds the most significant excess of any width in a histogram."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from kelpiex._measurements.peak.peak_background import Background
+from kelpiex._physics.accidentals import Background
 from kelpiex._physics.significance import log_chance, sigmas
 
 _FEW = 3

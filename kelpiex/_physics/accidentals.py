@@ -1,8 +1,8 @@
-"""The shape of the accidentals under a peak, and the noise that it brings into a fit."""
+"""Estimates the accidental coincidences under a peak, and counts the pairs above them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,3 +132,56 @@ def _has_teeth(counts: Floats, smooth: Floats, lap: int) -> bool:
     surplus = ((seen - expected) ** 2 / expected - 1).sum()
     by_chance = np.sqrt((2 + 1 / expected).sum())
     return bool(surplus > max(_TEETH_SIGMAS * by_chance, _TEETH_CONTRAST**2 * expected.sum()))
+
+
+_SMOOTHING_HIDES = 3  # sigmas
+
+
+class Count(NamedTuple):
+    window: Flags
+    on: int
+    accidentals: float
+    variance: float  # of the accidentals
+    scale: float
+    beside: float  # the accidentals that the sidebands would hold at a scale of 1; 0 if they gave none
+
+    @property
+    def excess(self) -> float:
+        return self.on - self.accidentals
+
+    @property
+    def excess_variance(self) -> float:
+        return max(self.on, 1) + self.variance
+
+
+def car(on: Any, accidentals: Any, variance: Any) -> tuple[Any, Any]:
+    """The excess over the accidentals, and its error. `variance` is that of the accidentals."""
+    ratio = on / accidentals
+    return ratio - 1, np.sqrt(np.maximum(on, 1) + ratio**2 * variance) / accidentals
+
+
+def count(
+    counts: NDArray[np.int64], background: Background, window: Flags, peak: Flags, axis: Axis
+) -> Count | None:
+    """None without bins in the window or sidebands. `peak` marks the bins that pairs may reach."""
+    if not window.any():
+        return None
+    hidden = background.raw[window].sum() - background.shape[window].sum()
+    noise = np.sqrt(background.weight * (background.shape[window].sum() + background.weight))
+    if background.teeth or (background.box > 1 and abs(hidden) > _SMOOTHING_HIDES * noise):
+        background = background.unsmoothed
+    peak = peak | window
+    if background.teeth:
+        # The flanks of the peak's own tooth hold as large a share of pairs as its top.
+        peak = ndimage.maximum_filter1d(peak, axis.lap | 1)
+    on, under = int(counts[window].sum()), background.shape[window].sum()
+    if background.lacks_sidebands(peak):
+        variance = background.weight * max(under, background.weight)
+        return Count(window, on, background.scale * under, variance, background.scale, 0.0)
+    sidebands = background.sidebands & ~peak
+    off, beside = counts[sidebands].sum(), background.shape[sidebands].sum()
+    if not beside:
+        return None
+    ratio = under / beside
+    variance = ratio**2 * max(off, 1) + background.covariance(off / beside * (window - ratio * sidebands))
+    return Count(window, on, ratio * off, variance, off / beside, beside)

@@ -1,6 +1,5 @@
 """One lazy array over all the files of a run."""
 
-import hashlib
 import math
 import zlib
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.blocks import TILE, tiles
 from kelpiex._camera.frame import FRAME_BYTES, SIDE, Field, decode, is_idle
 from kelpiex._camera.reader import RawFile
+from kelpiex._runs.identity import place_of
 from kelpiex._runs.run import Run
 from kelpiex._util.limits import require_memory
 
@@ -43,20 +43,16 @@ class RunIndex:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.starts = np.cumsum([0] + [file.nframes for file in run.files])
-        hashes = b"".join(
-            hashlib.blake2b(ascii(file[:4]).encode(), digest_size=8).digest() for file in run.files
-        )
+        places = np.array([place_of(file) for file in run.files], np.uint64).view(np.int64)
         digest = settings_digest(run.program, run.settings._asdict())
-        self.file_ids = np.frombuffer(hashes, "<i8") & (2**63 - 1 - SETTINGS_MASK) | (LEAST_OWN_ID | digest)
+        self.file_ids = places & (2**63 - 1 - SETTINGS_MASK) | (LEAST_OWN_ID | digest)
 
     def __deepcopy__(self, memo: object) -> "RunIndex":
         return self  # it never changes, and xarray copies encodings deeply
 
-    @cached_property
+    @property
     def token(self) -> str:
-        return hashlib.blake2b(
-            f"{self.run.token}{self.run.program}{self.run.settings}".encode(), digest_size=16
-        ).hexdigest()
+        return self.run.token
 
     @cached_property
     def chunk_frames(self) -> int:

@@ -1,6 +1,5 @@
 """Turns a listing into a run that can be read: which frames of which files count."""
 
-import hashlib
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from kelpiex._camera.reader import RawFile, open_slots
 from kelpiex._camera.replay import BLOCK, frames_left_out, infer_nframes, replay_taken_in
 from kelpiex._camera.settings import Note, Options, Settings, is_close
 from kelpiex._runs.entry import Entry
+from kelpiex._runs.identity import Identity, digest, identity_of, place_of
 from kelpiex._runs.listing import Listing
 from kelpiex._util.errors import KelpieError, first_few
 
@@ -33,11 +33,19 @@ class Run:
         return sum(file.nframes for file in self.files)
 
     @cached_property
+    def identity(self) -> Identity:
+        """Covers the frames that count and what is said of them, but neither their place nor our wording."""
+        frames = [(file.offset, file.nframes, file.replay_from) for file in self.files]
+        findings = sorted((note.topic, bool(note.damage), note.fails) for note in self.notes)
+        said = self.program, self.settings.given(), self.run_id, self.start_time
+        return Identity.of([frames, findings, said], *map(identity_of, self.files))
+
+    @cached_property
     def token(self) -> str:
-        """Differs whenever the frames could: it covers absolute paths, sizes and times."""
-        return hashlib.blake2b(
-            ascii([tuple(file) for file in self.files]).encode(), digest_size=16
-        ).hexdigest()
+        """Names the Dask tasks that read it."""
+        return digest(
+            [[place_of(f), f.nframes, f.replay_from] for f in self.files] + [self.program, self.settings]
+        )
 
 
 class _Findings:

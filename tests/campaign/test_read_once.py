@@ -199,7 +199,9 @@ def test_an_upgrade_redoes_only_the_runs_with_a_corrected_kind(run, reads, raw, 
     monkeypatch.undo()
 
     kinds = registry.analyses()
-    kinds["code_histogram"] = replace(kinds["code_histogram"], version=99)
+    kinds["code_histogram"] = replace(
+        kinds["code_histogram"], computation=replace(kinds["code_histogram"].computation, version=99)
+    )
     monkeypatch.setattr(registry, "analyses", kinds.copy)
     assert statuses(run("--clock", "10MHz").stdout) == {"A_S0C.h5": "skipped", "B_ORT.h5": "done"}
 
@@ -208,7 +210,7 @@ def test_the_totals_of_a_corrected_kind_are_not_trusted(run, reads, raw, monkeyp
     add_files(raw, "A_S0C", (1,))
     run()
     kinds = registry.analyses()
-    kinds["dcr"] = replace(kinds["dcr"], version=99)
+    kinds["dcr"] = replace(kinds["dcr"], computation=replace(kinds["dcr"].computation, version=99))
     monkeypatch.setattr(registry, "analyses", kinds.copy)
     run()
     assert reads() == ["A_S0C1"] * 2

@@ -13,7 +13,7 @@ from PIL import Image
 
 import kelpiex as kx
 from kelpiex._engine import registry
-from kelpiex._engine.kind import Headline, View
+from kelpiex._engine.kind import Display, Headline, View
 from kelpiex._report import entries
 from kelpiex._report.images import picture
 from kelpiex._report.page import Report, write_report
@@ -77,8 +77,10 @@ def test_figures_and_columns_come_from_the_registry(one_result, monkeypatch):
         "views": {"new": View(print, "A new view")},
         "headlines": {"idle": Headline("idle_frames", "Idle")},
     }
-    monkeypatch.setitem(registry._registered, "hitmap", replace(hitmap, **new))
-    monkeypatch.setitem(registry._registered, "dcr", replace(dcr, views={}, listings={}))
+    monkeypatch.setitem(registry._registered, "hitmap", replace(hitmap, display=Display(**new)))
+    monkeypatch.setitem(
+        registry._registered, "dcr", replace(dcr, display=replace(dcr.display, views={}, listings={}))
+    )
     page = write_report(one_result)
     assert captions_of(page) == ["A new view"]
     assert runs_of(page)["DCR_9V"]["Idle"] == "0"
@@ -86,9 +88,8 @@ def test_figures_and_columns_come_from_the_registry(one_result, monkeypatch):
 
 def test_a_view_that_raises_costs_only_its_figure(campaign, tmp_path, monkeypatch):
     shutil.copy(campaign[0].parent / "scan/DCR_9V.h5", tmp_path)
-    broken = replace(
-        registry.KINDS["dcr"], views={"map": View(lambda ax, result: result["absent"], "Broken")}
-    )
+    dcr, views = registry.KINDS["dcr"], {"map": View(lambda ax, result: result["absent"], "Broken")}
+    broken = replace(dcr, display=replace(dcr.display, views=views))
     monkeypatch.setitem(registry._registered, "dcr", broken)
     page = write_report(tmp_path)
     assert "cannot be drawn" in page.read_text("utf-8")

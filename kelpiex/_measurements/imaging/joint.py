@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kelpiex._engine.finished import listed, variables_of
 from kelpiex._measurements.imaging.neighbours import Neighbours
 from kelpiex._measurements.pairs.accidentals import light_notes
-from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS
+from kelpiex._measurements.pairs.sums import SUM_FIELDS
 from kelpiex._schema.shared import CALIBRATION_USED, PROVENANCE
 from kelpiex._schema.spec import parameter
 from kelpiex._util.errors import KelpieError

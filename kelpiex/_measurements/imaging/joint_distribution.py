@@ -18,8 +18,8 @@ from kelpiex._measurements.imaging.joint import INHERITED, JOINT_DIMS, square, w
 from kelpiex._measurements.imaging.neighbours import OFFSETS, Neighbours
 from kelpiex._measurements.imaging.project import both_projections
 from kelpiex._measurements.pairs.accidentals import accidentals_of
-from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS, plan_pairs
-from kelpiex._measurements.pairs.triangle import symmetric
+from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
+from kelpiex._physics.pixel_pairs import symmetric
 from kelpiex._schema.shared import CALIBRATION_USED, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate, parameter
 from kelpiex._util.errors import KelpieError

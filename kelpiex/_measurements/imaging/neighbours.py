@@ -12,9 +12,8 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy import sparse
 
-from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
-from kelpiex._measurements.pairs.geometry import Geometry
-from kelpiex._measurements.pairs.triangle import pair_number
+from kelpiex._physics.common_light import CROSSTALK_RADIUS
+from kelpiex._physics.pixel_pairs import Geometry, pair_number
 
 Floats = NDArray[np.float64]
 OFFSETS = np.arange(-CROSSTALK_RADIUS, CROSSTALK_RADIUS + 1)

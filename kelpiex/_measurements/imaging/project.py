@@ -21,9 +21,9 @@ from kelpiex._measurements.imaging.joint import (
     square,
     whole_joint,
 )
-from kelpiex._measurements.imaging.spot_fit import CENTRE, MIN_SIGMAS, NARROWEST, WIDTH, Spot, SpotFit
-from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
-from kelpiex._measurements.pairs.geometry import ONTO, Geometry
+from kelpiex._physics.common_light import CROSSTALK_RADIUS
+from kelpiex._physics.pixel_pairs import ONTO, Geometry
+from kelpiex._physics.spot_fit import CENTRE, MIN_SIGMAS, NARROWEST, WIDTH, Spot, SpotFit
 from kelpiex._schema.labelled import labelled, notes_with
 from kelpiex._schema.shared import MAP, with_error
 from kelpiex._schema.spec import Field, coordinate, parameter

@@ -8,9 +8,8 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy import fft, ndimage, special
 
-from kelpiex._measurements.pairs.common_light import CommonLight, common_light
-from kelpiex._measurements.pairs.geometry import Geometry
-from kelpiex._measurements.pairs.triangle import by_pair, pair_pixels
+from kelpiex._physics.common_light import CommonLight, common_light
+from kelpiex._physics.pixel_pairs import Geometry, by_pair, pair_pixels
 from kelpiex._util.errors import KelpieError
 
 Floats = NDArray[np.float64]

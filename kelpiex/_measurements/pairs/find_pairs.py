@@ -14,13 +14,12 @@ from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_t
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._measurements.pairs.accidentals import Accidentals, accidentals_of, light_notes
-from kelpiex._measurements.pairs.geometry import Geometry
-from kelpiex._measurements.pairs.offsets import PromptNeighbours, crosstalk_by_offset
+from kelpiex._measurements.pairs.neighbours import PromptNeighbours, crosstalk_by_offset
 from kelpiex._measurements.pairs.pair_groups import pair_groups
-from kelpiex._measurements.pairs.pair_plan import SUM_FIELDS, plan_pairs
-from kelpiex._measurements.pairs.triangle import pair_pixels
+from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.views import on_hitmap
 from kelpiex._measurements.rates.crosstalk_views import by_offset
+from kelpiex._physics.pixel_pairs import Geometry, pair_pixels
 from kelpiex._physics.significance import log_chance, require_significance, sigmas
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.shared import CALIBRATION_USED, PAIR, PAIRS, PIXELS, PROVENANCE

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from kelpiex._compat.numba_internals import LANES
 from kelpiex._engine.byte_counters import ByteCounters
-from kelpiex._measurements.pairs.counting_kernels import SPARE_CELLS, add_close, add_same_frame
-from kelpiex._measurements.pairs.pair_plan import MAX_LAG
+from kelpiex._measurements.pairs.kernels import SPARE_CELLS, add_close, add_same_frame
+from kelpiex._measurements.pairs.sums import MAX_LAG
 
 TURN = 2**32
 WINDOWS = [4, TURN // 128, TURN // 20 - 1, TURN // 20, TURN // 4 - 1, TURN // 4, TURN // 3, TURN // 2 - 1]

@@ -18,9 +18,9 @@ from kelpiex._measurements.calibration.code_histogram import last_code
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG, Pixels
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
-from kelpiex._measurements.light import views as light
-from kelpiex._measurements.light.g2_estimate import estimate
-from kelpiex._measurements.light.g2_sum import BLOCKS, G2Sum, Pairing
+from kelpiex._measurements.g2 import views
+from kelpiex._measurements.g2.estimate import estimate
+from kelpiex._measurements.g2.sums import BLOCKS, G2Sum, Pairing
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._schema.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, close, coordinate, parameter
@@ -258,7 +258,7 @@ G2 = register(
         display=Display(
             lighting="lit",
             title="Photon statistics",
-            views={"delta": View(light.g2_by_delta, "g2"), "lag": View(light.g2_by_lag, "g2 between frames")},
+            views={"delta": View(views.g2_by_delta, "g2"), "lag": View(views.g2_by_lag, "g2 between frames")},
             headlines={
                 "g2_zero": Headline(
                     "g2_zero",
@@ -266,7 +266,7 @@ G2 = register(
                     scanned=True,
                     meaning="A shutter of M clock periods brings a narrow peak or dip of g2 M times closer "
                     "to 1.",
-                    qualifier=light.periods_of,
+                    qualifier=views.periods_of,
                 )
             },
         ),

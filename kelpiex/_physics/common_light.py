@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from kelpiex._measurements.pairs.geometry import ONTO, Geometry, Projection
-from kelpiex._measurements.pairs.triangle import by_pair, symmetric
+from kelpiex._physics.pixel_pairs import ONTO, Geometry, Projection, by_pair, symmetric
 
 CROSSTALK_RADIUS = 2
 _RIDGE_SIGMAS = 4

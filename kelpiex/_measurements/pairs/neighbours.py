@@ -13,10 +13,9 @@ from kelpiex._camera.frame import SIDE
 from kelpiex._compat.numba_internals import Array, kernel, trailing_zeros
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.pairs.accidentals import has_sidebands, window_spectrum
-from kelpiex._measurements.pairs.common_light import CROSSTALK_RADIUS
-from kelpiex._measurements.pairs.geometry import Geometry
-from kelpiex._measurements.pairs.pair_kernels import NO_PHASE
-from kelpiex._measurements.pairs.triangle import pair_number
+from kelpiex._measurements.pairs.kernels import NO_PHASE
+from kelpiex._physics.common_light import CROSSTALK_RADIUS
+from kelpiex._physics.pixel_pairs import Geometry, pair_number
 from kelpiex._tiles.tile import Grid, Tile
 
 MAX_OFFSET = 8

@@ -1,0 +1,1 @@
+"""The second-order correlation of two groups of pixels."""

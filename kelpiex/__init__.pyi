@@ -14,13 +14,13 @@ from ._measurements.calibration.calibrate_tdc import calibrate_tdc as calibrate_
 from ._measurements.calibration.code_histogram import code_histogram as code_histogram
 from ._measurements.coincidences.coincidences import coincidences as coincidences
 from ._measurements.coincidences.coincidences import rebin as rebin
+from ._measurements.g2.g2 import g2 as g2
 from ._measurements.imaging.conditional_image import conditional_image as conditional_image
 from ._measurements.imaging.joint_distribution import joint_distribution as joint_distribution
 from ._measurements.imaging.project import project as project
 from ._measurements.light.arrival_histogram import arrival_histogram as arrival_histogram
-from ._measurements.light.g2 import g2 as g2
 from ._measurements.light.gate import gate as gate
-from ._measurements.light.multiplicity import multiplicity as multiplicity
+from ._measurements.multiplicity import multiplicity as multiplicity
 from ._measurements.pairs.find_pairs import find_pairs as find_pairs
 from ._measurements.pairs.pair_groups import pair_groups as pair_groups
 from ._measurements.peak.fit_peak import fit_peak as fit_peak

@@ -13,7 +13,7 @@ from kelpiex._campaign.result_file import Groups, Result
 from kelpiex._campaign.resume.earlier import original_name
 from kelpiex._engine.registry import KINDS
 from kelpiex._measurements.quality.quality import FILE_CHECKS, worst
-from kelpiex._measurements.rates.dcr_summary import coarseness
+from kelpiex._measurements.rates.dcr import coarseness
 from kelpiex._results.catalog import Row
 from kelpiex._results.headlines import headlines
 from kelpiex._schema.labelled import cautions_of

@@ -42,7 +42,7 @@ def test_it_works_where_no_cache_folder_is_writable(tmp_path):
         "import numba.core.caching as caching\n"
         "def refuse(self): raise PermissionError\n"
         "caching._CacheLocator.ensure_cache_path = refuse\n"
-        "from kelpiex._tiles.wire_kernels import sum_fired\n"
+        "from kelpiex._tiles.raw import sum_fired\n"
         "assert isinstance(sum_fired._cache, caching.NullCache)\n"
     )
     assert int(subprocess.check_output([sys.executable, "-c", read_only + HITMAP, tmp_path])) == hits

@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import kelpiex as kx
-from kelpiex._measurements.rates.dcr_summary import hottest_pixels
+from kelpiex._measurements.rates.dcr import hottest_pixels
 from kelpiex._report.page import write_report
 from kelpiex._schema.provenance import Input, as_attribute
 from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of

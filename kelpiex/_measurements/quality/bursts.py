@@ -6,16 +6,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import PIXELS, SATURATED, TAPS
-from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._camera.frame import PIXELS, SATURATED
 from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
+from kelpiex._physics.bursts import SAME_CODE_HITS, frame_sizes, has_one_code
 from kelpiex._tiles.hits import Hits
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import whole_number
-
-SAME_CODE_HITS = 24
-_FLANK_SHARE = 0.1  # a laser pulse has over half as many hits beside its fullest code as in it
 
 
 def drop_bursts(ds: xr.Dataset, *, max_hits: int | None = None) -> xr.Dataset:
@@ -69,38 +66,8 @@ class _NoBursts:
         if self.judged is not None:
             hits = hits.where(self.judged[hits.pixel])
         kept = np.ones(len(hits.starts) - 1, bool) if self.counts else ~has_one_code(hits.starts, hits.value)
-        return kept if self.max_hits is None else kept & (sizes(hits, counts=self.counts) <= self.max_hits)
-
-
-def sizes(hits: Hits, *, counts: bool) -> NDArray[np.int64]:
-    """Each frame's hits, or its summed counts."""
-    return _sums(hits.starts, hits.value) if counts else np.diff(hits.starts)
-
-
-@kernel
-def _sums(starts: Array, value: Array) -> Array:
-    sums = np.zeros(len(starts) - 1, np.int64)
-    for frame in range(len(sums)):
-        sums[frame] = value[starts[frame] : starts[frame + 1]].sum()
-    return sums
-
-
-@kernel
-def has_one_code(starts: Array, code: Array) -> Array:
-    """For each frame, whatever the order of its hits."""
-    found = np.zeros(len(starts) - 1, np.bool_)
-    for frame in range(len(found)):
-        own = code[starts[frame] : starts[frame + 1]]
-        if len(own) < SAME_CODE_HITS:
-            continue
-        # Boyer and Moore's vote: if one code has a majority, it leads at the end.
-        leader, lead = own[0], 0
-        for each in own:
-            leader = each if lead == 0 else leader
-            lead += 1 if each == leader else -1
-        same = near = 0
-        for each in own:
-            same += each == leader
-            near += abs(each - leader) < TAPS
-        found[frame] = same >= SAME_CODE_HITS and 2 * same > len(own) and near - same < _FLANK_SHARE * same
-    return found
+        return (
+            kept
+            if self.max_hits is None
+            else kept & (frame_sizes(hits.starts, hits.value, counts=self.counts) <= self.max_hits)
+        )

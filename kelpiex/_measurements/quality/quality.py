@@ -1,8 +1,9 @@
 """The verdicts on a run: what opening it found, and what one read of its frames shows."""
 
+import textwrap
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -17,9 +18,7 @@ from kelpiex._measurements.calibration.code_histogram import CodeSum
 from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
-from kelpiex._measurements.quality.frame_sums import FrameSums, SquaredCounts
-from kelpiex._measurements.quality.steadiness import Steadiness
-from kelpiex._measurements.quality.views import verdicts as draw_verdicts
+from kelpiex._measurements.quality.steadiness import FrameSums, SquaredCounts, Steadiness
 from kelpiex._schema.shared import (
     MAP,
     PIXELS,
@@ -27,6 +26,12 @@ from kelpiex._schema.shared import (
     VERDICTS,
 )
 from kelpiex._schema.spec import Field, coordinate
+from kelpiex._style.style import GREEN, GREY, ORANGE, RED, Caption, literal, variable, with_dims
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_COLOURS = {"pass": GREEN, "warn": ORANGE, "fail": RED}
 
 # For each topic of the notes: the verdict on a note, and what it means that there is none.
 FILE_CHECKS = {
@@ -119,6 +124,34 @@ def _finish(
     return {"verdict": verdicts, "message": messages, "stuck": stuck}
 
 
+def _draw(ax: "Axes", result: xr.Dataset) -> Caption:
+    verdict, message = (with_dims(variable(result, name), "check") for name in ("verdict", "message"))
+    checks = verdict["check"].values.tolist()
+    # The messages are cut to the room that there is; a letter is about half as wide as it is high.
+    letters = max(20, int(ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi * 72 / 4.6))
+    for line, (word, text) in enumerate(zip(verdict.values.ravel(), message.values.ravel(), strict=False)):
+        colour = _COLOURS.get(word, GREY)
+        place: dict[str, Any] = {
+            "va": "center",
+            "fontsize": "small",
+            "textcoords": "offset points",
+            "in_layout": False,
+        }
+        box = {"boxstyle": "round,pad=0.2", "facecolor": colour, "edgecolor": "none"}
+        ax.annotate(
+            literal(word), (0, line), (14, 0), ha="center", color="white", weight="bold", bbox=box, **place
+        )
+        text = textwrap.shorten(str(text), letters, placeholder=" …")
+        ax.annotate(literal(text), (0, line), (34, 0), **place)
+    ax.set_yticks(range(len(checks)), [literal(check) for check in checks], fontsize="small")
+    ax.set(xticks=[], xlim=(0, 1), ylim=(len(checks) - 0.5, -0.5))
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    ax.grid(False)
+    counts = {word: int((verdict == word).sum()) for word in ("fail", "warn", "pass", "skip")}
+    return Caption("Quality", ", ".join(f"{n} {word}" for word, n in counts.items() if n))
+
+
 QUALITY = register(
     Kind(
         name="quality",
@@ -133,6 +166,6 @@ QUALITY = register(
         | PROVENANCE,
         computation=Computation(version=3, plan=_plan),
         choice=Choice(by_default=always, required=True, recipe_keys={"drop_idle": "drop_idle"}),
-        display=Display(views={"verdicts": View(draw_verdicts)}),
+        display=Display(views={"verdicts": View(_draw)}),
     )
 )

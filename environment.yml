@@ -11,7 +11,7 @@ dependencies:
   - dask-core>=2025.5.1
   - dask-jobqueue>=0.9
   - distributed>=2025.5.1
-  - filelock>=3.16
+  - filelock>=3.30
   - h5netcdf>=1.6.1
   - h5py>=3.12.1
   - hypothesis>=6.120

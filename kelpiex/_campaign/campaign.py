@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from kelpiex._campaign.catalog import Catalog, has_raw_files
 from kelpiex._campaign.job import MARK, Job
 from kelpiex._campaign.memory import MemoryBudget
-from kelpiex._campaign.output import locked
 from kelpiex._campaign.result_file import Result, examine, publish, require_ours
 from kelpiex._campaign.resume.earlier import held_by, is_of_other_data, move, original_name, set_aside
 from kelpiex._campaign.resume.ledger import Ledger, totals_path
@@ -42,8 +41,8 @@ class Made(NamedTuple):
 
 @contextmanager
 def opened(out: Path, jobs: Sequence[Job], say: Say, **options: Any) -> Iterator["Campaign"]:
-    """Locks the folder. However the block ends, the catalogue and the totals are written."""
-    with locked(out, jobs, say), warnings.catch_warnings():
+    """The caller holds the folder's lock. However the block ends, the catalogue and totals are written."""
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", KelpieWarning)  # each is a note too, which is said with its run
         campaign = Campaign(out, say, **options)
         try:

@@ -1,12 +1,13 @@
 """Drives a campaign: skips what is up to date, and computes the rest side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kelpiex._camera.names import on_disk
 from kelpiex._campaign.campaign import Campaign, Outcome, Say, opened
 from kelpiex._campaign.job import Job
+from kelpiex._campaign.output import locked
 from kelpiex._campaign.recipes.modules import hide_local_modules
 from kelpiex._parallel.client import active_client
 from kelpiex._parallel.side_by_side import Crew, StartEngine, started
@@ -35,9 +36,14 @@ def dry_run(jobs: Sequence[Job], out: Path, *, force: bool, say: Say) -> list[St
     return steps
 
 
-def reprocess(jobs: Sequence[Job], out: Path, start: StartEngine, *, force: bool, say: Say) -> list[Outcome]:
+def reprocess(
+    plan: Callable[[], list[Job]], out: Path, start: StartEngine, *, force: bool, say: Say
+) -> list[Outcome]:
     """The outcome of each job. The engine is started only if there is something to compute."""
-    with opened(out, jobs, say, force=force) as campaign:
+    with (
+        locked(out, plan, say, lambda job: job.folder) as jobs,
+        opened(out, jobs, say, force=force) as campaign,
+    ):
         with progress_bar("Comparing", len(jobs), "run", iterable=jobs) as each:
             outcomes = {job: outcome for job in each if (outcome := campaign.settled(job))}
         if to_do := [job for job in jobs if job not in outcomes]:

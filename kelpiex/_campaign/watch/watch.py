@@ -13,6 +13,7 @@ from typing import NoReturn, Self
 
 from kelpiex._campaign.campaign import Campaign, Say, opened
 from kelpiex._campaign.inputs import Inputs
+from kelpiex._campaign.output import locked
 from kelpiex._campaign.plan import RecipeError, plan
 from kelpiex._campaign.watch.follower import Watched, follower
 from kelpiex._campaign.watch.live import RELOAD_S
@@ -35,8 +36,8 @@ _WAITING = Live("Live", ["Waiting for a finished file."], reload_s=RELOAD_S)
 
 def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, say: Say) -> NoReturn:
     inputs, tree, say = Inputs(), Tree(absolute(watched.root)), _once_each(say)
-    jobs = plan(*watched, inputs)  # a mistake in the recipe shows before anything is written
     with (
+        locked(out, partial(plan, *watched, inputs), say, lambda job: job.folder) as jobs,
         opened(out, jobs, say, force=force, keep_totals=True) as campaign,
         _Page(Report(out), say) as page,
         Background() as background,

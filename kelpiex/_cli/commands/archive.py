@@ -45,10 +45,9 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     with usage_errors():
         start = engine_of((read_recipe(recipe) if recipe else Recipe()).cluster, out, flags)
         options = replace(Options.of(**flags), raw_only=True)
-    listings = find_listings(str(src), options)
-    targets = targets_of(listings, absolute(src) if src.is_dir() else listings[0].folder, out)
     statuses, to_do = {}, []
-    with locked(out, [], say):
+    with locked(out, lambda: find_listings(str(src), options), say) as listings:
+        targets = targets_of(listings, absolute(src) if src.is_dir() else listings[0].folder, out)
         for listing, target in zip(listings, targets, strict=True):
             try:
                 planned = plan(listing, options, target)

@@ -1,5 +1,7 @@
 """`kelpiex reprocess`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -104,10 +106,10 @@ def reprocess(
             from kelpiex._campaign.watch.watch import watch_tree
 
             watch_tree(Watched(root, document, choices, wanted), out, force=force, csv=csv, say=say)
-        jobs = plan(root, document, choices, wanted)
+        jobs = partial(plan, root, document, choices, wanted)
+        all_well = _print_plan(jobs(), out, force) if dry_run else _run(jobs, out, start, force, csv)
     except RecipeError as error:
         raise click.UsageError(str(error)) from error
-    all_well = _print_plan(jobs, out, force) if dry_run else _run(jobs, out, start, force, csv)
     if not all_well:
         click.get_current_context().exit(1)
 
@@ -125,12 +127,14 @@ def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
     return all(step.action != "fail" for step in steps)
 
 
-def _run(jobs: "list[Job]", out: Path, start: "StartEngine", force: bool, csv: Path | None) -> bool:
+def _run(
+    plan: "Callable[[], list[Job]]", out: Path, start: "StartEngine", force: bool, csv: Path | None
+) -> bool:
     from kelpiex._campaign import reprocess as campaign
     from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally
     from kelpiex._results.catalog import load_catalog, write_csv
 
-    outcomes = campaign.reprocess(jobs, out, start, force=force, say=say)
+    outcomes = campaign.reprocess(plan, out, start, force=force, say=say)
     print_table(OUTCOME_COLUMNS, map(outcome_cells, outcomes))
     click.echo(f"{tally(outcomes)} Results are in {click.format_filename(out)}.")
     if csv:

@@ -10,7 +10,7 @@ from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import locked
 from kelpiex._campaign.recipes.modules import hide_local_modules
 from kelpiex._parallel.client import active_client
-from kelpiex._parallel.side_by_side import Crew, StartEngine, started
+from kelpiex._parallel.workers import RunPool, StartWorkers, started
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.progress import progress_bar
 
@@ -37,9 +37,9 @@ def dry_run(jobs: Sequence[Job], out: Path, *, force: bool, say: Say) -> list[St
 
 
 def reprocess(
-    plan: Callable[[], list[Job]], out: Path, start: StartEngine, *, force: bool, say: Say
+    plan: Callable[[], list[Job]], out: Path, start: StartWorkers, *, force: bool, say: Say
 ) -> list[Outcome]:
-    """The outcome of each job. The engine is started only if there is something to compute."""
+    """The outcome of each job. The workers are started only if there is something to compute."""
     with (
         locked(out, plan, say, lambda job: job.folder) as jobs,
         opened(out, jobs, say, force=force) as campaign,
@@ -51,29 +51,29 @@ def reprocess(
     return [outcomes[job] for job in jobs]
 
 
-def _computed(campaign: Campaign, jobs: list[Job], start: StartEngine) -> dict[Job, Outcome]:
+def _computed(campaign: Campaign, jobs: list[Job], start: StartWorkers) -> dict[Job, Outcome]:
     samples = {job.listing.folder: on_disk(job.run.files[0].path) for job in jobs}
     total = sum(job.run.n_frames for job in jobs)
     with (
-        started(start, samples.values()) as crew,
+        started(start, samples.values()) as pool,
         progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0) as bar,
     ):
         if active_client():
             hide_local_modules()
-        return _drive(campaign, jobs, crew, bar)
+        return _drive(campaign, jobs, pool, bar)
 
 
-def _drive(campaign: Campaign, jobs: list[Job], crew: Crew, bar: Any) -> dict[Job, Outcome]:
+def _drive(campaign: Campaign, jobs: list[Job], pool: RunPool, bar: Any) -> dict[Job, Outcome]:
     outcomes: dict[Job, Outcome] = {}
     frames_done = 0
-    for ended, running in crew.side_by_side(campaign.make, jobs, MAX_SIDE_BY_SIDE):
+    for ended, running in pool.side_by_side(campaign.make, jobs, MAX_SIDE_BY_SIDE):
         for job, future in ended.items():
             frames_done += job.run.n_frames
             outcomes[job] = campaign.record(job, future.result)
         campaign.catalog.write(only_if_due=True)
         if not bar.disable:
             batches = [campaign.ledger_of(job).batch for job in running]
-            done = crew.engine.done_among([key for batch in batches for key in batch.tasks])
+            done = pool.workers.done_among([key for batch in batches for key in batch.tasks])
             under_way = sum(
                 before + frames * len(done.intersection(tasks)) // max(len(tasks), 1)
                 for before, frames, tasks in batches

@@ -15,7 +15,7 @@ from kelpiex._cli.table import printable
 
 if TYPE_CHECKING:
     from kelpiex._parallel.batch_jobs import BatchJobs
-    from kelpiex._parallel.side_by_side import StartEngine
+    from kelpiex._parallel.workers import StartWorkers
 
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _FLAGS = {
@@ -34,7 +34,7 @@ def worker_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def engine_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartEngine":
+def workers_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartWorkers":
     """Takes the flags of `worker_options` out of `flags`."""
     from tqdm import tqdm
 
@@ -47,7 +47,7 @@ def engine_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartEng
     if jobs and not cluster:
         raise click.UsageError("--jobs counts the jobs of --cluster. For local processes, use --workers.")
     if workers is None and scheduler is None and cluster is None:
-        from kelpiex._parallel.engine import threads
+        from kelpiex._parallel.workers import threads
 
         return lambda samples: threads()
 

@@ -11,8 +11,8 @@ from typing import Any
 from dask.typing import Key
 from distributed import Client, LocalCluster
 
-from kelpiex._parallel.engine import Engine
 from kelpiex._parallel.probe import probe
+from kelpiex._parallel.workers import Workers
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.interrupts import prepare_for_child_processes, uninterrupted
 from kelpiex._util.version import __version__
@@ -74,7 +74,7 @@ def running_scheduler(address: str) -> Source:
 @contextmanager
 def connected(
     source: Source, samples: list[str], *, wait_s: float, say: Callable[[str], None]
-) -> Iterator[Engine]:
+) -> Iterator[Workers]:
     """Waits for the first worker. On the way out, it stops whatever it started."""
     with ExitStack() as stack:
         # Dask logs tracebacks for what it then recovers from, or for what we report ourselves.
@@ -88,11 +88,11 @@ def connected(
             raise KelpieError(
                 f"Cannot connect to {source.name}: {error}. Check the address, and that it is running."
             ) from error
-        engine = _Cluster(client, source, samples, wait_s, say)
-        while not engine.n_threads:
-            engine.check()
-            time.sleep(0 if engine.n_threads else _POLL_S)
-        yield engine
+        workers = _Cluster(client, source, samples, wait_s, say)
+        while not workers.n_threads:
+            workers.check()
+            time.sleep(0 if workers.n_threads else _POLL_S)
+        yield workers
 
 
 class _Cluster:
@@ -107,7 +107,7 @@ class _Cluster:
         self.n_threads = 0
 
     @property
-    def side_by_side(self) -> int:
+    def runs_at_once(self) -> int:
         # While one run is sent, fetched or written, another keeps the thread busy.
         return 2 * self.n_threads
 

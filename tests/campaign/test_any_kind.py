@@ -9,7 +9,7 @@ from kelpiex._campaign import reprocess
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._engine import registry
-from kelpiex._parallel import side_by_side
+from kelpiex._parallel import workers
 from kelpiex._schema.provenance import inputs_of
 from tests.support.campaigns import add_run, assert_same_results
 
@@ -93,6 +93,6 @@ def test_the_progress_bar_counts_every_frame_once(cli, raw, out, monkeypatch):
             seen.append(self.n)
 
     monkeypatch.setattr(reprocess, "progress_bar", Bar)
-    monkeypatch.setattr(side_by_side, "TICK_S", 0.002)
+    monkeypatch.setattr(workers, "TICK_S", 0.002)
     assert cli("reprocess", raw, "--out", out).exit_code == 0
     assert seen[-2:] == [200, 200]  # once read, and again once published

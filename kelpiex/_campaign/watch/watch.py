@@ -20,7 +20,7 @@ from kelpiex._campaign.watch.live import RELOAD_S
 from kelpiex._campaign.watch.results import Results
 from kelpiex._campaign.watch.tree import Tree
 from kelpiex._hdf5.publish import DiskFull, FileInUse
-from kelpiex._parallel.engine import threads
+from kelpiex._parallel.workers import threads
 from kelpiex._report.page import Live, Report
 from kelpiex._results.catalog import load_catalog, write_csv
 from kelpiex._util.errors import KelpieError

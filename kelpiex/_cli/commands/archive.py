@@ -7,7 +7,7 @@ import click
 
 from kelpiex._cli.options import run_options, usage_errors
 from kelpiex._cli.table import print_table
-from kelpiex._cli.workers import engine_of, say, worker_options
+from kelpiex._cli.workers import say, worker_options, workers_of
 from kelpiex._util.errors import KelpieError
 
 
@@ -43,7 +43,7 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
 
     out = out.expanduser()
     with usage_errors():
-        start = engine_of((read_recipe(recipe) if recipe else Recipe()).cluster, out, flags)
+        start = workers_of((read_recipe(recipe) if recipe else Recipe()).cluster, out, flags)
         options = replace(Options.of(**flags), raw_only=True)
     statuses, to_do = {}, []
     with locked(out, lambda: find_listings(str(src), options), say) as listings:

@@ -10,11 +10,11 @@ import click
 from kelpiex._cli.options import Seconds, run_options, salvage_option, usage_errors
 from kelpiex._cli.pixels import parse_pixels
 from kelpiex._cli.table import print_table
-from kelpiex._cli.workers import engine_of, say, worker_options
+from kelpiex._cli.workers import say, worker_options, workers_of
 
 if TYPE_CHECKING:
     from kelpiex._campaign.job import Job
-    from kelpiex._campaign.reprocess import StartEngine
+    from kelpiex._campaign.reprocess import StartWorkers
 
 # The flags of `run_options` whose key in a recipe has another name.
 _KEYS = {"shutter_s": "shutter", "frame_period_s": "frame_period", "clock_period_s": "clock"}
@@ -95,7 +95,7 @@ def reprocess(
     with usage_errors():
         wanted = Options.of(program=program, prefix=prefix, growing=watch)
         document = read_recipe(recipe) if recipe else Recipe()
-        start = engine_of(document.cluster, out, flags)
+        start = workers_of(document.cluster, out, flags)
         given = {_KEYS.get(key, key): v for key, v in flags.items() if v is not False or key == "header"}
         choices = choices_of_flags(given, recipe)
         if csv:
@@ -128,7 +128,7 @@ def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
 
 
 def _run(
-    plan: "Callable[[], list[Job]]", out: Path, start: "StartEngine", force: bool, csv: Path | None
+    plan: "Callable[[], list[Job]]", out: Path, start: "StartWorkers", force: bool, csv: Path | None
 ) -> bool:
     from kelpiex._campaign import reprocess as campaign
     from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally

@@ -16,7 +16,7 @@ from kelpiex._archive.index import stored_options
 from kelpiex._camera.programs import COUNT_PROGRAMS
 from kelpiex._hdf5.publish import DiskFull, publishing
 from kelpiex._hdf5.validator import problems_of
-from kelpiex._parallel.side_by_side import TICK_S, StartEngine, started
+from kelpiex._parallel.workers import TICK_S, StartWorkers, started
 from kelpiex._tools.archive.pieces import piece_name, summary_of, write_piece
 from kelpiex._tools.archive.plan import Plan
 from kelpiex._tools.archive.writer import Item, join_pieces, verify
@@ -27,16 +27,16 @@ from kelpiex._util.progress import progress_bar
 _MAX_SIDE_BY_SIDE = 16
 
 
-def archive_all(plans: Sequence[Plan], start: StartEngine) -> Iterator[tuple[Plan, BaseException | None]]:
+def archive_all(plans: Sequence[Plan], start: StartWorkers) -> Iterator[tuple[Plan, BaseException | None]]:
     """Yields each run as it ends, with its error. A full disk or a lost cluster ends them all."""
     samples = {os.path.dirname(plan.source): plan.items[0].file.path for plan in plans}
     n_steps, n_done = 2 * sum(len(plan.held) for plan in plans), 0
     with (
-        started(start, [*samples.values(), str(_existing(plans[0].target.absolute()))]) as crew,
+        started(start, [*samples.values(), str(_existing(plans[0].target.absolute()))]) as pool,
         progress_bar("Archiving", n_steps, "step", miniters=0) as bar,
     ):
-        works = [_Work(plan, crew.background) for plan in plans]
-        for ended, running in crew.side_by_side(_Work.make, works, _MAX_SIDE_BY_SIDE):
+        works = [_Work(plan, pool.background) for plan in plans]
+        for ended, running in pool.side_by_side(_Work.make, works, _MAX_SIDE_BY_SIDE):
             for work, future in ended.items():
                 error = future.exception()
                 if error and (isinstance(error, DiskFull) or not isinstance(error, Exception)):
@@ -44,7 +44,7 @@ def archive_all(plans: Sequence[Plan], start: StartEngine) -> Iterator[tuple[Pla
                 n_done += 2 * len(work.plan.held)
                 yield work.plan, error
             if not bar.disable:
-                under_way = sum(work.n_done + len(crew.engine.done_among(work.keys)) for work in running)
+                under_way = sum(work.n_done + len(pool.workers.done_among(work.keys)) for work in running)
                 bar.update(max(0, n_done + under_way - bar.n))
 
 

@@ -40,11 +40,12 @@ class _Commands(click.Group):
         return name, command, arguments
 
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings(), signals_as_ctrl_c():
+        with warnings.catch_warnings():
             warnings.simplefilter("default", KelpieWarning)
             warnings.showwarning = _show_warning
             try:
-                return super().invoke(ctx)
+                with signals_as_ctrl_c():
+                    return super().invoke(ctx)
             except KelpieError as error:
                 raise click.ClickException(str(error)) from error
             except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""The flags that say where a command's tasks run."""
+"""Defines the flags that say where a command's tasks run."""
 
 import re
 import sys
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SYSTEMS = ("slurm", "pbs", "sge", "lsf")
 _FLAGS = {
     "workers": {"type": click.IntRange(1, 1024), "metavar": "N", "help": "Use N local processes."},
-    "scheduler": {"metavar": "ADDRESS", "help": "Use a running Dask scheduler."},
+    "scheduler": {"metavar": "ADDRESS", "help": "Use a running Dask scheduler, as tls://HOST:PORT."},
     "cluster": {"type": click.Choice(SYSTEMS, False), "help": "Submit workers to a batch system."},
     "jobs": {"type": click.IntRange(1, 10_000), "metavar": "N", "help": "How many jobs --cluster submits."},
     "wait": {"type": Seconds(), "help": "How long to do without workers: 60s, or 1800s with --cluster."},
@@ -43,7 +43,7 @@ def workers_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartWo
     if sum(each is not None for each in (workers, scheduler, cluster)) > 1:
         raise click.UsageError("Give only one of --workers, --scheduler and --cluster.")
     if scheduler is not None and not re.fullmatch(r"(\w+://)?\S+:[0-9]{1,5}", scheduler):
-        raise click.UsageError(f"--scheduler is {scheduler!r}. Give an address such as tcp://HOST:8786.")
+        raise click.UsageError(f"--scheduler is {scheduler!r}. Give an address such as tls://HOST:8786.")
     if jobs and not cluster:
         raise click.UsageError("--jobs counts the jobs of --cluster. For local processes, use --workers.")
     if workers is None and scheduler is None and cluster is None:
@@ -55,10 +55,10 @@ def workers_of(batch: "BatchJobs", out: Path, flags: dict[str, Any]) -> "StartWo
 
     if cluster:
         batch = batch.model_copy(update={"jobs": jobs or batch.jobs})
-        source = batch_system.batch_system(cluster, batch, out / "logs")
+        chosen = batch_system.batch_system(cluster, batch, out / "logs")
     else:
-        source = clusters.local_processes(workers) if workers else clusters.running_scheduler(str(scheduler))
-    return partial(clusters.connected, source, wait_s=source.wait_s if wait is None else wait, say=say)
+        chosen = clusters.local_processes(workers) if workers else clusters.running_scheduler(str(scheduler))
+    return partial(clusters.connected, chosen, wait_s=chosen.wait_s if wait is None else wait, say=say)
 
 
 def say(text: str) -> None:

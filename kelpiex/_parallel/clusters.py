@@ -1,10 +1,14 @@
-"""Runs a campaign on Dask distributed, and notices when its workers cannot do the work."""
+"""Computes on Dask distributed, and notices when its workers cannot do the work.
+
+Whoever can connect to a scheduler or a worker can run code as the user. So those that kelpiex starts
+accept only TLS connections, with credentials that are made for the one command.
+"""
 
 import logging
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,33 +22,41 @@ from kelpiex._util.interrupts import prepare_for_child_processes, uninterrupted
 from kelpiex._util.version import __version__
 
 LOOPBACK = "127.0.0.1"
-# A scheduler opens an HTTP port even without a dashboard, by default on every interface.
+# Even without a dashboard, a scheduler or worker opens an HTTP port that asks for no credentials.
+# It is opened on loopback, and closed before any work is sent.
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 # Ctrl-C reaches every process of the terminal. This one stops the workers, which would print tracebacks.
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 _CONNECT_S = 10.0
 _POLL_S = 0.5
+_CHECK_OURS = "Check this machine's network, and any host or interface under [cluster]."
+_CHECK_THEIRS = (
+    "Check the address, and that it is running. A tls:// address also needs ca-file, client.cert and "
+    "client.key under distributed.comm.tls in Dask's configuration."
+)
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where workers come from."""
+class Cluster:
+    """Describes how to get a Dask cluster, and what to say if its workers do not come."""
 
     name: str
     open: Callable[[], AbstractContextManager[Any]]  # gives what a Client connects to
     remedy: str  # for workers that do not come
     wait_s: float = 60.0
-    tend: Callable[[], None] = lambda: None  # called often while it is open
-    hopeless: Callable[[], str | None] = lambda: None  # why none will come any more
+    maintain: Callable[[], None] = lambda: None  # called often while it is open
+    failure: Callable[[], str | None] = lambda: None  # why no workers will come any more
+    is_ours: bool = True  # started by this command
 
 
-def local_processes(n_workers: int) -> Source:
-    def cluster() -> LocalCluster:
+def local_processes(n_workers: int) -> Cluster:
+    def local_cluster() -> LocalCluster:
         prepare_for_child_processes()
         return LocalCluster(
             n_workers=n_workers,
             threads_per_worker=1,
             host=LOOPBACK,
+            security=True,
             dashboard_address=NO_DASHBOARD["dashboard_address"],
             scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,
@@ -57,23 +69,21 @@ def local_processes(n_workers: int) -> Source:
         with ExitStack() as stack:
             # A cluster that is half started cannot be stopped cleanly, and starting takes only seconds.
             with uninterrupted():
-                started = stack.enter_context(cluster())
+                started = stack.enter_context(local_cluster())
             yield started
 
-    return Source("the local processes", start, "Try fewer --workers, or none.")
+    return Cluster("the local processes", start, "Try fewer --workers, or none.")
 
 
-def running_scheduler(address: str) -> Source:
-    @contextmanager
-    def given() -> Iterator[str]:
-        yield address
-
-    return Source(f"the scheduler at {address}", given, f"Start some with `dask worker {address}`.")
+def running_scheduler(address: str) -> Cluster:
+    """A `tls://` address is reached with the credentials in Dask's configuration."""
+    remedy = f"Start some with `dask worker {address}`."
+    return Cluster(f"the scheduler at {address}", lambda: nullcontext(address), remedy, is_ours=False)
 
 
 @contextmanager
 def connected(
-    source: Source, samples: list[str], *, wait_s: float, say: Callable[[str], None]
+    cluster: Cluster, samples: list[str], *, wait_s: float, say: Callable[[str], None]
 ) -> Iterator[Workers]:
     """Waits for the first worker. On the way out, it stops whatever it started."""
     with ExitStack() as stack:
@@ -81,25 +91,26 @@ def connected(
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
         try:
-            target = stack.enter_context(source.open())
+            target = stack.enter_context(cluster.open())
             timeout_s = max(1.0, min(wait_s, _CONNECT_S)) if isinstance(target, str) else _CONNECT_S * 6
             client = stack.enter_context(Client(target, timeout=timeout_s))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise KelpieError(
-                f"Cannot connect to {source.name}: {error}. Check the address, and that it is running."
-            ) from error
-        workers = _Cluster(client, source, samples, wait_s, say)
+            if cluster.is_ours:
+                client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_server.stop())
+        except (OSError, ValueError, RuntimeError, TypeError) as error:  # TypeError: TLS without credentials
+            remedy = _CHECK_OURS if cluster.is_ours else _CHECK_THEIRS
+            raise KelpieError(f"Cannot connect to {cluster.name}: {error}. {remedy}") from error
+        workers = _ClusterWorkers(client, cluster, samples, wait_s, say)
         while not workers.n_threads:
             workers.check()
             time.sleep(0 if workers.n_threads else _POLL_S)
         yield workers
 
 
-class _Cluster:
+class _ClusterWorkers:
     def __init__(
-        self, client: Client, source: Source, samples: list[str], wait_s: float, say: Callable[[str], None]
+        self, client: Client, cluster: Cluster, samples: list[str], wait_s: float, say: Callable[[str], None]
     ) -> None:
-        self._client, self._source, self._samples = client, source, samples
+        self._client, self._cluster, self._samples = client, cluster, samples
         self._wait_s, self._say = wait_s, say
         self._examined: set[str] = set()
         self._last_seen = time.monotonic()
@@ -120,22 +131,22 @@ class _Cluster:
             threads = self._client.nthreads()
             if new := list(threads.keys() - self._examined):
                 self._examine(new)
-        self._source.tend()
+        self._cluster.maintain()
         self.n_threads = sum(threads.values())
         if self.n_threads:
             self._last_seen, self._said_waiting = time.monotonic(), False
             return
         waited_s = time.monotonic() - self._last_seen
-        if cause := self._source.hopeless():
+        if cause := self._cluster.failure():
             raise KelpieError(cause)
         if waited_s > self._wait_s:
             raise KelpieError(
-                f"No workers have come from {self._source.name} for {self._wait_s:g} s. "
-                f"{self._source.remedy} --wait sets how long to wait."
+                f"No workers have come from {self._cluster.name} for {self._wait_s:g} s. "
+                f"{self._cluster.remedy} --wait sets how long to wait."
             )
         if waited_s > 2 and not self._said_waiting:
             self._said_waiting = True
-            self._say(f"Waiting up to {self._wait_s:g} s for workers from {self._source.name}.")
+            self._say(f"Waiting up to {self._wait_s:g} s for workers from {self._cluster.name}.")
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
@@ -145,10 +156,14 @@ class _Cluster:
             yield
         except (OSError, AttributeError) as error:  # a Client that closes meanwhile drops its `scheduler`
             raise KelpieError(
-                f"Lost {self._source.name}: {error}. Finished runs are kept; run the command again."
+                f"Lost {self._cluster.name}: {error}. Finished runs are kept; run the command again."
             ) from error
 
     def _examine(self, workers: list[str]) -> None:
+        if self._cluster.is_ours:
+            self._client.run(
+                lambda dask_worker: dask_worker.http_server.stop(), workers=workers, on_error="return"
+            )
         # A file that is gone here too is the fault of its run.
         samples = [path for path in self._samples if os.access(path, os.R_OK)]
         for worker, answer in self._client.run(probe, samples, workers=workers, on_error="return").items():

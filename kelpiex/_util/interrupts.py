@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 _T = TypeVar("_T")
 # `kill` or `scancel`, a dropped SSH connection, and Ctrl-Break on Windows.
 _LIKE_CTRL_C = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+_REPEAT_S = 0.1
 
 
 class _ThisThread(threading.local):
@@ -39,35 +40,86 @@ def _restore(number: int, handler: Any) -> None:
 
 @contextmanager
 def signals_as_ctrl_c() -> Iterator[None]:
-    """The first raises KeyboardInterrupt. Later ones must not cut the tidying short."""
-    seen: list[int] = []
+    """Makes each of the signals that ask a program to stop end the block with KeyboardInterrupt.
+
+    Python drops an exception that is raised in a finaliser, and a library may swallow one. So once a signal
+    has come, it is repeated until the block has ended. It raises nothing while the program is tidying up,
+    which only another Ctrl-C cuts short.
+    """
+    has_come, has_ended = False, threading.Event()
 
     def interrupt(number: int, frame: Any) -> None:
-        seen.append(number)
+        nonlocal has_come
+        has_come = True
         if signal.Signals(number).name == "SIGHUP":
             # It comes again, perhaps while Python exits, or while a child process cancels the jobs.
             signal.signal(number, signal.SIG_IGN)
-        if len(seen) == 1:
+        if not has_ended.is_set() and (number == signal.SIGINT or not _is_tidying_up()):
             raise KeyboardInterrupt
 
+    def repeat() -> None:
+        while not has_ended.wait(_REPEAT_S):
+            if has_come and callable(signal.getsignal(signal.SIGTERM)):
+                _signal_main_thread(signal.SIGTERM)
+
+    def report(dropped: Any, before: Callable[[Any], object] = sys.unraisablehook) -> None:
+        if not isinstance(dropped.exc_value, KeyboardInterrupt):
+            before(dropped)
+
     # What `nohup` ignores stays ignored.
-    with _handling([each for each in _LIKE_CTRL_C if signal.getsignal(each) == signal.SIG_DFL], interrupt):
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    numbers = [each for each in (signal.SIGINT, *_LIKE_CTRL_C) if signal.getsignal(each) in defaults]
+    repeater = threading.Thread(target=repeat, daemon=True)
+    repeater.start()
+    with ExitStack() as stack:
+        stack.enter_context(_handling(numbers, interrupt))
+        stack.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        stack.callback(repeater.join)  # before the handlers go
+        stack.callback(has_ended.set)
+        sys.unraisablehook = report
+        try:
+            yield
+        except Exception:  # an import or a C library may turn the interrupt into an error of its own
+            if not has_come:
+                raise
+    if has_come:
+        raise KeyboardInterrupt
+
+
+def _is_tidying_up() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt | GeneratorExit):
+        error = error.__context__
+    return error is not None
+
+
+def _signal_main_thread(number: signal.Signals) -> None:
+    if sys.platform == "win32":
+        signal.raise_signal(number)
+    else:  # this also wakes it from a wait
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+@contextmanager
+def blocked(name: str) -> Iterator[None]:
+    """A child process that starts in the block does not get this signal. This process still does."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.Signals[name]})
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
 
 
 def prepare_for_child_processes() -> None:
     """Python's resource tracker ignores Ctrl-C but not a hang-up, after which it would print tracebacks."""
     if sys.platform != "win32":
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
-        try:
+        with blocked("SIGHUP"):
             resource_tracker.ensure_running()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[list[BaseException]]:
-    """Holds Ctrl-C back until `stop_if_asked` or the block's end. So are errors added to the list."""
+    """Holds Ctrl-C, and any error added to the list, back until `stop_if_asked` or the block's end."""
     if _this.pending is not None:
         yield _this.pending
         return
@@ -91,7 +143,7 @@ def uninterrupted() -> Iterator[list[BaseException]]:
 
 
 def stop_if_asked() -> None:
-    """Call it between the steps of long work on a file."""
+    """Raises if the work should stop. Call it between the steps of long work on a file."""
     if _this.pending:
         raise _this.pending[0]
     if _this.background and _this.background.abandoned:

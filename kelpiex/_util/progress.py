@@ -29,10 +29,10 @@ class _ReadProgress(Callback):
     """Follows the computations that read raw files, on Dask's local schedulers, and no others."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(start_state=self._open_bar, posttask=self._advance_bar, finish=self._close_bar)
         self._bars: dict[int, Any] = {}
 
-    def _start_state(self, dsk: Any, state: Any) -> None:
+    def _open_bar(self, dsk: Any, state: Any) -> None:
         # A batch computes many runs in threads, under one bar of its own.
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and any(hasattr(type(each), "reads_frames") for each in state["cache"].values()):
@@ -40,11 +40,11 @@ class _ReadProgress(Callback):
                 "Reading", len(state["ready"]) + len(state["waiting"]), "task"
             )
 
-    def _posttask(self, key: Any, result: Any, dsk: Any, state: Any, worker: Any) -> None:
+    def _advance_bar(self, key: Any, result: Any, dsk: Any, state: Any, worker: Any) -> None:
         if id(state) in self._bars:
             self._bars[id(state)].update()
 
-    def _finish(self, dsk: Any, state: Any, errored: bool) -> None:
+    def _close_bar(self, dsk: Any, state: Any, errored: bool) -> None:
         if id(state) in self._bars:
             self._bars.pop(id(state)).close()
 

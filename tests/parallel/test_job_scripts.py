@@ -39,9 +39,9 @@ def stand_in(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("LSF_ENVDIR", str(folder))
 
-    def install(then):
+    def install(then, cancel='kill -- "-$1"'):
         commands = dict.fromkeys(("sbatch", "qsub", "bsub"), f'cat "$@" >job.sh\n{then}')
-        commands |= dict.fromkeys(("scancel", "qdel", "bkill"), 'kill -- "-$1"')
+        commands |= dict.fromkeys(("scancel", "qdel", "bkill"), cancel)
         for name, text in commands.items():
             (folder / name).write_text(f"#!/usr/bin/env bash\n{text}\n")
             (folder / name).chmod(0o755)
@@ -99,7 +99,7 @@ def test_sge_takes_the_sites_own_names_for_cores_and_memory(script_for):
 
 def test_host_is_for_the_scheduler_and_interface_for_the_workers(script_for):
     worker = script_for("slurm", host="127.0.0.1", interface="ib0")[-1]
-    assert "tcp://127.0.0.1:" in worker
+    assert "tls://127.0.0.1:" in worker
     assert "--interface ib0" in worker
     assert "--host" not in worker
 
@@ -126,3 +126,30 @@ def test_jobs_too_short_to_finish_anything_are_not_replaced_for_ever(cli, stand_
         done = cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", *flags)
     assert done.exit_code == 1
     assert "3 jobs in a row have ended with no work finished" in done.stderr
+
+
+BANNER = "*** Maintenance on 12 March ***\n2027\n2027.03.12\nJob 4242 has used 90 % of your quota\n"
+
+
+@pytest.mark.parametrize(
+    ("system", "answer", "cancelled"),
+    [
+        ("slurm", f"{BANNER}Submitted batch job 77\n{BANNER}", "77"),
+        ("slurm", "Submitted batch job 77 on cluster gpu2", "--clusters=gpu2 77"),
+        ("slurm", "Down on 12 March\n77;gpu2", "--clusters=gpu2 77"),
+        ("pbs", f"{BANNER}77.pbs-1.lab", "77.pbs-1.lab"),
+        ("sge", f'{BANNER}Your job 77 ("kelpiex-1") has been submitted', "77"),
+        ("lsf", f"{BANNER}Job <77> is submitted to default queue <normal>.", "77"),
+        ("slurm", f"{BANNER}77", None),
+        ("lsf", "Down on 12 March", None),
+    ],
+)
+def test_only_the_job_that_was_submitted_is_cancelled(cli, stand_in, tmp_path, system, answer, cancelled):
+    add_run(tmp_path / "raw", "DCR_S0C")
+    stand_in(f"echo '{answer}'", cancel=f'echo "$@" >{tmp_path}/cancelled')
+    flags = (*cluster_flags(tmp_path, system), "--wait", "400ms" if cancelled else "60s")
+    done = cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", *flags)
+    assert done.exit_code == 1
+    assert [path.read_text().strip() for path in tmp_path.glob("cancelled")] == [cancelled] * bool(cancelled)
+    assert cancelled or "names no single job" in done.stderr
+    assert [path.name for path in (tmp_path / "out" / "logs").iterdir()] == ["job.sh"]  # and no key

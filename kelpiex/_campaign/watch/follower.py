@@ -25,7 +25,7 @@ from kelpiex._campaign.watch.samples import Groups
 from kelpiex._campaign.watch.tree import Tree
 from kelpiex._report.page import Live
 from kelpiex._util.errors import KelpieError, KelpieWarning
-from kelpiex._util.interrupts import prepare_for_child_processes
+from kelpiex._util.interrupts import blocked, prepare_for_child_processes
 from kelpiex._util.paths import absolute
 
 _ROUND_S = 1.0  # drawing more often would only take time from the results
@@ -47,13 +47,9 @@ def follower(watched: Watched) -> Iterator[Connection]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_follow, args=(watched, theirs), daemon=True)
-    # Ctrl-C reaches every process of a terminal. This one inherits that it is ignored.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
+    # Ctrl-C reaches every process of a terminal, and would make this one print a traceback as it starts.
+    with theirs, blocked("SIGINT"):
         process.start()
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        theirs.close()
     try:
         yield ours
     finally:

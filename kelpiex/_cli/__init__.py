@@ -13,8 +13,7 @@ from typing import Any
 import click
 
 from kelpiex._cli import commands
-from kelpiex._cli.options import expanded
-from kelpiex._cli.repeated import refuse_repeated
+from kelpiex._cli.options import expanded, refuse_repeated
 from kelpiex._util.errors import KelpieError, KelpieWarning
 from kelpiex._util.interrupts import signals_as_ctrl_c
 from kelpiex._util.version import __version__
@@ -27,6 +26,8 @@ class _Commands(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):  # redirected, Windows would use a code page
                 stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+        if args is None:  # this process and its workers are ours to configure, before Dask is imported
+            os.environ["DASK_ARRAY__QUERY_PLANNING"] = "False"
         if args is None and os.name == "nt":
             args = [each for argument in sys.argv[1:] for each in expanded(argument)]
         return super().main(args, *more, **options)

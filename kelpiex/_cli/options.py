@@ -1,9 +1,12 @@
-"""Flags that several commands share."""
+"""Defines the flags that several commands share, and parses what is typed after them."""
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
+from itertools import product
 from typing import Any
 
 import click
@@ -11,10 +14,12 @@ import click
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.units import parse_seconds
 
+_BLOCK = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?,([0-9]{1,2})(?:-([0-9]{1,2}))?")
+
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
-    """For checking what the user typed, as opposed to their data: exit status 2."""
+    """Gives exit status 2 to an error in what the user typed, as opposed to one in their data."""
     try:
         yield
     except KelpieError as error:
@@ -22,12 +27,14 @@ def usage_errors() -> Iterator[None]:
 
 
 def expanded(argument: str) -> list[str]:
-    """What Windows' shells leave to a program. Unlike in Click, `run[1]` is a name and no pattern."""
+    """Expands ~, variables and wildcards, which Windows' shells do not. `run[1]` stays a plain name."""
     argument = os.path.expandvars(os.path.expanduser(argument))
     return sorted(glob.glob(argument.replace("[", "[[]"), recursive=True)) or [argument]
 
 
 class Seconds(click.ParamType):
+    """A time with its unit. A `period` may also be given as a frequency."""
+
     name = "time"
 
     def __init__(self, *, period: bool = False) -> None:
@@ -38,6 +45,18 @@ class Seconds(click.ParamType):
             return parse_seconds(value, period=self.period) if isinstance(value, str) else float(value)
         except KelpieError as error:
             self.fail(str(error), param, ctx)
+
+
+def parse_pixels(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> Any:
+    """Reads pixels such as `8,8 8,9`, and blocks such as `21-23,21-23`, as a list of (row, col)."""
+    pixels: list[tuple[int, int]] = []
+    for word in re.findall(r"[^\s;]+", re.sub(r"\s*,\s*", ",", " ".join(texts))):
+        ends = _BLOCK.fullmatch(word)
+        spans = [range(int(ends[i]), int(ends[i + 1] or ends[i]) + 1) for i in (1, 3)] if ends else []
+        if not spans or not all(spans):
+            raise click.BadParameter(f"{word!r} is no pixel. Write ROW,COL as 8,9, or a block as 8-9,20-22.")
+        pixels += product(spans[0], spans[1])
+    return list(dict.fromkeys(pixels)) if texts else None
 
 
 def run_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,3 +88,30 @@ def salvage_option(command: Callable[..., Any]) -> Callable[..., Any]:
         callback=lambda ctx, param, value: "salvage" if value else "raise",
         help="Keep the whole frames of damaged files.",
     )(command)
+
+
+def refuse_repeated(command: click.Command, name: str, arguments: list[str], parent: click.Context) -> None:
+    """Refuses a flag that is given two values, of which Click would silently keep the last."""
+    single = {
+        option.name: option
+        for option in command.params
+        if isinstance(option, click.Option) and _single(option)
+    }
+    collecting = copy(command)
+    collecting.params = [copy(parameter) for parameter in command.params]
+    for parameter in collecting.params:
+        parameter.multiple = parameter.multiple or parameter.name in single
+    ctx = click.Context(command, parent, name, resilient_parsing=True)
+    given, _, _ = collecting.make_parser(ctx).parse_args(list(arguments))
+    for key, option in single.items():
+        typed = given.get(key or "")
+        if isinstance(typed, list) and len(typed) > 1:
+            first, *others = (option.type(value, option, ctx) for value in typed)
+            if any(other != first for other in others):
+                values = "" if option.is_flag else f" ({', '.join(map(str, typed))})"
+                flags = " or ".join(option.opts + option.secondary_opts)
+                raise click.UsageError(f"{flags} is given different values{values}. Give it once.", ctx)
+
+
+def _single(option: click.Option) -> bool:
+    return not option.multiple and not option.count and option.nargs == 1

@@ -1,4 +1,4 @@
-"""Tables on stdout."""
+"""Prints tables on stdout."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ _GAP = "  "
 
 
 def printable(text: object) -> str:
-    """A file's name is no escape code for the terminal."""
+    """Escapes control characters, so that a file's name cannot send commands to the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(text))
 
 

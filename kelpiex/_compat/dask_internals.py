@@ -5,9 +5,21 @@ from functools import partial
 from typing import Any
 
 from dask._task_spec import DataNode, GraphNode, Task, convert_legacy_task
+from dask.array import array_expr_enabled
+
+from kelpiex._util.errors import KelpieError
 
 # Tasks made only of functions from these packages do nothing of their own accord.
 _TRUSTED = ("dask", "numpy", "_operator", "builtins", "xarray", "kelpiex")
+
+
+def require_task_graphs() -> None:
+    """Refuses Dask's query planning for arrays, whose expressions kelpiex can neither read nor build."""
+    if array_expr_enabled():
+        raise KelpieError(
+            "kelpiex does not work with Dask's array.query-planning. Switch it off in Dask's configuration, "
+            "or set DASK_ARRAY__QUERY_PLANNING=False, and start Python again."
+        )
 
 
 def node_of(key: Any, tasks: Mapping[Any, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The keywords of `simulate`, checked, and the scene that they describe."""
+"""Validates the keywords of `simulate`, and builds the scene that they describe."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,10 +11,9 @@ from kelpiex._camera.frame import SIDE
 from kelpiex._camera.masks import pixel_list
 from kelpiex._camera.programs import require_program
 from kelpiex._camera.replay import BLOCK
-from kelpiex._simulator.beam import Beam
 from kelpiex._simulator.photons import Scene
 from kelpiex._simulator.sensor import Sensor
-from kelpiex._simulator.source import Source
+from kelpiex._simulator.source import Beam, Source
 from kelpiex._util.errors import KelpieError
 
 _Count = Annotated[int, Field(ge=0)]

@@ -1,4 +1,4 @@
-"""The photons of simulated frames, and the values that the pixels record of them."""
+"""Draws the photons of simulated frames, and the values that the pixels record of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import PIXELS, SATURATED, SIDE, pixels_from_codes, pixels_from_counts
 from kelpiex._camera.programs import EITHER_OF_BOTH, field_of
-from kelpiex._simulator.beam import Beam
 from kelpiex._simulator.sensor import Sensor
-from kelpiex._simulator.source import Emission, Source
+from kelpiex._simulator.source import Beam, Emission, Source
 
 _NEIGHBOURS = ((0, 1), (0, -1), (1, 0), (-1, 0))
 BURST_PIXELS = 468  # as in a garbage frame of a real PF32 camera
@@ -22,6 +21,8 @@ Avalanches = tuple[NDArray[np.int64], NDArray[np.float64], int]
 
 @dataclass(frozen=True, eq=False)
 class Scene:
+    """Holds all that decides what the camera records: the sensor, the settings and the light."""
+
     sensor: Sensor
     program: str
     shutter_s: float
@@ -40,7 +41,7 @@ class Scene:
     beam: Beam | None = None
 
     def mean_counts(self) -> NDArray[np.float64]:
-        """Uncorrelated events a frame that the program counts in each pixel."""
+        """Returns the mean number of uncorrelated events that the program counts in a pixel and frame."""
         dark = self.sensor.dcr * self.shutter_s
         if self.program[0] == "S":
             return np.asarray(dark[int(self.program[1])] + self.light)
@@ -54,7 +55,7 @@ class Scene:
     def record(
         self, n_frames: int, rng: np.random.Generator, bursts: Sequence[int] = ()
     ) -> tuple[NDArray[np.uint16], dict[str, Any]]:
-        """14-bit values (frame, row, col), and their truth: `hits` and the pairs that were recorded."""
+        """Returns the 14-bit values (frame, row, col), and the true numbers of hits and recorded pairs."""
         is_plain = self.source.is_steady and self.beam is None and not self.single_photons_per_frame
         cell, time_s, n_pairs = self._steady(n_frames, rng) if is_plain else self._shaped(n_frames, rng)
         cell, time_s = self._with_neighbours(cell, time_s, rng)
@@ -96,7 +97,7 @@ class Scene:
         }
 
     def _steady(self, n_frames: int, rng: np.random.Generator) -> Avalanches:
-        """Dark counts, steady light and pairs on spots. A seed's bytes rest on the order of the draws."""
+        """Draws dark counts, steady light and pairs. Reordering the draws would change a seed's files."""
 
         def arrivals(n: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
             return rng.integers(0, n_frames, n) * PIXELS, rng.uniform(0, self.shutter_s, n)
@@ -114,7 +115,7 @@ class Scene:
         return np.concatenate([*cells, frame + pixel]), np.concatenate([*times, time_s]), n_pairs
 
     def _shaped(self, n_frames: int, rng: np.random.Generator) -> Avalanches:
-        """Dark counts, and the light of any source."""
+        """Draws dark counts and the light of any source."""
         emission = Emission(self.source, self.shutter_s, n_frames, rng)
         frame, time_s = emission.independent(self.pairs_per_frame)
         if self.beam:

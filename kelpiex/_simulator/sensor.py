@@ -43,7 +43,7 @@ class Sensor:
     def codes(
         self, pixel: NDArray[np.integer], phase_ps: NDArray[np.float64], order: str
     ) -> NDArray[np.int64]:
-        """The code whose tap holds each phase."""
+        """Returns the TDC code that a pixel gives to each phase within the clock period."""
         in_time_order = np.array([4, 3, 2, 1, 8, 7, 6, 5] if order == "linear" else [1, 2, 3, 4, 5, 6, 7, 8])
         ends = np.cumsum(self.tap_widths_ps[:, in_time_order % TAPS], axis=1)
         laps, rest = np.divmod(phase_ps, ends[pixel, -1])

@@ -1,4 +1,4 @@
-"""When a source of light emits: steadily, in pulses, in thermal bunches, or one photon at a time."""
+"""Draws when a source of light emits its photons, and where the photons of a pair land."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import SIDE
+
 Arrivals = tuple[NDArray[np.int64], NDArray[np.float64]]  # each photon's frame, and its time in that frame
 
 
 @dataclass(frozen=True)
 class Source:
+    """Describes how the light varies in time: steady, in pulses, in thermal bunches, or flickering."""
+
     pulse_period_s: float | None = None
     locked: bool = True
     pulse_delay_s: float = 0.0
@@ -24,8 +28,36 @@ class Source:
         return not (self.pulse_period_s or self.coherence_s or self.flicker)
 
 
+@dataclass(frozen=True, eq=False)
+class Beam:
+    """Describes the image of a crystal's near or far field.
+
+    The sum and the difference of a pair's positions are independent Gaussians. Lengths are rms, in pixels.
+    """
+
+    far_field: bool
+    width: float  # of either photon alone
+    correlation_width: float
+    centres: NDArray[np.float64]  # (arm, row and col)
+    mask: NDArray[np.float64]  # what the first arm transmits to each flat pixel
+
+    @property
+    def sum_and_minus_widths(self) -> tuple[float, float]:
+        wide = math.sqrt(4 * self.width**2 - self.correlation_width**2)
+        return (self.correlation_width, wide) if self.far_field else (wide, self.correlation_width)
+
+    def pixels(self, n: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        """Flat pixels (arm, pair), and -1 for a photon that misses the sensor or that the mask stops."""
+        total, difference = (rng.normal(0, width, (n, 2)) for width in self.sum_and_minus_widths)
+        position = self.centres[:, None] + np.array([total + difference, total - difference]) / 2
+        position = np.rint(position).astype(np.int64)
+        pixel = np.where(((position >= 0) & (position < SIDE)).all(axis=-1), position @ [SIDE, 1], -1)
+        pixel[0, rng.random(n) >= self.mask[pixel[0]]] = -1
+        return pixel
+
+
 class Emission:
-    """One stretch of frames. All its photons share the frames' brightness and the laser's phase.
+    """Draws the photons of some frames, which share each frame's brightness and phase of the laser.
 
     Time is cut into slots that cover the shutter: the laser's periods, or the coherence times.
     """
@@ -58,7 +90,7 @@ class Emission:
         return self._in_slots(frame.repeat(size), slot.repeat(size))
 
     def one_at_a_time(self, per_frame: float, decay_s: float) -> Arrivals:
-        """Of one emitter: at most one photon a pulse, or else a wait to be excited and a wait to decay."""
+        """Draws a single emitter's photons: at most one a pulse, or else after two exponential waits."""
         rng = self.rng
         if self.source.pulse_period_s:
             chance = np.minimum(self._per_slot(per_frame), 1)

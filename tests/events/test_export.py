@@ -108,6 +108,26 @@ def test_phconvert_finds_it_valid(export, program, flags):
         )
 
 
+@pytest.mark.parametrize(
+    ("program", "clock", "rate_hz"), [("ORT", "5MHz", 5e6), ("ORT", "50MHz", 5e7), ("S0C", "5MHz", None)]
+)
+def test_the_setup_has_what_the_standard_makes_mandatory(export, raw, program, clock, rate_hz):
+    """phconvert's validator leaves these rules out for a file without measurement_specs."""
+    with h5py.File(export("hits.h5", *FLAG, "--clock", clock, program=program)[0]) as file:
+        setup = file["setup"]
+        numbers = {
+            f"num_{name}" for name in ("spectral_ch", "polarization_ch", "split_ch", "spots", "pixels")
+        }
+        assert numbers | {"modulated_excitation", "excitation_alternated"} <= set(setup)
+        assert (setup["lifetime"][()], *setup["excitation_cw"]) == ((1, 0) if rate_hz else (0, 1))
+        if rate_hz:
+            assert list(setup["laser_repetition_rates"]) == pytest.approx([rate_hz])
+            specs = {name: value[()] for name, value in file["photon_data/nanotimes_specs"].items()}
+            assert specs["tcspc_range"] == pytest.approx(specs["tcspc_unit"] * specs["tcspc_num_bins"])
+            largest_s = 74.9e-12 * naive_events(raw[1]["ORT"], **BLOCK).code.max()
+            assert 0 < specs["tcspc_range"] - max(1 / rate_hz, largest_s) < 75e-12
+
+
 def test_tttrlib_reads_the_same_photons(export, raw):
     tttrlib = pytest.importorskip("tttrlib")
     read = tttrlib.TTTR(str(export("hits.h5", *FLAG)[0]), "PHOTON-HDF5")

@@ -1,4 +1,4 @@
-"""The process that makes the live section. It is one of its own, so that no long result holds it up."""
+"""Makes the live section in a process of its own, so that no long result holds it up."""
 
 import multiprocessing
 import signal
@@ -42,7 +42,7 @@ class Watched(NamedTuple):
 
 @contextmanager
 def follower(watched: Watched) -> Iterator[Connection]:
-    """It sends each new `Live`, and is sent the groups of pixels that were found for each run."""
+    """Starts the process. It sends each new `Live`, and is sent the groups of pixels found for each run."""
     prepare_for_child_processes()
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()

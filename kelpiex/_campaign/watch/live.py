@@ -1,22 +1,46 @@
-"""The section that leads the page: the last few files of the newest run."""
+"""Makes the live section of the page, from the last few files of the newest run.
+
+Its figures are drawn every second, so they are plain.
+"""
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from kelpiex._camera.programs import TIMESTAMP_PROGRAMS
 from kelpiex._camera.reader import RawFile
 from kelpiex._campaign.job import Job
-from kelpiex._campaign.watch import figures as draw
 from kelpiex._campaign.watch.samples import PEAK_HALF_WIDTH_PS, Differences, Groups, Sample, sample_of
 from kelpiex._report.images import drawn
 from kelpiex._report.page import Live
 from kelpiex._runs.entry import Entry
-from kelpiex._style.style import short, with_error
+from kelpiex._style.maps import draw_map
+from kelpiex._style.style import (
+    BLUE,
+    GREEN,
+    ORANGE,
+    PS_PER_NS,
+    RED,
+    SKY,
+    finish_chart,
+    headroom,
+    short,
+    whole_ticks,
+    with_error,
+)
 from kelpiex._util.errors import KelpieError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# For each file's number: a count, its error and the frames.
+Curve = Mapping[int, tuple[float, float, int]]
 
 RELOAD_S = 1
 LAST_FEW = 5
@@ -36,7 +60,7 @@ class NewestRun:
         self._hitmaps: dict[RawFile, xr.Dataset] = {}
 
     def section(self, job: Job, found_groups: Mapping[str, Groups]) -> Live | None:
-        """None if it is as it was."""
+        """Returns the live section, or None if it has not changed."""
         groups = _stated_groups(job) or found_groups.get(job.name)
         entries = job.listing.entries[-HISTORY:]
         subject = job.name, job.listing.settings, groups
@@ -59,7 +83,7 @@ class NewestRun:
         recent = [samples[entry.name.number] for entry in last]
         span = _span(last)
         hitmaps = [self._hitmaps[entry.file] for entry in last if entry.file in self._hitmaps]
-        pictures = [drawn(f"Hitmap, {span}", partial(draw.hitmap, hitmaps=hitmaps, groups=groups or ()))]
+        pictures = [drawn(f"Hitmap, {span}", partial(_draw_hitmap, hitmaps=hitmaps, groups=groups or ()))]
         numbers = [f"{name} {_per_1000(*_singles(recent, name))}" for name in recent[-1].singles]
         summary = f"In 1,000 frames of {span}: hits of {', '.join(numbers)}"
         curves = {f"hits of {name}": _singles_by_file(samples, name) for name in recent[-1].singles}
@@ -79,7 +103,7 @@ class NewestRun:
                 if each.differences
             }
             shown = partial(
-                draw.peak,
+                _draw_peak,
                 delta_ps=total.delta_ps,
                 counts=total.counts,
                 accidentals=total.accidentals,
@@ -89,7 +113,7 @@ class NewestRun:
         elif not groups and job.program in TIMESTAMP_PROGRAMS:
             lines.append(_NOT_FOUND_YET if job.choices.find_pairs else _NO_GROUPS)
         caption = "Singles and pairs against file" if pairs else "Singles against file"
-        pictures.append(drawn(caption, partial(draw.against_file, singles=curves, pairs=pairs)))
+        pictures.append(drawn(caption, partial(_draw_against_file, singles=curves, pairs=pairs)))
         return Live(f"Live: {job.name}", [lines[0], f"{summary}.", *lines[1:]], pictures, RELOAD_S)
 
     def _read(self, job: Job, entries: list[Entry], groups: Groups | None) -> None:
@@ -153,3 +177,60 @@ def _singles_by_file(samples: dict[int, Sample], name: str) -> dict[int, tuple[f
 
 def _per_1000(count: float, error: float, n_frames: int) -> str:
     return with_error(1000 * count / n_frames, 1000 * error / n_frames) if n_frames else "unknown"
+
+
+def _draw_hitmap(
+    ax: "Axes", hitmaps: Sequence[xr.Dataset], groups: Sequence[Sequence[tuple[int, int]]]
+) -> None:
+    hits, n_frames = (
+        np.sum([each[name].transpose("row", "col").values for each in hitmaps], axis=0)
+        for name in ("hits", "n_frames")
+    )
+    pixels = {dim: hitmaps[0][dim].values for dim in ("row", "col")}
+    per_frame = hits / np.where(n_frames > 0, n_frames, np.nan)
+    draw_map(ax, xr.DataArray(per_frame, pixels, tuple(pixels), attrs={"long_name": "hits per frame"}))
+    for name, group in zip("AB", groups, strict=False):
+        (bottom, left), (top, right) = np.min(group, axis=0) - 0.5, np.max(group, axis=0) + 0.5
+        outline = [left, right, right, left, left], [bottom, bottom, top, top, bottom]
+        ax.plot(*outline, color="white", linewidth=1, scalex=False, scaley=False)
+        ax.text(right + 0.3, top, name, color="white", va="top", clip_on=True)
+
+
+def _draw_peak(
+    ax: "Axes",
+    delta_ps: NDArray[Any],
+    counts: NDArray[Any],
+    accidentals: NDArray[Any],
+    counted: NDArray[np.bool_],
+) -> None:
+    delta_ns = delta_ps / PS_PER_NS
+    ax.axvspan(delta_ns[counted][0], delta_ns[counted][-1], color=ORANGE, alpha=0.15, linewidth=0)
+    ax.plot(delta_ns, counts, drawstyle="steps-mid", color=BLUE, linewidth=1.2, label="same frame")
+    ax.plot(delta_ns, accidentals, color=GREEN, linewidth=1.5, label="accidentals")
+    ax.set_ylim(0, max(1, ax.get_ylim()[1]))
+    headroom(ax, 0.12)
+    ax.margins(x=0)
+    finish_chart(ax, "time difference B - A [ns]", "counts in a bin", ncols=2, borderaxespad=0)
+
+
+def _draw_against_file(ax: "Axes", singles: Mapping[str, Curve], pairs: Curve | None) -> None:
+    for (label, curve), colour in zip(singles.items(), (BLUE, SKY), strict=False):
+        _draw_curve(ax, curve, colour, label)
+    finish_chart(ax, "file", "hits in 1,000 frames", loc="upper left", ncols=2, borderaxespad=0)
+    whole_ticks(ax.xaxis)
+    if pairs:
+        right = ax.twinx()
+        _draw_curve(right, pairs, RED, "pairs")
+        headroom(right, 0.6)  # keeps it below the singles
+        right.set_ylabel("pairs in 1,000 frames", color=RED)
+        right.tick_params(axis="y", colors=RED)
+        right.spines["top"].set_visible(False)
+
+
+def _draw_curve(ax: "Axes", curve: Curve, colour: str, label: str) -> None:
+    counts, errors, n_frames = np.array(list(curve.values()), float).T
+    scale = 1000 / np.where(n_frames > 0, n_frames, np.nan)
+    ax.plot(list(curve), scale * counts, ".-", color=colour, linewidth=1, markersize=4, label=label)
+    band = scale * (counts - errors), scale * (counts + errors)
+    ax.fill_between(list(curve), *band, color=colour, alpha=0.2, linewidth=0)
+    ax.set_ylim(min(0, ax.dataLim.ymin), 1.25 * max(ax.dataLim.ymax, 1e-9))

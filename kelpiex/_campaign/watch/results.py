@@ -13,16 +13,18 @@ _ROUND_S = 10.0  # after this long with older runs, the newest has its turn agai
 _FIRST_RETRY_S = 5.0
 
 
-class _Tried(NamedTuple):
+class _Attempt(NamedTuple):
     state: int
     again_at: float = math.inf
     pause_s: float = _FIRST_RETRY_S / 2
 
 
 class Results:
+    """Remembers the last attempt at each result, so that only changed or failed runs are tried again."""
+
     def __init__(self, campaign: Campaign) -> None:
         self._campaign = campaign
-        self._tried: dict[str, _Tried] = {}
+        self._attempts: dict[str, _Attempt] = {}
         self._names: set[str] = set()
         self._groups: dict[str, Groups] = {}
         self._is_behind = False
@@ -30,31 +32,34 @@ class Results:
     @property
     def is_due(self) -> bool:
         """Whether there is work even if no file has changed."""
-        return self._is_behind or any(each.again_at <= time.monotonic() for each in self._tried.values())
+        return self._is_behind or any(each.again_at <= time.monotonic() for each in self._attempts.values())
 
     def update(self, jobs: Sequence[Job]) -> dict[str, Groups]:
-        """The newest runs first. Returns the groups of pixels that were newly found for them."""
+        """Updates the newest runs first. Returns the groups of pixels that were newly found for them."""
         if self._names != (names := {job.result for job in jobs}):
             for gone in self._names - names:
                 self._campaign.release(gone)
             self._campaign.review(jobs)
-            self._names, self._tried = names, {name: self._tried[name] for name in names & self._tried.keys()}
+            self._names, self._attempts = (
+                names,
+                {name: self._attempts[name] for name in names & self._attempts.keys()},
+            )
         start, found = time.monotonic(), {}
         self._is_behind, n_updated = False, 0
         jobs = sorted(jobs, key=written_ns, reverse=True)
         for job in jobs:
-            state, before = _state_of(job), self._tried.get(job.result)
+            state, before = _state_of(job), self._attempts.get(job.result)
             if before and before.state == state and before.again_at > start:
                 continue
             if n_updated > 1 and time.monotonic() > start + _ROUND_S:
                 self._is_behind = True
                 break
-            self._tried[job.result] = _Tried(state)
+            self._attempts[job.result] = _Attempt(state)
             n_updated += 1
             if self._campaign.update(job).status == "failed":
                 # The cause may pass, as when a viewer has the result open.
-                pause_s = 2 * (before if before and before.state == state else _Tried(state)).pause_s
-                self._tried[job.result] = _Tried(state, time.monotonic() + pause_s, pause_s)
+                pause_s = 2 * (before if before and before.state == state else _Attempt(state)).pause_s
+                self._attempts[job.result] = _Attempt(state, time.monotonic() + pause_s, pause_s)
             for other in jobs[1:]:  # only the newest run keeps its totals in memory
                 self._campaign.release(other.result)
             if (groups := self._groups_of(job)) and groups != self._groups.get(job.name):

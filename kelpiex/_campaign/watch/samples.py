@@ -1,4 +1,4 @@
-"""What the live section keeps of each file, and the singles and pairs that follow from it."""
+"""Reduces each file to the singles and time differences that the live section shows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ Groups = tuple[Sequence[tuple[int, int]], Sequence[tuple[int, int]]]
 
 
 class Differences(NamedTuple):
-    """Summed over the pairs of pixels."""
+    """A histogram of time differences, summed over the pairs of pixels."""
 
     delta_ps: Floats
     counts: Floats
@@ -37,7 +37,7 @@ class Differences(NamedTuple):
         return cls(each[0].delta_ps, *np.sum([one[1:] for one in each], axis=0))
 
     def peak_bins(self) -> NDArray[np.bool_]:
-        """Those around the most significant excess, or around zero where there is none."""
+        """Selects the bins around the most significant excess, or around zero where there is none."""
         near = abs(self.delta_ps[:, None] - self.delta_ps)
         narrow = near <= PEAK_HALF_WIDTH_PS / 3
         scale = self.counts.sum() / max(self.accidentals.sum(), 1)  # flicker lifts every bin
@@ -50,7 +50,7 @@ class Differences(NamedTuple):
         return self.counts + self.accidentals_variance
 
     def pairs_in(self, peak: NDArray[np.bool_]) -> tuple[float, float]:
-        """The counts above the accidentals, and their error.
+        """Returns the counts above the accidentals, and their error.
 
         True pairs displace accidentals and flicker adds to them, so the sidebands give their scale.
         """
@@ -67,7 +67,7 @@ class Differences(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """One file."""
+    """What the live section keeps of one file."""
 
     n_frames: int
     singles: dict[str, int]  # the hits of each group, or of the whole sensor
@@ -76,7 +76,7 @@ class Sample(NamedTuple):
 
 
 def sample_of(job: Job, entry: Entry, groups: Groups | None) -> tuple[Sample, xr.Dataset]:
-    """With the file's hitmap. The file is opened alone, so that a damaged one hides no other."""
+    """Returns a file's sample and hitmap. The file is opened alone, so a damaged one hides no other."""
     alone = replace(job, listing=replace(job.listing, entries=[entry], whole_folder=False))
     ds, notes = alone.dataset(), [note.text for note in alone.run.notes if not note.asked_for]
     options = {"hitmap": {"drop_idle": job.choices.drop_idle}}
@@ -102,7 +102,7 @@ def sample_of(job: Job, entry: Entry, groups: Groups | None) -> tuple[Sample, xr
 
 
 def _coincidence_options(job: Job, groups: Groups) -> dict[str, Any]:
-    """The run's own, but with bins that are wide enough for the counts of a few files."""
+    """Returns the run's own options, with bins that are wide enough for the counts of a few files."""
     choices = job.choices
     own = choices.options.get("coincidences", {})
     window_s = own.get("window_s") or choices.window or DEFAULT_WINDOW_S

@@ -35,7 +35,7 @@ _WAITING = Live("Live", ["Waiting for a finished file."], reload_s=RELOAD_S)
 
 
 def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, say: Say) -> NoReturn:
-    inputs, tree, say = Inputs(), Tree(absolute(watched.root)), _once_each(say)
+    inputs, tree, say = Inputs(), Tree(absolute(watched.root)), _without_repeats(say)
     with (
         locked(out, partial(plan, *watched, inputs), say, lambda job: job.folder) as jobs,
         opened(out, jobs, say, force=force, keep_totals=True) as campaign,
@@ -45,7 +45,7 @@ def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, sa
     ):
         showing = background.submit(partial(page.follow, connection))
         say(f"Watching {watched.root}. Open {page.report.path} in a browser. Ctrl-C stops.")
-        _give_way()
+        _lower_priority()
         results, is_due = Results(campaign), True
         with threads():
             while True:
@@ -74,7 +74,7 @@ def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, sa
 
 
 def _write_tables(campaign: Campaign, csv: Path | None) -> KelpieError | None:
-    """Returns the error if a viewer has one of them open."""
+    """Writes the catalogue and the CSV file. Returns the error if a viewer has one of them open."""
     try:
         campaign.catalog.write()
         if csv and campaign.catalog.rows:
@@ -84,13 +84,13 @@ def _write_tables(campaign: Campaign, csv: Path | None) -> KelpieError | None:
     return None
 
 
-def _give_way() -> None:
+def _lower_priority() -> None:
     """The results can wait for the live section and the acquisition."""
     if sys.platform != "win32":
         os.nice(_NICENESS)
 
 
-def _once_each(say: Say) -> Say:
+def _without_repeats(say: Say) -> Say:
     """A run's warnings come again with each update, and only their numbers change."""
     said: set[tuple[str, ...]] = set()
 
@@ -104,7 +104,7 @@ def _once_each(say: Say) -> Say:
 
 
 class _Page:
-    """Written by a thread of its own, whenever the live section or the results have changed."""
+    """Writes the page, in a thread of its own, whenever the live section or the results have changed."""
 
     def __init__(self, report: Report, say: Say) -> None:
         self.report, self._say = report, say

@@ -3,8 +3,7 @@ from typing import Any
 
 import click
 
-from kelpiex._cli.options import run_options, salvage_option, usage_errors
-from kelpiex._cli.pixels import parse_pixels
+from kelpiex._cli.options import parse_pixels, run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table, printable
 from kelpiex._util.errors import warn
 

@@ -3,8 +3,7 @@ from typing import Any
 
 import click
 
-from kelpiex._cli.options import run_options, salvage_option, usage_errors
-from kelpiex._cli.pixels import parse_pixels
+from kelpiex._cli.options import parse_pixels, run_options, salvage_option, usage_errors
 from kelpiex._util.errors import KelpieError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kelpiex._cli.options import Seconds, run_options, salvage_option, usage_errors
-from kelpiex._cli.pixels import parse_pixels
+from kelpiex._cli.options import Seconds, parse_pixels, run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table
 from kelpiex._cli.workers import say, worker_options, workers_of
 

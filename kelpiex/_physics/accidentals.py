@@ -1,4 +1,8 @@
-"""Estimates the accidental coincidences under a peak, and counts the pairs above them."""
+"""Estimates the accidental coincidences in a window, and counts the pairs above them.
+
+`accidentals` is the estimator. It needs a template, which has the shape of the accidentals and no pairs.
+`Background` prepares the template of a histogram, and `count` applies the estimator to one.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +25,54 @@ _FOOT = 0.15
 _NOISELESS = 1e-4
 _TEETH_CONTRAST = 0.1  # rms; uneven codes and the smoothed apex stay well under it
 _TEETH_SIGMAS = 5
+# The real camera's peak has a sigma of 714 ps, and tails to 3 ns.
+_HALF_WINDOW_PS = 5000
+
+
+class Accidentals(NamedTuple):
+    expected: Any
+    variance: Any  # of the estimate; the counts in the window have their own
+    scale: Any  # of the template
+
+
+def accidentals(
+    template: Any, template_beside: Any, counts_beside: Any, *, weight: Any = 0.0, scale: Any = 1.0
+) -> Accidentals:
+    """Estimate the accidentals in a window from its sidebands. The arguments broadcast.
+
+    With T and T' a template's sums over the window and the sidebands, and n' the same-frame counts in
+    the sidebands,
+
+        A = n' T / T',    var A = (T / T')^2 n' + w (n' / T')^2 (T + T^2 / T').
+
+    This is the on/off estimate of a background (Li and Ma, ApJ 272, 317, 1983), with a measured ratio of
+    exposures. The scale n' / T' is not 1: flicker raises it, and true pairs, which displace accidentals
+    in a pixel that records one photon a frame, lower it.
+
+    Args:
+        template: T. It comes from shifted frames, from the cross-correlation of the two pixels' time
+            histograms, or under a free-running laser from the side teeth.
+        template_beside: T'. Where it is 0 there are no sidebands, and A = `scale` T.
+        counts_beside: n'.
+        weight: w, what one counted difference adds to the template: 1 / K for the mean of K shifted
+            frames, and 0 for a template without noise.
+        scale: The scale where there are no sidebands.
+    """
+    has_sidebands = np.greater(template_beside, 0)
+    beside = np.where(has_sidebands, template_beside, np.inf)
+    scale, ratio = np.where(has_sidebands, counts_beside / beside, scale), template / beside
+    of_template = weight * scale**2 * (np.maximum(template, weight) + ratio * template)
+    return Accidentals(scale * template, ratio**2 * np.maximum(counts_beside, 1) + of_template, scale[()])
+
+
+def half_window_ps(span_ps: float, peak_reach_ps: float = 0.0) -> float:
+    """How far on each side of a peak's centre pairs are counted.
+
+    It is 5 ns, which holds a SPAD's tails whether or not a run has the counts to show them, and more for
+    a peak that is seen to reach further. `span_ps` is the clock period, or the shutter if that is
+    shorter; the 5 ns shrink to leave half of it for sidebands.
+    """
+    return max(min(_HALF_WINDOW_PS, span_ps / 4), peak_reach_ps)
 
 
 def running_mean(values: NDArray[Any], bins: int) -> Floats:

@@ -1,5 +1,6 @@
 """Finds the most significant excess of any width in a histogram."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,34 +15,60 @@ _LONE_TOOTH = 0.1  # the other accidentals, over those of the tooth
 
 
 class Bump(NamedTuple):
+    """The box of bins that holds the excess."""
+
     start: int
-    width: int  # in bins
-    significance: float
+    width: int
+    significance: float  # in sigmas, allowing for every box that was tried
 
     @property
     def middle(self) -> int:
         return self.start + self.width // 2
 
 
-def strongest_bump(counts: NDArray[np.int64], background: Background, n_histograms: int) -> Bump:
-    """Tries boxes of 1, 2, 4, ... bins that overlap by half. The significance allows for them all."""
-    widths = [2**power for power in range(max(1, int(np.log2(len(counts)))))]
-    starts = [np.arange(0, len(counts) - width + 1, max(1, width // 2)) for width in widths]
-    start, width = np.concatenate(starts), np.repeat(widths, [len(each) for each in starts])
+def find_peak(
+    counts: NDArray[Any],
+    background: Background | None = None,
+    *,
+    n_histograms: int = 1,
+    circular: bool = False,
+) -> Bump:
+    """Find the box of 1, 2, 4, ... bins whose counts stand highest above the background.
+
+    Boxes overlap by half. With n counts in a box, and m counts that measure its background at an
+    exposure ratio r, they are ranked by the likelihood ratio (Li and Ma, ApJ 272, 317, 1983)
+
+        ln L = n ln[(1 + r) / r * n / (n + m)] + m ln[(1 + r) m / (n + m)].
+
+    The best one gets the exact binomial chance, multiplied by the number of boxes and histograms.
+
+    Args:
+        counts: One histogram.
+        background: The shape of its background. Without one it is flat, and the other bins measure it.
+        n_histograms: How many are searched in all.
+        circular: The histogram's ends join, so a box may run past the last bin into the first.
+    """
+    start, width = _boxes(len(counts), circular)
     trials = len(start) * n_histograms
 
     def in_boxes(values: NDArray[Any]) -> NDArray[Any]:
-        running = np.concatenate([[0], np.cumsum(values)])
+        running = np.concatenate([[0], np.cumsum(np.tile(values, 1 + circular))])
         return np.asarray(running[start + width] - running[start])
+
+    on = in_boxes(counts)
+    if background is None:
+        off, ratio = counts.sum() - on, width / np.maximum(len(counts) - width, 1e-9)
+        best = int(likelihood_ratio(on, off, ratio).argmax())
+        significance = sigmas(log_chance(on[best], max(off[best], 0), ratio[best]), trials)
+        return Bump(int(start[best]), int(width[best]), float(significance))
 
     if background.teeth:
         background = background.unsmoothed
-    on = in_boxes(counts)
     smoothed, raw = in_boxes(background.shape), in_boxes(background.raw)
     # A source that flickers lifts the whole histogram, so the background is scaled to the counts.
     # Where the box itself is what lifts them, the sidebands set the scale, erring on the high side.
     rest, rest_shape = (
-        each.sum() - in_boxes(each)
+        np.maximum(each.sum() - in_boxes(each), 0)
         for each in (counts * background.sidebands, background.shape * background.sidebands)
     )
     by_rest = (rest + 2 * np.sqrt(rest)) / np.maximum(rest_shape, 1e-12)
@@ -70,6 +97,15 @@ def strongest_bump(counts: NDArray[np.int64], background: Background, n_histogra
     off, ratios = tests[int(use_raw[best])]
     significance = sigmas(log_chance(on[best], off[best], ratios[best]), trials)
     return Bump(int(start[best]), int(width[best]), float(significance))
+
+
+@lru_cache(8)
+def _boxes(n_bins: int, circular: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    widths = [2**power for power in range(max(1, int(np.log2(n_bins))))]
+    starts = [
+        np.arange(0, n_bins if circular else n_bins - width + 1, max(1, width // 2)) for width in widths
+    ]
+    return np.concatenate(starts), np.repeat(widths, [len(each) for each in starts])
 
 
 def likelihood_ratio(on: Any, off: Any, ratio: Any) -> NDArray[np.float64]:

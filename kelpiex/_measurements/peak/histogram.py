@@ -17,7 +17,7 @@ from kelpiex._physics import peak_fit
 from kelpiex._physics.accidentals import Axis, Background, Count, Flags, Floats, car, count
 from kelpiex._physics.first_photon import undisplaced, unhide
 from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Likelihood, Wide
-from kelpiex._physics.peak_search import Bump, strongest_bump
+from kelpiex._physics.peak_search import Bump, find_peak
 from kelpiex._physics.side_teeth import find_comb
 from kelpiex._util.errors import KelpieError
 
@@ -316,7 +316,7 @@ class Fitter:
     def describe(self, pairs: PairSet) -> Found:
         counts, measured, found = pairs.counts, pairs.measured, Found({"light": "steady"})
         background = pairs.ideal() if self.triangle or not measured else measured
-        bump = strongest_bump(counts, measured or background, self.n_histograms)
+        bump = find_peak(counts, measured or background, n_histograms=self.n_histograms)
         comb = None
         if background.teeth:
             background = replace(background, scale=pairs.scale_left_by_pairs(background))

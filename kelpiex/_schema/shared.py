@@ -58,7 +58,15 @@ HITS = {
     "saturated_frames": Field("int64", MAP, "frames with a saturated counter", optional="counts", adds=True),
     "drop_idle": parameter("bool", "idle frames are left out"),
 }
-PROVENANCE = SETTINGS | FILES
+# What the read of the frames found. A result of format 1 has none of it.
+CHECKED = {
+    "nan_reason": Field("text", (), "why a value is NaN or only a bound", optional="reasons"),
+    "idle_frames_left_out": Field(
+        "int64", (), "idle frames left out at the ends of files", optional="checked", adds=True
+    ),
+    "garbage_frames": Field("int64", (), "garbage frames left out", optional="checked", adds=True),
+}
+PROVENANCE = SETTINGS | FILES | CHECKED
 
 
 def with_error(name: str, long_name: str, units: str | None = None, **more: Any) -> dict[str, Field]:

@@ -118,21 +118,26 @@ class Tile:
         """Where an array holds NaN, as (frame, pixel). Such a pixel has neither a hit nor that frame."""
         return self._stretch.unobserved
 
-    def hits(self, pixels: Pixels | None = None) -> Hits:
+    def hits(self, pixels: Pixels | None = None, *, ungated: bool = False) -> Hits:
         """Of all frames, look-ahead included. With `pixels`, each hit's pixel is its position in these.
+
+        `ungated` gives them as they were recorded, before any filter of single hits.
 
         The arrays are shared with other sums and with the next tile: neither change nor keep them.
         """
         places = self.grid.places
+        filtered = None if ungated else self._filtered
         if pixels is not None:
-            return self._listed(pixels if places is None else places[pixels])
+            return self._listed(filtered, pixels if places is None else places[pixels])
+        if filtered is not self._filtered:
+            return self._listed(filtered, places)
         if self._all is None:
-            self._all = self._listed(places)
+            self._all = self._listed(filtered, places)
         return self._all
 
-    def _listed(self, places: Pixels | None) -> Hits:
-        hits = self._filtered or self._stretch.hits(places)
-        if self._filtered and places is not None:
+    def _listed(self, filtered: Hits | None, places: Pixels | None) -> Hits:
+        hits = filtered or self._stretch.hits(places)
+        if filtered and places is not None:
             hits = hits.of_pixels(places, self.grid.n_source_pixels)
         return hits if self.kept is None else hits.in_frames(self.kept)
 

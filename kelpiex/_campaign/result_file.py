@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -16,8 +16,8 @@ from kelpiex._hdf5.reader import open_file, text_attrs
 from kelpiex._hdf5.streams import HeapCheckingReader
 from kelpiex._hdf5.writer import stored_form, write_file
 from kelpiex._results.catalog import Scan
-from kelpiex._results.layout import RESULTS
-from kelpiex._results.results import load
+from kelpiex._results.layout import FORMATS, RESULTS
+from kelpiex._results.results import read_results
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.interrupts import awaited
 
@@ -84,7 +84,7 @@ def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Result | None]:
     if not require_ours(path, MARK, listed=listed):
         return "new", None
     try:
-        with open_file(path) as (file, _):
+        with open_file(path, *FORMATS) as (file, _):
             attrs = text_attrs(file)
         if attrs.get("fingerprint") != job.fingerprint:
             return "changed", None
@@ -97,7 +97,7 @@ def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Result | None]:
 
 
 def read_result(path: Path) -> Result:
-    attrs, groups = _read(path)
+    attrs, groups = read_results(path)
     try:
         if attrs.get("checksum") != _checksum(groups):
             raise ValueError("its numbers do not match its checksum")
@@ -109,18 +109,11 @@ def read_result(path: Path) -> Result:
 
 def checksum_problems(path: str) -> list[str]:
     """Of a valid file of ours. Only the results of `reprocess` have a checksum."""
-    with open_file(path) as (file, _):
+    with open_file(path, *FORMATS) as (file, _):
         stated = file.attrs.get("checksum")
-    if stated is None or stated == _checksum(_read(Path(path))[1]):
+    if stated is None or stated == _checksum(read_results(path)[1]):
         return []
     return ["Its numbers do not match its checksum: it was changed or damaged. Run kelpiex reprocess again."]
-
-
-def _read(path: Path) -> tuple[Mapping[Any, Any], Groups]:
-    tree = load(path)
-    groups = {str(name): node.to_dataset() for name, node in tree.children.items()}
-    tree.children = {}  # parents and children keep each other, and so their arrays, alive
-    return tree.attrs, groups
 
 
 def _checksum(groups: Groups) -> str:

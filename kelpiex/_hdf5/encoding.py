@@ -6,10 +6,8 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from kelpiex._hdf5.nodes import TEXT, Array
 from kelpiex._schema.spec import Field, storable_text
-
-# netCDF's name for a dimension scale that has no values of its own.
-BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 
 
 def stored_dtype(field: Field) -> np.dtype[Any]:
@@ -17,7 +15,7 @@ def stored_dtype(field: Field) -> np.dtype[Any]:
         codes = {"not_given": -1} | {label: code for code, label in enumerate(field.type)}
         return np.dtype(h5py.enum_dtype(codes, basetype="i1"))
     if field.type in ("text", "time"):
-        return np.dtype(h5py.string_dtype())
+        return TEXT
     return np.dtype("i1" if field.type == "bool" else field.type)
 
 
@@ -30,7 +28,7 @@ def fill_value(field: Field) -> Any:
 def stored_attrs(field: Field) -> dict[str, Any]:
     attrs: dict[str, Any] = dict(field.labels)
     if field.type == "bool":
-        attrs["dtype"] = "bool"  # xarray's own mark, by which it restores the type
+        attrs["dtype"] = "bool"  # xarray restores the type by this attribute
     if isinstance(field.type, tuple):  # xarray does not show an enum's labels
         attrs |= {
             "flag_values": np.arange(len(field.type), dtype="i1"),
@@ -55,16 +53,15 @@ def encode(field: Field, values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(field.dtype, casting="safe", copy=False).astype(stored_dtype(field), copy=False)
 
 
-def decode(field: Field, dataset: h5py.Dataset, selection: tuple[slice, ...] = ()) -> NDArray[Any]:
-    if field.type not in ("text", "time"):
-        values = np.asarray(dataset[selection])
-        if not isinstance(field.type, tuple):
-            return values.astype(field.dtype, copy=False)
-        labels = {code: label for label, code in h5py.check_enum_dtype(dataset.dtype).items()} | {-1: ""}
-        return np.array([labels[code] for code in values.ravel().tolist()], object).reshape(values.shape)
-    texts = np.asarray(dataset.asstr()[selection], object)
-    if field.type == "text":
-        return texts
-    return np.array([text.removesuffix("Z") or "NaT" for text in texts.ravel()], field.dtype).reshape(
-        texts.shape
-    )
+def decode(field: Field, array: Array, head: tuple[int, ...] = ()) -> NDArray[Any]:
+    values = array.read(head)
+    if isinstance(field.type, tuple):
+        labels = {code: label for label, code in h5py.check_enum_dtype(array.dtype).items()} | {-1: ""}
+        items = [labels[code] for code in values.ravel().tolist()]
+    elif field.type == "text":
+        items = [text.decode() for text in values.flat]
+    elif field.type == "time":
+        items = [text.decode().removesuffix("Z") or "NaT" for text in values.flat]
+    else:
+        return values.astype(field.dtype, copy=False)
+    return np.array(items, field.dtype).reshape(values.shape)

@@ -7,17 +7,18 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import pandas as pd
 
 from kelpiex._hdf5.encoding import decode
+from kelpiex._hdf5.nodes import Group
 from kelpiex._hdf5.publish import publishing
-from kelpiex._hdf5.reader import open_file, read_group, text_attrs
-from kelpiex._hdf5.validator import validate
+from kelpiex._hdf5.reader import attrs_of, open_file, read_variables
+from kelpiex._hdf5.validator import valid_root
 from kelpiex._hdf5.writer import write_file
 from kelpiex._results.catalog_layout import CATALOG, COLUMNS, FILENAME, LIST_COLUMNS, RAGGED, RUNS
 from kelpiex._results.headlines import Column, built_in_columns, free_names
+from kelpiex._results.layout import FORMATS
 from kelpiex._schema.labelled import labelled
 from kelpiex._util.errors import KelpieError
 
@@ -86,12 +87,12 @@ def _further_columns(rows: Sequence[Row]) -> dict[str, tuple[str, Column, list[A
 
 
 def read_catalog(path: Path) -> list[Row]:
-    validate(path)
-    with open_file(path) as (file, format):
+    with open_file(path, *FORMATS) as (file, format):
         if format is not CATALOG:
             raise KelpieError(f"{path} is a results file, not a catalogue. Read it with kx.load.")
-        runs = read_group(file["runs"], "runs", CATALOG)
-        further = _read_further(file["runs"], runs.sizes["run"])
+        group = valid_root(file, format, path).children["runs"]
+        runs = read_variables(group, RUNS)
+        further = _read_further(group, len(runs["result"]))
 
     def lists(dim: str) -> list[list[Any]]:
         entries = list(zip(*(runs[name].values.tolist() for name in RAGGED[dim]), strict=True))
@@ -114,11 +115,12 @@ def read_catalog(path: Path) -> list[Row]:
     return rows
 
 
-def _read_further(group: h5py.Group, n_runs: int) -> list[tuple[str, Column, Any]]:
+def _read_further(group: Group, n_runs: int) -> list[tuple[str, Column, Any]]:
     further = []
-    for name, dataset in group.items():
-        if "column" in (attrs := text_attrs(dataset)):
-            if getattr(dataset, "shape", None) != (n_runs,):
+    for name, dataset in group.arrays.items():
+        if "column" in dataset.attr_names:
+            attrs = attrs_of(dataset)
+            if dataset.shape != (n_runs,):
                 raise ValueError(f"the column {name} does not have one value for each run")
             column = Column.from_attrs(attrs)
             further.append((attrs["column"], column, decode(column.field, dataset)))

@@ -11,4 +11,4 @@ from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._schema.spec import Format
 
 RESULTS = Format("kelpiex-results", version=1, kinds=KINDS)
-FORMATS = {format.name: format for format in (RESULTS, CATALOG, ARCHIVE)}
+FORMATS = (RESULTS, CATALOG, ARCHIVE)

@@ -1,4 +1,4 @@
-"""Saves and loads results."""
+"""Saves, loads and validates results."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,19 +6,21 @@ from typing import Any
 
 import xarray as xr
 
-from kelpiex._hdf5.other_groups import attrs_of, datasets_in, layout_in, read_other
+from kelpiex._hdf5.nodes import Group
 from kelpiex._hdf5.publish import refuse_existing
-from kelpiex._hdf5.reader import groups_in, known_groups, open_file, read_group
-from kelpiex._hdf5.validator import validate
+from kelpiex._hdf5.reader import attrs_of, kind_in, layout_in, open_file, read_group, read_other
+from kelpiex._hdf5.validator import valid_root
 from kelpiex._hdf5.writer import stored_form, write_file
-from kelpiex._results.layout import RESULTS
-from kelpiex._schema.described import DESCRIPTION, NUMBERS, as_described, as_json, require_name, split_attrs
+from kelpiex._results.layout import FORMATS, RESULTS
+from kelpiex._schema.attributes import storable_attrs
+from kelpiex._schema.described import NUMBERS, as_described, require_name
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.opened import results_in
-from kelpiex._schema.spec import PARAMETERS, Layout
+from kelpiex._schema.spec import PARAMETERS
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.limits import require_memory
 
+_OF_THE_ROOT = ("format", "version", "created")
 _Result = xr.Dataset | xr.DataArray | xr.DataTree
 
 
@@ -58,15 +60,16 @@ def save(
         f"Saving {first_few(list(own))} to {path}",
         "Reduce it first, such as by a sum over frame. To store the frames of a run, use kelpiex archive.",
     )
-    for name, ds in own.items():
+    for name, ds in groups.items():
         unknown = [
             key for key, each in ds.variables.items() if each.chunks and each.dtype.name not in NUMBERS
         ]
-        stored_form(RESULTS, ds.drop_vars(unknown), f"Cannot save {name} to {path}")
+        stored_form(RESULTS, ds.drop_vars(unknown) if unknown else ds, f"Cannot save {name} to {path}")
 
-    # One graph for all, so that results of one read stay one read.
-    tree = xr.DataTree.from_dict({str(number): ds for number, ds in enumerate(groups.values())}).compute()
-    groups = {name: tree.children[str(number)].to_dataset() for number, name in enumerate(groups)}
+    if lazy := [name for name, ds in groups.items() if any(each.chunks for each in ds.variables.values())]:
+        # One graph for all, so that results of one read stay one read.
+        tree = xr.DataTree.from_dict({str(n): groups[name] for n, name in enumerate(lazy)}).compute()
+        groups |= {name: tree.children[str(n)].to_dataset() for n, name in enumerate(lazy)}
     write_file(path, RESULTS, groups, overwrite=overwrite, compress=compress, attrs=attrs)
 
 
@@ -113,8 +116,7 @@ def _own_attrs(tree: Any) -> dict[Any, Any]:
 
 def _root_attrs(results: Any) -> dict[str, Any]:
     is_tree = isinstance(results, xr.DataTree) and results_in(results)
-    attrs, others = split_attrs(_own_attrs(results) if is_tree else {}, "the tree")
-    return attrs | ({DESCRIPTION: as_json({"attrs": others})} if others else {})
+    return storable_attrs(_own_attrs(results) if is_tree else {}, "the tree", _OF_THE_ROOT)
 
 
 def load(path: str | os.PathLike[str]) -> xr.DataTree:
@@ -133,37 +135,67 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
         >>> tree["hitmap"].hits.shape
         (32, 32)
     """
-    validate(path)
-    with open_file(path) as (file, format):
+    attrs, groups = read_results(path)
+    nodes = {"": xr.DataTree(xr.Dataset(attrs=attrs))} | {
+        name: xr.DataTree(ds) for name, ds in groups.items()
+    }
+    children: dict[str, dict[str, xr.DataTree]] = {}
+    for name in groups:
+        parent, _, child = name.rpartition("/")
+        children.setdefault(parent, {})[child] = nodes[name]
+    for parent, its in children.items():
+        nodes[parent].children = its  # `from_dict` would copy each group several times
+    return nodes[""]
+
+
+def read_results(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str, xr.Dataset]]:
+    """The attributes of a valid results file, and its groups by their paths."""
+    with open_file(path, *FORMATS) as (file, format):
         if format is not RESULTS:
             remedy = "kx.load_catalog" if format.name.endswith("catalog") else "kx.open_run"
             what = "a catalogue" if format.name.endswith("catalog") else f"a {format.name} file"
             raise KelpieError(f"{path} is {what}, not a results file. Read it with {remedy}.")
-        stored = groups_in(file)
-        kinds = known_groups(stored, format)
-        layouts: dict[str, Layout] = {
-            name: format.kinds[kinds[name]] if name in kinds else layout_in(group)
-            for name, group in stored.items()
-        }
-        wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
-        found = {
-            f"{name}/{key}".lstrip("/"): dataset.nbytes
-            for name in ("/", *layouts)
-            for key, dataset in datasets_in(file[name])
-        }
-        lazily = "xr.open_datatree(path, engine='h5netcdf')"
-        size = sum(found[name] for name in found.keys() & wanted)
-        require_memory(size, f"Loading {path}", f"Open it lazily with {lazily}.")
-        groups = {
-            name: read_group(file[name], kinds[name], format)
-            if name in kinds
-            else read_other(file[name], layout)
-            for name, layout in layouts.items()
-        }
-        tree = xr.DataTree.from_dict({"/": as_described(xr.Dataset(attrs=attrs_of(file)))} | groups)
-    if left := [name for name in found if name not in wanted]:
+        root = valid_root(file, format, path)
+        return as_described(xr.Dataset(attrs=attrs_of(root))).attrs, _read_groups(root, path)
+
+
+def _read_groups(root: Group, path: object) -> dict[str, xr.Dataset]:
+    stored = root.descendants()
+    kinds = {name: kind_in(group, name, RESULTS) for name, group in stored.items()}
+    layouts = {name: kinds[name] or layout_in(group) for name, group in stored.items()}
+    wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
+    found = root.arrays | {
+        f"{name}/{key}": array for name, group in stored.items() for key, array in group.arrays.items()
+    }
+    size = sum(found[name].nbytes for name in found.keys() & wanted)
+    require_memory(size, f"Loading {path}", "Open it lazily with xr.open_datatree(path, engine='h5netcdf').")
+    if left := [name for name, array in found.items() if name not in wanted and array.has_values]:
         warn(
             f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
             "Upgrade kelpiex, or read them with h5py."
         )
-    return tree
+    return {
+        name: (read_group if kinds[name] else read_other)(group, layouts[name])
+        for name, group in stored.items()
+    }
+
+
+def validate(path: str | os.PathLike[str]) -> None:
+    """Check a results file or a catalogue against its layout.
+
+    It checks the format and version, required datasets, types, shapes, units, offsets and numerical
+    relations, and that optional datasets come together. Unknown extra fields are accepted. A group of
+    your own is checked against the description that it carries.
+
+    Args:
+        path: A file that kelpiex wrote.
+
+    Raises:
+        KelpieError: With every problem found.
+
+    Examples:
+        >>> print(kx.validate("demo/results/catalog.h5"))
+        None
+    """
+    with open_file(path, *FORMATS) as (file, format):
+        valid_root(file, format, path)

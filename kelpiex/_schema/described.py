@@ -1,7 +1,7 @@
-"""The layout of a Dataset that belongs to no kind, which is stored with it.
+"""Stores a user's own Dataset together with a description of its variables.
 
 The group's attribute `kelpiex_layout` is JSON. It lists each variable with its type, dims, units and
-role, and holds what HDF5 has no place for: attributes such as None, and NumPy's and pandas' own types.
+role, and says how to restore those types of NumPy and pandas that HDF5 lacks.
 """
 
 import json
@@ -15,22 +15,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kelpiex._schema.attributes import restored_attrs, storable_attrs
 from kelpiex._schema.shared import CALIBRATION_USED, SETTINGS
-from kelpiex._schema.spec import PARAMETER_VALUES, PARAMETERS, Field, Layout, storable_text
+from kelpiex._schema.spec import DESCRIPTION, PARAMETERS, Field, Layout, is_name
 
-DESCRIPTION = "kelpiex_layout"
 NUMBERS = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-# HDF5, xarray or we would act on these attributes, and so change the values that a reader gets.
-_ACTED_ON = {
-    *("CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", DESCRIPTION, PARAMETER_VALUES),
-    *("scale_factor", "add_offset", "missing_value", "coordinates", "dtype", "flag_values", "flag_meanings"),
-}
-_SYMBOLS = {"days": "d", "hours": "h", "minutes": "min", "seconds": "s"} | {
-    f"{word}seconds": f"{letter}s" for word, letter in (("milli", "m"), ("micro", "u"), ("nano", "n"))
-}
-_LONGEST_ATTRIBUTE = 1024
 _SIDES = ("left", "right")
 
 
@@ -46,14 +37,13 @@ def describe(ds: xr.Dataset) -> tuple[Layout, xr.Dataset]:
     for name, entry in list(entries.items()):
         found = ds.variables[name]
         role: Any = "coordinate" if name in ds.coords else "data"
-        attrs, entry["attrs"] = split_attrs(found.attrs, name)
+        attrs = storable_attrs(found.attrs, name, ["units"] if found.dtype.kind == "m" else [])
         if role == "coordinate" and (setting := _setting(name, found)):
             parts = {name: found.data}
             fields[name] = replace(setting, attrs=attrs)
         else:
             parts = _stored_values(name, found, entry)
             if found.dtype.kind == "m":
-                entry["attrs"] |= {"units": attrs["units"]} if "units" in attrs else {}
                 attrs["units"] = np.datetime_data(np.dtype(entry["dtype"]))[0]
             for part, values in parts.items():
                 if part != name and part in entries:
@@ -67,11 +57,11 @@ def describe(ds: xr.Dataset) -> tuple[Layout, xr.Dataset]:
             variables[part] = xr.Variable(found.dims, values, fastpath=True)
             stated = {"type": field.type, "dims": field.dims, "units": field.units, "role": field.role}
             entries[part] = stated | {key: value for key, value in entries.get(part, {}).items() if value}
-    attrs, others = split_attrs(ds.attrs, "the Dataset")
-    if not isinstance(attrs.get("analysis", ""), str):
-        others["analysis"] = attrs.pop("analysis")
+    attrs = storable_attrs(
+        ds.attrs, "the Dataset", [] if isinstance(ds.attrs.get("analysis"), str) else ["analysis"]
+    )
     # Without an `analysis`, a reader would take the group's name for its kind.
-    attrs = {"analysis": "", **attrs, DESCRIPTION: as_json({"variables": entries, "attrs": others})}
+    attrs = {"analysis": "", **attrs, DESCRIPTION: as_json({"variables": entries})}
     return Layout(attrs["analysis"], fields, attrs=attrs), xr.Dataset(coords=xr.Coordinates(variables, {}))
 
 
@@ -98,7 +88,7 @@ def as_described(ds: xr.Dataset) -> xr.Dataset:
     ds = xr.Dataset(
         {name: each for name, each in variables.items() if name not in coords},
         {name: each for name, each in variables.items() if name in coords},
-        attrs | description.get("attrs", {}),
+        _all_attrs(attrs, description),
     )
     for dim, entry in entries.items():
         if "levels" in entry and dim in ds.dims and set(entry["levels"]) <= set(ds.coords):
@@ -106,25 +96,9 @@ def as_described(ds: xr.Dataset) -> xr.Dataset:
     return ds
 
 
-def split_attrs(attrs: Mapping[Any, Any], owner: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that become HDF5 attributes, and those that go into the description."""
-    plain, others = {}, {}
-    for key, value in attrs.items():
-        if key == "units" and (not isinstance(value, str) or value in _SYMBOLS or "since" in value):
-            # xarray would turn the numbers into times, or fail to.
-            plain[key], others[key] = _SYMBOLS.get(str(value), "unspecified"), value
-        elif _is_name(key) and key[0] != "_" and key not in _ACTED_ON and _is_plain(value):
-            plain[key] = storable_text(value) if isinstance(value, str) else value
-        else:
-            others[str(key)] = value
-    for key, value in others.items():
-        try:
-            as_json(value)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"the attribute {key} of {owner} is a {type(value).__name__}. Make it text or numbers"
-            ) from None
-    return plain, others
+def _all_attrs(stored: Mapping[Any, Any], entry: Mapping[str, Any]) -> dict[Any, Any]:
+    """Older files keep some attributes in the description."""
+    return {**restored_attrs(stored), **entry.get("attrs", {})}
 
 
 def as_json(value: Any) -> str:
@@ -141,20 +115,8 @@ def _for_json(value: Any) -> Any:
     raise TypeError(type(value).__name__)
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, int | float | np.number | np.ndarray):
-        array = np.asarray(value)
-        fits = array.ndim == 0 or (array.ndim == 1 and 1 < array.size <= _LONGEST_ATTRIBUTE)
-        return fits and array.dtype.kind in "iuf"
-    return isinstance(value, str)
-
-
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and name.strip(".") != "" and "/" not in name and name.isprintable()
-
-
 def require_name(name: object, what: str) -> None:
-    if not _is_name(name):
+    if not is_name(name):
         raise ValueError(f"{name!r} is no {what} name. Use a word without a slash")
 
 
@@ -226,7 +188,7 @@ def _restored(name: str, entry: Mapping[str, Any], variables: dict[Any, Any]) ->
     if "closed" in entry and values.ndim and all(f"{name}_{side}" in variables for side in _SIDES):
         left, right = (variables.pop(f"{name}_{side}").values for side in _SIDES)
         bins = pd.IntervalIndex.from_arrays(left, right, entry["closed"])
-        return xr.Variable(found.dims, bins, attrs | entry.get("attrs", {}))
+        return xr.Variable(found.dims, bins, _all_attrs(attrs, entry))
     if "dtype" in entry:
         dtype = np.dtype(entry["dtype"])
         if dtype.kind == "M":
@@ -236,4 +198,4 @@ def _restored(name: str, entry: Mapping[str, Any], variables: dict[Any, Any]) ->
         elif dtype.kind == "m":
             attrs.pop("units", None)
         values = np.asarray(values).astype(dtype.kind if dtype.kind in "SU" else dtype)
-    return xr.Variable(found.dims, values, attrs | entry.get("attrs", {}), fastpath=True)
+    return xr.Variable(found.dims, values, _all_attrs(attrs, entry), fastpath=True)

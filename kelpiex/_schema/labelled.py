@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from kelpiex._compat.xarray_datasets import dataset_of
 from kelpiex._schema.opened import from_opened, results_in
 from kelpiex._schema.provenance import built_on
 from kelpiex._schema.spec import MEASUREMENT_VERSION, Field, Layout, storable_text
@@ -28,7 +29,7 @@ def variable(field: Field, value: Any) -> xr.Variable:
     return xr.Variable(dims, data, field.labels, fastpath=True)
 
 
-def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, str]) -> xr.Dataset:
+def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, Any]) -> xr.Dataset:
     """Required parameters that `values` leaves out are marked as not given."""
     fields = kind.fields
     unstated = {name: None for name, f in fields.items() if f.role == "parameter" and not f.optional}
@@ -40,11 +41,8 @@ def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, str]) 
             if any(np.may_share_memory(each.data, other) for other in held):
                 variables[name] = each.copy()
             held.append(variables[name].data)
-    return xr.Dataset(
-        {name: value for name, value in variables.items() if fields[name].role == "data"},
-        {name: value for name, value in variables.items() if fields[name].role != "data"},
-        {**attrs, "analysis": kind.name},
-    )
+    coordinates = {name for name in variables if fields[name].role != "data"}
+    return dataset_of(variables, coordinates, {**attrs, "analysis": kind.name})
 
 
 def as_dataset(result: object, *kinds: str) -> xr.Dataset:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._schema.described import DESCRIPTION, as_described
+from kelpiex._schema.attributes import restored_attrs
+from kelpiex._schema.described import as_described
 from kelpiex._schema.shared import FILES, PAIRS, PIXELS, SETTINGS
-from kelpiex._schema.spec import PARAMETER_VALUES, PARAMETERS
+from kelpiex._schema.spec import DESCRIPTION, PARAMETER_VALUES, PARAMETERS
 from kelpiex._util.errors import KelpieError
 
 # xarray knows a coordinate only by a variable that uses it.
@@ -49,7 +50,11 @@ def from_opened(group: xr.Dataset | xr.DataTree) -> xr.Dataset:
         {name: each for name, each in variables.items() if name in coords},
         attrs,
     )
-    return as_described(ds) if DESCRIPTION in attrs else ds
+    if DESCRIPTION in attrs:
+        return as_described(ds)
+    for each in (ds, *ds.variables.values()):
+        each.attrs = restored_attrs(each.attrs)
+    return ds
 
 
 def _decoded(name: Any, found: xr.Variable) -> xr.Variable:

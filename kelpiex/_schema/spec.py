@@ -1,4 +1,4 @@
-"""The vocabulary of a layout."""
+"""The records that describe a format: its kinds of group, and their datasets."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ Type = str | tuple[str, ...]
 PARAMETERS = "parameters"
 # A group's attribute that repeats its parameters, for a reader who opens the group without its child.
 PARAMETER_VALUES = "parameter_values"
-
+# The attribute in which a Dataset of no known kind describes its variables.
+DESCRIPTION = "kelpiex_layout"
 # Only the results of users' measurements have this attribute.
 MEASUREMENT_VERSION = "measurement_version"
 
@@ -74,7 +75,11 @@ class Migration:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """One sort of group, such as a hitmap. A relation is a statement and its test."""
+    """One sort of group, such as a hitmap.
+
+    A relation is a statement and its test. The test gets the first entries of each variable in a Dataset
+    without indexes, so it selects by position.
+    """
 
     name: str
     fields: Mapping[str, Field]
@@ -104,6 +109,11 @@ def coordinate(
 
 def parameter(type: Type, long_name: str, units: str | None = None, **more: Any) -> Field:
     return Field(type, (), long_name, units, role="parameter", **more)
+
+
+def is_name(name: object) -> bool:
+    """Whether HDF5 and netCDF accept it as the name of a group, dataset or attribute."""
+    return isinstance(name, str) and name.strip(".") != "" and "/" not in name and name.isprintable()
 
 
 def storable_text(text: object) -> str:

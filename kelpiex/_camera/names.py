@@ -6,6 +6,7 @@ import unicodedata
 from typing import NamedTuple
 
 from kelpiex._camera.programs import PROGRAMS, known_program
+from kelpiex._util.paths import RAW_ENDING
 
 NO_INDEX = -1
 # While a run is being copied, an empty file is named like the run's first file with this ending.
@@ -41,7 +42,7 @@ def fold_case(text: str) -> str:
 
 
 def is_raw_name(filename: str) -> bool:
-    return filename.lower().endswith(".bin")
+    return filename.lower().endswith(RAW_ENDING)
 
 
 def is_archive_name(filename: str) -> bool:
@@ -60,7 +61,7 @@ def is_scratch(filename: str) -> bool:
 
 
 def parse_name(filename: str) -> Name:
-    stem = filename[: -len(".bin")] if is_raw_name(filename) else filename
+    stem = filename[: -len(RAW_ENDING)] if is_raw_name(filename) else filename
     if stem.startswith("._"):
         return _parse_stem(stem[2:])._replace(stray=True)
     name = _parse_stem(stem)

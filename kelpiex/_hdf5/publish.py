@@ -8,9 +8,9 @@ from pathlib import Path
 from time import monotonic, sleep
 from uuid import uuid4
 
-from kelpiex._camera.names import is_raw_name
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import awaited, stop_if_asked
+from kelpiex._util.paths import RAW_ENDING
 
 IN_USE_PATIENCE_S = 2.0
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -26,7 +26,7 @@ class FileInUse(KelpieError):
 
 def refuse_existing(path: str | os.PathLike[str], *, overwrite: bool) -> None:
     final = Path(path).expanduser()
-    if os.path.lexists(final) and (not overwrite or is_raw_name(final.name)):
+    if os.path.lexists(final) and (not overwrite or _is_raw(final)):
         raise _exists(final)
 
 
@@ -82,6 +82,10 @@ def _claim(partial: Path, final: Path) -> None:
         os.rename(partial, final)  # FAT and some network drives have no links
 
 
+def _is_raw(path: Path) -> bool:
+    return path.name.lower().endswith(RAW_ENDING)
+
+
 def _exists(path: Path) -> KelpieError:
-    remedy = "raw files are never overwritten" if is_raw_name(path.name) else "or pass overwrite=True"
+    remedy = "raw files are never overwritten" if _is_raw(path) else "or pass overwrite=True"
     return KelpieError(f"{path} exists. Choose another path, {remedy}.")

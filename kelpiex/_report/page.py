@@ -24,6 +24,7 @@ from kelpiex._report.summary import topics_of
 from kelpiex._report.table import columns_of, conditions_of, headlines_of
 from kelpiex._results.catalog import Row, read_catalog
 from kelpiex._results.catalog_layout import CATALOG
+from kelpiex._results.layout import FORMATS
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, warn
 from kelpiex._util.progress import progress_bar
@@ -136,7 +137,7 @@ def _stamp(path: Path) -> object:
 
 
 def _read(path: Path, key: str) -> Entry | list[Row]:
-    with open_file(path) as (_, format):
+    with open_file(path, *FORMATS) as (_, format):
         is_catalog = format is CATALOG
     return read_catalog(path) if is_catalog else read_entry(path, key)
 

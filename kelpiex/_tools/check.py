@@ -19,6 +19,7 @@ from kelpiex._hdf5.reader import open_file
 from kelpiex._hdf5.validator import problems_of
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding
 from kelpiex._measurements.quality.quality import file_findings
+from kelpiex._results.layout import FORMATS
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
 from kelpiex._tools.archive.restore import problems_in
@@ -54,7 +55,9 @@ def _run_findings(listing: Listing, options: Options, masks: Sequence[str]) -> d
 
 def check_stored(path: str) -> dict[str, Finding]:
     try:
-        problems = problems_of(path) or (problems_in if _is_archive(path) else checksum_problems)(path)
+        problems = problems_of(path, *FORMATS) or (problems_in if _is_archive(path) else checksum_problems)(
+            path
+        )
     except KelpieError as error:
         problems = [str(error)]
     return {"layout": ("fail", "\n".join(problems)) if problems else ("pass", "The file is valid.")}
@@ -62,7 +65,7 @@ def check_stored(path: str) -> dict[str, Finding]:
 
 def _is_archive(path: str) -> bool:
     """One that was renamed is no run any more, but can be checked and restored."""
-    with open_file(path) as (_, format):
+    with open_file(path, *FORMATS) as (_, format):
         return format is ARCHIVE
 
 

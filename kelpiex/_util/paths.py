@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from kelpiex._util.errors import KelpieError, warn
 
+RAW_ENDING = ".bin"  # a file with this ending is never overwritten
 _OF_THE_SYSTEM = ("$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX")
 
 

@@ -5,10 +5,14 @@ import textwrap
 import threading
 import warnings
 from contextlib import nullcontext
-from datetime import datetime
+from datetime import UTC, date, datetime, timedelta
+from itertools import product
+from operator import itemgetter
+from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from matplotlib.figure import Figure
@@ -16,7 +20,7 @@ from matplotlib.figure import Figure
 import kelpiex as kx
 from kelpiex._hdf5 import writer
 from kelpiex._results.catalog_layout import CATALOG, RUNS
-from kelpiex._schema.labelled import labelled
+from kelpiex._schema.labelled import as_dataset, labelled
 from tests.support.marks import slow
 
 
@@ -52,6 +56,32 @@ def test_results_load_as_they_were_and_save_again(results, saved, tmp_path):
         for name in results:
             xr.testing.assert_identical(loaded[name].to_dataset(), results[name].to_dataset())
             assert dict(loaded[name].to_dataset().dtypes) == dict(results[name].to_dataset().dtypes)
+
+
+NOTED = {
+    **{"text": "ž", "empty": "", "whole": 3, "real": -20.5, "huge": 10**30, "no": None, "yes": True},
+    **{"list": [1, "a", [2.5]], "tuple": (1, (2, 3)), "set": {1, 2}, "complex": 1j, "bytes": b"\xff"},
+    **{"dict": {"a": (1,), "kelpiex_type": 2}, "numbered": {(3, 4): "hot"}, "slice": slice(2, None)},
+    **{"when": datetime(2026, 1, 2, 3, tzinfo=UTC), "day": date(2026, 1, 2), "wait": timedelta(1, 2, 3)},
+    **{"path": Path("a") / "b", "stamp": pd.Timestamp("2026-01-02T03:04:05.000000006"), "range": range(3)},
+    **{"row": np.arange(3), "one": np.ones(1, "f4"), "map": np.eye(2, dtype=bool), "words": np.array(["a"])},
+    **{"start": np.datetime64("2026-01-02"), "gate": np.timedelta64(8, "ns"), "flag": np.True_},
+    **{"scale_factor": 10, "_FillValue": 0, "coordinates": "mine", "long_name": "my own label", 7: "seven"},
+}
+
+
+def test_attributes_that_a_user_adds_come_back_with_their_types(results, tmp_path):
+    built_in = results["dcr"].to_dataset().copy(deep=True)
+    groups = {"dcr": built_in, "own": built_in.drop_attrs(deep=False).copy(deep=True)}
+    owners = (lambda ds: ds, *(itemgetter(name) for name in ("hits", "row", "shutter_s")))
+    for ds, owner in product(groups.values(), owners):
+        owner(ds).attrs.update(NOTED)
+    kx.save(tmp_path / "out.h5", groups)
+    with xr.open_datatree(tmp_path / "out.h5", engine="h5netcdf") as opened:
+        np.testing.assert_array_equal(opened["dcr"].hits, built_in.hits)
+        for tree, name, owner in product((kx.load(tmp_path / "out.h5"), opened), groups, owners):
+            back = owner(as_dataset(tree[name])).attrs
+            assert {key: repr(back[key]) for key in NOTED} == {key: repr(NOTED[key]) for key in NOTED}
 
 
 def test_one_result_goes_under_the_name_of_its_function(results, tmp_path):
@@ -166,6 +196,8 @@ def test_a_kind_of_a_later_release_loads_and_plots(results, saved, tmp_path):
         (lambda r: r.isel(row=0), "dims"),
         (lambda r: r.assign(hits=r.hits / 2), "not of type int64"),
         (lambda r: r.drop_vars("rate"), "rate is missing"),
+        (lambda r: r.assign_attrs(fit=[print]), "attribute fit of the result"),
+        (lambda r: r.assign(hits=r.hits.assign_attrs(of=r.rate)), "attribute of of hits is a DataArray"),
         (lambda r: r.hits.values, "Expected a result"),
         (lambda r: {"a/b": r}, "no group name"),
     ],
@@ -237,7 +269,7 @@ def test_a_full_disk_harms_nothing(saved, share):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_two_writers_at_once(results, tmp_path, monkeypatch, overwrite):
     both_written, problems_of = threading.Barrier(2, timeout=60), writer.problems_of
-    monkeypatch.setattr(writer, "problems_of", lambda path: (both_written.wait(), problems_of(path))[1])
+    monkeypatch.setattr(writer, "problems_of", lambda *file: (both_written.wait(), problems_of(*file))[1])
     won = []
 
     def write(name):

@@ -14,6 +14,7 @@ from kelpiex._campaign.job import MARK
 from kelpiex._campaign.result_file import Groups
 from kelpiex._campaign.resume.marks import mark_at
 from kelpiex._hdf5.reader import open_file, text_attrs
+from kelpiex._results.layout import RESULTS
 from kelpiex._util.errors import KelpieError
 
 _KEPT = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
@@ -35,7 +36,7 @@ class Held(NamedTuple):
 def held_by(path: Path) -> Held | None:
     """None for what is no readable result of `reprocess`."""
     try:
-        with open_file(path) as (file, _):
+        with open_file(path, RESULTS) as (file, _):
             attrs = text_attrs(file)
             if not attrs.get("fingerprint", "").startswith(MARK):
                 return None
@@ -82,7 +83,7 @@ def _has_same_counts(path: Path, groups: Groups) -> bool:
     """As after a copy that did not keep the files' times."""
     new = groups["hitmap"]
     try:
-        with open_file(path) as (file, _):
+        with open_file(path, RESULTS) as (file, _):
             same = all(np.array_equal(file["hitmap"][name], new[name]) for name in ("hits", "n_frames"))
     except KelpieError:
         return False

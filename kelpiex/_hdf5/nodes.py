@@ -6,6 +6,7 @@ as long as HDF5 itself. So each is opened once here, and what was read of it is 
 
 from collections.abc import Mapping
 from functools import cache, cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import h5py
@@ -31,13 +32,10 @@ class Node:
 
     def __init__(self, id: Any) -> None:
         self.id = id
-        self._attrs: dict[str, Any] = {}
-
-    @cached_property
-    def attr_names(self) -> list[str]:
         names: list[bytes] = []
-        h5a.iterate(self.id, names.append)
-        return [name.decode() for name in names]
+        h5a.iterate(id, names.append)
+        self.attr_names = [name.decode() for name in names]
+        self._attrs: dict[str, Any] = {}
 
     def attr(self, name: str) -> Any:
         """Text as a str and a single number as Python's, or None if it is absent."""
@@ -131,7 +129,7 @@ def write_attrs(id: Any, attrs: Mapping[str, Any]) -> None:
             attr = h5a.create(id, name.encode(), _TEXT_IN_FILE, _SCALAR)
             attr.write(np.array(str(value), TEXT), mtype=_TEXT_IN_MEMORY)
         else:
-            h5py.AttributeManager(Node(id)).create(name, value)
+            h5py.AttributeManager(SimpleNamespace(id=id)).create(name, value)
 
 
 def write_small(group: h5py.Group, name: str, values: NDArray[Any], fill_value: Any) -> Any:

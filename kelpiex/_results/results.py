@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import xarray as xr
+from dask.base import is_dask_collection
 
 from kelpiex._hdf5.nodes import Group
 from kelpiex._hdf5.publish import refuse_existing
@@ -62,11 +63,13 @@ def save(
     )
     for name, ds in groups.items():
         unknown = [
-            key for key, each in ds.variables.items() if each.chunks and each.dtype.name not in NUMBERS
+            key
+            for key, each in ds.variables.items()
+            if is_dask_collection(each) and each.dtype.name not in NUMBERS
         ]
         stored_form(RESULTS, ds.drop_vars(unknown) if unknown else ds, f"Cannot save {name} to {path}")
 
-    if lazy := [name for name, ds in groups.items() if any(each.chunks for each in ds.variables.values())]:
+    if lazy := [name for name, ds in groups.items() if is_dask_collection(ds)]:
         # One graph for all, so that results of one read stay one read.
         tree = xr.DataTree.from_dict({str(n): groups[name] for n, name in enumerate(lazy)}).compute()
         groups |= {name: tree.children[str(n)].to_dataset() for n, name in enumerate(lazy)}

@@ -123,4 +123,6 @@ def storable_text(text: object) -> str:
 
 def close(stored: xr.DataArray, derived: xr.DataArray) -> bool:
     """Whether a stored value is the derived one, wherever that is finite."""
-    return bool(((abs(stored - derived) <= 1e-9 * abs(derived)) | ~np.isfinite(derived)).all())
+    sizes = {**stored.sizes, **derived.sizes}
+    found, expected = (each.variable.set_dims(sizes).values for each in (stored, derived))
+    return bool(((abs(found - expected) <= 1e-9 * abs(expected)) | ~np.isfinite(expected)).all())

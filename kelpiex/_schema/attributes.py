@@ -100,7 +100,7 @@ def storable_attrs(attrs: Mapping[Any, Any], owner: str, taken: Collection[str] 
 
 def restored_attrs(stored: Mapping[Any, Any]) -> dict[Any, Any]:
     """What was given to `storable_attrs`."""
-    attrs = dict(stored)
+    attrs = {key: value.item() if isinstance(value, np.number) else value for key, value in stored.items()}
     others: dict[Any, Any] = json.loads(attrs.pop(OTHER_ATTRS, "{}"), object_hook=_untagged)
     return attrs | others
 

@@ -17,8 +17,7 @@ from kelpiex._archive.reader import REPLAY_DISTANCE, Bytes
 from kelpiex._camera.frame import FRAME_BYTES, PIXELS, WIRE_WORD, WORDS, is_idle
 from kelpiex._camera.reader import RawFile, SlotReader, open_slots, word_buffer
 from kelpiex._camera.replay import contradiction
-from kelpiex._tiles import wire_kernels
-from kelpiex._tiles.raw import PIXEL_AT
+from kelpiex._tiles.raw import PIXEL_AT, SPARE, list_hits
 from kelpiex._util.version import __version__
 
 # Past this share of the frames' size, a list saves little and is much slower to sum.
@@ -99,7 +98,7 @@ class _Packer:
     def __init__(self, counts: bool) -> None:
         self.digest, self.tail_confirmed, self._counts = xxh3_64(), False, counts
         self._room, self._spare = word_buffer(2 * _BLOCK_FRAMES).view(np.uint8).reshape(2, -1)
-        self._hits = np.empty((2, _BLOCK_FRAMES * PIXELS + wire_kernels.SPARE), np.int16)
+        self._hits = np.empty((2, _BLOCK_FRAMES * PIXELS + SPARE), np.int16)
         self._compressor = zstandard.ZstdCompressor(level=1)
 
     def blocks(self, file: RawFile) -> Iterator[Block]:
@@ -134,7 +133,7 @@ class _Packer:
     def _frames(self, data: Bytes) -> Block:
         words = data.view(np.uint32).reshape(-1, WORDS)
         starts = np.empty(len(words) + 1, np.int64)
-        n_hits = wire_kernels.list_hits(words, self._counts, PIXEL_AT, starts, *self._hits)
+        n_hits = list_hits(words, self._counts, PIXEL_AT, starts, *self._hits)
         empty, idle = starts[1:] == starts[:-1], np.zeros(len(words), bool)
         idle[empty] = is_idle(words[empty].view(WIRE_WORD))
         room = _LIST_SHARE * len(data) - _HIT_BYTES * n_hits

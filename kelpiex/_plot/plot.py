@@ -2,10 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import dask
+import matplotlib
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -13,16 +15,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kelpiex._measurements.rates.crosstalk_views import by_direction
-from kelpiex._plot.notebook import show_once
 from kelpiex._plot.scan import scan
-from kelpiex._plot.variables import MOST_VALUES, is_drawable, without_large
-from kelpiex._plot.views import Draw, is_wide, named_views, views_of
+from kelpiex._plot.variables import MOST_VALUES, is_drawable, variable_views, without_large
+from kelpiex._results.layout import kind_of
 from kelpiex._schema.labelled import as_dataset, as_result
 from kelpiex._schema.opened import results_in
-from kelpiex._style.maps import array_map
+from kelpiex._style.maps import any_map, array_map
 from kelpiex._style.style import GREY, Caption, literal, run_name
 from kelpiex._util.errors import KelpieError
 
+Draw = Callable[..., Caption]
 _PANEL_INCHES = (5.4, 4.2)
 _PAD_INCHES = 0.08
 _MOST_PANELS = 24
@@ -87,7 +89,7 @@ def plot(
         raise KelpieError("ax takes one Matplotlib Axes, for one result. Call plot once for each.")
     data = _computed([panel.data for panel in panels])
 
-    axes = _new_axes(len(panels), any(is_wide(p.data, p.view) for p in panels)) if ax is None else [ax]
+    axes = _new_axes(len(panels), any(_is_wide(p.data, p.view) for p in panels)) if ax is None else [ax]
     figure = axes[0].figure.figure  # of a subfigure too
     try:
         for panel, its_data, its_ax in zip(panels, data, axes, strict=True):
@@ -100,8 +102,31 @@ def plot(
         raise
     if title and len(panels) > 1:
         figure.suptitle(literal(title))
-    show_once(figure)
+    _show_once(figure)
     return figure
+
+
+def named_views(result: xr.Dataset) -> dict[str, Draw]:
+    """Those of its kind that suit this result, the default first."""
+    views = kind.display.views if (kind := kind_of(result)) else {}
+    return {name: view.draw for name, view in views.items() if view.suits(result)}
+
+
+def views_of(result: xr.Dataset) -> dict[str, Draw]:
+    """The named views, and a map of each variable that is one. Without named views, each variable has one."""
+    views = named_views(result)
+    if not views:
+        return variable_views(result)
+    return views | {
+        str(name): partial(any_map, name=str(name))
+        for name, values in result.variables.items()
+        if set(values.dims) == {"row", "col"} and name not in views
+    }
+
+
+def _is_wide(result: object, view: str) -> bool:
+    kind = kind_of(result) if isinstance(result, xr.Dataset) else None
+    return kind is not None and view in kind.display.views and kind.display.views[view].wide
 
 
 def _panels(result: Any, view: str | None) -> list[_Panel]:
@@ -216,3 +241,14 @@ def _write(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
     # The summary's lines grow with the font.
     lines = len(caption.summary.splitlines())
     ax.set_title(text, y=1, pad=ax.title.get_fontsize() * (0.5 + 1.1 * lines))  # type: ignore[operator]
+
+
+def _show_once(figure: Figure) -> None:
+    """The inline backend shows a cell's value, and then each figure that pyplot still holds."""
+    if figure.canvas.manager is not None and "inline" in matplotlib.get_backend():
+        # IPython calls this whenever it shows the figure. A partial can be pickled with it.
+        figure._repr_mimebundle_ = partial(_leave_pyplot, figure)  # type: ignore[attr-defined]
+
+
+def _leave_pyplot(figure: Figure, **options: Any) -> None:
+    _pyplot().close(figure)

@@ -1,22 +1,28 @@
-"""A figure of the catalogue against a setting."""
+"""Draws a column of the catalogue against a setting, with a curve for each value of the other settings."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kelpiex._plot.curves import Curve, curves_of, holds_single_values, scanned
-from kelpiex._results.catalog import headline_columns
+from kelpiex._results.catalog import headline_columns, scan_variables
 from kelpiex._results.catalog_layout import COLUMNS
 from kelpiex._style.style import COLOURS, GREY, Caption, capitalised, finish_chart, literal, log_y, say
 from kelpiex._util.errors import KelpieError
+from kelpiex._util.units import format_seconds
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+QUALIFIER = "(qualifier)"  # the report's column of words such as "uncalibrated"; no recipe can name it
+_SETTINGS = {
+    "bias_voltage_v": ("bias", "{:g} V".format),
+    "shutter_s": ("shutter", lambda value: f"shutter {format_seconds(value) if value else 'default'}"),
+    "clock_period_s": ("clock", lambda value: f"clock {format_seconds(value)}"),
+}
 _MOST_LABELS_INSIDE = 4
 _LABELS_A_COLUMN = 18
 _MOST_LABELS = 2 * _LABELS_A_COLUMN
@@ -24,6 +30,13 @@ _MARKERS = "osD^vP<>"
 _LINES = ("-", "--", ":", "-.")
 # Units in which the settings read well, and the factors that lead to them.
 _SCALED = {"shutter_s": ("µs", 1e6), "clock_period_s": ("ns", 1e9)}
+
+
+class Curve(NamedTuple):
+    label: str
+    runs: pd.DataFrame
+    colour: int  # numbers the values of the variable that has the most
+    shape: int  # numbers the combinations of the others
 
 
 def scan(
@@ -58,15 +71,15 @@ def scan(
         )
 
     curves, points = curves_of(shown, x, y, by), points_of(shown)
-    doubtful = points[points["verdict"] == "fail"]
-    trusted = points.drop(doubtful.index)["y"]
+    failed = points[points["verdict"] == "fail"]
+    trusted = points.drop(failed.index)["y"]
     n_rounds = math.ceil((1 + max((curve.colour for curve in curves), default=0)) / len(COLOURS))
     for curve in curves:
         _draw_curve(ax, curve, points_of(curve.runs), n_rounds, joined=on_a_scale)
     if log or (log is None and 0 < 20 * trusted.min() < trusted.max()):
         log_y(ax)
-    if len(doubtful):
-        _draw_doubtful(ax, doubtful, keep_scale=bool(len(trusted)))
+    if len(failed):
+        _draw_failed(ax, failed, keep_scale=bool(len(trusted)))
     if not on_a_scale:
         ax.set_xticks(range(len(names)), [literal(name, 24) for name in names], rotation=30, ha="right")
     elif is_time:
@@ -143,7 +156,7 @@ def _draw_curve(ax: Axes, curve: Curve, points: pd.DataFrame, n_rounds: int, *, 
         ax.plot(x[warned], y[warned], markerfacecolor="white", zorder=3, **style)
 
 
-def _draw_doubtful(ax: Axes, points: pd.DataFrame, *, keep_scale: bool) -> None:
+def _draw_failed(ax: Axes, points: pd.DataFrame, *, keep_scale: bool) -> None:
     """Those beyond the scale of the others stand at its edge, and point outwards."""
     from matplotlib.markers import CARETDOWN, CARETUP
 
@@ -175,3 +188,78 @@ def _finish(ax: Axes, x_label: str, y_label: str) -> None:
             ncols=math.ceil(len(entries) / (_LABELS_A_COLUMN + 2)),
             **(beside if len(entries) > _MOST_LABELS_INSIDE else {"loc": "best"}),
         )
+
+
+def holds_single_values(column: pd.Series) -> bool:
+    return column.dtype != object or not column.map(pd.api.types.is_list_like).any()
+
+
+def scanned(runs: pd.DataFrame) -> list[str]:
+    """The settings that take several values: the recipe's scan variables first."""
+    return [name for name in _variables(runs) if runs[name].nunique() > 1]
+
+
+def _variables(runs: pd.DataFrame) -> list[str]:
+    own = [name for name in scan_variables(runs) if not str(name).endswith("_error")]
+    return [name for name in (*own, *_SETTINGS) if name in runs and holds_single_values(runs[name])]
+
+
+def curves_of(runs: pd.DataFrame, x: str, y: str, by: str | None = None) -> list[Curve]:
+    """One for each value of `by`, or else for each combination of the program and the other settings."""
+    names = _separating(runs, x, y) if by is None else [by]
+    if runs.empty or not names:
+        return [Curve("", runs, 0, 0)] * (not runs.empty)
+    codes = {name: _codes(runs[name]) for name in names}
+    widest = max(names, key=lambda name: codes[name].max())
+    shapes: dict[tuple[int, ...], int] = {}
+    curves = []
+    for key, its in runs.groupby([codes[name] for name in names]):
+        of = dict(zip(names, key, strict=True))
+        colour = of.pop(widest)
+        label = ", ".join(filter(None, (_phrase(name, its[name].iloc[0]) for name in names)))
+        curves.append(
+            Curve(label or "others", its, colour, shapes.setdefault(tuple(of.values()), len(shapes)))
+        )
+    return curves
+
+
+def _codes(column: pd.Series) -> Any:
+    """A variable may be a number in one run, a word in another, and missing in a third."""
+    is_number = pd.api.types.is_numeric_dtype(column)
+    return pd.factorize(
+        column if is_number else column.map(str).astype(str), sort=True, use_na_sentinel=False
+    )[0]
+
+
+def _separating(runs: pd.DataFrame, x: str, y: str) -> list[str]:
+    # One SPAD and the OR of four have different rates.
+    others = ["program"] * ("program" in runs and x != "program")
+    others += [name for name in _variables(runs) if name not in (x, y) and not _goes_along(runs, name, x)]
+    names: list[str] = []
+    n_curves = 1
+    for name in others:
+        if (n := len(runs[[*names, name]].drop_duplicates())) > n_curves:
+            names, n_curves = [*names, name], n
+    return names
+
+
+def _goes_along(runs: pd.DataFrame, name: str, x: str) -> bool:
+    """Whether it is `x` by another name, or a number of the run. Either would give each point a curve."""
+    given = runs.loc[runs[name].notna(), [name, x]]
+    n_values = given[name].nunique()
+    if n_values < (2 if pd.api.types.is_numeric_dtype(given[name]) else 3):
+        return False
+    n_places = given[x].nunique()
+    return n_places > 1 and (
+        n_values == len(given) > 2 or n_values == n_places == len(given.drop_duplicates())
+    )
+
+
+def _phrase(name: str, value: Any) -> str:
+    if pd.isna(value):
+        return f"no {_SETTINGS.get(name, (name,))[0]} given"
+    if name in ("program", QUALIFIER):
+        return str(value)
+    if name in _SETTINGS:
+        return str(_SETTINGS[name][1](value))
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"

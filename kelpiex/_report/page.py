@@ -17,11 +17,11 @@ import jinja2
 
 from kelpiex._hdf5.publish import publishing
 from kelpiex._hdf5.reader import open_file
-from kelpiex._report.campaign import AcrossRuns, with_catalogs
-from kelpiex._report.entries import NOT_PROCESSED, UNCHECKED, Entry, read_entry
+from kelpiex._report.across_runs import AcrossRuns
+from kelpiex._report.entries import NOT_PROCESSED, UNCHECKED, Entry, read_entry, with_catalogs
 from kelpiex._report.images import HEIGHT, Picture
-from kelpiex._report.summary import topics_of
 from kelpiex._report.table import columns_of, conditions_of, headlines_of
+from kelpiex._report.topics import topics_of
 from kelpiex._results.catalog import Row, read_catalog
 from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._results.layout import FORMATS

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kelpiex._report.entries import IS_DARK, Entry
-from kelpiex._report.values import Value
-from kelpiex._results.headlines import built_in_columns
+from kelpiex._report.entries import Entry
+from kelpiex._results.headlines import Value, built_in_columns
+from kelpiex._results.summary import IS_DARK
 from kelpiex._util.units import format_seconds
 
 
@@ -47,7 +47,7 @@ _CONDITIONS: dict[str, Callable[[Any], str]] = {
 
 def headlines_of(entries: Sequence[Entry]) -> dict[str, Value]:
     """One value of each column that any run fills: those of the kinds in their order, then users' own."""
-    found = {name: value for entry in entries for name, value in entry.values.items()}
+    found = {name: value for entry in entries for name, value in entry.summary.values.items()}
     return {name: found[name] for name in (*built_in_columns(), *found) if name in found}
 
 
@@ -65,7 +65,7 @@ def columns_of(entries: Sequence[Entry]) -> list[Column]:
 
 def _setting_columns(entries: Sequence[Entry], formats: _Formats) -> list[Column]:
     return [
-        Column(heading, [_cell(entry.settings.get(name), text) for entry in entries])
+        Column(heading, [_cell(entry.summary.settings.get(name), text) for entry in entries])
         for name, (heading, text) in formats.items()
     ]
 
@@ -74,7 +74,7 @@ def _result_columns(entries: Sequence[Entry], name: str) -> list[Column]:
     """Two versions of a user's measurement may differ in units, and then share no column."""
     columns: dict[str, list[Cell]] = {}
     for row, entry in enumerate(entries):
-        if value := entry.values.get(name):
+        if value := entry.summary.values.get(name):
             heading = value.column.heading + (f" [{value.units}]" if value.units else "")
             cells = columns.setdefault(heading, [Cell()] * len(entries))
             cells[row] = Cell(value.text, value.number, value.qualifier)
@@ -91,5 +91,9 @@ def _scan_text(value: str | float) -> str:
 
 def conditions_of(entry: Entry) -> list[str]:
     """Such as `S0C`, `22 V` and `board D0`."""
-    settings = [text(entry.settings[name]) for name, text in _CONDITIONS.items() if name in entry.settings]
+    settings = [
+        text(entry.summary.settings[name])
+        for name, text in _CONDITIONS.items()
+        if name in entry.summary.settings
+    ]
     return settings + [f"{name} {_scan_text(value)}" for name, value in entry.scan.items() if name != IS_DARK]

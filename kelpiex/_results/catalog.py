@@ -32,7 +32,7 @@ class Row:
     files: list[str] = field(default_factory=list)
     hot_pixels: list[tuple[int, int]] = field(default_factory=list)
     scan: Scan = field(default_factory=dict)
-    described: dict[str, Column] = field(default_factory=dict)  # from `headlines`, like their values
+    described: dict[str, Column] = field(default_factory=dict)  # the labels of the headline columns
 
     def __getitem__(self, name: str) -> Any:
         value = self.columns.get(name)
@@ -175,6 +175,9 @@ def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
 def headline_columns(runs: pd.DataFrame) -> dict[str, Column]:
     """The labels of the headline columns in a table from `load_catalog`, errors included."""
     columns = {name: column for name, column in built_in_columns().items() if name in COLUMNS}
+    columns |= {
+        f"{name}_error": each.of_error for name, each in columns.items() if f"{name}_error" in COLUMNS
+    }
     columns |= {name: Column(**labels) for name, labels in runs.attrs.get("headlines", {}).items()}
     return {name: column for name, column in columns.items() if name in runs}
 

@@ -5,10 +5,18 @@ is removed, renamed or changes meaning, and give the reason here and in that pag
 optional.
 """
 
+import xarray as xr
+
 from kelpiex._archive.layout import ARCHIVE
+from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import KINDS
 from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._schema.spec import Format
 
 RESULTS = Format("kelpiex-results", version=1, kinds=KINDS)
 FORMATS = (RESULTS, CATALOG, ARCHIVE)
+
+
+def kind_of(result: xr.Dataset) -> Kind | None:
+    """None for a result of the user's own."""
+    return kind if isinstance(kind := RESULTS.kind_of(result.attrs), Kind) else None

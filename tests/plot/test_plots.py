@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm, to_rgba
 from matplotlib.figure import Figure
 
 import kelpiex as kx
-from kelpiex._plot.views import named_views
+from kelpiex._plot.plot import named_views
 from kelpiex._report.page import write_report
 from kelpiex._results.layout import RESULTS
 from kelpiex._style.style import NO_DATA

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import kelpiex as kx
 from kelpiex._measurements.rates.dcr import hottest_pixels
 from kelpiex._report.page import write_report
-from kelpiex._schema.provenance import Input, as_attribute
+from kelpiex._schema.provenance import Input, Provenance
 from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of
 
 MEDIAN = "Median DCR [1/s]"
@@ -86,16 +86,18 @@ def test_the_hottest_pixels_are_listed(campaign):
         assert_states(each["Rate [1/s]"], rate, np.sqrt(rate / 2.4e-3))
 
 
-def doubted(result):
-    return result.assign_attrs(as_attribute([Input("calibration", "flat", "fail", ("pile_up",))]))
+def with_failed_input(result):
+    return result.assign_attrs(
+        Provenance(run="dark", inputs=(Input("calibration", "flat", "fail", ("pile_up",)),)).attrs()
+    )
 
 
-def test_a_doubtful_run_leads_the_summary_only_for_want_of_another(dark, tmp_path, undrawn):
-    kx.save(tmp_path / "a.h5", doubted(dark))
+def test_a_failed_run_leads_the_summary_only_for_want_of_another(dark, tmp_path, undrawn):
+    kx.save(tmp_path / "a.h5", with_failed_input(dark))
     page = write_report(tmp_path)
     assert runs_of(page)["a"]["Verdict"] == "fail"
     assert "flat, which failed the checks (pile_up)" in page.read_text("utf-8")
-    assert summary_of(page)["Dark counts"].startswith("Doubtful")
+    assert summary_of(page)["Dark counts"].startswith("Unreliable")
     kx.save(tmp_path / "b.h5", dark)
     summary = summary_of(write_report(tmp_path))["Dark counts"]
     assert summary.startswith("Median DCR")
@@ -110,7 +112,7 @@ def axes_of(draw):
 def test_a_scan_has_the_points_of_every_folder_and_their_errors(dark, tmp_path, undrawn):
     for name, volts in (("scan/a", 19), ("scan/b", 20), ("later/c", 21), ("scan/saturated", 22)):
         result = dark.assign(median_dcr=10.0 * volts).assign_coords(bias_voltage_v=float(volts))
-        result = doubted(result.assign(median_dcr=5e6)) if volts == 22 else result
+        result = with_failed_input(result.assign(median_dcr=5e6)) if volts == 22 else result
         save_scanned(tmp_path / f"{name}.h5", result, **({"bias_v": volts} if volts != 21 else {}))
     scans = [caption for caption in captions_of(write_report(tmp_path)) if "against" in caption]
     assert scans == ["Median dark count rate against bias voltage"]

@@ -18,6 +18,7 @@ from kelpiex._report import entries
 from kelpiex._report.images import picture
 from kelpiex._report.page import Report, write_report
 from kelpiex._results.catalog import Row, write_catalog
+from kelpiex._results.results import read_results
 from tests.report.pages import LONG_NAME, SCRIPT, captions_of, runs_of
 
 
@@ -104,12 +105,12 @@ def test_no_large_result_stays_in_memory(tmp_path, monkeypatch):
 
     def load(path):
         assert all(each() is None for each in arrays)
-        tree = kx.load(path)
-        values = tree["large/trace"].values
+        attrs, groups = read_results(path)
+        values = groups["large"].trace.values
         arrays.append(weakref.ref(values if values.base is None else values.base))
-        return tree
+        return attrs, groups
 
-    monkeypatch.setattr(entries, "load", load)
+    monkeypatch.setattr(entries, "read_results", load)
     report = Report(tmp_path)
     gc.disable()  # it runs too rarely to be relied on
     try:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import kelpiex as kx
 from kelpiex._campaign.result_file import _checksum
-from kelpiex._plot.views import views_of
+from kelpiex._plot.plot import views_of
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.shared import PROVENANCE
 

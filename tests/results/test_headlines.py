@@ -12,7 +12,7 @@ import xarray as xr
 
 import kelpiex as kx
 from kelpiex._results.catalog import Row, headline_columns, read_catalog, scan_variables, write_catalog
-from kelpiex._results.headlines import headlines
+from kelpiex._results.headlines import as_columns, headlines
 
 RELEASED = Path(__file__).parents[1] / "formats"
 
@@ -23,7 +23,7 @@ def own(rate=-1, units="1/s", **more):
 
 
 def row(name, groups, **scan):
-    values, columns = headlines(groups)
+    values, columns = as_columns(headlines(groups))
     return Row({"result": name, "status": "done"} | values, scan=scan, described=columns)
 
 
@@ -37,12 +37,12 @@ def test_each_headline_is_its_own_variable_with_its_error():
     fit = next(each for each in groups.values() if each.attrs["analysis"] == "fit_peak")
     fit = fit.drop_vars(["sigma", "sigma_error", "car", "car_error"])
     fit = fit.assign(sigma=70.0, sigma_error=2.0, car=9.0, car_error=np.nan)
-    values, columns = headlines({"dcr": groups["dcr"], "fit": fit})
+    values, columns = as_columns(headlines({"dcr": groups["dcr"], "fit": fit}))
     assert (values["peak_sigma"], values["peak_sigma_error"], values["car"]) == (70, 2, 9)
     assert values["median_dcr"] == groups["dcr"].median_dcr
-    assert "car_error" in columns.keys() - values.keys()
+    assert np.isnan(values["car_error"])
     assert (columns["peak_sigma_error"].units, columns["hot_fraction"].percent) == ("ps", True)
-    assert "car" not in headlines({"one": fit, "two": fit.assign(car=8.0)})[0]
+    assert "car" not in headlines({"one": fit, "two": fit.assign(car=8.0)})
 
 
 def test_users_scalars_are_columns_that_survive_a_rewrite(tmp_path):

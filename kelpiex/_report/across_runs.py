@@ -1,61 +1,24 @@
-"""What the page says across runs: failures from the catalogue, scans, and results side by side."""
+"""The figures that compare runs: scans, and results side by side."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 import pandas as pd
 import xarray as xr
 
 from kelpiex._engine.kind import View
-from kelpiex._plot.curves import QUALIFIER, curves_of, scanned
-from kelpiex._report.entries import IS_DARK, NOT_PROCESSED, Entry
+from kelpiex._plot.scan import QUALIFIER, curves_of, scanned
+from kelpiex._report.entries import Entry
 from kelpiex._report.images import WIDE, Picture, picture
 from kelpiex._report.table import headlines_of
-from kelpiex._results.catalog import Row
 from kelpiex._results.catalog_layout import COLUMNS
+from kelpiex._results.summary import IS_DARK
 from kelpiex._style.style import capitalised
 
 MOST_PICTURES = 24  # of each sort
 _MOST_SIDE_BY_SIDE = 4
-
-
-def with_catalogs(
-    read: Mapping[str, Entry], catalogs: Mapping[str, Sequence[Row]]
-) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The entries with what the catalogues add, and the results that these list in vain."""
-    rows = {
-        str(PurePosixPath(path).parent / row["result"]): row for path, its in catalogs.items() for row in its
-    }
-    entries, missing = dict(read), {}
-    for key, row in rows.items():
-        if row["status"] == "failed":
-            entries[key] = _not_processed(read.get(key, Entry(key)), row)
-        elif key in read:
-            entries[key] = replace(read[key], scan=row.scan)
-        else:
-            missing[key] = f"The catalogue lists {key}, but it is not there. Run kelpiex reprocess again."
-    for key, entry in read.items():
-        if catalogs and entry.of_reprocess and key not in rows:
-            note = "The catalogue does not list this result, so it may be out of date."
-            entries[key] = replace(entry, notes=(note, *entry.notes))
-    return entries, missing
-
-
-def _not_processed(earlier: Entry, row: Row) -> Entry:
-    given = {name: row[name] for name, field in COLUMNS.items() if row[name] != field.not_given}
-    note = ("The checks and figures here are those of an earlier result.",) * bool(earlier.pictures)
-    return replace(
-        earlier,
-        verdict=NOT_PROCESSED,
-        error=row["error"],
-        settings={name: value for name, value in given.items() if pd.notna(value)},
-        scan=row.scan,
-        values={},
-        scalars=(),
-        notes=note + earlier.notes,
-    )
 
 
 class AcrossRuns:
@@ -85,10 +48,12 @@ def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, s
             continue
         runs = pd.DataFrame(
             {name: each for name, each in entry.scan.items() if name not in (IS_DARK, y, f"{y}_error")}
-            | {**entry.settings, "verdict": entry.verdict, QUALIFIER: value.qualifier}
-            | {y: value.value, f"{y}_error": value.error}
+            | {**entry.summary.settings, "verdict": entry.verdict, QUALIFIER: value.qualifier}
+            | {y: value.value, f"{y}_error": value.error or math.nan}
             for entry in entries
-            if (value := entry.values.get(y)) and value.number is not None and value.units == headline.units
+            if (value := entry.summary.values.get(y))
+            and value.number is not None
+            and value.units == headline.units
         )
         runs.attrs["headlines"] = dict.fromkeys((y, f"{y}_error"), headline.column._asdict())
         settings = [name for name in scanned(runs) if name != QUALIFIER]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kelpiex._report.entries import Entry
 from kelpiex._report.table import conditions_of, headlines_of
-from kelpiex._report.values import Value
+from kelpiex._results.headlines import Value
 
 _MOST_OTHERS = 3
 
@@ -17,7 +17,7 @@ class Answer(NamedTuple):
 
     @property
     def conditions(self) -> list[str]:
-        return conditions_of(self.entry) + [self.entry.darkness] * self.values[0].needs_dark
+        return conditions_of(self.entry) + [self.entry.summary.darkness] * self.values[0].needs_dark
 
 
 class Topic(NamedTuple):
@@ -31,7 +31,7 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
     columns: dict[str, list[str]] = {}
     for name, value in headlines_of(entries).items():
         columns.setdefault(value.topic, []).append(name)
-    biases = Counter(entry.settings.get("bias_voltage_v") for entry in entries)
+    biases = Counter(entry.summary.settings.get("bias_voltage_v") for entry in entries)
 
     def merit(answer: Answer) -> tuple[object, ...]:
         entry, main = answer.entry, answer.values[0]
@@ -39,11 +39,11 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
             entry.verdict != "fail",
             main.column.scanned,
             main.calibrated,
-            entry.darkness == "dark",
+            entry.summary.darkness == "dark",
             entry.verdict != "warn",
-            biases[entry.settings.get("bias_voltage_v")],
-            abs(main.value) / main.error if main.number is not None and main.error > 0 else 0,
-            entry.settings.get("n_frames", 0),
+            biases[entry.summary.settings.get("bias_voltage_v")],
+            abs(main.value) / main.error if main.number is not None and main.error and main.error > 0 else 0,
+            entry.summary.settings.get("n_frames", 0),
         )
 
     topics = []
@@ -51,11 +51,13 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
         answers = [
             Answer(entry, sorted(values, key=lambda value: not value.column.scanned))
             for entry in entries
-            if (values := [entry.values[name] for name in names if name in entry.values])
+            if (values := [entry.summary.values[name] for name in names if name in entry.summary.values])
         ]
         distinct: dict[object, Answer] = {}
         for answer in sorted(answers, key=merit, reverse=True):
-            distinct.setdefault((answer.entry.settings.get("program"), answer.values[0].qualifier), answer)
+            distinct.setdefault(
+                (answer.entry.summary.settings.get("program"), answer.values[0].qualifier), answer
+            )
         best, *others = distinct.values()
         others = [
             each

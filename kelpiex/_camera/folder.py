@@ -43,7 +43,7 @@ class Folder:
         """On Windows the acquisition cannot replace a file that is open, so each version is read once."""
         status = os.stat(path := self.path_of(filename))
         # A file that is this new could be written again without a change of its time.
-        settled = time.time_ns() - status.st_mtime_ns > 50_000_000
+        settled = abs(time.time_ns() - status.st_mtime_ns) > 50_000_000
         read = _read_once if settled else _read_once.__wrapped__
         return read(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 

@@ -1,6 +1,7 @@
 """The acquisition program's `metadata.json`."""
 
 import json
+import re
 import zlib
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from kelpiex._camera.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.names import Name, fold_case, parse_name
+from kelpiex._camera.programs import known_program
 from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings, is_close
 
 FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
@@ -47,6 +49,8 @@ class Record(BaseModel):
     frame_acq_time_s: _Seconds | None = None
     firmware_name: str | None = None
     firmware_bitfile_sha256: str | None = None
+    firmware_bitfile_source: str | None = None
+    program_sha256: str | None = None
     chip_config: _Count | None = None
     chip_config_bits: Any = None
     run_id: str | None = None
@@ -97,21 +101,38 @@ class Record(BaseModel):
         if config is None:
             bits = self.chip_config_bits if isinstance(self.chip_config_bits, dict) else {}
             config = USUAL_CHIP_CONFIG + sum(1 << bit for name, bit in CHIP_BITS.items() if bits.get(name))
-        firmware = _word(self.firmware_name) + _word(self.firmware_bitfile_sha256)
+        firmware = _word(self.firmware_name) + _word(self.firmware_bitfile_sha256) + _word(self.program_sha256)
         return Setup(config ^ USUAL_CHIP_CONFIG, zlib.crc32(firmware.encode(errors="replace")))
+
+    @property
+    def ran_legacy_firmware(self) -> bool:
+        return _word(self.firmware_bitfile_source).replace("_", " ").startswith("legacy fallback")
+
+    @property
+    def exposure(self) -> str:
+        """The legacy bitstream is the short-exposure one, whatever was asked for."""
+        return "short_exposure" if self.ran_legacy_firmware else _word(self.firmware_version)
+
+    @property
+    def _frame_s(self) -> float | None:
+        shutter_s = self.open_shutter_time_s or None
+        nominal = {"short_exposure": READOUT_S, "long_exposure": shutter_s and shutter_s + READOUT_S}
+        return (None if self.ran_legacy_firmware else self.frame_acq_time_s) or nominal.get(self.exposure)
+
+    @property
+    def shutter_is_too_long(self) -> bool:
+        """The short-exposure firmware cannot keep the shutter open for longer than its frame."""
+        return self.exposure == "short_exposure" and (self.open_shutter_time_s or 0) > (self._frame_s or 0)
 
     @cached_property
     def settings(self) -> Settings:
-        shutter_s = self.open_shutter_time_s or None
-        nominal = {"short_exposure": READOUT_S, "long_exposure": shutter_s and shutter_s + READOUT_S}
-        frame_period_s = self.frame_acq_time_s or nominal.get(_word(self.firmware_version))
-        if self.setup.has("external_frame_trigger"):
-            frame_period_s = None
+        shutter_s = None if self.shutter_is_too_long else self.open_shutter_time_s or None
+        frame_period_s = None if self.setup.has("external_frame_trigger") else self._frame_s
         return Settings(self.nframes or None, shutter_s, frame_period_s, None, self.bias_voltage_v)
 
     def settings_under(self, shutter_s: float | None) -> Settings:
         """Long exposures last as long as the shutter, also where the user corrects that."""
-        is_long = _word(self.firmware_version) == "long_exposure"
+        is_long = self.exposure == "long_exposure"
         runs_freely = not self.setup.has("external_frame_trigger")
         if is_long and runs_freely and shutter_s and not is_close(shutter_s, self.settings.shutter_s):
             return self.settings._replace(frame_period_s=shutter_s + READOUT_S)
@@ -137,10 +158,28 @@ class Metadata:
         self.written_s = 0.0
         self.notes: list[Note] = []
         self._records: dict[str, list[Record]] = defaultdict(list)
+        self._custom_tags: list[tuple[Record, re.Pattern[str]]] = []
         for filename in sorted(
             (name for name in folder.filenames if name.lower() in FILENAMES), key=str.lower
         ):
             self._read(folder, filename)
+
+    def name_of(self, filename: str) -> Name:
+        """A custom tag can end in a digit, and then only a record tells where the index begins."""
+        name = parse_name(filename)
+        readings = [
+            (record, match)
+            for record, pattern in reversed(self._custom_tags)
+            if (match := pattern.fullmatch(fold_case(filename)))
+        ]
+        if not readings:
+            return name
+        by_record = [match for record, match in readings if int(match[1]) in record.reach]
+        if not by_record and any(name.number in record.reach for record in self.records_of(name)):
+            return name
+        index = (by_record[0] if by_record else readings[0][1])[1]
+        own = Name(filename[: -len(f"{index}.bin")], None, int(index))
+        return name if fold_case(own.stem) == fold_case(name.stem) else own
 
     def records_of(self, name: Name) -> list[Record]:
         """The records of the files with this prefix and program, the oldest first."""
@@ -188,6 +227,8 @@ class Metadata:
         if missing and fold_case(stem) not in self._stems:
             return self._note(f"{where} has no {' or '.join(missing)}, so it names no files and is ignored.")
         self._records[fold_case(stem)].append(record)
+        if tag and not known_program(tag):
+            self._custom_tags.append((record, re.compile(rf"{re.escape(fold_case(stem))}(0|[1-9][0-9]{{0,8}})\.bin")))
         return None
 
     def _note(self, text: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache, reduce
+from operator import attrgetter
 from pathlib import Path
 
 from kelpiex._camera.names import NO_INDEX, Name, fold_case
@@ -157,7 +158,8 @@ def _find_partners(jobs: list[Job], inputs: Inputs) -> None:
                 for setting in ("bias_voltage_v", "shutter_s"):
                     own = getattr(job.listing.settings, setting)
                     found = [e for e in found if is_close(getattr(e.listing.settings, setting), own)] or found
-                found = [each for each in found if each.listing.setup == job.listing.setup] or found
+                for trait in map(attrgetter, ("setup.chip_config", "firmware", "is_left_over")):
+                    found = [each for each in found if trait(each.listing) == trait(job.listing)] or found
                 job.candidates.setdefault((name, keyword), found)
 
 

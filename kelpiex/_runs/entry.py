@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kelpiex._camera.chip import Setup
 from kelpiex._camera.folder import Folder
+from kelpiex._camera.frame import FRAME_BYTES
 from kelpiex._camera.header import Header, has_unused_bits_set, parse_header
 from kelpiex._camera.metadata import Record
 from kelpiex._camera.names import Name
@@ -23,6 +24,7 @@ class Entry(NamedTuple):
     record: Record | None
     unreadable: str | None = None
     unused_bits_set: bool = False
+    reruns_since: int = 0  # above 0, a later acquisition has overwritten other files of its run
 
     @property
     def program(self) -> str | None:
@@ -31,6 +33,10 @@ class Entry(NamedTuple):
     @property
     def written_s(self) -> float:
         return self.file.mtime_ns / 1e9
+
+    @property
+    def is_short(self) -> bool:
+        return self.file.size < max((self.record and self.record.nframes) or 0, 1) * FRAME_BYTES
 
     @property
     def setup(self) -> Setup:

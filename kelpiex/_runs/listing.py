@@ -18,11 +18,10 @@ from kelpiex._camera.names import (
     is_archive_name,
     is_raw_name,
     is_scratch,
-    parse_name,
 )
 from kelpiex._camera.reader import RawFile
 from kelpiex._camera.settings import Note, Options, Settings, is_close
-from kelpiex._runs.acquisitions import with_records
+from kelpiex._runs.acquisitions import named, with_records, with_reruns_by_header
 from kelpiex._runs.entry import Entry, inspect, opened, unopened
 from kelpiex._util.errors import first_few
 from kelpiex._util.paths import absolute, folders_under
@@ -61,6 +60,10 @@ class Listing:
         return self.entries[0].name.number
 
     @property
+    def is_left_over(self) -> bool:
+        return self.entries[0].reruns_since > 0
+
+    @property
     def setup(self) -> Setup:
         return self.entries[0].setup
 
@@ -68,7 +71,7 @@ class Listing:
     def firmware(self) -> str:
         """The name of a custom firmware."""
         record = self.entries[0].record
-        if record and record.firmware:
+        if record:
             return record.firmware
         return f"{self.setup.firmware_id:08x}" if self.setup.firmware_id else ""
 
@@ -78,6 +81,7 @@ class Listing:
         settings = "".join(f", {name}={value:g}" for name, value in self.settings.given().items())
         settings += f", chip_config={self.setup.chip_config}" if self.setup.chip_changes else ""
         settings += f", firmware={self.firmware!r}" if self.firmware else ""
+        span += ", left over" * self.is_left_over
         return f"prefix={self.prefix!r}, program={self.program!r}{settings} ({span})"
 
 
@@ -134,7 +138,7 @@ def runs_in(folder: Folder, options: Options, only: Collection[str] | None = Non
 
     groups: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     strays: dict[tuple[str, str | None], list[str]] = defaultdict(list)
-    names = sorted(((parse_name(each), each) for each in chosen), key=lambda each: (each[0].number, each[1]))
+    names = sorted(((metadata.name_of(each), each) for each in chosen), key=lambda each: (each[0].number, each[1]))
     look_at = unopened if options.growing else inspect
     # Last first: where a camera has begun a file, the one before it is then seen whole.
     for name, filename in reversed(names):
@@ -146,25 +150,24 @@ def runs_in(folder: Folder, options: Options, only: Collection[str] | None = Non
             )
 
     by_program: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
-    doubts = []
+    notes = []
     for (prefix, _), entries in groups.items():
         records = metadata.records_of(entries[0].name)
         entries, more = with_records(entries[::-1], records, metadata.written_s, growing=options.growing)
-        doubts += more
+        notes += more
         if options.growing:
             entries = [opened(entry, options.header) for entry in entries]
-        for entry in entries:
+        for entry in with_reruns_by_header(entries):
             by_program[prefix, entry.program].append(entry)
 
-    marks = [name.removesuffix(UNFINISHED) for name in filenames if name.endswith(UNFINISHED) and several]
+    copying = [name.removesuffix(UNFINISHED) for name in filenames if name.endswith(UNFINISHED) and several]
     listings = []
     for key, entries in by_program.items():
-        for listing in _split_by_settings(folder.path, entries, options):
+        for listing in _split(folder.path, entries, options):
             paths = {entry.file.path for entry in listing.entries}
-            listing.notes += metadata.notes + [
-                doubt.note_for(paths) for doubt in doubts if doubt.paths & paths
-            ]
-            listing.notes += [_unfinished(path) for mark in marks if (path := folder.path_of(mark)) in paths]
+            listing.notes += metadata.notes + [each.note for each in notes if each.paths & paths]
+            listing.notes += _notes_on_reruns(listing, entries)
+            listing.notes += [_unfinished(path) for name in copying if (path := folder.path_of(name)) in paths]
             listing.whole_folder = only is None
             listing.numbers_of_others = frozenset(_numbers(entries) - _numbers(listing.entries))
             # A copy whose original is gone belongs to no run, so every run of the folder names it.
@@ -182,6 +185,14 @@ def _unfinished(first_path: str) -> Note:
         "shows. Repeat the command that was making it."
     )
     return Note("numbering", f"{cause} The files that are there are kept.", cause)
+
+
+def _notes_on_reruns(listing: Listing, of_its_name: list[Entry]) -> Iterator[Note]:
+    text = "left over from an earlier run, of which a rerun has overwritten other files."
+    if listing.is_left_over:
+        yield Note("left_over", f"{named(listing.entries)}: {text}", asked_for=True)
+    elif behind := [entry for entry in of_its_name if entry.reruns_since]:
+        yield Note("left_over", f"{named(behind)}: {text} They are a run of their own.", asked_for=True)
 
 
 def _notes_on_names(listing: Listing, skipped: list[str]) -> Iterator[Note]:
@@ -202,6 +213,11 @@ def _notes_on_names(listing: Listing, skipped: list[str]) -> Iterator[Note]:
 
 def _numbers(entries: list[Entry]) -> set[int]:
     return {entry.name.number for entry in entries}
+
+
+def _split(folder: str, entries: list[Entry], options: Options) -> Iterator[Listing]:
+    for n_reruns in sorted({entry.reruns_since for entry in entries}):
+        yield from _split_by_settings(folder, [e for e in entries if e.reruns_since == n_reruns], options)
 
 
 def _split_by_settings(folder: str, entries: list[Entry], options: Options) -> list[Listing]:

@@ -90,8 +90,15 @@ def resolve(listing: Listing, options: Options) -> Run:
             + "\nPass errors='salvage' (--salvage) to keep the whole frames that are there."
         )
 
-    _note_doubts(entries, findings)
+    _note_assumptions(entries, findings)
     _note_long_shutter(listing.settings, name, findings)
+    if not listing.settings.shutter_s and (record := entries[0].record) and record.shutter_is_too_long:
+        findings.note(
+            "metadata",
+            f"{name}: metadata.json gives a shutter of {record.open_shutter_time_s:g} s, which is longer than "
+            f"the frames of the firmware that ran{' (a legacy fallback)' * record.ran_legacy_firmware}. "
+            "So the shutter is unknown. Pass shutter_s if you know it, or record the run again.",
+        )
     findings.notes += listing.setup.notes(name, period_known=bool(listing.settings.frame_period_s))
     return Run(
         name=name,
@@ -248,7 +255,7 @@ def _note_long_shutter(settings: Settings, name: str, findings: _Findings) -> No
         )
 
 
-def _note_doubts(entries: list[Entry], findings: _Findings) -> None:
+def _note_assumptions(entries: list[Entry], findings: _Findings) -> None:
     if odd := [entry.file.path for entry in entries if entry.unused_bits_set]:
         findings.note(
             "header",

@@ -27,8 +27,13 @@ def find_listing(source: Any, options: Options) -> Listing:
             "kx.find_runs searches the folders below."
         )
     left = pick(listings, options)
+    latest = [each for each in left if not each.is_left_over]
     if len(left) == 1:
         return left[0]
+    if len(latest) == 1 and len({(each.folder, fold_case(each.stem)) for each in left}) == 1:
+        # The user did not choose between the rerun and what it left over, and so is told.
+        latest[0].notes = [n._replace(asked_for=False) if n.topic == "left_over" else n for n in latest[0].notes]
+        return latest[0]
     choices = first_few(left or listings, 20, "\n  ")
     if left:
         raise KelpieError(

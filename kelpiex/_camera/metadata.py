@@ -101,7 +101,9 @@ class Record(BaseModel):
         if config is None:
             bits = self.chip_config_bits if isinstance(self.chip_config_bits, dict) else {}
             config = USUAL_CHIP_CONFIG + sum(1 << bit for name, bit in CHIP_BITS.items() if bits.get(name))
-        firmware = _word(self.firmware_name) + _word(self.firmware_bitfile_sha256) + _word(self.program_sha256)
+        firmware = (
+            _word(self.firmware_name) + _word(self.firmware_bitfile_sha256) + _word(self.program_sha256)
+        )
         return Setup(config ^ USUAL_CHIP_CONFIG, zlib.crc32(firmware.encode(errors="replace")))
 
     @property
@@ -228,7 +230,9 @@ class Metadata:
             return self._note(f"{where} has no {' or '.join(missing)}, so it names no files and is ignored.")
         self._records[fold_case(stem)].append(record)
         if tag and not known_program(tag):
-            self._custom_tags.append((record, re.compile(rf"{re.escape(fold_case(stem))}(0|[1-9][0-9]{{0,8}})\.bin")))
+            self._custom_tags.append(
+                (record, re.compile(rf"{re.escape(fold_case(stem))}(0|[1-9][0-9]{{0,8}})\.bin"))
+            )
         return None
 
     def _note(self, text: str) -> None:

@@ -98,7 +98,7 @@ class RunArray:
 
     def __getitem__(self, key: tuple[Indexer, ...]) -> NDArray[Any]:
         *pixels, frames = (
-            range(size)[k] if isinstance(k, slice) else within(np.atleast_1d(k), size)
+            range(size)[k] if isinstance(k, slice) else _within(np.atleast_1d(k), size)
             for k, size in zip(key, self.shape, strict=True)
         )
         if (
@@ -142,7 +142,7 @@ class RunArray:
                 tile[:] = scratch[: len(words)].take(pixels[0], axis=1).take(pixels[1], axis=2)
 
 
-def within(positions: NDArray[np.integer], size: int) -> NDArray[np.integer]:
+def _within(positions: NDArray[np.integer], size: int) -> NDArray[np.integer]:
     if len(outside := positions[(positions < -size) | (positions >= size)]):
         raise IndexError(f"index {outside[0]} is out of bounds for an axis of size {size}")
     return positions % size

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import xarray as xr
-from xarray.backends import BackendArray, BackendEntrypoint
-from xarray.core import indexing
+from xarray.backends import BackendEntrypoint
 
 from kelpiex._util.errors import KelpieError
 
@@ -18,15 +17,6 @@ _DECODERS = (
     "concat_characters",
     "use_cftime",
 )
-
-
-class OuterIndexed(BackendArray):
-    def __init__(self, array: Any) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        support = indexing.IndexingSupport.OUTER
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
 
 
 class KelpieBackend(BackendEntrypoint):

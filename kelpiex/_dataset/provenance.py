@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
 from kelpiex._compat.xarray_internals import lazy_index, unloaded
-from kelpiex._dataset.arrays import ORIGIN, RunIndex
+from kelpiex._dataset.arrays import ORIGIN, RunArray, RunIndex
 from kelpiex._dataset.selection import graph_data
 
 
@@ -34,7 +34,7 @@ def _in_graph(ds: xr.Dataset) -> list[object]:
 
 def runs_in(ds: xr.Dataset) -> list[RunIndex]:
     """Every run that is known to have gone in, also those of which no frame is left."""
-    found = [lazy[0].index for lazy in map(lazy_index, _in_graph(ds)) if lazy]
+    found = [array.index for array, _ in map(lazy_index, _in_graph(ds)) if isinstance(array, RunArray)]
     if "file_id" in ds.variables and ORIGIN in ds.variables["file_id"].encoding:
         found.append(ds.variables["file_id"].encoding[ORIGIN])
     return list(dict.fromkeys(found))

@@ -15,16 +15,17 @@ from kelpiex._tiles.source import as_array
 
 
 def selection_of(ds: xr.Dataset, field: str) -> StandIn | None:
-    """What `field` holds, if that is proved, and its labels are those of the same frames and pixels."""
-    if not {"row", "col", *FRAME_LABELS} <= ds.variables.keys():
-        return None
+    """What `field` holds, if that is proved, and the labels that it still has are its own."""
     data = traced(ds.variables[field], field)
     if data is None:
         return None
     for axis, numbers in (("row", data.rows), ("col", data.cols)):
-        if not same(np.atleast_1d(ds.variables[axis].values), numbers):
+        if axis in ds.variables and not same(np.atleast_1d(ds.variables[axis].values), numbers):
             return None
-    return data if all(_labels(ds.variables[name], name, data.pieces) for name in FRAME_LABELS) else None
+        if len(np.unique(as_array(numbers))) < len(numbers):
+            return None
+    kept = [name for name in FRAME_LABELS if name in ds.variables]
+    return data if all(_labels(ds.variables[name], name, data.pieces) for name in kept) else None
 
 
 def _labels(variable: xr.Variable, name: Any, pieces: Sequence[Piece]) -> bool:
@@ -41,7 +42,7 @@ def traced(variable: xr.Variable, name: str) -> StandIn | None:
     data = unloaded(variable)
     try:
         found = _Trace(data).whole() if isinstance(data, da.Array) else _stand_in_for(data)
-    except (NotASelection, Exception):
+    except NotASelection:
         return None
     return (
         found
@@ -52,10 +53,11 @@ def traced(variable: xr.Variable, name: str) -> StandIn | None:
 
 
 def _stand_in_for(data: Any) -> StandIn | None:
-    if (found := lazy_index(data)) is None:
+    array, keys = lazy_index(data)
+    if not isinstance(array, RunArray):
         return None
-    stand_in = StandIn.of(found[0])
-    for key in found[1]:
+    stand_in = StandIn.of(array)
+    for key in keys:
         stand_in = stand_in.outer(key)
     return stand_in
 
@@ -101,9 +103,13 @@ class _Trace:
     def _value(self, key: Any) -> Any:
         if key in self._values:
             return self._values[key]
+        if key not in self._tasks:  # it was persisted on a cluster
+            raise NotASelection
         if isinstance(block := self._tasks[key], _Block):
             return StandIn.of(block.source, block.frames)
         node = dask_internals.node_of(key, self._tasks)
+        if key in node.dependencies:  # the same, where the graph holds its future
+            raise NotASelection
         inputs = {each: self._value(each) for each in node.dependencies}
         # Other work, such as the condition of a `where`, is not started.
         is_work = not dask_internals.is_data(node)

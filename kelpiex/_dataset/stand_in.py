@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from dask.base import tokenize
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from kelpiex._dataset.arrays import DIMS, RunArray, RunIndex
@@ -73,9 +74,8 @@ def _indexed_pieces(pieces: Sequence[Piece], key: Any) -> list[Piece]:
     ]
 
 
-class StandIn:
+class StandIn(NDArrayOperatorsMixin):
     __slots__ = ("axes", "cols", "filters", "name", "pieces", "rows")
-    __array_ufunc__ = None
     dtype = np.dtype(object)  # Dask takes for an array what has a type and a shape
 
     def __init__(
@@ -139,7 +139,7 @@ class StandIn:
             raise NotASelection
         return self._with(filters=(*self.filters, by))
 
-    def copy(self) -> "StandIn":
+    def copy(self, *args: Any, **kwargs: Any) -> "StandIn":
         return self
 
     def transpose(self, axes: Sequence[int]) -> "StandIn":
@@ -149,6 +149,8 @@ class StandIn:
         return self.outer((slice(None),) * (axis % self.ndim) + (indices,))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "StandIn":
+        if not kwargs.keys() <= {"axis", "axes"}:
+            raise NotASelection
         if function is np.concatenate:
             return joined(*args, **kwargs)
         if function in (np.transpose, np.take) and args[0] is self:
@@ -159,7 +161,12 @@ class StandIn:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotASelection
 
-    __array__ = __bool__ = __iter__ = __eq__ = __ne__ = __setitem__ = _refuse
+    def __getattr__(self, name: str) -> NoReturn:
+        # Whatever else an array can do is no selection. Other names are only probed for.
+        raise NotASelection if hasattr(np.ndarray, name) and name[0] != "_" else AttributeError(name)
+
+    # The operators, which the base class gives, all end in __array_ufunc__.
+    __array__ = __array_ufunc__ = __bool__ = __iter__ = __len__ = __setitem__ = _refuse
     __hash__ = object.__hash__
 
 

@@ -23,7 +23,7 @@ from kelpiex._engine.settings import hidden_mix, stated_settings
 from kelpiex._schema.labelled import notes_with
 from kelpiex._schema.shared import MAP
 from kelpiex._tiles.files import FileSource
-from kelpiex._tiles.source import Source
+from kelpiex._tiles.source import Source, as_array
 from kelpiex._tiles.tile import Grid
 from kelpiex._util.errors import KelpieError, first_few
 
@@ -119,7 +119,8 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
     attrs = {key: text for key, text in ds.attrs.items() if key.endswith("_source") or key in _KEPT_ATTRS}
     if (selection := selection_of(ds, field)) is not None:
         source, files = file_tables.of_selection(selection.pieces, name)
-        places, n_source_pixels, filters = (SIDE * rows[:, None] + cols).ravel(), PIXELS, selection.filters
+        places = (SIDE * as_array(selection.rows)[:, None] + as_array(selection.cols)).ravel()
+        n_source_pixels, filters = PIXELS, selection.filters
     else:
         arrays, assumed = block_arrays(ds, field)
         source, files = file_tables.of_blocks(arrays, joined, name)

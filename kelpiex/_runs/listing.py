@@ -138,7 +138,9 @@ def runs_in(folder: Folder, options: Options, only: Collection[str] | None = Non
 
     groups: dict[tuple[str, str | None], list[Entry]] = defaultdict(list)
     strays: dict[tuple[str, str | None], list[str]] = defaultdict(list)
-    names = sorted(((metadata.name_of(each), each) for each in chosen), key=lambda each: (each[0].number, each[1]))
+    names = sorted(
+        ((metadata.name_of(each), each) for each in chosen), key=lambda each: (each[0].number, each[1])
+    )
     look_at = unopened if options.growing else inspect
     # Last first: where a camera has begun a file, the one before it is then seen whole.
     for name, filename in reversed(names):
@@ -167,7 +169,9 @@ def runs_in(folder: Folder, options: Options, only: Collection[str] | None = Non
             paths = {entry.file.path for entry in listing.entries}
             listing.notes += metadata.notes + [each.note for each in notes if each.paths & paths]
             listing.notes += _notes_on_reruns(listing, entries)
-            listing.notes += [_unfinished(path) for name in copying if (path := folder.path_of(name)) in paths]
+            listing.notes += [
+                _unfinished(path) for name in copying if (path := folder.path_of(name)) in paths
+            ]
             listing.whole_folder = only is None
             listing.numbers_of_others = frozenset(_numbers(entries) - _numbers(listing.entries))
             # A copy whose original is gone belongs to no run, so every run of the folder names it.

@@ -32,7 +32,9 @@ def find_listing(source: Any, options: Options) -> Listing:
         return left[0]
     if len(latest) == 1 and len({(each.folder, fold_case(each.stem)) for each in left}) == 1:
         # The user did not choose between the rerun and what it left over, and so is told.
-        latest[0].notes = [n._replace(asked_for=False) if n.topic == "left_over" else n for n in latest[0].notes]
+        latest[0].notes = [
+            n._replace(asked_for=False) if n.topic == "left_over" else n for n in latest[0].notes
+        ]
         return latest[0]
     choices = first_few(left or listings, 20, "\n  ")
     if left:

@@ -91,6 +91,7 @@ SELECTIONS = {
     "pickle": lambda ds: pickle.loads(pickle.dumps(ds)),
     "deep copy": copy.deepcopy,
     "chunk": lambda ds: ds.chunk(frame=5),
+    "no idle": lambda ds: ds.drop_vars("idle", errors="ignore"),
     "no attrs": lambda ds: ds.drop_attrs(),
 }
 # Without chunks xarray loads the frames for these.
@@ -117,7 +118,7 @@ CHANGES = {
     "labels reversed": lambda ds: ds.assign_coords(col=ds.col.values[::-1]),
     "frames relabelled": lambda ds: ds.assign_coords(frame_in_file=ds.frame_in_file.variable * 2),
     "rows for columns": lambda ds: ds.rename(row="col", col="row"),
-    "no labels": lambda ds: ds.drop_vars(["file_id", "frame_in_file"]),
+    "changed without labels": lambda ds: ds.drop_vars(["file_id", "frame_in_file"]) + 0,
     "indexed frames": lambda ds: ds.set_index(frame=["file_id", "frame_in_file"]) + 0,
     "rolling": lambda ds: ds.rolling(frame=2).max(),
     "load": lambda ds: ds.compute(),

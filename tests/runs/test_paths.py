@@ -72,3 +72,24 @@ def test_one_file_under_two_spellings_is_one_file(tmp_path):
     np.testing.assert_array_equal(kx.open_run(tmp_path / "run/newest.bin").file_id, real.file_id[40:])
     with pytest.raises(kx.KelpieError, match="duplicate"):
         kx.open_run([tmp_path / name / "DCR_S0C1.bin" for name in ("run", "latest")])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["#recycle", "$Recycle.Bin", "@Recycle", "#snapshot", "~snapshot", ".zfs", "@GMT-2026.01.02-03.04.05"],
+)
+def test_deleted_files_and_snapshots_are_no_runs_unless_they_are_named(tmp_path, name):
+    for folder in (tmp_path / "recycled snapshots", tmp_path / name / "old"):
+        naive.write_run(folder, numbers=[1])
+    assert [os.path.basename(each) for each in kx.find_runs(tmp_path).folder] == ["recycled snapshots"]
+    assert len(kx.find_runs(tmp_path / name)) == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows limits the whole path")
+def test_a_long_name_of_wide_characters_is_reprocessed_and_archived(tmp_path, cli):
+    prefix = "測" * 78
+    naive.write_run(tmp_path / "raw", f"{prefix}_ORT", [1])
+    naive.write_metadata(tmp_path / "raw", naive.record(prefix, "ORT", 1, 40))
+    for command, ending in (("reprocess", "h5"), ("archive", "kelpie.h5")):
+        assert cli(command, tmp_path / "raw", "--out", tmp_path / command).exit_code == 0
+        assert (tmp_path / command / f"{prefix}_ORT.{ending}").exists()

@@ -96,3 +96,50 @@ def test_the_live_views_scratch_files_are_no_runs(tmp_path, cli):
         assert kx.open_run(source).sizes["frame"] == 80
     with pytest.warns(kx.KelpieWarning, match="scratch file"):
         assert kx.open_run(raw / "Live_S0C.bin", nframes=2).sizes["frame"] == 2
+
+
+def test_another_program_is_another_run(tmp_path, cli):
+    two_records(tmp_path / "raw", {"program_sha256": "ab" * 32}, {"program_sha256": "cd" * 32})
+    assert kx.find_runs(tmp_path / "raw")[["n_files", "firmware"]].values.tolist() == [[1, ""], [1, ""]]
+    cli("convert", tmp_path / "raw", "--out", tmp_path / "converted")
+    assert len(kx.find_runs(tmp_path / "converted")) == 2
+
+
+LEGACY = {"firmware_bitfile_source": "legacy fallback", "firmware_version": "long_exposure"}
+
+
+@pytest.mark.parametrize(
+    "said", [LEGACY | {"frame_acq_time_s": 109e-6}, {"firmware_version": "short_exposure"}]
+)
+def test_a_shutter_that_the_firmware_cannot_have_had_gives_no_dcr(tmp_path, said):
+    two_records(tmp_path, *[said | {"open_shutter_time_s": 100e-6}] * 2)
+    with pytest.warns(kx.KelpieWarning, match="longer than the frames of the firmware"):
+        run = kx.open_run(tmp_path)
+    with pytest.raises(kx.KelpieError, match="shutter"):
+        kx.dcr(run)
+    assert kx.open_run(tmp_path, shutter_s=8e-6).frame_period_s < 10e-6
+
+
+def test_the_legacy_firmware_keeps_a_short_shutter(tmp_path):
+    two_records(tmp_path, *[LEGACY | {"open_shutter_time_s": 8e-6, "frame_acq_time_s": 17e-6}] * 2)
+    run = kx.open_run(tmp_path)
+    assert run.shutter_s == 8e-6
+    assert run.frame_period_s < 10e-6
+
+
+@pytest.mark.parametrize("tag", ["gate2", "ORT2", "v1.10", "test_", "2"])
+def test_a_custom_tag_is_read_as_its_record_gives_it(tmp_path, tag):
+    naive.write_run(tmp_path, f"lab_{tag}", range(1, 13), 4)
+    naive.write_metadata(tmp_path, naive.record("lab", tag, 12, 4))
+    (run,) = kx.find_runs(tmp_path).itertuples()
+    assert (run.first_index, run.n_files, run.program, run.shutter_s, run.notes) == (1, 12, "", 8e-6, "")
+
+
+def test_a_custom_tag_takes_no_file_of_another_record(tmp_path):
+    naive.write_run(tmp_path, "lab_ORT", [24, 25], 4)
+    naive.write_run(tmp_path, "lab_ORT2", [1, 2], 4)
+    naive.write_metadata(
+        tmp_path, naive.record("lab", "ORT", 2, 4, start=24), naive.record("lab", "ORT2", 2, 4)
+    )
+    found = kx.find_runs(tmp_path)[["prefix", "program", "first_index", "n_files"]].values.tolist()
+    assert found == [["lab", "ORT", 24, 2], ["lab_ORT2", "", 1, 2]]

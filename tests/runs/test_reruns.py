@@ -4,6 +4,7 @@ import os
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,10 +96,50 @@ def test_a_copy_that_lost_its_times_fails_its_check(tmp_path, cli, said, order):
     assert "what is in doubt" in cli("convert", tmp_path / "raw", "--out", tmp_path / "out").stderr
 
 
-def test_left_over_files_with_the_same_settings_are_named(tmp_path):
-    rerun(tmp_path, 2, old_shutter_s=8e-6, n_files=2)
+def test_left_over_files_with_the_same_settings_are_a_run_of_their_own(tmp_path, cli):
+    data = rerun(tmp_path / "raw", 2, old_shutter_s=8e-6, n_files=2)
     with pytest.warns(kx.KelpieWarning, match=r"S0C3\.bin, data_S0C4\.bin, data_S0C5\.bin: left over"):
-        kx.open_run(tmp_path)
+        np.testing.assert_array_equal(kx.open_run(tmp_path / "raw").photon_counts, naive.counts_of(data))
+    assert runs_of(tmp_path / "raw") == [[1, 2, 8e-6], [3, 3, 8e-6]]
+    assert kx.open_run(kx.find_runs(tmp_path / "raw").iloc[1]).sizes["frame"] == 120
+    for command in ("convert", "archive"):
+        assert cli(command, tmp_path / "raw", "--out", tmp_path / command).exit_code == 0
+        assert runs_of(tmp_path / command) == [[1, 2, 8e-6], [3, 3, 8e-6]]
+
+
+def test_an_acquisition_at_the_next_index_continues_the_run_that_was_last(tmp_path):
+    write(tmp_path, range(1, 8), OLD)
+    first, second = record(OLD, 5), record(OLD + 5, 2) | {"start_index": 6}
+    describe(tmp_path, OLD + 8, first, second)
+    assert runs_of(tmp_path) == [[1, 7, 8e-6]]
+    write(tmp_path, [1, 2], NEW)
+    describe(tmp_path, NEW + 3, first, second, record(NEW, 2))
+    assert runs_of(tmp_path) == [[1, 2, 8e-6], [3, 5, 8e-6]]
+
+
+def darken(folder, numbers):
+    for path in (folder / f"data_S0C{number}.bin" for number in numbers):
+        status, words = path.stat(), np.fromfile(path, ">u4").reshape(40, 512)
+        words[:, 20:] = 0
+        words.tofile(path)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_the_frames_show_where_a_crashed_rerun_ended_if_the_times_are_lost(tmp_path):
+    rerun(tmp_path, 3, old_shutter_s=8e-6, n_files=1, status="running")
+    darken(tmp_path, [1, 2, 3])
+    for path in tmp_path.iterdir():
+        os.utime(path, (COPIED, COPIED))
+    assert runs_of(tmp_path) == [[1, 3, 8e-6], [4, 2, 8e-6]]
+
+
+@pytest.mark.parametrize("n_written", [1, 3])
+def test_the_frames_show_a_rerun_that_left_no_record(tmp_path, n_written):
+    write(tmp_path, range(1, 6), OLD)
+    describe(tmp_path, OLD + 5, record(OLD, 5))
+    write(tmp_path, range(1, n_written + 1), NEW)
+    darken(tmp_path, range(1, n_written + 1))
+    assert runs_of(tmp_path) == [[1, n_written, 0], [n_written + 1, 5 - n_written, 8e-6]]
 
 
 @pytest.mark.parametrize("n_written", [1, 5])
@@ -160,11 +201,48 @@ def test_without_a_record_the_last_file_is_finished_once_it_is_left_alone(tmp_pa
         assert kx.open_run(tmp_path, nframes=40, growing=True).sizes["frame"] == expected
 
 
+@pytest.mark.parametrize(
+    ("status", "copied_ago_s", "n_finished"),
+    [("running", 0, 4), ("running", 30, 4), ("completed", 30, 5), (None, 30, 5)],
+)
+@pytest.mark.parametrize("again", [["data_S0C1.bin"], ["data_S0C1.bin", "metadata.json"]])
+def test_a_first_file_that_is_copied_again_costs_no_other(tmp_path, status, copied_ago_s, n_finished, again):
+    start = time.time() - 600
+    write(tmp_path, range(1, 6), start)
+    if status:
+        is_running = status == "running"
+        describe(
+            tmp_path,
+            start + (1.1 if is_running else 5.1),
+            record(start, 1 if is_running else 5, status=status),
+        )
+    for name in again[: 2 if status else 1]:
+        os.utime(tmp_path / name, (time.time() - copied_ago_s,) * 2)
+    assert kx.open_run(tmp_path, nframes=40, growing=True).sizes["frame"] == 40 * n_finished
+
+
+@pytest.mark.parametrize("ahead_s", [-3600, 3600])
+def test_the_cameras_clock_may_differ_from_ours(tmp_path, monkeypatch, ahead_s):
+    def n_finished():
+        return kx.open_run(tmp_path, nframes=40, growing=True).sizes["frame"] // 40
+
+    start = time.time() + ahead_s
+    write(tmp_path, [1, 2], start)
+    assert n_finished() == 2
+    write(tmp_path, [3], start)
+    assert n_finished() == 2  # it came a moment ago, whatever its time says
+    later = time.monotonic() + 11
+    monkeypatch.setattr(
+        "kelpiex._runs.growing.time", SimpleNamespace(time=time.time, monotonic=lambda: later)
+    )
+    assert n_finished() == 3
+
+
 def test_a_shorter_rerun_where_nothing_writes_records(tmp_path):
     write(tmp_path, range(1, 6), OLD)
     data = write(tmp_path, [1, 2], NEW)
-    with pytest.warns(kx.KelpieWarning, match=r"S0C3\.bin.*may be left over"):
-        kx.open_run(tmp_path, nframes=40)
+    with pytest.warns(kx.KelpieWarning, match=r"S0C3\.bin.*left over"):
+        np.testing.assert_array_equal(kx.open_run(tmp_path, nframes=40).photon_counts, naive.counts_of(data))
     growing = kx.open_run(tmp_path, nframes=40, growing=True)
     np.testing.assert_array_equal(growing.photon_counts, naive.counts_of(data))
 

@@ -4,10 +4,20 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from kelpiex._dataset.arrays import RunArray, within
-from kelpiex._dataset.entrypoint import OuterIndexed
+
+class OuterIndexed(BackendArray):
+    """Shows xarray an array whose indexers each act on their own axis."""
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self.array.__getitem__)
+
 
 # Each of these stands for its `array` as it is. Loading or assigning replaces that by NumPy's.
 _WRAPPERS = (
@@ -18,14 +28,12 @@ _WRAPPERS = (
 )
 
 
-def lazy_index(data: Any) -> tuple[RunArray, list[tuple[Any, ...]]] | None:
-    """The array behind xarray's lazy indexing, and the outer indexers that are applied to it in turn."""
+def lazy_index(data: Any) -> tuple[Any, list[tuple[Any, ...]]]:
+    """What lies behind xarray's lazy indexing, and the outer indexers that are applied to it in turn."""
     keys: list[tuple[Any, ...]] = []
-    while not isinstance(data, RunArray):
+    while type(data) in (indexing.LazilyIndexedArray, *_WRAPPERS):
         if type(data) is indexing.LazilyIndexedArray:
             keys.insert(0, data.key.tuple)
-        elif type(data) not in _WRAPPERS:
-            return None
         data = data.array
     return data, keys
 
@@ -39,7 +47,7 @@ class BackendVariable(xr.Variable):
         """xarray checks no bounds, so an index past the end of a slice would give a frame beyond it."""
         for positions, size in zip(self._broadcast_indexes(key)[1].tuple, self.shape, strict=True):
             if not isinstance(positions, slice) and not self._in_memory:
-                within(np.atleast_1d(positions), size)
+                np.broadcast_to(0, size)[positions]  # raises IndexError
         return super().__getitem__(key)
 
     def chunk(self, *arguments: Any, **keywords: Any) -> Any:
@@ -49,12 +57,12 @@ class BackendVariable(xr.Variable):
         one run's frames for another's.
         """
         options = keywords.get("from_array_kwargs") or {}
-        if options.get("name") and (found := lazy_index(self._data)):
-            keywords["from_array_kwargs"] = options | {"name": f"{options['name']}-{found[0].index.token}"}
+        if options.get("name") and (own := getattr(lazy_index(self._data)[0], "dask_name", None)):
+            keywords["from_array_kwargs"] = options | {"name": f"{options['name']}-{own}"}
         return self.to_base_variable().chunk(*arguments, **keywords)
 
 
-def lazily_indexed(dims: tuple[str, ...], array: RunArray, *labels: Any) -> xr.Variable:
+def lazily_indexed(dims: tuple[str, ...], array: Any, *labels: Any) -> xr.Variable:
     return BackendVariable(dims, indexing.LazilyIndexedArray(OuterIndexed(array)), *labels)
 
 

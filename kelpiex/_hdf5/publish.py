@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import awaited, stop_if_asked
-from kelpiex._util.paths import RAW_ENDING
+from kelpiex._util.paths import RAW_ENDING, shortened
 
 IN_USE_PATIENCE_S = 2.0
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -35,7 +35,9 @@ def publishing(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Pat
     """Gives a path of this writer's own, and moves that file to `path` when the block succeeds."""
     final = Path(path).expanduser()
     refuse_existing(final, overwrite=overwrite)
-    partial = final.with_name(f"{final.name[:200]}.{uuid4().hex[:12]}.partial")
+    partial = final.with_name(
+        f"{shortened(final.stem, 200)}{shortened(final.suffix, 20)}.{uuid4().hex[:12]}.partial"
+    )
     with awaited():
         try:
             final.parent.mkdir(parents=True, exist_ok=True)

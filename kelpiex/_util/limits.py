@@ -1,8 +1,13 @@
 """Refuses requests that cannot be meant or cannot fit."""
 
+from datetime import timedelta
 from numbers import Integral, Real
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from kelpiex._util.errors import KelpieError
+from kelpiex._util.units import parse_seconds
 
 _ALWAYS_FITS = 100_000_000  # Python itself takes more; such a request is spared a slow import
 
@@ -25,16 +30,33 @@ def require_memory(n_bytes: int, what: str, remedy: str) -> None:
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if _is_number(value):
         whole = isinstance(value, Integral) or float(value).is_integer()
         if whole and low <= float(value) <= high:
             return int(float(value))
     raise KelpieError(f"{name} is {value!r}. Give a whole number from {low:,} to {high:,}.")
 
 
-def seconds(name: str, value: object, low: float, high: float) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high:
-        return float(value)
+def _is_number(value: object) -> TypeGuard[Real]:
+    """NumPy's times pass for whole numbers, and would lose their unit."""
+    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
+
+
+def seconds(name: str, value: Any, low: float, high: float) -> float:
+    """Of a number of seconds, a time with a unit such as "5ns", or a timedelta. A period may be "10MHz"."""
+    number = value
+    if isinstance(value, str):
+        try:
+            number = parse_seconds(value, period="period" in name)
+        except KelpieError as error:
+            raise KelpieError(f"{name}: {error}") from None
+    elif isinstance(value, timedelta):
+        # Only pandas keeps nanoseconds, and its total_seconds rounds them away.
+        number = getattr(value, "to_timedelta64", lambda: np.timedelta64(value))()
+    if isinstance(number, np.timedelta64) and np.datetime_data(number.dtype)[0] not in ("generic", "M", "Y"):
+        number = number / np.timedelta64(1, "s")
+    if _is_number(number) and low <= float(number) <= high:
+        return float(number)
     raise KelpieError(
         f"{name} is {value!r}. Give a time in seconds from {low:g} to {high:g}; 200 ns is 200e-9."
     )

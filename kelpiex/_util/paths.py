@@ -2,13 +2,31 @@
 
 import heapq
 import os
+import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
 from kelpiex._util.errors import KelpieError, warn
 
 RAW_ENDING = ".bin"  # a file with this ending is never overwritten
-_OF_THE_SYSTEM = ("$RECYCLE.BIN", "System Volume Information", "lost+found", "__MACOSX")
+# Deleted files and snapshots, as operating systems and file servers (Synology, QNAP, NetApp) keep them.
+_OF_THE_SYSTEM = re.compile(
+    r"\..*|\$recycle\.bin|recycler|[#@]recycle|network trash folder|system volume information|lost\+found"
+    r"|__macosx|@eadir|[#~@]snapshots?|@recently-snapshot|@gmt-[0-9.-]+",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def is_system_folder(name: str) -> bool:
+    """It is not searched for runs, unless the user names it."""
+    return bool(_OF_THE_SYSTEM.fullmatch(name))
+
+
+def shortened(name: str, n_bytes: int) -> str:
+    """File systems limit a name to 255 bytes, and a character can take four."""
+    while len(os.fsencode(name)) > n_bytes:
+        name = name[:-1]
+    return name
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -45,7 +63,7 @@ def _walk(start: str, root: str, found: dict[str, tuple[str, list[str]]]) -> Ite
         warn(f"{unlistable(error)} Any runs in it are left out.")
 
     for folder, subfolders, filenames in os.walk(start, onerror=pass_over):
-        names = [name for name in subfolders if not name.startswith(".") and name not in _OF_THE_SYSTEM]
+        names = [name for name in subfolders if not is_system_folder(name)]
         subfolders.clear()
         if (real := os.path.realpath(folder)) in found:
             continue

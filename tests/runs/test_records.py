@@ -1,8 +1,10 @@
 """What a record says beyond its frames and shutter, and the files that are no run."""
 
 import json
+from datetime import timedelta
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import kelpiex as kx
@@ -143,3 +145,31 @@ def test_a_custom_tag_takes_no_file_of_another_record(tmp_path):
     )
     found = kx.find_runs(tmp_path)[["prefix", "program", "first_index", "n_files"]].values.tolist()
     assert found == [["lab", "ORT", 24, 2], ["lab_ORT2", "", 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        (np.timedelta64(8, "ns"), 8e-9),
+        (np.timedelta64(500, "ps"), 5e-10),
+        (pd.Timedelta(200, "ns"), 2e-7),
+        (timedelta(microseconds=8), 8e-6),
+        ("200 ns", 2e-7),
+    ],
+)
+def test_a_time_keeps_its_unit(tmp_path, given, seconds):
+    naive.write_run(tmp_path)
+    assert kx.open_run(tmp_path, nframes=40, shutter_s=given).shutter_s == seconds
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"shutter_s": np.timedelta64("NaT", "ns")},
+        {"shutter_s": "10MHz"},
+        {"nframes": np.timedelta64(40, "ns")},
+    ],
+)
+def test_what_is_no_time_or_no_count_is_refused_by_name(tmp_path, wrong):
+    with pytest.raises(kx.KelpieError, match=next(iter(wrong))):
+        kx.open_run(tmp_path, **wrong)

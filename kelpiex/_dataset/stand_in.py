@@ -162,8 +162,9 @@ class StandIn(NDArrayOperatorsMixin):
         raise NotASelection
 
     def __getattr__(self, name: str) -> NoReturn:
-        # Whatever else an array can do is no selection. Other names are only probed for.
-        raise NotASelection if hasattr(np.ndarray, name) and name[0] != "_" else AttributeError(name)
+        """All else that an array can do is no selection. Dask only probes for `flags` and other names."""
+        is_work = hasattr(np.ndarray, name) and name != "flags" and not name.startswith("_")
+        raise NotASelection if is_work else AttributeError(name)
 
     # The operators, which the base class gives, all end in __array_ufunc__.
     __array__ = __array_ufunc__ = __bool__ = __iter__ = __len__ = __setitem__ = _refuse

@@ -95,7 +95,7 @@ def resolve(listing: Listing, options: Options) -> Run:
     if not listing.settings.shutter_s and (record := entries[0].record) and record.shutter_is_too_long:
         findings.note(
             "metadata",
-            f"{name}: metadata.json gives a shutter of {record.open_shutter_time_s:g} s, which is longer than "
+            f"{name}: metadata.json gives a shutter of {record.open_shutter_time_s:g} s, longer than "
             f"the frames of the firmware that ran{' (a legacy fallback)' * record.ran_legacy_firmware}. "
             "So the shutter is unknown. Pass shutter_s if you know it, or record the run again.",
         )

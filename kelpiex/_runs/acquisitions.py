@@ -168,7 +168,7 @@ def _n_written_since(
         return None
     # Files are compared with files, since a memory stick or a file server can shift all their times.
     # The first file or metadata.json may have been copied again, which only makes it look newer.
-    evidence = [sure[0].written_s, recorded_s] if sure else [start or 0]
+    evidence: list[float] = [sure[0].written_s, recorded_s] if sure else [start or 0]
     if start and later and 0 <= later[0].written_s - start < 2 * _SLOWEST_FILE_S:
         evidence.append(later[0].written_s)
     first_old = next((i for i, entry in enumerate(later) if entry.written_s < min(evidence)), None)

@@ -30,8 +30,8 @@ def find_listing(source: Any, options: Options) -> Listing:
     latest = [each for each in left if not each.is_left_over]
     if len(left) == 1:
         return left[0]
-    if len(latest) == 1 and len({(each.folder, fold_case(each.stem)) for each in left}) == 1:
-        # The user did not choose between the rerun and what it left over, and so is told.
+    if len(latest) == 1 and len({(each.folder, fold_case(each.stem), each.settings) for each in left}) == 1:
+        # No option tells the rerun from what it left over, so the rerun is taken, with a warning.
         latest[0].notes = [
             n._replace(asked_for=False) if n.topic == "left_over" else n for n in latest[0].notes
         ]

@@ -1,6 +1,10 @@
 """What a recipe names beside the runs."""
 
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -8,12 +12,13 @@ from numpy.typing import NDArray
 
 import kelpiex as kx
 from kelpiex._campaign.recipes.choices import Choices
-from kelpiex._campaign.recipes.modules import Modules, OwnAnalysis
+from kelpiex._campaign.recipes.modules import OwnAnalysis, load
 from kelpiex._dataset.masks import sensor_mask
 from kelpiex._engine import registry
 from kelpiex._engine.kind import Kind
+from kelpiex._engine.snapshot import Snapshot
 from kelpiex._measurements.common.code_times import calibration_id
-from kelpiex._schema.provenance import inputs_of
+from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError
 
 
@@ -22,8 +27,10 @@ class Inputs:
 
     def __init__(self) -> None:
         self.kinds = registry.analyses()  # the user's own follow ours
-        self.modules = Modules()
-        self._own: set[str] = set()
+        self.own: dict[str, Snapshot] = {}  # the user's measurements, as they were when the command began
+        self._loaded: dict[tuple[str, str], Kind] = {}
+        self._folders: dict[Path, None] = {}  # those of the recipe
+        self._file_digests: dict[tuple[Any, ...], str] = {}
         self._masks: dict[str, tuple[NDArray[np.bool_], list[str]]] = {}
         self._calibrations: dict[Path, tuple[xr.Dataset, str]] = {}
 
@@ -44,16 +51,41 @@ class Inputs:
         ]
 
     def is_own(self, analysis: str) -> bool:
-        return analysis in self._own
+        return analysis in self.own
 
     def _kind(self, name: str | OwnAnalysis) -> Kind:
         if isinstance(name, str):
             return self.kinds[name]
-        kind = self.modules.kind_of(name)
-        if self.kinds.setdefault(kind.analysis, kind) is not kind:
-            raise KelpieError(f"Cannot run {name}: another analysis is called {kind.analysis}. Rename it.")
-        self._own.add(kind.analysis)
-        return kind
+        if name[:2] not in self._loaded:
+            kind, snapshot = load(name)
+            if kind.analysis in self.kinds:
+                raise KelpieError(
+                    f"Cannot run {name}: another analysis is called {kind.analysis}. Rename it."
+                )
+            self._loaded[name[:2]] = self.kinds[kind.analysis] = kind
+            self.own[kind.analysis] = snapshot
+            self._folders |= dict.fromkeys(name.folders)
+        return self._loaded[name[:2]]
+
+    def code_identity(self, kind: Kind, options: Mapping[str, Any]) -> list[str]:
+        """Of a user's measurement, and of the files that its options name. Ours have only a version."""
+        if not self.is_own(kind.analysis):
+            return []
+        paths = _paths_in([value for _, value in sorted((kind.options | dict(options)).items())])
+        places = (os.path.join(folder, path) for path in paths for folder in ("", *self._folders))
+        files = dict.fromkeys(self._file_digest(place) for place in places if os.path.isfile(place))
+        return [self.own[kind.analysis].identity, *files]
+
+    def _file_digest(self, path: str) -> str:
+        try:
+            status = os.stat(path)
+            key = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if key not in self._file_digests:
+                with open(path, "rb") as stream:
+                    self._file_digests[key] = hashlib.file_digest(stream, "sha256").hexdigest()
+            return self._file_digests[key]
+        except OSError:
+            return "unreadable"  # the measurement will say so, if it needs the file
 
     def mask(self, choices: Choices) -> tuple[NDArray[np.bool_], list[str]]:
         key = repr(choices.mask)
@@ -63,10 +95,19 @@ class Inputs:
         return self._masks[key]
 
     def calibration(self, path: Path) -> tuple[xr.Dataset, str]:
-        """With a text that changes whenever its effect could."""
+        """The table, and a text that changes whenever its effect could."""
         if path not in self._calibrations:
             table = kx.load_calibration(path)
-            doubts = [each.verdict for each in inputs_of(table) if each.verdict]
-            identity = f"{calibration_id(table)} {table.model.item()} {float(table.clock_period_s)} {doubts}"
+            verdicts = [each.verdict for each in Provenance.of(table).inputs if each.verdict]
+            identity = f"{calibration_id(table)} {table.model.item()} {float(table.clock_period_s)} {verdicts}"
             self._calibrations[path] = table, identity
         return self._calibrations[path]
+
+
+def _paths_in(value: Any) -> Iterator[str]:
+    """Every text in an option, since any may name a file."""
+    if isinstance(value, str | Path):
+        yield os.path.expanduser(value)
+    elif isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(each)

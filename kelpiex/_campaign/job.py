@@ -139,11 +139,10 @@ class Job:
             if not self.inputs.is_own(value.kind.analysis):
                 # A keyword that a later release adds, at its default, changes no result.
                 options = {key: each for key, each in options.items() if each != defaults.get(key)}
-            return (
-                None
-                if value.obstacle
-                else [value.kind.computation.version, self.described(options), value.provider]
-            )
+            if value.obstacle:
+                return None
+            code = self.inputs.code_identity(value.kind, value.options)
+            return [value.kind.computation.version, self.described(options), value.provider, *code]
         if isinstance(value, Other):
             return [value.job.identity, value.analysis, self.described(value.wanted)]
         return self.inputs.calibration(value)[1] if isinstance(value, Path) else value

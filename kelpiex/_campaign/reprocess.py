@@ -8,8 +8,6 @@ from kelpiex._camera.names import on_disk
 from kelpiex._campaign.campaign import Campaign, Outcome, Say, opened
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import locked
-from kelpiex._campaign.recipes.modules import hide_local_modules
-from kelpiex._parallel.client import active_client
 from kelpiex._parallel.workers import RunPool, StartWorkers, started
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.progress import progress_bar
@@ -58,8 +56,6 @@ def _computed(campaign: Campaign, jobs: list[Job], start: StartWorkers) -> dict[
         started(start, samples.values()) as pool,
         progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0) as bar,
     ):
-        if active_client():
-            hide_local_modules()
         return _drive(campaign, jobs, pool, bar)
 
 

@@ -1,15 +1,15 @@
 """Several measurements from one read."""
 
 from collections.abc import Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
 import xarray as xr
 
 from kelpiex._engine import registry
-from kelpiex._engine.finished import computed
 from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._engine.kind import Kind
-from kelpiex._engine.measurement import evaluate, planned, require_needs
+from kelpiex._engine.measurement import Analysis, execute, read_later, read_now, require_needs
 from kelpiex._util.errors import KelpieError
 
 Options = Mapping[str, Any]
@@ -19,10 +19,6 @@ def analyse(
     ds: xr.Dataset,
     analyses: Sequence[str] | None = None,
     *,
-    either: xr.Dataset | None = None,
-    a: Sequence[tuple[int, int]] | None = None,
-    b: Sequence[tuple[int, int]] | None = None,
-    drop_idle: bool = False,
     options: Mapping[str, Options] | None = None,
     **keywords: Any,
 ) -> xr.DataTree:
@@ -34,12 +30,9 @@ def analyse(
             the hitmap by file; and `"quality"`, the verdicts of `kelpiex check`. By default, those of
             hitmap, DCR, cross-talk, code histogram, coincidences and quality that the run and the
             other arguments allow.
-        either: The partner of a "both" run, for cross-talk.
-        a: The pixels of group A, for coincidences.
-        b: Those of group B.
-        drop_idle: Leaves idle frames out of the live time.
         options: Options for one analysis alone, as in `{"find_pairs": {"max_lag": 2}}`.
-        **keywords: Other options. Each goes to all the analyses that take it.
+        **keywords: Each goes to all the analyses that take it, such as the pixel groups `a` and `b` for
+            coincidences, or `either`, the partner of a "both" run, for cross-talk.
 
     Returns:
         A lazy DataTree with one result for each analysis. Its `compute()` is the one read. With an
@@ -51,10 +44,9 @@ def analyse(
         ['hitmap', 'dcr', 'quality']
     """
     frames, known = frames_of(ds), registry.analyses()
-    named = {"either": either, "a": a, "b": b, "drop_idle": drop_idle}
-    keywords |= {name: value for name, value in named.items() if value is not None}
     own = {name: dict(its) for name, its in (options or {}).items()}
     _require_known("analyse", keywords, [key for kind in known.values() for key in kind.options])
+    keywords = {key: value for key, value in keywords.items() if not _is_unset(key, value, known)}
     for name, its in own.items():
         _require_known("options", [name], list(known))
         _require_known(name, its, list(known[name].options))
@@ -65,13 +57,16 @@ def analyse(
     if not names or not all(isinstance(name, str) and name in known for name in names):
         raise KelpieError(f"analyses is {names}. Choose from {', '.join(known)}.")
 
-    kinds = {name: known[name] for name in names}
-    while (
-        lacking := {kind.computation.follows for kind in kinds.values() if kind.computation.follows}
-        - kinds.keys()
-    ):
-        kinds = {name: known[name] for name in sorted(lacking)} | kinds
-    results = _results(frames, kinds, given)
+    kinds: dict[str, Kind] = {}
+    for name in names:
+        step: str | None = name
+        while step:
+            kinds[step] = known[step]
+            step = known[step].follows
+    for name, kind in kinds.items():
+        require_needs(kind, frames, given[name])
+    totals = read_later if all(kind.computation.lazy for kind in kinds.values()) else read_now
+    results = execute(frames, {name: Analysis(kind, given[name]) for name, kind in kinds.items()}, totals)
     return xr.DataTree.from_dict({name: results[name] for name in names})
 
 
@@ -80,9 +75,15 @@ def _require_known(taker: str, names: Any, known: list[str]) -> None:
         raise KelpieError(f"{taker} takes no {unknown[0]!r}. Choose from {', '.join(dict.fromkeys(known))}.")
 
 
+def _is_unset(keyword: str, value: Any, kinds: Mapping[str, Kind]) -> bool:
+    """None leaves an option out, except where an analysis gives None a meaning other than its default."""
+    defaults = [kind.options[keyword] for kind in kinds.values() if keyword in kind.options]
+    return value is None and all(each is None or each is Parameter.empty for each in defaults)
+
+
 def _shared_with(kind: Kind, keywords: Options) -> dict[str, Any]:
     """The window of a histogram is not that of the fit which follows it."""
-    taken = registry.analyses()[kind.computation.follows].options if kind.computation.follows else {}
+    taken = registry.analyses()[kind.follows].options if kind.follows else {}
     return {key: value for key, value in keywords.items() if key in kind.options and key not in taken}
 
 
@@ -100,24 +101,3 @@ def _by_default(frames: Frames, given: Mapping[str, Options], keywords: Options,
             f"Name {' or '.join(kind.analysis for kind in takers)} in analyses."
         )
     return names
-
-
-def _results(
-    frames: Frames, kinds: Mapping[str, Kind], given: Mapping[str, Options]
-) -> dict[str, xr.Dataset]:
-    plans = {
-        name: (kind, planned(kind, frames, given[name]))
-        for name, kind in kinds.items()
-        if kind.computation.plan
-    }
-    following = [(name, kind) for name, kind in kinds.items() if not kind.computation.plan]
-    for name, kind in following:
-        require_needs(kind, frames, given[name])
-    results = dict(zip(plans, evaluate(frames, list(plans.values())), strict=True))
-    if not all(kind.computation.lazy for _, kind in following):
-        results = dict(zip(results, computed(list(results.values())), strict=True))
-    for name, kind in sorted(following, key=lambda item: item[1].rank):
-        assert kind.computation.make
-        assert kind.computation.follows
-        results[name] = kind.computation.make(results[kind.computation.follows], **given[name])
-    return results

@@ -1,16 +1,18 @@
-"""The one graph builder: tasks that read tiles, and the tree that adds up their totals."""
+"""Builds the Dask graph of a sum: tasks that read tiles, and the tree that adds up their totals."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
+import dask.array as da
+import xarray as xr
 from dask.base import tokenize
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
 
 from kelpiex._engine.lazy import graph_with
@@ -68,28 +70,83 @@ class Reading:
         work = partial(_add_up, sums, self.grid, self.n_files)
         return self.tasks("sum", work, list(tokens), lookahead=max(each.lookahead for each in sums))
 
-    def totals(self, sums: Sequence[Sum], tokens: Sequence[str]) -> list[Delayed]:
-        """Each sum's `Totals`, all from one read."""
-        return added_up(self.sum_tasks(sums, tokens), len(sums))
+
+class Request(NamedTuple):
+    """One sum over the frames of a Dataset."""
+
+    reading: Reading
+    sum: Sum
+    token: str  # equal sums have equal tokens
+
+    @classmethod
+    def of(cls, reading: Reading, counted: Sum) -> "Request":
+        return cls(reading, counted, tokenize(counted))
 
 
-# A campaign sets its own, which knows totals from before and reads only the files that are new.
-TOTALS_OF: ContextVar[Callable[[Reading, Sequence[Sum], Sequence[str]], list[Delayed]]] = ContextVar(
-    "totals_of", default=Reading.totals
-)
+def lazy_totals(requests: Sequence[Request]) -> list[Delayed]:
+    """The `Totals` of sums over the same frames, from one read. Equal sums are made once."""
+    if not requests:
+        return []
+    distinct = {request.token: request for request in requests}
+    tasks = requests[0].reading.sum_tasks([each.sum for each in distinct.values()], list(distinct))
+    totals = dict(zip(distinct, added_up(tasks, list(distinct.values())), strict=True))
+    return [totals[request.token] for request in requests]
 
 
-def added_up(tasks: list[Delayed], n_sums: int) -> list[Delayed]:
-    """Merges the results of `sum_tasks`, a few at a time."""
+def added_up(tasks: list[Delayed], requests: Sequence[Request]) -> list[Delayed]:
+    """Merges the results of `sum_tasks`, a few at a time, into the totals of each request."""
     keys, name = [task.key for task in tasks], f"merge-{tasks[0].key[0]}"
-    layer: dict[Any, Any] = {}
+    merges: dict[Any, Any] = {}
     while len(keys) > 1:
         groups = [keys[start : start + FAN_IN] for start in range(0, len(keys), FAN_IN)]
-        keys = [(name, len(layer) + number) for number in range(len(groups))]
-        layer.update((key, (_merge_each, *group)) for key, group in zip(keys, groups, strict=True))
-    totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(n_sums)}
-    graph = graph_with(name, layer | totals, tasks[:1])
+        keys = [(name, len(merges) + number) for number in range(len(groups))]
+        merges.update((key, (_merge_each, *group)) for key, group in zip(keys, groups, strict=True))
+    totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(len(requests))}
+    layer = _TotalsLayer(merges | totals)
+    layer.requests = dict(zip(totals, requests, strict=True))
+    graph = graph_with(name, layer, tasks[:1])
     return [Delayed(key, graph, layer=name) for key in totals]
+
+
+class _TotalsLayer(MaterializedLayer):
+    """The last layer of a read. It says which sum each of its totals is."""
+
+    requests: dict[str, Request]
+
+    def __reduce__(self) -> Any:
+        return MaterializedLayer, (self.mapping, self.annotations)  # a scheduler needs only the tasks
+
+
+def _totals_layers(result: xr.Dataset) -> dict[str, _TotalsLayer]:
+    layers = getattr(result.__dask_graph__(), "layers", {})
+    return {name: layer for name, layer in layers.items() if isinstance(layer, _TotalsLayer)}
+
+
+def requests_in(result: xr.Dataset) -> list[Request]:
+    """The sums that a lazy result would read when it is computed."""
+    return [request for layer in _totals_layers(result).values() for request in layer.requests.values()]
+
+
+def with_totals(
+    result: xr.Dataset, requests: Sequence[Request], totals: Sequence[Totals | None]
+) -> xr.Dataset:
+    """The lazy result, with these totals in place of the reads that would give them. None keeps a read."""
+    known = {id(request): its for request, its in zip(requests, totals, strict=True) if its is not None}
+    given = {
+        name: {key: (partial(dict, known[id(request)]),) for key, request in layer.requests.items()}
+        for name, layer in _totals_layers(result).items()
+        if all(id(request) in known for request in layer.requests.values())
+    }
+    result = result.copy()
+    for variable in result.variables.values():
+        if variable.chunks is not None and isinstance(graph := variable.data.dask, HighLevelGraph):
+            array, names = variable.data, given.keys() & graph.layers.keys()
+            graph = HighLevelGraph(
+                {**graph.layers, **{name: given[name] for name in names}},
+                {**graph.dependencies, **{name: set() for name in names}},
+            )
+            variable.data = da.Array(graph.cull_layers([array.name]), array.name, array.chunks, meta=array)
+    return result
 
 
 class _Shared:

@@ -114,6 +114,16 @@ class Kind(Layout):
     def analysis(self) -> str:
         return self.alias or self.name
 
+    @property
+    def follows(self) -> str | None:
+        """The analysis whose result this one starts from, if it does not start from the run."""
+        return self.computation.follows
+
+    @property
+    def reads_frames(self) -> bool:
+        """Whether it has sums of its own."""
+        return self.computation.plan is not None
+
     @cached_property
     def options(self) -> dict[str, Any]:
         """The keywords, with their defaults. A required one has `inspect.Parameter.empty`."""

@@ -13,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 LARGE_BYTES = 1_000_000
 
 
-def graph_with(name: str, layer: dict[Any, Any], inputs: Sequence[Any]) -> HighLevelGraph:
+def graph_with(name: str, layer: Any, inputs: Sequence[Any]) -> HighLevelGraph:
     """One more layer, whose tasks use these Dask collections."""
     return HighLevelGraph.from_collections(name, layer, inputs)
 

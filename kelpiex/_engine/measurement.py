@@ -1,30 +1,36 @@
-"""The shape of every measurement: exact sums over frames, then labelled arithmetic on them."""
+"""Executes measurements: exact sums over frames, then labelled arithmetic on their totals.
 
+`execute` is behind a single call such as `kx.dcr`, behind `kx.analyse` and behind a campaign.
+"""
+
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
 from dask.delayed import Delayed
 
 from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.graph import TOTALS_OF
+from kelpiex._engine.graph import Request, lazy_totals, requests_in, with_totals
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.lazy import array_in, task
 from kelpiex._engine.registry import KINDS
 from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, as_dataset
 from kelpiex._schema.labelled import labelled, variable
-from kelpiex._schema.provenance import built_on
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import FILES
 from kelpiex._schema.spec import Field
 from kelpiex._util.errors import KelpieError
 
-DERIVED_NOTES = "derived_notes"  # the attribute with those notes that pooling replaces
+_COPIES = 3  # beside a result there are the sums that it is made of, and a copy for the file
+_SEARCH_BYTES = 300_000_000  # for a result whose size depends on the data
 
 
 @dataclass(frozen=True)
@@ -42,16 +48,122 @@ class Plan:
     sizes: Mapping[str, int] = field(default_factory=dict)  # of dimensions that have no coordinate
 
 
+class Analysis(NamedTuple):
+    """A measurement with its options."""
+
+    kind: Kind
+    options: Mapping[str, Any]
+    # For each analysis whose result gives further options: the function from that result to those options.
+    options_from: Mapping[str, Callable[[xr.Dataset], Mapping[str, Any]]] = {}
+
+    @property
+    def after(self) -> list[str]:
+        """The analyses whose results it needs."""
+        return [*filter(None, [self.kind.follows]), *self.options_from]
+
+
+# Where totals come from. It takes the sums that each analysis asks for, so that they can share a read, and
+# returns a function from an analysis's name to its totals. Those are all `Delayed` or all computed. For a
+# user's function it may give None, which leaves that sum to the function's own graph.
+TotalsSource = Callable[[Mapping[str, Sequence[Request]]], Callable[[str], Sequence[Any]]]
+
+
+def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Delayed]]:
+    """The source of lazy results: one read of the frames, when they are computed."""
+    totals = iter(lazy_totals([request for its in asked.values() for request in its]))
+    return {name: [next(totals) for _ in its] for name, its in asked.items()}.__getitem__
+
+
+def read_now(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Totals]]:
+    """The source of computed results: one read of the frames, at once."""
+    lazy = read_later(asked)
+    totals = iter(dask.compute(*(each for name in asked for each in lazy(name))))
+    return {name: [next(totals) for _ in its] for name, its in asked.items()}.__getitem__
+
+
+def execute(
+    frames: Frames,
+    analyses: Mapping[str, Analysis],
+    totals: TotalsSource,
+    *,
+    attempt: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+    reserve: Callable[[int], None] = lambda n_bytes: None,
+) -> dict[str, xr.Dataset]:
+    """The result of each analysis. All those that wait for no other result share one read.
+
+    Args:
+        frames: The run.
+        analyses: They are done in this order, as far as they do not depend on each other.
+        totals: Where the totals of their sums come from. The results are lazy if those are.
+        attempt: Surrounds each step of the analysis that it is given the name of. If it suppresses
+            an error, that analysis has no result, nor have those that follow it.
+        reserve: Is told, before each read, how much memory all the results so far will take.
+    """
+    order = TopologicalSorter({name: each.after for name, each in analyses.items()})
+    order.prepare()
+    results: dict[str, xr.Dataset] = {}
+    n_bytes = 0
+    while ready := order.get_ready():
+        steps = {}
+        for name, analysis in analyses.items():
+            if name in ready and analysis.kind.follows in (None, *results):
+                with attempt(name):
+                    steps[name] = _prepared(frames, analysis, results)
+        if more := sum(step.n_bytes for step in steps.values()):
+            reserve(n_bytes := n_bytes + more)
+        totals_of = totals({name: step.requests for name, step in steps.items()})
+        for name, step in steps.items():
+            with attempt(name):
+                results[name] = step.finish(totals_of(name))
+        order.done(*ready)
+    return results
+
+
 def measure(kind: Kind, ds: xr.Dataset, **options: Any) -> xr.Dataset:
-    frames = frames_of(ds)
-    return evaluate(frames, [(kind, planned(kind, frames, options))])[0]
+    """The result of one measurement. It is lazy, unless its shape depends on the data."""
+    totals = read_later if kind.computation.lazy else read_now
+    return execute(frames_of(ds), {kind.analysis: Analysis(kind, options)}, totals)[kind.analysis]
+
+
+class _Step(NamedTuple):
+    """An analysis that lacks only the totals of its sums."""
+
+    requests: Sequence[Request]
+    finish: Callable[[Sequence[Any]], xr.Dataset]
+    n_bytes: int = 0
+
+
+def _prepared(frames: Frames, analysis: Analysis, results: Mapping[str, xr.Dataset]) -> _Step:
+    kind, options = analysis.kind, dict(analysis.options)
+    for name, options_in in analysis.options_from.items():
+        if name not in results:
+            raise KelpieError(f"it needs the result of {name}.")
+        options |= options_in(results[name])
+    make = kind.computation.make
+    if kind.computation.plan or not make:
+        plan = planned(kind, frames, options)
+        requests = [Request.of(frames.reading, each) for each in plan.sums]
+        return _Step(requests, partial(_from_totals, kind, frames, plan), _n_bytes(kind, frames, plan))
+    if kind.follows:
+        start = results[kind.follows]
+        return _Step((), lambda _: _resting_on(make(start, **options), start, **options))
+    # A user's function is called once. The graph of its result says which sums it still needs.
+    result = make(frames.ds, **options)
+    requests = requests_in(result)
+    return _Step(requests, partial(with_totals, result, requests))
+
+
+def _resting_on(result: xr.Dataset, start: xr.Dataset, /, **options: Any) -> xr.Dataset:
+    return result.assign_attrs(Provenance.of(result).using(start, **options).attrs())
 
 
 def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
+    """The plan of a measurement, with all the attributes of its result."""
     require_needs(kind, frames, options)
     assert kind.computation.plan
     plan: Plan = kind.computation.plan(frames, **options)
-    return replace(plan, attrs={**built_on(frames.ds, **options), **plan.attrs})
+    attrs = {**frames.attrs, **plan.attrs, "notes": "\n".join([frames.attrs["notes"], *plan.notes])}
+    return replace(plan, attrs=Provenance.of(attrs).using(frames.ds, **options).attrs(attrs))
 
 
 def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
@@ -59,13 +171,74 @@ def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
         raise KelpieError(f"{frames.name}: {lack}")
 
 
+def _n_bytes(kind: Kind, frames: Frames, plan: Plan) -> int:
+    axes = {**frames.files.coords, **plan.coords}
+    n_cells = 0
+    for spec in kind.fields.values():
+        dims = [*spec.dims, *([plan.leading] if plan.leading and spec.leading else [])]
+        n_cells += math.prod(len(axes.get(dim, ())) for dim in dims)
+    return _COPIES * 8 * n_cells + _SEARCH_BYTES * (not kind.computation.lazy)
+
+
+def _from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Any]) -> xr.Dataset:
+    of_run = frames.settings | frames.files.coords
+    if any(isinstance(each, Delayed) for each in totals):
+        return lazy_result(kind, plan, totals, of_run, plan.attrs)
+    coords = {**of_run, **plan.coords}
+    found = _finish(kind.name, plan.collect, _without_files(coords), *totals)
+    if kind.computation.lazy:  # the same result as if it had been computed later
+        found = Derived({name: found.values[name] for name in _data_fields(kind, plan)}, "")
+    return with_notes(kind, found, coords, plan.attrs)
+
+
+def lazy_result(
+    kind: Kind, plan: Plan, inputs: Sequence[Delayed], of_run: Mapping[str, Any], attrs: Mapping[str, str]
+) -> xr.Dataset:
+    """A result that one task derives from `inputs`, which give `Totals`. `of_run` has settings and files.
+
+    As separate Dask operations, the derivation would cost more than reading a short run.
+    """
+    values = {**of_run, **plan.coords}
+    known = _without_files(values)
+    arrays = task(kind.name, partial(_arrays, kind.name, plan.collect, known), inputs, (plan.collect, known))
+    for name, spec in _data_fields(kind, plan).items():
+        dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
+        shape = tuple(plan.sizes.get(dim) or len(values[dim]) for dim in dims)
+        values[name] = array_in(arrays, name, shape, spec.dtype)
+    return labelled(kind, values, attrs)
+
+
+def _without_files(coords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in coords.items() if name not in FILES}
+
+
+def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
+    given = (None, *plan.optional)
+    return {
+        name: spec for name, spec in kind.fields.items() if spec.role == "data" and spec.optional in given
+    }
+
+
 class Derived(NamedTuple):
+    """The variables that `derive` gives, and its notes on what it found."""
+
     values: dict[Any, xr.Variable]
-    notes: str  # of a kind that is not lazy, on what it found
+    notes: str
+
+
+def _arrays(kind: str, collect: Callable[..., Any], known: dict[str, Any], *totals: Totals) -> dict[Any, Any]:
+    return {name: each.values for name, each in _finish(kind, collect, known, *totals).values.items()}
+
+
+def _finish(kind: str, collect: Callable[..., Any], known: dict[str, Any], *totals: Totals) -> Derived:
+    # A pixel without frames divides by zero, and rightly becomes NaN.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return derived(KINDS[kind], known | dict(collect(*map(as_dataset, totals))))
 
 
 def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
-    """Only the axes are coordinates for `derive`, since arithmetic compares coordinates at each step."""
+    """Run a kind's `derive` on sums and parameters, and give its variables their stored types."""
+    # Only the axes are coordinates here, since arithmetic compares coordinates at each step.
     result = xr.Dataset({name: variable(kind.fields[name], value) for name, value in values.items()})
     if kind.computation.derive:
         result = kind.computation.derive(result)
@@ -83,98 +256,6 @@ def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
 
 
 def with_notes(kind: Kind, found: Derived, coords: Mapping[str, Any], attrs: Mapping[str, str]) -> xr.Dataset:
-    notes = "\n".join(filter(None, [attrs["notes"], found.notes]))
-    own = {DERIVED_NOTES: found.notes} if found.notes else {}
-    return labelled(kind, {**coords, **found.values}, {**attrs, "notes": notes, **own})
-
-
-def totals_of(frames: Frames, sums: Sequence[Sum]) -> list[Delayed]:
-    """Each sum's `Totals`, from one read. Equal sums are made once."""
-    tokens = [tokenize(each) for each in sums]
-    distinct = dict(zip(tokens, sums, strict=True))
-    totals = TOTALS_OF.get()(frames.reading, list(distinct.values()), list(distinct))
-    return [totals[list(distinct).index(token)] for token in tokens]
-
-
-def evaluate(frames: Frames, plans: Sequence[tuple[Kind, Plan]]) -> list[xr.Dataset]:
-    """The results, from one read. They are lazy if all can be."""
-    totals = iter(totals_of(frames, [each for _, plan in plans for each in plan.sums]))
-    provenance = frames.settings | frames.files.coords
-    results: list[Any] = []
-    for kind, plan in plans:
-        inputs = [next(totals) for _ in plan.sums]
-        attrs = _attrs(frames, plan)
-        results.append(
-            (lazy_result if kind.computation.lazy else _Pending)(kind, plan, inputs, provenance, attrs)
-        )
-    if all(kind.computation.lazy for kind, _ in plans):
-        return results
-    done = dask.compute(*(each.finished() if isinstance(each, _Pending) else each for each in results))
-    return [
-        with_notes(each.kind, Derived(*found), {**each.provenance, **each.plan.coords}, each.attrs)
-        if isinstance(each, _Pending)
-        else found
-        for each, found in zip(results, done, strict=True)
-    ]
-
-
-def from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Totals]) -> xr.Dataset:
-    """The computed result, in this thread, of sums that have been read."""
-    coords = {**frames.settings, **frames.files.coords, **plan.coords}
-    known = {name: value for name, value in coords.items() if name not in FILES}
-    values, notes = _finish(kind.name, plan.collect, known, tuple, *totals)
-    if kind.computation.lazy:
-        values, notes = {name: values[name] for name in _data_fields(kind, plan)}, ""
-    return with_notes(kind, Derived(values, notes), coords, _attrs(frames, plan))
-
-
-def _attrs(frames: Frames, plan: Plan) -> dict[str, str]:
-    notes = "\n".join(filter(None, [frames.attrs["notes"], *plan.notes]))
-    return {**frames.attrs, **plan.attrs, "notes": notes}
-
-
-def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
-    given = (None, *plan.optional)
-    return {
-        name: spec for name, spec in kind.fields.items() if spec.role == "data" and spec.optional in given
-    }
-
-
-class _Pending(NamedTuple):
-    kind: Kind
-    plan: Plan
-    inputs: Sequence[Delayed]
-    provenance: Mapping[str, Any]
-    attrs: Mapping[str, str]
-
-    def finished(self, then: Callable[[Derived], Any] = tuple) -> Delayed:
-        """Derives in one task: as separate Dask operations it would cost more than a short run."""
-        known = {name: v for name, v in {**self.provenance, **self.plan.coords}.items() if name not in FILES}
-        finish = partial(_finish, self.kind.name, self.plan.collect, known, then)
-        return task(self.kind.name, finish, self.inputs, (self.plan.collect, known))
-
-
-def lazy_result(
-    kind: Kind, plan: Plan, inputs: Sequence[Delayed], provenance: Mapping[str, Any], attrs: Mapping[str, str]
-) -> xr.Dataset:
-    """`inputs` give `Totals`."""
-    finished = _Pending(kind, plan, inputs, provenance, attrs).finished(_arrays)
-    values = {**provenance, **plan.coords}
-    for name, spec in _data_fields(kind, plan).items():
-        dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
-        values[name] = array_in(
-            finished, name, tuple(plan.sizes.get(dim) or len(values[dim]) for dim in dims), spec.dtype
-        )
-    return labelled(kind, values, attrs)
-
-
-def _finish(
-    kind: str, collect: Callable[..., Any], known: dict[str, Any], then: Callable[..., Any], *totals: Totals
-) -> Any:
-    # A pixel without frames divides by zero, and rightly becomes NaN.
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return then(derived(KINDS[kind], known | dict(collect(*map(as_dataset, totals)))))
-
-
-def _arrays(found: Derived) -> dict[Any, Any]:
-    return {name: each.values for name, each in found.values.items()}
+    """The labelled result, with the notes of the derivation among its own."""
+    record = Provenance.of(attrs).noting(found.notes, kind="derived")
+    return labelled(kind, {**coords, **found.values}, record.attrs(attrs))

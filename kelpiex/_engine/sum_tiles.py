@@ -1,5 +1,6 @@
 """A user's own sum over the hits of a run."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -7,19 +8,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import dask
 import numpy as np
+import pandas as pd
 import xarray as xr
+from dask.base import tokenize
 from numpy.typing import NDArray
 
-from kelpiex._engine.frames import frames_of
+from kelpiex._engine.frames import Frames, frames_of
+from kelpiex._engine.graph import Request, lazy_totals
 from kelpiex._engine.lazy import array_in, task
-from kelpiex._engine.measurement import totals_of
+from kelpiex._engine.snapshot import Snapshot
 from kelpiex._engine.tally import Tally, Totals, as_dataset
+from kelpiex._parallel.client import active_client
 from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import require_memory, whole_number
 
 MAX_LAG = 1000
+# The first frames show the type of a sum. While they give only whole zeros, more of them are tried.
+TRIAL_FRAMES = (256, 2**12, 2**16, 2**20)
 
 
 class HitTile(NamedTuple):
@@ -52,9 +60,11 @@ def sum_tiles(
 
     Args:
         ds: A run, or any selection of one.
-        function: Takes a tile and returns an array of the shape that `coords` gives. It may use
-            NumPy or call Numba. It is first tried on a made-up tile of one hit, to learn whether it
-            gives whole numbers, which are added exactly, or floats.
+        function: Takes a tile and returns numbers of the shape that `coords` gives. It may use NumPy or
+            call Numba. It is copied at once, with all that it refers to, so later changes do not reach
+            the sum. It is also tried on the first frames, to learn whether it gives whole numbers, which
+            are added exactly. Masked elements add nothing, and the labels of a DataArray, a Series or a
+            dict are matched to `coords`.
         coords: The labels along each dimension of the result, such as `{"n": range(1025)}`. An
             empty mapping gives one number.
         max_lag: The frames of look-ahead, up to 1000. Frame `f + k` of a tile is then always `k`
@@ -84,54 +94,140 @@ def sum_tiles(
     require_memory(
         32 * math.prod(sizes.values()), f"A sum of the shape {tuple(sizes.values())}", "Use fewer bins."
     )
-    pixels = frames.sensor_pixels()
-    dtype: np.dtype[Any] = np.dtype(np.int64)
-    with suppress(Exception):  # if it fails on real tiles too, that error is the one to show
-        one = np.ones(1, np.int64)
-        trial = np.asarray(function(HitTile(np.arange(2), pixels[:1].copy(), one, 0, 0 * one, 1)))
-        dtype = np.dtype(np.float64) if trial.dtype.kind == "f" else dtype
-    (totals,) = totals_of(frames, [_UsersSum(function, sizes, dtype, pixels, max_lag)])
-    array = array_in(
-        task("sum-tiles", partial(_dense, dtype), [totals], ()), "sum", tuple(sizes.values()), dtype
-    )
+    name, labels = getattr(function, "__name__", "The function"), copy.deepcopy(dict(coords))
+    counted = UsersSum(Snapshot.of(function), name, labels, frames.sensor_pixels(), max_lag)
+    dtype = _type_on_data(frames, counted)
+    totals = lazy_totals([Request.of(frames.reading, counted)])
+    dense = task("sum-tiles", partial(_dense, name, dtype), totals, dtype)
+    array = array_in(dense, "sum", tuple(sizes.values()), dtype)
     notes = {"notes": frames.attrs["notes"]} if frames.attrs["notes"] else {}
     return xr.DataArray(xr.Variable(tuple(sizes), array, notes), dict(coords))
 
 
-def _dense(dtype: np.dtype[Any], totals: Totals) -> dict[str, Any]:
-    return {"sum": as_dataset(totals)["sum"].values.astype(dtype, copy=False)}
+def _type_on_data(frames: Frames, counted: "UsersSum") -> np.dtype[Any]:
+    """A lazy array must state its type. Whole zeros show none: `np.bincount` gives them for no weights."""
+    scheduler = None if active_client() else "synchronous"  # persisted frames live on the cluster
+    n_frames = frames.reading.source.n_frames
+    with suppress(Exception):  # computing the sum will raise it again
+        for stop in TRIAL_FRAMES:
+            first = frames if stop >= n_frames else frames_of(frames.ds.isel(frame=slice(stop)))
+            (totals,) = dask.compute(*lazy_totals([Request.of(first.reading, counted)]), scheduler=scheduler)
+            found = as_dataset(totals)["sum"].values
+            if found.any() or found.dtype.kind != "i" or first is frames:
+                return found.dtype
+    return np.dtype(np.int64)
+
+
+def _dense(name: str, dtype: np.dtype[Any], totals: Totals) -> dict[str, Any]:
+    found = as_dataset(totals)["sum"].values
+    if not np.can_cast(found.dtype, dtype) and not np.array_equal(found, found.real.round()):
+        raise KelpieError(
+            f"{name} returns {dtype} for the first frames, and {found.dtype} later. "
+            f"Always return {'floats' if found.dtype.kind == 'f' else 'complex numbers'}."
+        )
+    return {"sum": (found if dtype.kind == "c" else found.real).astype(dtype, copy=False)}
+
+
+@dataclass
+class _Running:
+    function: Callable[[HitTile], Any]  # each task has a copy of its own
+    total: NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
-class _UsersSum:
-    function: Callable[[HitTile], Any]
-    sizes: dict[str, int]
-    dtype: np.dtype[Any]
+class UsersSum:
+    """The sum of what a user's function returns for each tile."""
+
+    function: Snapshot
+    name: str
+    coords: dict[str, Any]
     pixels: NDArray[np.int64]  # on the sensor, of each position
     lookahead: int
 
-    def start(self, grid: Grid, n_files: int) -> NDArray[Any]:
-        return np.zeros(tuple(self.sizes.values()), self.dtype)
+    def __dask_tokenize__(self) -> object:
+        labels = [(dim, tokenize(np.asarray(each))) for dim, each in self.coords.items()]
+        return self.function.identity, labels, tokenize(self.pixels), self.lookahead
 
-    def add(self, total: NDArray[Any], tile: Tile) -> None:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.coords.values()))
+
+    def start(self, grid: Grid, n_files: int) -> _Running:
+        return _Running(self.function.copy(), np.zeros(self.shape, np.int64))
+
+    def add(self, state: _Running, tile: Tile) -> None:
         for each in self._hit_tiles(tile):
-            part = np.asarray(self.function(each))
-            name = getattr(self.function, "__name__", "The function")
-            if part.shape != total.shape or part.dtype.kind not in "biuf":
-                raise KelpieError(
-                    f"{name} returned {part.dtype} of the shape {part.shape}, and coords asks for "
-                    f"numbers of the shape {total.shape}. With np.bincount, pass minlength and give coords "
-                    "room for every value."
-                )
-            if part.dtype.kind == "f" and total.dtype.kind != "f" and (part % 1 != 0).any():
-                raise KelpieError(f"{name} returns whole numbers for some tiles only. Always return floats.")
-            np.add(total, part, out=total, casting="unsafe")
+            part = self._numbers(state.function(each))
+            if part.dtype.kind in "fc":
+                state.total = state.total.astype(np.result_type(state.total, part), copy=False)
+            # NumPy would add signed and unsigned integers as floats.
+            np.add(state.total, part, out=state.total, dtype=state.total.dtype, casting="unsafe")
 
-    def totals(self, total: NDArray[Any]) -> Totals:
-        return {"sum": Tally(self.sizes).add(total)}
+    def totals(self, state: _Running) -> Totals:
+        return {"sum": Tally(dict(zip(self.coords, self.shape, strict=True))).add(state.total)}
+
+    def _numbers(self, returned: Any) -> NDArray[Any]:
+        """What the function returned, as a plain array in the order of `coords`."""
+        if isinstance(returned, Mapping) and not isinstance(returned, xr.Dataset):
+            returned = pd.Series(returned, dtype=None if returned else np.int64)
+        if isinstance(returned, pd.Series | pd.DataFrame | xr.DataArray | xr.Variable):
+            returned = self._by_label(returned)
+        elif hasattr(returned, "toarray"):  # SciPy's sparse arrays
+            returned = returned.toarray()
+        elif returned is np.ma.masked:
+            returned = 0
+        elif isinstance(returned, list | tuple):  # they may hold masked arrays
+            returned = np.ma.array(returned)
+        part = np.asarray(np.ma.filled(returned, 0))
+        if part.shape != self.shape or part.dtype.kind not in "biufc":
+            raise KelpieError(
+                f"{self.name} returned {part.dtype} of the shape {part.shape}, and coords asks for numbers "
+                f"of the shape {self.shape}. With np.bincount, pass minlength and give coords room for every "
+                "value."
+            )
+        return part
+
+    def _by_label(self, returned: Any) -> NDArray[Any]:
+        """Each value is added at its labels. Labels that it lacks get nothing."""
+        array, dims = xr.DataArray(returned), list(self.coords)
+        if set(array.dims) == set(dims):
+            array = array.transpose(*dims)
+        elif array.ndim != len(dims) or not all(
+            # pandas names an axis after a column, or not at all.
+            its == dim or (its not in dims and (its == f"dim_{axis}" or hasattr(returned, "index")))
+            for axis, (its, dim) in enumerate(zip(array.dims, dims, strict=True))
+        ):
+            raise KelpieError(
+                f"{self.name} returned the dimensions {array.dims}, and coords has {tuple(dims)}. "
+                "Give them the same names."
+            )
+        places = [self._places(array, its, dim) for its, dim in zip(array.dims, dims, strict=True)]
+        if array.dtype.kind not in "biufc" or not dims:
+            return array.values
+        part = np.zeros(self.shape, np.int64 if array.dtype.kind in "biu" else array.dtype)
+        np.add.at(part, np.ix_(*places), array.values.astype(part.dtype))
+        return part
+
+    def _places(self, array: xr.DataArray, axis: Any, dim: str) -> Any:
+        """The position in `coords` of each entry along an axis."""
+        wanted = pd.Index(self.coords[dim])
+        if axis not in array.coords or wanted.equals(array.get_index(axis)):
+            if array.sizes[axis] != len(wanted):
+                raise KelpieError(
+                    f"{self.name} returned {array.sizes[axis]} values without labels along {dim}, and coords "
+                    f"has {len(wanted)}. Label them, or return them all."
+                )
+            return np.arange(len(wanted))
+        places = wanted.get_indexer(array.get_index(axis))
+        if (places < 0).any():
+            raise KelpieError(
+                f"{self.name} returned the label {array.get_index(axis)[places < 0][0]} along {dim}, which "
+                "coords lacks. Add it there, or return a plain array."
+            )
+        return places
 
     def _hit_tiles(self, tile: Tile) -> Iterator[HitTile]:
-        """Without the frames that do not count, which a user's function could take for empty ones."""
+        """Leaves out the frames that do not count, which a user's function could take for empty ones."""
         starts, pixel, value = tile.hits()
         frames = np.arange(min(tile.n_frames, tile.n_own + self.lookahead))
         if tile.kept is not None:

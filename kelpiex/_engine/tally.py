@@ -73,8 +73,8 @@ class Tally:
         dense = self._dense
         for first, counts in self._spans:
             span = slice(first, first + len(counts))
-            if counts.dtype.kind == "f":  # a user's weights
-                dense = dense.astype(np.float64, copy=False)
+            if counts.dtype.kind in "fc":  # a user's weights
+                dense = dense.astype(np.result_type(dense, counts, np.float64), copy=False)
             elif dense.itemsize < 8:
                 largest = int(dense[span].max(initial=0)) + int(counts.max(initial=0))
                 dense = self._widened(dense, int(counts.min(initial=0)), largest)

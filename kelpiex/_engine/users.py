@@ -1,5 +1,7 @@
 """Makes a measurement of a user's function."""
 
+import copy
+import pickle
 from collections.abc import Callable
 from functools import update_wrapper
 from inspect import signature
@@ -11,8 +13,8 @@ import xarray as xr
 from kelpiex._engine import registry
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Computation, Kind
-from kelpiex._schema.labelled import notes_with, variable
-from kelpiex._schema.provenance import built_on
+from kelpiex._schema.labelled import variable
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import PROVENANCE
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import whole_number
@@ -23,11 +25,14 @@ def measurement(function: Callable[..., Any] | None = None, *, version: int = 1)
 
     Its result then records the run's settings, files and notes, and the options that it was made
     with. It can be saved, loaded and plotted, and a recipe can name it as `"module:function"`.
+    Each call gets copies of the run and of the options, which the function is free to change.
 
     Args:
         function: The function. It takes the run, and then its options by keyword. It may use plain
             xarray, `sum_tiles` or other measurements, and returns a Dataset or a DataArray.
-        version: Raise it when you change the function, so that `kelpiex reprocess` redoes its runs.
+        version: `kelpiex reprocess` redoes a run when the function, what it refers to, or a file that an
+            option names has changed. Raise the version for any other change, such as that of a file
+            which the function opens by itself.
 
     Returns:
         The measurement, which is called like the function.
@@ -49,6 +54,8 @@ def measurement(function: Callable[..., Any] | None = None, *, version: int = 1)
 
 
 class Measurement:
+    """A user's function that records, in its result, the run and the options that it was given."""
+
     def __init__(self, function: Callable[..., Any], version: int) -> None:
         name = getattr(function, "__name__", "")
         if not callable(function) or not name.isidentifier():
@@ -68,7 +75,12 @@ class Measurement:
 
     def __call__(self, ds: xr.Dataset, *arguments: Any, **options: Any) -> xr.Dataset:
         frames = frames_of(ds)
-        result = self._function(frames.ds if isinstance(ds, xr.DataTree) else ds, *arguments, **options)
+        run = (frames.ds if isinstance(ds, xr.DataTree) else ds).copy(deep=True)
+        call = signature(self._function).bind(run, *arguments, **options)
+        call.apply_defaults()
+        given = dict(list(call.arguments.items())[1:])
+        call.arguments.update({key: _own_copy(value) for key, value in given.items()})
+        result = self._function(*call.args, **call.kwargs)
         if isinstance(result, xr.DataArray):
             result = result.to_dataset(name=result.name or self._name)
         if not isinstance(result, xr.Dataset):
@@ -83,18 +95,20 @@ class Measurement:
             raise KelpieError(
                 f"{self._name}: the dimension file must have one entry for each file. Rename it."
             )
-        call = signature(self._function).bind(ds, *arguments, **options)
-        call.apply_defaults()
-        stated = ", ".join(f"{key}={_shown(value)}" for key, value in list(call.arguments.items())[1:])
-        notes = [each.attrs.get("notes", "") for each in result.data_vars.values()]
-        attrs = {
-            **frames.attrs,
-            **built_on(frames.ds, result, **dict(list(call.arguments.items())[1:])),
-            "notes": notes_with(result, frames.attrs["notes"], *notes),
-            "options": stated,
-        }
+        record = Provenance.of(frames.attrs).using(result, **given)
+        for each in (result, *result.data_vars.values()):
+            record = record.noting(*Provenance.of(each).cautions)
+        attrs = record.attrs(frames.attrs)
+        attrs["options"] = ", ".join(f"{key}={_shown(value)}" for key, value in given.items())
         attrs |= {"analysis": self._name, "measurement_version": str(self._version)}
         return result.assign_coords(provenance).assign_attrs(attrs)
+
+
+def _own_copy(option: Any) -> Any:
+    try:
+        return copy.deepcopy(option)
+    except (TypeError, pickle.PicklingError):  # an open file, say, of which there can be only one
+        return option
 
 
 def _shown(value: Any) -> str:

@@ -18,8 +18,7 @@ from kelpiex._campaign.output import WORKING
 from kelpiex._campaign.resume.marks import digest
 from kelpiex._campaign.resume.totals_file import Entry, read_totals, write_totals
 from kelpiex._engine import registry
-from kelpiex._engine.graph import Reading, added_up
-from kelpiex._engine.sums import Sum
+from kelpiex._engine.graph import Reading, Request, added_up
 from kelpiex._engine.tally import Tally, Totals, merge
 from kelpiex._hdf5.publish import FileInUse
 from kelpiex._tiles.files import FileSource
@@ -30,17 +29,15 @@ FIRST_BATCH_FRAMES = 2**20  # 2 GB. Later batches grow or shrink until one takes
 _GROWTH = 16
 
 
-class Request(NamedTuple):
+class Needed(NamedTuple):
     """One sum over all the frames of a run."""
 
-    reading: Reading
-    sum: Sum
-    token: str
-    owner: str = ""  # for a user's measurement, a digest of its code, version and options
+    request: Request
+    owner: str = ""  # for a user's sum, the identity of its measurement and of the files that options name
 
     @property
     def key(self) -> str:
-        return f"{self.token}-{self.reading.grid_token}-{self.owner}"
+        return f"{self.request.token}-{self.request.reading.grid_token}-{self.owner}"
 
 
 class Batch(NamedTuple):
@@ -85,13 +82,13 @@ class Ledger:
         self._unsaved, self._saved_at = False, time.monotonic()
         self.batch = Batch(0)
 
-    def totals(self, job: Job, requests: Sequence[Request]) -> list[Totals]:
+    def totals(self, job: Job, requests: Sequence[Needed]) -> list[Totals]:
         with self._lock:
             self._follow(job)
             distinct = {request.key: request for request in requests}
             self._used |= distinct.keys()
-            for grid in dict.fromkeys(request.reading.grid_token for request in requests):
-                self._complete(job, [each for each in distinct.values() if each.reading.grid_token == grid])
+            for grid in dict.fromkeys(each.request.reading.grid_token for each in requests):
+                self._complete(job, [each for each in distinct.values() if each.request.reading.grid_token == grid])
             return [self._entries[request.key].totals for request in requests]
 
     def finish(self) -> None:
@@ -122,7 +119,7 @@ class Ledger:
         }
         self._parts, self._entries = job.parts, {key: entry for key, entry in kept.items() if entry}
 
-    def _complete(self, job: Job, requests: list[Request]) -> None:
+    def _complete(self, job: Job, requests: list[Needed]) -> None:
         frames = [file.nframes for file in job.run.files]
         covered = [self._entries[r.key].files if r.key in self._entries else frozenset() for r in requests]
         lacking = {n: tuple(n not in files for files in covered) for n in range(len(frames))}
@@ -140,14 +137,14 @@ class Ledger:
                 done += n_frames
                 self._save_if_due()
 
-    def _read(self, requests: list[Request], numbers: list[int], batch: Batch) -> None:
-        reading, files = requests[0].reading, frozenset(numbers)
+    def _read(self, requests: list[Needed], numbers: list[int], batch: Batch) -> None:
+        reading, files = requests[0].request.reading, frozenset(numbers)
         assert isinstance(reading.source, FileSource)
-        sums, keys = [request.sum for request in requests], [request.key for request in requests]
+        sums, keys = [each.request.sum for each in requests], [request.key for request in requests]
         tasks = reading.of(reading.source.of_files(files)).sum_tasks(sums, keys)
         self.batch = batch._replace(tasks=[task.key for task in tasks])
         # Fusing would rename the tasks that the progress bar follows.
-        found = dask.compute(*added_up(tasks, len(sums)), optimize_graph=False)
+        found = dask.compute(*added_up(tasks, [each.request for each in requests]), optimize_graph=False)
         self.batch = Batch(batch.frames_before + batch.frames)
         for request, totals in zip(requests, found, strict=True):
             self._add(request.key, Entry(files, totals, bool(request.owner)))

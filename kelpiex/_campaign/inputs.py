@@ -99,7 +99,9 @@ class Inputs:
         if path not in self._calibrations:
             table = kx.load_calibration(path)
             verdicts = [each.verdict for each in Provenance.of(table).inputs if each.verdict]
-            identity = f"{calibration_id(table)} {table.model.item()} {float(table.clock_period_s)} {verdicts}"
+            identity = (
+                f"{calibration_id(table)} {table.model.item()} {float(table.clock_period_s)} {verdicts}"
+            )
             self._calibrations[path] = table, identity
         return self._calibrations[path]
 

@@ -88,7 +88,9 @@ class Ledger:
             distinct = {request.key: request for request in requests}
             self._used |= distinct.keys()
             for grid in dict.fromkeys(each.request.reading.grid_token for each in requests):
-                self._complete(job, [each for each in distinct.values() if each.request.reading.grid_token == grid])
+                self._complete(
+                    job, [each for each in distinct.values() if each.request.reading.grid_token == grid]
+                )
             return [self._entries[request.key].totals for request in requests]
 
     def finish(self) -> None:

@@ -165,7 +165,7 @@ class Campaign:
                 if is_of_other_data(path, job.listing.folder, job.marks, result.groups):
                     self._set_aside[job.result] = set_aside(path)
                 publish(path, job, result, listed=self.catalog.lists(job))
-                self.provided[job.result] = {k: v for its in work.provided.values() for k, v in its.items()}
+                self.provided[job.result] = work.provided
                 row = done_row(job.result, result, path.stat().st_mtime, job)
                 return Made(row, result.skipped, dict(result.failed))
         finally:

@@ -18,8 +18,9 @@ from kelpiex._engine.finished import (
     require_same,
     variables_of,
 )
-from kelpiex._engine.measurement import DERIVED_NOTES, derived, with_notes
+from kelpiex._engine.measurement import derived, with_notes
 from kelpiex._engine.registry import KINDS
+from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError
 
 _MAY_DIFFER = ("run_number", "start_time")
@@ -83,10 +84,8 @@ def _given(kind: str) -> list[str]:
 
 
 def _without_derived_notes(result: xr.Dataset) -> xr.Dataset:
-    attrs = dict(result.attrs)
-    stale = attrs.pop(DERIVED_NOTES, "").splitlines()
-    notes = [line for line in attrs.get("notes", "").splitlines() if line not in stale]
-    return result.drop_attrs(deep=False).assign_attrs(attrs, notes="\n".join(notes))
+    attrs = Provenance.of(result).without_derived_notes().attrs(result.attrs)
+    return result.drop_attrs(deep=False).assign_attrs(attrs)
 
 
 def _added(results: list[xr.Dataset], name: str) -> xr.Variable:

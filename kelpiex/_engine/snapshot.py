@@ -226,7 +226,8 @@ class _Builtins(dict[str, Any]):
 
 
 def _import(modules: dict[Any, Any], name: str, *place: Any, **options: Any) -> Any:
-    return modules.get((name, *place[2:])) or __import__(name, *place, **options)
+    key = name, *(tuple(each) if isinstance(each, list) else each for each in place[2:])
+    return modules.get(key) or __import__(name, *place, **options)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

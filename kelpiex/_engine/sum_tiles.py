@@ -27,7 +27,7 @@ from kelpiex._util.limits import require_memory, whole_number
 
 MAX_LAG = 1000
 # The first frames show the type of a sum. While they give only whole zeros, more of them are tried.
-TRIAL_FRAMES = (256, 2**12, 2**16, 2**20)
+TRIAL_FRAMES = (16, 2**10, 2**15, 2**20)
 
 
 class HitTile(NamedTuple):

@@ -13,6 +13,7 @@ from tests import naive
 from tests.campaign.own_module import MODULE, SIGNAL, assert_workers_run_the_module, n_lit, write_module
 from tests.support.campaigns import add_run, statuses
 
+TRIAL = "A_S0C1"  # a few of its frames show the type of a sum
 RECIPE = '[defaults]\nanalyses = ["dcr", "mylab:brightness"]\n'
 
 
@@ -26,11 +27,10 @@ def test_the_result_is_in_the_file_the_catalogue_and_the_report(cli, cook, modul
     lit = n_lit(add_run(raw, "A_S0C", (1, 2)))
     above = int(np.median(lit))
     assert cook(f"{RECIPE}[defaults.options.brightness]\nabove = {above}").exit_code == 0
-    assert reads() == ["A_S0C1", "A_S0C2"]
+    assert reads() == [TRIAL, "A_S0C1", "A_S0C2"]
     assert sorted(path.name for path in module.parent.iterdir()) == ["labtools.py", "mylab.py", "recipe.toml"]
 
     module.unlink()
-    del sys.modules["mylab"]
     assert np.array_equal(kx.load(out / "A_S0C.h5")["brightness"].frames, np.bincount(lit, minlength=1025))
     assert kx.load_catalog(out).brightness_bright.tolist() == [(lit >= above).sum()]
     assert cli("report", out).exit_code == 0
@@ -46,14 +46,15 @@ def test_its_version_and_options_redo_the_run_and_its_sums_are_kept(cook, module
 
     assert [status(), status()] == ["done", "skipped"]
     assert status(f"{RECIPE}[[runs]]\nmatch = 'A*'\n[runs.options.brightness]\nabove = 5") == "done"
-    module.write_text(MODULE.replace("above: int = 30", "above: int = 5"))
+    assert status() == "done"
+    module.write_text("# A comment moves every line.\n" + MODULE.replace("1 / 0", "2 / 0"))
     assert status() == "skipped"
-    module.write_text(MODULE.replace("version=1", "version=2").replace("above: int = 30", "above: int = 5"))
+    module.write_text(MODULE.replace("version=1", "version=2"))
     assert status() == "done"
 
     data += add_run(raw, "A_S0C", (2,), seed=3)
     reads()
-    assert (status(), reads()) == ("done", ["A_S0C2"])
+    assert (status(), reads()) == ("done", [TRIAL, "A_S0C2"])
     assert np.array_equal(
         kx.load(out / "A_S0C.h5")["brightness"].frames, np.bincount(n_lit(data), minlength=1025)
     )
@@ -153,7 +154,6 @@ def test_a_package_that_was_imported_before_is_not_taken_for_the_recipes(tmp_pat
     )
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("shelf")
-    modules.Modules().kind_of(modules.OwnAnalysis("uses_shelf", "f", (tmp_path,)))
-    modules.hide_local_modules()
+    modules.load(modules.OwnAnalysis("uses_shelf", "f", (tmp_path,)))
     assert "uses_shelf" not in sys.modules
     assert sys.modules.pop("shelf").part is sys.modules.pop("shelf.part")

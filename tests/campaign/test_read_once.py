@@ -74,7 +74,7 @@ def test_another_process_finds_the_totals(run, reads, raw, out, tmp_path):
     assert command.returncode == 0, said
     add_files(raw, "SPDC_ORT", (2,))
     run(*flags)
-    assert reads() == ["SPDC_ORT2"]
+    assert reads() == ["SPDC_ORT1", "SPDC_ORT2"]  # a few frames of the first show the type of the user's sum
 
 
 @pytest.mark.slow

@@ -202,11 +202,15 @@ def test_results_too_large_to_share_the_memory_take_turns():
     budget, entered = MemoryBudget(100), threading.Event()
 
     def oversized():
-        with budget.room_for(10**9):
+        with budget.share() as resize:
+            resize(10**9)
             entered.set()
 
     thread = threading.Thread(target=oversized)
-    with budget.room_for(60), budget.room_for(40):
+    with budget.share() as first, budget.share() as second:
+        first(30)
+        second(40)
+        first(60)
         thread.start()
         assert not entered.wait(0.1)
     assert entered.wait(60)

@@ -114,7 +114,7 @@ def test_two_functions_that_differ_in_a_value_keep_their_own_sums(run):
         (lambda tile: np.bincount(tile.value), {}, "minlength"),
         (lambda tile: 1, {}, r"shape \(\)"),
         (lambda tile: None, {"coords": {}}, "returned object"),
-        (lambda tile: 1 if len(tile.value) == 1 else 0.5, {"coords": {}}, "Always return floats"),
+        (lambda tile: 0.3 if tile.file == 2 else 1, {"coords": {}}, "Always return floats"),
         ("sum", {}, "needs a function"),
         (codes_by_pixel, {"coords": {"pixel": 1024}}, "labels of each dimension"),
         (codes_by_pixel, {"coords": ["pixel"]}, "labels of each dimension"),

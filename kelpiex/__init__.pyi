@@ -7,7 +7,6 @@ from ._engine.pool import pool as pool
 from ._engine.sum_tiles import sum_tiles as sum_tiles
 from ._engine.users import measurement as measurement
 from ._events.events import events as events
-from ._hdf5.validator import validate as validate
 from ._measurements.calibration.average_calibrations import average_calibrations as average_calibrations
 from ._measurements.calibration.calibrate_delays import calibrate_delays as calibrate_delays
 from ._measurements.calibration.calibrate_tdc import calibrate_tdc as calibrate_tdc
@@ -36,6 +35,7 @@ from ._results.load_calibration import load_calibration as load_calibration
 from ._results.masks import save_mask as save_mask
 from ._results.results import load as load
 from ._results.results import save as save
+from ._results.results import validate as validate
 from ._runs.unpack import unpack as unpack
 from ._simulator.simulate import simulate as simulate
 from ._util.errors import KelpieError as KelpieError

@@ -117,11 +117,3 @@ def _offsets_fit(array: Array, n_records: int, n_rows: int) -> bool:
         return False
     steps = range(0, n_records, _HEAD_OF_OTHERS)
     return all((np.diff(dataset[start : start + _HEAD_OF_OTHERS + 1]) >= 0).all() for start in steps)
-
-
-def __getattr__(name: str) -> object:
-    if name != "validate":
-        raise AttributeError(name)
-    from kelpiex._results.results import validate
-
-    return validate

@@ -52,7 +52,8 @@ def from_opened(group: xr.Dataset | xr.DataTree) -> xr.Dataset:
     )
     if DESCRIPTION in attrs:
         return as_described(ds)
-    for each in (ds, *ds.variables.values()):
+    ds.attrs = restored_attrs(ds.attrs)
+    for each in ds.variables.values():
         each.attrs = restored_attrs(each.attrs)
     return ds
 

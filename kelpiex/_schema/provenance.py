@@ -59,7 +59,7 @@ class Provenance:
 
         A group of a tree also gets the verdict of the computed `quality` result beside it.
         """
-        attrs = source.attrs if isinstance(source, xr.Dataset | xr.DataArray | xr.DataTree) else source
+        attrs: Any = source.attrs if isinstance(source, xr.Dataset | xr.DataArray | xr.DataTree) else source
 
         def lines(key: str) -> tuple[str, ...]:
             return tuple(filter(None, str(attrs.get(key, "")).splitlines()))

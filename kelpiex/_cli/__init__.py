@@ -14,6 +14,7 @@ import click
 
 from kelpiex._cli import commands
 from kelpiex._cli.options import expanded, refuse_repeated
+from kelpiex._util.address_space import require_address_space
 from kelpiex._util.errors import KelpieError, KelpieWarning
 from kelpiex._util.interrupts import signals_as_ctrl_c
 from kelpiex._util.version import __version__
@@ -45,6 +46,7 @@ class _Commands(click.Group):
             warnings.simplefilter("default", KelpieWarning)
             warnings.showwarning = _show_warning
             try:
+                require_address_space()
                 with signals_as_ctrl_c():
                     return super().invoke(ctx)
             except KelpieError as error:

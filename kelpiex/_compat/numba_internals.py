@@ -1,9 +1,10 @@
-"""How kernels are compiled, and the private names of Numba's that they use.
+"""Compiles and caches kernels, and holds the private names of Numba's that they use.
 
 Numba's cache notices changes to a kernel's own file alone, and freezes the constants and kernels
 that it imports. So a kernel calls only those of its own file.
 """
 
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import serialize
 from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic
+from xxhash import xxh3_64_intdigest
 
 Array = np.ndarray[Any, Any]
 trailing_zeros: Any = numbers.trailing_zeros
@@ -22,21 +25,48 @@ _WORD, _WORDS, _PLACE = numba.uint32, numba.uint32[::1], numba.int64
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function on its first call, and keeps the machine code on disk where it can."""
     try:
         compiled: Any = numba.njit(nogil=True, cache=True)(function)
     except RuntimeError:  # no cache folder is writable
         return numba.njit(nogil=True)(function)
-    cache, save = compiled._cache, compiled._cache.save_overload
-
-    def save_if_there_is_room(*overload: Any) -> None:
-        try:
-            save(*overload)
-        except OSError:
-            with suppress(OSError):
-                cache.flush()  # its index may name a file that still holds older code
-
-    cache.save_overload = save_if_there_is_room
+    compiled._cache._cache_file = _CheckedCacheFile(compiled._cache._cache_file)
     return compiled
+
+
+class _CheckedCacheFile:
+    """Stores a kernel's machine code with a checksum. What cannot be read back whole is compiled afresh.
+
+    Numba itself raises on a cache file that is cut short, and runs the code of one that is garbled.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def load(self, key: Any) -> Any:
+        try:
+            if (stored := self._file.load(key)) is None:
+                return None
+            checksum, pickled = stored
+            if checksum == xxh3_64_intdigest(pickled):
+                stored_key, code = pickle.loads(pickled)
+                if stored_key == key:  # a garbled index can name the file of another signature
+                    return code
+        except Exception:  # a damaged pickle can raise anything
+            pass
+        self.flush()
+        return None
+
+    def save(self, key: Any, code: Any) -> None:
+        pickled = serialize.dumps((key, code))
+        try:
+            self._file.save(key, (xxh3_64_intdigest(pickled), pickled))
+        except Exception:  # the disk is full, or a damaged index cannot be replaced
+            self.flush()  # the index may name a file that still holds older code
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._file.flush()
 
 
 def _spread(builder: Any, value: Any) -> Any:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import PIXELS, SIDE
 from kelpiex._camera.programs import field_of, require_program
+from kelpiex._compat.dask_internals import require_task_graphs
 from kelpiex._dataset.dataset import FIELDS, run_in
 from kelpiex._dataset.provenance import joined_masks, runs_in
 from kelpiex._dataset.selection import selection_of
@@ -99,6 +100,7 @@ class Frames:
 
 
 def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
+    require_task_graphs()
     if (run := run_in(ds)) is None:
         raise KelpieError(
             "Expected a run: a Dataset with time_series or photon_counts, as kx.open_run gives, or one "

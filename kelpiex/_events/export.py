@@ -1,4 +1,4 @@
-"""Streams a run's hits into a file for other programs."""
+"""Streams a run's hits into a Parquet or Photon-HDF5 file, for other programs."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,10 +8,10 @@ import xarray as xr
 
 from kelpiex._engine.frames import frames_of
 from kelpiex._events.columns import table_of
-from kelpiex._events.parquet import write_parquet
 from kelpiex._events.photon_hdf5 import write_photon_hdf5
 from kelpiex._events.stream import Stream
 from kelpiex._hdf5.publish import publishing
+from kelpiex._schema.described import as_json
 from kelpiex._schema.provenance import built_on
 from kelpiex._tiles.tile import Tile
 from kelpiex._util.errors import KelpieError
@@ -19,7 +19,26 @@ from kelpiex._util.interrupts import stop_if_asked
 
 _BATCH_HITS = 2**20
 _STEP_FRAMES = 2**17
-_WRITERS = {".parquet": write_parquet, ".h5": write_photon_hdf5, ".hdf5": write_photon_hdf5}
+
+
+def _write_parquet(path: Path, stream: Stream, *, compress: bool) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    schema = pa.table(stream.table.columns(())).schema.with_metadata({"kelpiex": as_json(stream.about())})
+    n_rows = 0
+    with (
+        open(path, "xb") as file,
+        pq.ParquetWriter(file, schema, compression="zstd" if compress else "none") as writer,
+    ):
+        for columns in stream.batches:
+            batch = pa.table(columns, schema)
+            writer.write_table(batch, row_group_size=len(batch))
+            n_rows += len(batch)
+    return n_rows
+
+
+_WRITERS = {".parquet": _write_parquet, ".h5": write_photon_hdf5, ".hdf5": write_photon_hdf5}
 
 
 def writer_for(out: Path) -> Callable[..., int]:
@@ -39,7 +58,7 @@ def export_run(
     compress: bool = False,
     on_frames: Callable[[int], Any] = lambda n_frames: None,
 ) -> int:
-    """`ds` is an opened run, perhaps masked. Returns the number of rows written."""
+    """Writes the hits of an opened run, which may be masked, and returns the number of rows."""
     write, frames = writer_for(out), frames_of(ds)
     table, reading = table_of(frames, calibration), frames.reading
 

@@ -1,4 +1,4 @@
-"""What every exported file holds: the hits, and what a reader must know about them."""
+"""Describes an export, in any format: the hits, and what a reader must know about them."""
 
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -28,7 +28,7 @@ class Stream(NamedTuple):
 
     @property
     def pixels(self) -> NDArray[np.int64]:
-        """The exported ones, as 32 * row + col, in rising order."""
+        """The exported pixels, as 32 * row + col, in rising order."""
         return np.sort(self.table.pixels[~self.frames.masked.values.ravel()])
 
     @property
@@ -37,7 +37,7 @@ class Stream(NamedTuple):
         return f"Hits of the Kelpie SPAD camera in the run {self.frames.name}. {meaning} {_GAPS}"
 
     def about(self, *notes: str) -> dict[str, Any]:
-        """For JSON."""
+        """Returns the record of the run that the file carries as JSON."""
         frames, files = self.frames, self.frames.files.coords
         return {
             "kelpiex_version": __version__,

@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from kelpiex._util.address_space import address_space
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.units import parse_seconds
 
@@ -21,7 +22,8 @@ def require_memory(n_bytes: int, what: str, remedy: str) -> None:
         return
     import distributed
 
-    limit = distributed.system.MEMORY_LIMIT // 2  # the machine's, or less in a container or a batch job
+    # The machine's, or less in a container or a batch job.
+    limit = min(distributed.system.MEMORY_LIMIT, address_space()) // 2
     if n_bytes > limit:
         raise KelpieError(
             f"{what} needs {readable_size(n_bytes)}, more than half of the memory at hand "

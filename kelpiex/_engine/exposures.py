@@ -9,6 +9,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._dataset.arrays import CHUNK_FRAMES, DIMS
+from kelpiex._tiles.arrays import Arrays
 from kelpiex._util.errors import KelpieError
 
 MAX_PIXELS = 2**15 - 1
@@ -28,6 +29,10 @@ def require_exposures(ds: xr.Dataset, field: str, name: str) -> None:
         empty = next(dim for dim, size in data.sizes.items() if not size)
         raise KelpieError(f"{name}: the selection holds no {empty}s. Select at least one.")
     labels = [ds.variables[label] for label in _WHICH_FRAME if label in ds.variables]
+    if "valid" in ds.variables and (ds["valid"].dtype != bool or not set(ds["valid"].dims) <= {"frame"}):
+        raise KelpieError(
+            f"{name}: valid must be True or False for each frame, or True for all. Assign it so, or drop it."
+        )
     if "frame" not in data.dims and (not labels or any(label.ndim for label in labels)):
         raise KelpieError(
             f"{name}: {field} has no frame dimension and does not say which frame it is, as after a sum or "
@@ -62,7 +67,7 @@ def pixel_labels(ds: xr.Dataset, field: str, name: str) -> tuple[NDArray[np.int6
     return labels[0], labels[1]
 
 
-def block_arrays(ds: xr.Dataset, field: str) -> tuple[tuple[da.Array, ...], list[str]]:
+def block_arrays(ds: xr.Dataset, field: str) -> tuple[Arrays, list[str]]:
     """The arrays of an `ArraySource`, in chunks of whole frames, and notes on what is assumed."""
     data = ds.variables[field]
     sizes = {dim: data.sizes.get(dim, 1) for dim in DIMS}
@@ -74,20 +79,19 @@ def block_arrays(ds: xr.Dataset, field: str) -> tuple[tuple[da.Array, ...], list
     chunks = (data.chunksizes["frame"],)
     labelled = all(label in ds.variables for label in _WHICH_FRAME)
 
-    def label(name: str, default: da.Array) -> da.Array:
-        if name not in ds.variables or (name in _WHICH_FRAME and not labelled):
-            return default
+    def label(name: str, dtype: type) -> Any:
+        if name not in ds.variables:
+            return None
         found = ds.variables[name]
         found = found if found.dims == ("frame",) else found.set_dims({"frame": sizes["frame"]})
-        array: da.Array = _chunked(found, {"frame": chunks[0]}).data
-        return array.astype(default.dtype)
+        return _chunked(found, {"frame": chunks[0]}).data.astype(dtype)
 
-    arrays = (
-        data.data,
-        label("file_id", da.zeros(sizes["frame"], dtype=np.int64, chunks=chunks)),
-        label("frame_in_file", da.arange(sizes["frame"], dtype=np.int64, chunks=chunks)),
-        label("idle", da.zeros(sizes["frame"], dtype=bool, chunks=chunks)),
-    )
+    if labelled:
+        file_id, frame_in_file = (label(name, np.int64) for name in _WHICH_FRAME)
+    else:
+        file_id = da.zeros(sizes["frame"], dtype=np.int64, chunks=chunks)
+        frame_in_file = da.arange(sizes["frame"], dtype=np.int64, chunks=chunks)
+    arrays = Arrays(data.data, file_id, frame_in_file, label("idle", bool), label("valid", bool))
     return arrays, [] if labelled else [
         "Without file_id and frame_in_file, the frames are taken as one file."
     ]

@@ -16,8 +16,8 @@ from kelpiex._dataset.arrays import LEAST_OWN_ID, SETTINGS_MASK, RunIndex
 from kelpiex._dataset.stand_in import Numbers, Piece
 from kelpiex._parallel.client import active_client
 from kelpiex._runs.run import Run
-from kelpiex._tiles.arrays import ArraySource, BlockSpan
-from kelpiex._tiles.files import FileSource, Span
+from kelpiex._tiles.arrays import Arrays, ArraySource, BlockSpan
+from kelpiex._tiles.files import FileSource, Span, sibling_of
 from kelpiex._tiles.source import as_array
 from kelpiex._util.errors import KelpieError
 
@@ -83,8 +83,8 @@ def of_selection(pieces: Sequence[Piece], name: str) -> tuple[FileSource, FileTa
                 found[file_id] = index.run, file
             chosen[file_id].append(its_frames)
     spans = [
-        Span(file, number, _sorted_once(chosen[file_id], name, file.path))
-        for number, (file_id, (_, file)) in enumerate(found.items())
+        Span(file, number, _sorted_once(chosen[file_id], name, file.path), sibling_of(file, run.files))
+        for number, (file_id, (run, file)) in enumerate(found.items())
     ]
     origins = [(run, file.path) for run, file in found.values()]
     counts, first, last = np.array([(len(f), f[0], f[-1]) for _, _, f in spans], np.int64).reshape(-1, 3).T
@@ -118,10 +118,7 @@ def _sorted_once(parts: list[Numbers], name: str, path: str) -> Numbers:
     return range(frames[0], frames[-1] + 1) if frames[-1] - frames[0] < len(frames) else frames
 
 
-def of_blocks(
-    arrays: tuple[da.Array, ...], indexes: Sequence[RunIndex], name: str
-) -> tuple[ArraySource, FileTable]:
-    """`arrays` are those of an `ArraySource`."""
+def of_blocks(arrays: Arrays, indexes: Sequence[RunIndex], name: str) -> tuple[ArraySource, FileTable]:
     labels = arrays[1:3]
     each = da.blockwise(
         _spans, "fc", labels[0], "f", labels[1], "f", new_axes={"c": 5}, meta=np.empty((0, 0), np.int64)

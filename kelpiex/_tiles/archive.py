@@ -13,6 +13,7 @@ from kelpiex._camera.blocks import TILE
 from kelpiex._camera.frame import PIXELS
 from kelpiex._camera.replay import open_frames
 from kelpiex._compat.numba_internals import Array, count_bits, kernel, trailing_zeros
+from kelpiex._physics.bursts import FEWEST_EQUAL, of_one_value
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.raw import RawReader
 from kelpiex._tiles.tile import PixelSums, Stretch
@@ -85,6 +86,17 @@ class _Listed(Stretch):
         n = _select(hits.starts, hits.pixel.view(np.uint16), hits.value, pixels, starts, pixel, value)
         return Hits(starts, pixel[:n], value[:n])
 
+    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
+        idle_edges, (low, high) = self._blocks.index.idle_edges, self._span
+        offsets = self._blocks.part("offsets", low, high, self._reader.room("sizes", 8 * self._n_read + 8))
+        starts = offsets[self._skipped : self._skipped + self._n_frames + 1]
+        ends_empty = starts.item(0) == starts.item(1) or starts.item(-2) == starts.item(-1)
+        may_end_idle = ends_empty and idle_edges.item(high) > idle_edges.item(low)
+        if _most_hits(starts) < FEWEST_EQUAL:  # the values need not be read
+            return may_end_idle, starts[:0]
+        hits = self.hits()
+        return may_end_idle, of_one_value(hits.starts, hits.value, self._reader.counts, FEWEST_EQUAL)
+
     def _read(self) -> Hits:
         blocks, room, pixel = self._blocks, self._reader.room, self._pixel
         starts = blocks.starts(*self._span, pixel, room("offsets", 8 * self._n_read + 8))
@@ -105,6 +117,14 @@ class _Listed(Stretch):
         if n_idle and len(frames) < self._n_read:
             n_idle = int(np.count_nonzero(self._blocks.part("idle", low, high)[self._skipped + frames]))
         return PixelSums(*self.hits().pixel_sums(frames, PIXELS, counts=self._reader.counts), n_idle)
+
+
+@kernel
+def _most_hits(starts: Array) -> int:
+    most = 0
+    for frame in range(len(starts) - 1):
+        most = max(most, starts[frame + 1] - starts[frame])
+    return most
 
 
 @kernel

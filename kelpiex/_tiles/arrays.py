@@ -13,12 +13,30 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from kelpiex._camera import blocks
-from kelpiex._camera.frame import MAX_CODE, SATURATED
+from kelpiex._camera.frame import MAX_CODE, PIXELS, SATURATED
+from kelpiex._physics.bursts import FEWEST_EQUAL, of_one_value, reference_frames, surplus_idle
 from kelpiex._tiles.hits import Hits, Pixels
+from kelpiex._tiles.screening import Screen
 from kelpiex._tiles.source import Part, Parts, cuts
-from kelpiex._tiles.tile import Flags, Grid, PixelSums, Stretch, Tile
+from kelpiex._tiles.tile import Flags, Grid, NoData, PixelSums, Stretch, Tile
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import require_memory
+
+_END_FRAMES = 2**14  # of a file whose frames have no `valid` label, so many at each end are looked at
+
+
+class Arrays(NamedTuple):
+    """The frames (row, col, frame) and their labels, chunked alike. None is a label that they lack."""
+
+    data: da.Array
+    file_id: da.Array
+    frame_in_file: da.Array
+    idle: da.Array | None
+    valid: da.Array | None
+
+    @property
+    def present(self) -> list[da.Array]:
+        return [array for array in self if array is not None]
 
 
 class BlockSpan(NamedTuple):
@@ -34,13 +52,13 @@ class BlockSpan(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ArraySource:
     name: str  # of the run, for messages
-    arrays: tuple[da.Array, ...]  # data (row, col, frame), file_id, frame_in_file and idle, chunked alike
+    arrays: Arrays
     spans: tuple[BlockSpan, ...]
     interleaved: bool  # whether two blocks hold overlapping stretches of one file
 
     @cached_property
     def token(self) -> str:
-        return tokenize(*(array.name for array in self.arrays))
+        return tokenize(*(None if array is None else array.name for array in self.arrays))
 
     @property
     def n_frames(self) -> int:
@@ -56,24 +74,39 @@ class ArraySource:
             by_file[span.file_id].append(span)
         layer: dict[Any, Any] = {}
         parts = []
+        screens = {} if self.arrays.valid is not None else self._screens(by_file, layer)
         for block, spans in sorted(by_block.items()):
             heads = []
             for span in spans if lookahead else ():
                 for later in by_file[span.file_id]:
                     if span.last < later.first <= span.last + lookahead:
                         heads.append((f"head-{lookahead}-{self.token}", later.block, later.number))
-                        layer[heads[-1]] = (partial(_head, later, lookahead), *self._keys(later.block)[:3])
-            parts.append(Part(partial(_tiles, spans, lookahead), [heads, *self._keys(block)]))
-        return Parts(parts, layer, self.arrays)
+                        layer[heads[-1]] = (partial(_head, later, lookahead), *self._keys(later.block))
+            its_screens = [screens[span.file_id] for span in spans if screens]
+            parts.append(Part(partial(_tiles, spans, lookahead), [heads, its_screens, *self._keys(block)]))
+        return Parts(parts, layer, self.arrays.present)
+
+    def _screens(self, by_file: dict[int, list[BlockSpan]], layer: dict[Any, Any]) -> dict[int, Any]:
+        """Adds the tasks that judge each file by its ends, for frames that have no label to say it."""
+        screens = {}
+        for file_id, spans in by_file.items():
+            frames, ends = range(spans[0].first, max(span.last for span in spans) + 1), []
+            for span in spans:
+                if span.first in frames[:_END_FRAMES] or span.last in frames[-_END_FRAMES:]:
+                    ends.append((f"end-{self.token}", span.block, span.number))
+                    layer[ends[-1]] = (partial(_end, file_id, frames), *self._keys(span.block)[:4])
+            screens[file_id] = (f"screen-{self.token}", spans[0].number)
+            layer[screens[file_id]] = (_screen, ends)
+        return screens
 
     def _keys(self, block: int) -> list[Any]:
-        return [(array.name, *(0,) * (array.ndim - 1), block) for array in self.arrays]
+        return [None if a is None else (a.name, *(0,) * (a.ndim - 1), block) for a in self.arrays]
 
     def _in_one_block(self) -> "ArraySource":
         what = f"Pairing the shuffled frames of {self.name}"
         require_memory(3 * int(self.arrays[0].nbytes), what, "Select them in order.")
         spans = {span.file_id: span._replace(block=0) for span in self.spans}
-        arrays = tuple(array.rechunk(-1) for array in self.arrays)
+        arrays = Arrays._make(None if array is None else array.rechunk(-1) for array in self.arrays)
         return ArraySource(self.name, arrays, tuple(spans.values()), False)
 
 
@@ -81,6 +114,7 @@ class _Head(NamedTuple):
     file_id: int
     frames: NDArray[np.int64]
     values: NDArray[Any]  # (frame, pixel)
+    valid: Flags
 
 
 def by_frame(block: NDArray[Any]) -> NDArray[Any]:
@@ -88,15 +122,47 @@ def by_frame(block: NDArray[Any]) -> NDArray[Any]:
     return np.moveaxis(block, -1, 0).reshape(block.shape[-1], block.shape[0] * block.shape[1])
 
 
-def _head(span: BlockSpan, lookahead: int, data: Any, file_id: Any, frame_in_file: Any) -> _Head:
+def _head(span: BlockSpan, lookahead: int, *arrays: Any) -> _Head:
+    data, file_id, frame_in_file, _, valid = arrays
     near = (file_id == span.file_id) & (frame_in_file < span.first + lookahead)
-    return _Head(span.file_id, frame_in_file[near], by_frame(data[..., near]))
+    is_valid = near if valid is None else valid
+    return _Head(span.file_id, frame_in_file[near], by_frame(data[..., near]), is_valid[near])
+
+
+def _end(own_id: int, frames: range, *arrays: Any) -> tuple[NDArray[np.int64], Flags, NDArray[Any]]:
+    """What one block holds of a file's ends: frames, their idle flags, and the reference frames' values."""
+    data, file_id, frame_in_file, idle = arrays
+    own, values = file_id == own_id, by_frame(np.asarray(data))
+    if idle is None:  # a few pixels without a hit say nothing about the camera
+        idle = (values <= 0).all(axis=1) if values.shape[1] == PIXELS else np.zeros(len(values), bool)
+    first, last = frames[:_END_FRAMES], frames[-_END_FRAMES:]
+    near = own & ((frame_in_file < first.stop) | (frame_in_file >= last.start))
+    is_reference = own & np.isin(frame_in_file, reference_frames(first.start, first.stop))
+    return frame_in_file[near], idle[near], values[is_reference]
+
+
+class _Judged(Screen):
+    def __init__(self, live: range, reference: NDArray[Any]) -> None:
+        self._live, self._reference = live, reference
+
+    def live(self) -> range:
+        return self._live
+
+    def reference(self) -> NDArray[Any]:
+        return self._reference
+
+
+def _screen(ends: list[tuple[NDArray[np.int64], Flags, NDArray[Any]]]) -> Screen:
+    frames, idle, reference = map(np.concatenate, zip(*ends, strict=True))
+    frames, idle = np.sort(frames), idle[np.argsort(frames)]
+    leading, trailing = surplus_idle(idle) or 0, surplus_idle(idle[::-1]) or 0
+    return _Judged(range(frames[leading], frames[-1 - trailing] + 1), reference)
 
 
 def _tiles(
-    spans: list[BlockSpan], lookahead: int, grid: Grid, heads: list[_Head], *arrays: Any
+    spans: list[BlockSpan], lookahead: int, grid: Grid, heads: list[_Head], screens: list[Any], *arrays: Any
 ) -> Iterator[Tile]:
-    data, file_id, frame_in_file, idle = arrays
+    data, file_id, frame_in_file, idle, valid = arrays
     values = by_frame(np.asarray(data))
     for span in sorted(spans, key=lambda span: span.number):
         own = np.flatnonzero(file_id == span.file_id)
@@ -106,6 +172,9 @@ def _tiles(
         order = np.argsort(ahead_frames)
         ahead = np.concatenate([values[:0], *(head.values for head in later)])[order]
         frames = np.concatenate([frame_in_file[own], ahead_frames[order]], dtype=np.int64)
+        if valid is not None:
+            ahead_valid = np.concatenate([valid[:0], *(head.valid for head in later)])[order]
+            is_valid = np.concatenate([valid[own], ahead_valid])
         for cut in cuts(frames, len(own), blocks.TILE, lookahead):
             start, stop = np.searchsorted(frames, [cut.first, cut.first + cut.n_frames])
             rows, at = own[start:stop], frames[start:stop] - cut.first
@@ -115,8 +184,16 @@ def _tiles(
                 tile = np.zeros((cut.n_frames, values.shape[1]), values.dtype)
                 tile[at] = np.concatenate([values[rows], ahead[: len(at) - len(rows)]])
             is_idle = np.zeros(cut.n_frames, bool)
-            is_idle[at[: len(rows)]] = idle[rows]
-            yield Tile(Values(tile, grid.counts, is_idle), grid, span.number, *cut)
+            is_idle[at[: len(rows)]] = False if idle is None else idle[rows]
+            stretch, no_data = Values(tile, grid.counts, is_idle), None
+            if valid is None:
+                no_data = screens[spans.index(span)].no_data(stretch, cut.first, cut.n_frames)
+            elif not is_valid[start:stop].all():
+                invalid = np.zeros(cut.n_frames, bool)
+                invalid[at] = ~is_valid[start:stop]
+                empty = ~(tile > 0).any(axis=1) if idle is None else is_idle
+                no_data = NoData(invalid & empty, invalid & ~empty)
+            yield Tile(stretch, grid, span.number, *cut, no_data)
 
 
 class Values(Stretch):
@@ -148,6 +225,13 @@ class Values(Stretch):
         frame, pixel = np.divmod(np.flatnonzero(values > 0), values.shape[1])
         starts = np.searchsorted(frame, np.arange(len(values) + 1))
         return Hits(starts, pixel.astype(np.int16), values[frame, pixel].astype(np.int16))
+
+    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
+        busy = np.flatnonzero(np.count_nonzero(self._values > 0, axis=1) >= FEWEST_EQUAL)
+        starts, _, value = Values(self._values[busy], self._counts).hits()
+        found = of_one_value(starts, value, self._counts, FEWEST_EQUAL)
+        found[:, 0] = busy[found[:, 0]]
+        return True, found
 
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
         whole = len(frames) and frames[-1] == len(frames) - 1

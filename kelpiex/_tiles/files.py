@@ -1,17 +1,20 @@
 """The compiled source: a selection of the frames of files, which tasks read for themselves."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from kelpiex._archive.reader import ArchivedFile
 from kelpiex._tiles.archive import ArchiveReader
 from kelpiex._tiles.raw import RawReader
+from kelpiex._tiles.screening import FileScreen
 from kelpiex._tiles.source import FrameNumbers, Part, Parts, cuts
-from kelpiex._tiles.tile import Grid, Stretch, Tile
+from kelpiex._tiles.tile import Flags, Grid, Stretch, Tile
 
 
 class Reader(Protocol):
@@ -35,6 +38,7 @@ class Span(NamedTuple):
     file: Any
     number: int  # among the Dataset's files
     frames: FrameNumbers
+    sibling: Any = None  # another file of its run, which tells an unwritten file from a dark one
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +48,8 @@ class FileSource:
     @cached_property
     def token(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
-        for file, number, frames in self.spans:
-            digest.update(ascii((tuple(file), number)).encode())
+        for file, number, frames, sibling in self.spans:
+            digest.update(ascii((tuple(file), number, sibling)).encode())
             digest.update(ascii(frames).encode() if isinstance(frames, range) else frames.tobytes())
         return digest.hexdigest()
 
@@ -72,7 +76,7 @@ def _pieces(spans: tuple[Span, ...], lookahead: int, per_task: int) -> Iterator[
         while start < len(span.frames):
             n_own = min(len(span.frames) - start, room)
             frames = span.frames[start : start + n_own + lookahead]
-            pieces.append((Span(span.file, span.number, frames), n_own))
+            pieces.append((span._replace(frames=frames), n_own))
             room, start = room - n_own, start + n_own
             if not room:
                 yield pieces
@@ -83,10 +87,29 @@ def _pieces(spans: tuple[Span, ...], lookahead: int, per_task: int) -> Iterator[
 
 def _tiles(pieces: list[tuple[Span, int]], lookahead: int, grid: Grid) -> Iterator[Tile]:
     readers: dict[type, Reader] = {}
-    for (file, number, frames), n_own in pieces:
+    for (file, number, frames, sibling), n_own in pieces:
         if type(file) not in readers:
             readers[type(file)] = reader_for(file, counts=grid.counts, lookahead=lookahead)
         reader = readers[type(file)]
+        screen = FileScreen(file, sibling, counts=grid.counts)
         with reader.opened(file) as read:
             for cut in cuts(frames, n_own, reader.length, lookahead):
-                yield Tile(read(cut.first, cut.n_frames), grid, number, *cut)
+                stretch = read(cut.first, cut.n_frames)
+                no_data = screen.no_data(stretch, cut.first, cut.n_frames) if grid.screened else None
+                yield Tile(stretch, grid, number, *cut, no_data)
+
+
+def sibling_of(file: Any, files: Sequence[Any]) -> Any:
+    """The first other file of its run."""
+    return next((other for other in files if other.path != file.path), None)
+
+
+def are_valid(file: Any, sibling: Any, start: int, stop: int, *, counts: bool) -> Flags:
+    """For each of these frames, whether it is data."""
+    reader, screen = reader_for(file, counts=counts, lookahead=0), FileScreen(file, sibling, counts=counts)
+    valid = np.ones(stop - start, bool)
+    with reader.opened(file) as read:
+        for first, n_frames, *_ in cuts(range(start, stop), stop - start, reader.length, 0):
+            if no_data := screen.no_data(read(first, n_frames), first, n_frames):
+                valid[first - start :][:n_frames] = ~(no_data.idle | no_data.garbage)
+    return valid

@@ -31,6 +31,7 @@ from kelpiex._camera.frame import (
 from kelpiex._camera.reader import RawFile, word_buffer
 from kelpiex._camera.replay import open_frames
 from kelpiex._compat.numba_internals import Array, count_bits, halves_equal, kernel, trailing_zeros
+from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, of_one_value
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.tile import PixelSums, Stretch
 
@@ -95,6 +96,17 @@ class _Words(Stretch):
             n_idle = sum_fired(self._words, frames, PIXEL_AT, hits)
         return PixelSums(hits, saturated, n_idle)
 
+    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
+        ends_idle, frames = _look_over(self._words, self._counts, FEWEST_EQUAL, EQUAL_SHARE)
+        if not len(frames):
+            return ends_idle, frames
+        starts = np.empty(len(frames) + 1, np.int64)
+        listed, values = np.empty((2, len(frames) * PIXELS + SPARE), np.int16)
+        list_hits(self._words[frames], self._counts, PIXEL_AT, starts, listed, values)
+        found = of_one_value(starts, values, self._counts, FEWEST_EQUAL)
+        found[:, 0] = frames[found[:, 0]]
+        return ends_idle, found
+
 
 # The casts keep Numba from widening to 64 bits, which would halve the speed of vector code.
 @kernel
@@ -128,6 +140,41 @@ def _is_idle(flat: Array, start: int) -> bool:
             equal &= halves_equal(flat, part + 32 * group, used, first)
         is_idle = equal == ~uint64(0)
     return bool(is_idle)
+
+
+@kernel
+def _look_over(words: Array, counts: bool, fewest: int, share: float) -> tuple[bool, Array]:
+    """Whether the first or last frame is idle, and the frames in which `of_one_value` could find anything.
+
+    Such a frame has many hits, and most of them agree in each bit. Counts of one are no garbage.
+    """
+    flat, frames, n_found = words.ravel(), np.empty(len(words), np.int64), 0
+    high, middle = _swapped(uint32(_HIGH)), _swapped(uint32(0 if counts else _MIDDLE))
+    late, large = _swapped(uint32(_LATE)), _swapped(uint32((PIXEL_MASK - (63 if counts else 15)) * _BOTH))
+    for frame in range(len(words)):
+        n_small = 0
+        for group in range(WORDS // 32):
+            n_small += count_bits(halves_equal(flat, frame * WORDS + 32 * group, large, 0))
+        agree = PIXELS - n_small >= fewest
+        for bit in (
+            COUNT_SHIFT,
+            COUNT_SHIFT + 1 if counts else 2,
+            COUNT_SHIFT + 2 if counts else COARSE_SHIFT,
+        ):
+            if not agree:
+                break
+            mask, n_hits, n_large, n_zeros = _swapped(uint32(_BOTH << bit)), 0, 0, 0
+            for first in range(frame * WORDS, (frame + 1) * WORDS, 32):
+                hits = ~halves_equal(flat, first, high, 0) | halves_equal(flat, first, middle, late)
+                judged = hits & ~halves_equal(flat, first, large, 0)
+                n_hits += count_bits(hits)
+                n_large += count_bits(judged)
+                n_zeros += count_bits(judged & halves_equal(flat, first, mask, 0))
+            agree = max(n_zeros, n_large - n_zeros) >= max(fewest, share * n_hits)
+        if agree:
+            frames[n_found] = frame
+            n_found += 1
+    return _is_idle(flat, 0) or _is_idle(flat, len(flat) - WORDS), frames[:n_found]
 
 
 @kernel

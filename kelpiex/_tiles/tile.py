@@ -21,6 +21,13 @@ class PixelSums(NamedTuple):
     n_idle: int
 
 
+class NoData(NamedTuple):
+    """A flag for each frame of a stretch."""
+
+    idle: Flags  # it lies in an idle stretch at the start or the end of its file
+    garbage: Flags
+
+
 class Stretch(ABC):
     """Consecutive frames of one file, and all their pixels. This is what a source implements."""
 
@@ -35,6 +42,10 @@ class Stretch(ABC):
     @abstractmethod
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
         """Over the frames at these positions, which rise."""
+
+    @abstractmethod
+    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
+        """Whether the first or the last frame may be idle, and the frames that `of_one_value` finds."""
 
 
 class Filter(Hashable, Protocol):
@@ -61,6 +72,7 @@ class Grid:
     n_source_pixels: int
     places: Pixels | None = None  # each position's pixel in the source, or -1 if masked; None if the same
     filters: tuple[Filter, ...] = ()
+    screened: bool = True  # the frames that are no data are left out
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -78,8 +90,8 @@ class Grid:
 class Tile:
     """Consecutive frames of one file: `n_own` to sum, then those that lags look ahead to.
 
-    Frames that the selection skips or a filter drops keep their place, so that frame f + k is k
-    later. They have no hits, and must not be counted: see `own`, `kept` and `frame_pairs`.
+    Frames that are no data, or that the selection skips or a filter drops, keep their place, so that frame
+    f + k is k later. They have no hits, and must not be counted: see `own`, `kept` and `frame_pairs`.
     """
 
     def __init__(
@@ -91,12 +103,18 @@ class Tile:
         n_own: int,
         n_frames: int,
         kept: Flags | None,
+        no_data: NoData | None = None,
     ) -> None:
         self.grid = grid
         self.file = file  # its number among the Dataset's files
         self.first = first  # the `frame_in_file` of frame 0
         self.n_own, self.n_frames = n_own, n_frames
         self.kept = kept  # None where all are
+        self.n_left_out: tuple[int, ...] = (0, 0)  # of the selected own frames, as `NoData` has them
+        if no_data:
+            selected = True if kept is None else kept
+            self.n_left_out = tuple(int((flags & selected)[:n_own].sum()) for flags in no_data)
+            self.kept = selected & ~(no_data.idle | no_data.garbage)
         self._stretch = stretch
         self._filtered: Hits | None = None
         self._all: Hits | None = None  # Python 3.11's cached_property would let one thread in at a time

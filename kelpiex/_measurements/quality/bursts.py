@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import PIXELS, SATURATED
 from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
-from kelpiex._physics.bursts import SAME_CODE_HITS, frame_sizes, has_one_code
+from kelpiex._physics.bursts import frame_sizes, of_one_value
 from kelpiex._tiles.hits import Hits
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import whole_number
+
+SAME_CODE_HITS = 24
 
 
 def drop_bursts(ds: xr.Dataset, *, max_hits: int | None = None) -> xr.Dataset:
@@ -65,9 +67,8 @@ class _NoBursts:
     def keep(self, hits: Hits) -> NDArray[np.bool_]:
         if self.judged is not None:
             hits = hits.where(self.judged[hits.pixel])
-        kept = np.ones(len(hits.starts) - 1, bool) if self.counts else ~has_one_code(hits.starts, hits.value)
-        return (
-            kept
-            if self.max_hits is None
-            else kept & (frame_sizes(hits.starts, hits.value, counts=self.counts) <= self.max_hits)
-        )
+        kept = np.ones(len(hits.starts) - 1, bool)
+        kept[of_one_value(hits.starts, hits.value, self.counts, SAME_CODE_HITS)[:, 0]] = False
+        if self.max_hits is not None:
+            kept &= frame_sizes(hits.starts, hits.value, counts=self.counts) <= self.max_hits
+        return kept

@@ -16,7 +16,7 @@ from kelpiex._camera.frame import SATURATED
 from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
-from kelpiex._physics.bursts import frame_sizes, has_one_code
+from kelpiex._physics.bursts import frame_sizes
 from kelpiex._tiles.tile import Grid, Tile
 
 FEWEST_HITS = 32  # above the usual frame, for a burst that is known by its size
@@ -72,7 +72,7 @@ class FrameSums:
     def add(self, state: _Counters, tile: Tile) -> None:
         hits, counts = tile.hits(), tile.grid.counts
         size = frame_sizes(hits.starts, hits.value, counts=counts)
-        one_code = np.zeros(len(size), bool) if counts else has_one_code(hits.starts, hits.value)
+        one_code = np.zeros(len(size), bool)
         observed = observed_frames(tile, slice(None))
         odd = _add(hits.starts, hits.value, size, one_code, observed, tile.n_own, counts, *state[:3])
         if len(odd):

@@ -12,6 +12,7 @@ CHIP_BITS = {
     "debug_last_row": 7,
     "external_frame_trigger": 8,
 }
+SYNTHETIC = "the readout is synthetic (chip_artif_rdout is set)"
 _TEST_MODES = ("chip_debug", "single_shot_noise", "debug_last_row")
 
 
@@ -31,7 +32,7 @@ class Setup(NamedTuple):
     def notes(self, name: str, *, period_known: bool) -> list[Note]:
         notes = []
         if self.has("chip_artif_rdout"):
-            text = f"{name}: the readout is synthetic (chip_artif_rdout is set), so it holds no photons."
+            text = f"{name}: {SYNTHETIC}, so it holds no photons."
             notes.append(Note("metadata", f"{text} Record it again with that bit off.", fails=True))
         if modes := [mode for mode in _TEST_MODES if self.has(mode)]:
             text = f"{name}: the chip was in a test mode ({', '.join(modes)}), whose effect is not known."

@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.blocks import TILE, tiles
 from kelpiex._camera.frame import FRAME_BYTES, SIDE, Field, decode, is_idle
+from kelpiex._camera.programs import COUNT_PROGRAMS
 from kelpiex._camera.reader import RawFile
 from kelpiex._runs.identity import place_of
 from kelpiex._runs.run import Run
+from kelpiex._tiles.files import are_valid, sibling_of
 from kelpiex._util.limits import require_memory
 
-FrameLabel = Literal["file_id", "frame_in_file", "idle"]
+FrameLabel = Literal["file_id", "frame_in_file", "idle", "valid"]
 Indexer = int | slice | NDArray[np.integer]
 
-# xarray loads coordinates before data, and in this order. `idle` costs a read of all the frames,
-# so it stands first and is refused on their behalf.
-FRAME_LABELS: dict[FrameLabel, str] = {"idle": "bool", "file_id": "int64", "frame_in_file": "int64"}
+# xarray loads coordinates before data, and in this order. `idle` and `valid` cost a read of all the frames,
+# so they stand first and are refused on their behalf.
+READ_LABELS: dict[FrameLabel, str] = {"idle": "bool", "valid": "bool"}
+FRAME_LABELS: dict[FrameLabel, str] = READ_LABELS | {"file_id": "int64", "frame_in_file": "int64"}
 DIMS = ("row", "col", "frame")
 ORIGIN = "kelpiex_run"  # the key of the RunIndex in the encoding of `file_id`
 CHUNK_FRAMES = 16_384
@@ -110,7 +113,7 @@ class RunArray:
         shape = (len(frames), *map(len, pixels))
         if len(frames) > CHUNK_FRAMES:
             require_memory(
-                math.prod(shape) * (FRAME_BYTES if self.name == "idle" else self.dtype.itemsize),
+                math.prod(shape) * (FRAME_BYTES if self.name in READ_LABELS else self.dtype.itemsize),
                 f"Loading these frames of {self.index.run.name} at once",
                 "Select fewer with isel, or reduce them in chunks: use kx.open_run or pass chunks={}.",
             )
@@ -122,10 +125,16 @@ class RunArray:
                 part[:] = self.index.file_ids[file]
             elif self.name == "frame_in_file":
                 part[:] = np.arange(start, stop)
+            elif self.name == "valid":
+                part[:] = self._valid(self.index.run.files[file], start, stop)
             else:
                 self._read(self.index.run.files[file], start, part, pixels)
         keep = tuple(slice(None) if isinstance(k, slice) or np.ndim(k) else 0 for k in key)
         return np.asarray(np.moveaxis(out, 0, -1)[keep])
+
+    def _valid(self, file: RawFile, start: int, stop: int) -> NDArray[np.bool_]:
+        run = self.index.run
+        return are_valid(file, sibling_of(file, run.files), start, stop, counts=run.program in COUNT_PROGRAMS)
 
     def _read(self, file: RawFile, start: int, out: NDArray[Any], pixels: list[Any]) -> None:
         whole_frames = all(isinstance(axis, range) and axis == range(SIDE) for axis in pixels)

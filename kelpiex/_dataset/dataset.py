@@ -26,6 +26,7 @@ _LONG_NAMES = {
     "file_id": "id of the file",
     "frame_in_file": "frame within its file",
     "idle": "idle frame",
+    "valid": "frame that is data",
 }
 
 

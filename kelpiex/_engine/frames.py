@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import PIXELS, SIDE
 from kelpiex._camera.programs import field_of, require_program
 from kelpiex._compat.dask_internals import require_task_graphs
+from kelpiex._compat.xarray_internals import is_loaded
 from kelpiex._dataset.dataset import FIELDS, run_in
 from kelpiex._dataset.provenance import joined_masks, runs_in
 from kelpiex._dataset.selection import selection_of
@@ -33,6 +34,7 @@ DERIVED = (
     "The frames were derived or loaded, so what was done to them is unknown. They are taken as single "
     "exposures with the stated settings."
 )
+ALL_VALID = "valid is True for all frames, so no idle or garbage frame is left out."
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +121,10 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
     source: Source
     notes, places = [], np.arange(masked.size)
     attrs = {key: text for key, text in ds.attrs.items() if key.endswith("_source") or key in _KEPT_ATTRS}
-    if (selection := selection_of(ds, field)) is not None:
+    all_valid = (
+        "valid" in ds and not ds["valid"].ndim and is_loaded(ds.variables["valid"]) and bool(ds["valid"])
+    )
+    if (selection := selection_of(ds.drop_vars("valid") if all_valid else ds, field)) is not None:
         source, files = file_tables.of_selection(selection.pieces, name)
         places = (SIDE * as_array(selection.rows)[:, None] + as_array(selection.cols)).ravel()
         n_source_pixels, filters = PIXELS, selection.filters
@@ -129,10 +134,10 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
         notes, n_source_pixels, filters = [DERIVED, *assumed], masked.size, ()
     places = np.where(masked.values.ravel(), -1, places)
     whole = np.array_equal(places, np.arange(n_source_pixels))
-    grid = Grid(
-        (len(rows), len(cols)), field == "photon_counts", n_source_pixels, None if whole else places, filters
-    )
+    shape, counts = (len(rows), len(cols)), field == "photon_counts"
+    grid = Grid(shape, counts, n_source_pixels, None if whole else places, filters, screened=not all_valid)
 
+    notes += [ALL_VALID] * all_valid
     notes += hidden_mix(files, joined, settings, name)
     if files.runs and len({*files.runs, *(index.run for index in joined)}) > 1:  # attrs are the first run's
         notes += [note.text for run in files.runs for note in run.notes]

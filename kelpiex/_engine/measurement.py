@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
 
+from kelpiex._engine.checks import Checks, Used
 from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._engine.graph import Request, lazy_totals, requests_in, with_totals
 from kelpiex._engine.kind import Kind
@@ -25,7 +26,8 @@ from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, as_dataset
 from kelpiex._schema.labelled import labelled, variable
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.shared import FILES
+from kelpiex._schema.reasons import faults_of, withheld
+from kelpiex._schema.shared import CHECKED, FILES
 from kelpiex._schema.spec import Field
 from kelpiex._util.errors import KelpieError
 
@@ -46,6 +48,10 @@ class Plan:
     notes: Sequence[str] = ()
     attrs: Mapping[str, str] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)  # of dimensions that have no coordinate
+    # The pixels whose codes it takes for times, and those whose counters must not saturate. If the read
+    # shows that they cannot be relied on, the derived values are NaN, and `nan_reason` says why.
+    timed: Used = None
+    counted: Used = None
 
 
 class Analysis(NamedTuple):
@@ -158,12 +164,25 @@ def _resting_on(result: xr.Dataset, start: xr.Dataset, /, **options: Any) -> xr.
 
 
 def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
-    """The plan of a measurement, with all the attributes of its result."""
+    """The plan of a measurement, with its checks and all the attributes of its result."""
     require_needs(kind, frames, options)
     assert kind.computation.plan
     plan: Plan = kind.computation.plan(frames, **options)
     attrs = {**frames.attrs, **plan.attrs, "notes": "\n".join([frames.attrs["notes"], *plan.notes])}
-    return replace(plan, attrs=Provenance.of(attrs).using(frames.ds, **options).attrs(attrs))
+    checks = Checks.of(frames, {**frames.settings, **plan.coords}, plan.timed, plan.counted)
+    return replace(
+        plan,
+        sums=[*plan.sums, *checks.sums],
+        collect=partial(_with_checks, plan.collect, checks),
+        attrs=Provenance.of(attrs).using(frames.ds, **options).attrs(attrs),
+    )
+
+
+def _with_checks(collect: Callable[..., Any], checks: Checks, *totals: xr.Dataset) -> dict[Any, Any]:
+    n_own = len(totals) - len(checks.sums)
+    values, found = dict(collect(*totals[:n_own])), checks.found(*totals[n_own:])
+    reasons = [found["nan_reason"], variable(CHECKED["nan_reason"], values.get("nan_reason")).item()]
+    return values | found | {"nan_reason": "\n".join(filter(None, reasons))}
 
 
 def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
@@ -213,7 +232,7 @@ def _without_files(coords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
-    given = (None, *plan.optional)
+    given = (None, *plan.optional, *(spec.optional for spec in CHECKED.values()))
     return {
         name: spec for name, spec in kind.fields.items() if spec.role == "data" and spec.optional in given
     }
@@ -240,10 +259,15 @@ def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
     """Run a kind's `derive` on sums and parameters, and give its variables their stored types."""
     # Only the axes are coordinates here, since arithmetic compares coordinates at each step.
     result = xr.Dataset({name: variable(kind.fields[name], value) for name, value in values.items()})
+    checked: dict[Any, xr.Variable] = {name: result.variables[name] for name in CHECKED if name in result}
+    faults = faults_of(result)
     if kind.computation.derive:
         result = kind.computation.derive(result)
+    if faults:
+        exact = [name for name, spec in kind.fields.items() if spec.adds or spec.role != "data"]
+        result = withheld(result, faults, keep=exact)
     variables: dict[Any, xr.Variable] = {}
-    for name, found in result.variables.items():
+    for name, found in (checked | dict(result.variables)).items():
         spec = kind.fields.get(str(name))
         if spec and spec.role == "data":
             array = np.asarray(variable(spec, found).data, spec.dtype)

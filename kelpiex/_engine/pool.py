@@ -21,6 +21,7 @@ from kelpiex._engine.finished import (
 from kelpiex._engine.measurement import derived, with_notes
 from kelpiex._engine.registry import KINDS
 from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import faults_of
 from kelpiex._util.errors import KelpieError
 
 _MAY_DIFFER = ("run_number", "start_time")
@@ -52,6 +53,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
     fields = kind.fields
     # A result of an earlier release lacks what has been added since.
     added_since = [name for name in fields if fields[name].optional and not all(name in one for one in each)]
+    added_since = [name for name in added_since if name != "nan_reason"]
     each = [one.drop_vars(added_since, errors="ignore") for one in each]
     first = each[0]
     _require_alike(each, kind.name)
@@ -62,6 +64,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
 
     values: dict[str, Any] = variables_of(first, _given(kind.name))
     values |= joint_provenance(each) | {name: _added(each, name) for name in added}
+    values["nan_reason"] = "\n".join(faults_of(*each))
     if "masked" in fields:
         n_masked = _added(each, "masked")
         values["masked"] = xr.DataArray(n_masked == len(each))
@@ -70,7 +73,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
         found = derived(kind, values)
-    kept = {name: value for name, value in found.values.items() if name in first.variables}
+    kept = {name: value for name, value in found.values.items() if name in (*first.variables, "nan_reason")}
     attrs = joint_attrs([_without_derived_notes(result) for result in each], *notes)
     return with_notes(kind, found._replace(values=kept), {}, attrs)
 
@@ -109,7 +112,7 @@ def _require_alike(results: list[xr.Dataset], kind: str) -> None:
         )
     for name, field in fields.items():
         is_axis = field.role == "coordinate" and name in _given(kind) and name != "masked" and name in first
-        for other in results[1:]:
+        for other in results[1:] if name != "nan_reason" else ():
             if (
                 (name in first) != (name in other)
                 or (name in first and set(first[name].dims) != set(other[name].dims))

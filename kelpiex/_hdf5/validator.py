@@ -13,6 +13,7 @@ from kelpiex._hdf5.nodes import Array, Group
 from kelpiex._hdf5.reader import attrs_of, dims_of, kind_in, open_file, read_variables
 from kelpiex._schema.attributes import restored_attrs
 from kelpiex._schema.described import described_layout
+from kelpiex._schema.reasons import faults_of
 from kelpiex._schema.spec import DESCRIPTION, Field, Format, Layout
 from kelpiex._util.errors import KelpieError, first_few
 
@@ -71,6 +72,8 @@ def _group_problems(group: Group, layout: Layout) -> list[str]:
             )
     variables = read_variables(group, layout, {dim: _HEAD.get(dim, _HEAD_OF_OTHERS) for dim in sizes})
     head = unindexed(variables, restored_attrs(attrs_of(group)))
+    if faults_of(head):  # its derived values are withheld
+        return problems
     with np.errstate(all="ignore"):
         return problems + [
             f"breaks the rule that {rule}" for rule, holds in layout.relations.items() if not holds(head)

@@ -1,0 +1,192 @@
+"""Tests what a measurement relies on, in its own read, and records the frames that were left out.
+
+The tests of codes and counts look at a sample: the start of the first file, and less of the files numbered
+1, 2, 4, 8 and so on. That costs next to nothing however long the run is.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from kelpiex._camera.chip import SYNTHETIC
+from kelpiex._camera.frame import MAX_CODE, SATURATED, TAPS
+from kelpiex._engine.frames import Frames
+from kelpiex._engine.sums import Sum
+from kelpiex._engine.tally import Tally, Totals
+from kelpiex._physics.bursts import frame_sizes
+from kelpiex._physics.clock import clock_contradiction
+from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_tdc
+from kelpiex._schema.provenance import Provenance
+from kelpiex._tiles.hits import Pixels
+from kelpiex._tiles.tile import Grid, Tile
+from kelpiex._util.errors import first_few
+
+Used = Pixels | slice | None  # flat positions; slice(None) for the whole sensor; None for none
+FIRST_SAMPLE_FRAMES, LATER_SAMPLE_FRAMES = 2**14, 2**10
+_NO_DATA = "no_data: All the frames are idle or garbage. To count them, use run.assign_coords(valid=True)."
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Counts the frames that were left out, idle and garbage, and those that were used."""
+
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> list[int]:
+        return [0, 0, 0]
+
+    def add(self, state: list[int], tile: Tile) -> None:
+        state[0] += tile.n_left_out[0]
+        state[1] += tile.n_left_out[1]
+        state[2] += tile.n_own if tile.kept is None else len(tile.own)
+
+    def totals(self, state: list[int]) -> Totals:
+        return {"frames": Tally.of(np.array(state), "fate")}
+
+
+@dataclass
+class _Sampled:
+    values: Tally
+    pooled: Tally
+    moments: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """The histograms of the sample's codes or counts, before any gate."""
+
+    first_frame: int  # of the first file
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> _Sampled:
+        sizes = {"value": (SATURATED if grid.counts else MAX_CODE) + 1}
+        return _Sampled(Tally(sizes | {"pixel": grid.n_pixels}), Tally(sizes), np.zeros(3, np.int64))
+
+    def add(self, state: _Sampled, tile: Tile) -> None:
+        stop = LATER_SAMPLE_FRAMES if tile.file else self.first_frame + FIRST_SAMPLE_FRAMES
+        if tile.file & (tile.file - 1) or tile.first >= stop:
+            return
+        n_frames, (starts, pixel, value) = min(tile.n_own, stop - tile.first), tile.hits(ungated=True)
+        pixel, value = pixel[: starts[n_frames]], value[: starts[n_frames]]
+        state.values.count(value * np.int32(tile.grid.n_pixels) + pixel)
+        state.pooled.add(np.bincount(value))
+        if tile.grid.counts:
+            sizes = frame_sizes(starts[: n_frames + 1], value, counts=True)
+            state.moments += np.count_nonzero(tile.own < n_frames), sizes.sum(), sizes @ sizes
+
+    def totals(self, state: _Sampled) -> Totals:
+        return {"sample": state.values, "pooled": state.pooled, "moments": Tally.of(state.moments, "power")}
+
+
+@dataclass(frozen=True)
+class _Saturated:
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> NDArray[np.int64]:
+        return np.zeros(grid.n_pixels, np.int64)
+
+    def add(self, saturated: NDArray[np.int64], tile: Tile) -> None:
+        saturated += tile.pixel_sums()[0].saturated
+
+    def totals(self, saturated: NDArray[np.int64]) -> Totals:
+        return {"saturated": Tally.of(saturated, "pixel")}
+
+
+@dataclass(frozen=True, eq=False)
+class Checks:
+    """The tests of one measurement. `found` takes the totals of `sums`."""
+
+    sums: Sequence[Sum]
+    name: str
+    rows: NDArray[np.int64]
+    cols: NDArray[np.int64]
+    settings: dict[str, Any]
+    synthetic: bool
+    timed: Used
+    counted: Used
+
+    @classmethod
+    def of(cls, frames: Frames, settings: dict[str, Any], timed: Used, counted: Used) -> "Checks":
+        record = Provenance.of(frames.attrs)
+        if record.gates and not frames.is_compiled:
+            timed = None  # the codes outside the gate are lost, and the rest would pass for a stuck TDC
+        elif record.gates and timed is None:
+            timed = slice(None)
+        timed, counted = (timed, None) if frames.is_timestamps else (None, counted)
+        sums: list[Sum] = [LeftOut()]
+        if timed is not None or not frames.is_timestamps:
+            sums.append(_Sample(int(frames.files.first[0])))
+        if counted is not None:
+            sums.append(_Saturated())
+        notes = [*record.notes, *(note for run in frames.files.runs for note in run.notes)]
+        synthetic = any(SYNTHETIC in note.text for note in notes)
+        settings = {name: settings[name] for name in ("program", "shutter_s", "clock_period_s")}
+        return cls(sums, frames.name, frames.rows, frames.cols, settings, synthetic, timed, counted)
+
+    def found(self, left_out: xr.Dataset, *others: xr.Dataset) -> dict[str, Any]:
+        """The values of the fields `CHECKED`."""
+        n_idle, n_garbage, n_used = left_out["frames"].values.tolist()
+        lines = [f"{topic}: {self.name}: {text}" for topic, text in self._faults(*others)]
+        return {
+            "idle_frames_left_out": n_idle,
+            "garbage_frames": n_garbage,
+            "nan_reason": "\n".join(lines + [_NO_DATA] * (not n_used)),
+        }
+
+    def _faults(self, sample: Any = None, counters: Any = None) -> Iterator[tuple[str, str]]:
+        if self.synthetic:
+            yield "readout", f"{SYNTHETIC}, so it holds no photons. Record it again with that bit off."
+        elif sample is not None:
+            last = np.flatnonzero(sample["pooled"].values).max(initial=TAPS)
+            histograms = sample["sample"].values[: last + 1].T
+            if self.timed is None:
+                yield from self._faults_of_counts(histograms, *sample["moments"].values.tolist())
+            else:
+                yield from self._faults_of_codes(histograms)
+        if counters is not None and (names := self._named(counters["saturated"].values > 0, self.counted)):
+            yield (
+                "saturation",
+                f"the counter reached {SATURATED} in {names}. Shorten the shutter, or mask them.",
+            )
+
+    def _faults_of_counts(
+        self, histograms: Any, n: int, total: int, square: int
+    ) -> Iterator[tuple[str, str]]:
+        count = np.arange(histograms.shape[1])
+        if n and look_like_timestamps(
+            histograms @ count, histograms @ count**2, n, square / n - (total / n) ** 2
+        ):
+            yield "program", wrong_program("timestamps", self.settings["program"])
+
+    def _faults_of_codes(self, codes: NDArray[np.int64]) -> Iterator[tuple[str, str]]:
+        if look_like_counts(codes):
+            yield "program", wrong_program("counts", self.settings["program"])
+            return
+        stuck, clock_period_s = stuck_tdc(codes), self.settings["clock_period_s"]
+        # In a measurement of the whole sensor, a few stuck pixels spoil only their own values.
+        chosen = self.timed if isinstance(self.timed, np.ndarray) else np.empty(0, np.int64)
+        cause = "the TDC never stopped: a handful of codes hold nearly all hits"
+        if stuck.everywhere:
+            yield "tdc_stuck", f"{cause}, so the times mean nothing. Check the reference clock."
+        elif names := self._named(stuck.pixels, chosen):
+            yield "tdc_stuck", f"{cause} in {names}. Leave those pixels out, or mask them."
+        elif clock_period_s and (
+            why := clock_contradiction(stuck.others, clock_period_s, self.settings["shutter_s"])
+        ):
+            yield "clock", f"the stated clock is contradicted: {why}. Correct clock_period_s."
+
+    def _named(self, flagged: NDArray[np.bool_], used: Used) -> str:
+        positions = np.unique(np.arange(len(flagged))[used])
+        rows, cols = np.divmod(positions[flagged[positions]], len(self.cols))
+        return first_few(list(zip(self.rows[rows].tolist(), self.cols[cols].tolist(), strict=True)))
+
+
+def wrong_program(looks_like: str, program: str | None) -> str:
+    return (
+        f"the data looks like {looks_like}, which {program or 'its program'} does not record. "
+        "Check, and open it with read_as=."
+    )

@@ -87,7 +87,7 @@ def of_selection(pieces: Sequence[Piece], name: str) -> tuple[FileSource, FileTa
         for number, (file_id, (run, file)) in enumerate(found.items())
     ]
     origins = [(run, file.path) for run, file in found.values()]
-    counts, first, last = np.array([(len(f), f[0], f[-1]) for _, _, f in spans], np.int64).reshape(-1, 3).T
+    counts, first, last = np.array([(len(f), f[0], f[-1]) for _, _, f, _ in spans], np.int64).reshape(-1, 3).T
     return FileSource(tuple(spans)), FileTable(np.array(list(found), np.int64), counts, first, last, origins)
 
 

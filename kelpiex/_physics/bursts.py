@@ -5,11 +5,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import SATURATED, TAPS
+from kelpiex._camera.frame import SATURATED, SIDE, TAPS
 from kelpiex._compat.numba_internals import Array, kernel
 
 FEWEST_EQUAL = 48  # hits of one value that can make a frame garbage
 EQUAL_SHARE = 0.6  # of the frame's hits
+# So many of them must lie in rows 4 and 5 of every 8. A glance at that quarter then clears most frames.
+FEWEST_WATCHED = 10
 _FLANK_SHARE = 0.1  # a laser pulse has over half as many hits beside its fullest code as in it
 _REFERENCE_FRAMES = 15
 _ABOVE_USUAL = 8
@@ -58,7 +60,9 @@ def _sums(starts: Array, value: Array) -> Array:
 
 
 @kernel
-def of_one_value(starts: Array, value: Array, counts: bool, fewest: int) -> Array:
+def of_one_value(
+    starts: Array, pixel: Array, value: Array, counts: bool, fewest: int, fewest_watched: int
+) -> Array:
     """Find the frames in which most hits, and at least `fewest`, have the very same code or count.
 
     Light cannot do that, since codes jitter and counts scatter into the values nearby. There are two
@@ -82,11 +86,13 @@ def of_one_value(starts: Array, value: Array, counts: bool, fewest: int) -> Arra
             leader |= (2 * ones > len(own)) << bit
         if leader == 0 or (counts and leader in (1, SATURATED)):
             continue
-        same = near = 0
-        for each in own:
+        same = near = watched = 0
+        for hit, each in enumerate(own):
             same += each == leader
+            watched += each == leader and pixel[starts[frame] + hit] // (2 * SIDE) % 4 == 2
             near += abs(each - leader) < (2 if counts else TAPS)
-        if same >= max(fewest, EQUAL_SHARE * len(own)) and near - same < _FLANK_SHARE * same:
+        is_most = same >= max(fewest, EQUAL_SHARE * len(own)) and watched >= fewest_watched
+        if is_most and near - same < _FLANK_SHARE * same:
             found[n_found] = frame, leader, same
             n_found += 1
     return found[:n_found]

@@ -13,7 +13,7 @@ from kelpiex._camera.blocks import TILE
 from kelpiex._camera.frame import PIXELS
 from kelpiex._camera.replay import open_frames
 from kelpiex._compat.numba_internals import Array, count_bits, kernel, trailing_zeros
-from kelpiex._physics.bursts import FEWEST_EQUAL, of_one_value
+from kelpiex._physics.bursts import FEWEST_EQUAL, FEWEST_WATCHED, of_one_value
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.raw import RawReader
 from kelpiex._tiles.tile import PixelSums, Stretch
@@ -94,8 +94,7 @@ class _Listed(Stretch):
         may_end_idle = ends_empty and idle_edges.item(high) > idle_edges.item(low)
         if _most_hits(starts) < FEWEST_EQUAL:  # the values need not be read
             return may_end_idle, starts[:0]
-        hits = self.hits()
-        return may_end_idle, of_one_value(hits.starts, hits.value, self._reader.counts, FEWEST_EQUAL)
+        return may_end_idle, of_one_value(*self.hits(), self._reader.counts, FEWEST_EQUAL, FEWEST_WATCHED)
 
     def _read(self) -> Hits:
         blocks, room, pixel = self._blocks, self._reader.room, self._pixel

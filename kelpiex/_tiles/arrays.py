@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera import blocks
 from kelpiex._camera.frame import MAX_CODE, PIXELS, SATURATED
-from kelpiex._physics.bursts import FEWEST_EQUAL, of_one_value, reference_frames, surplus_idle
+from kelpiex._physics.bursts import FEWEST_EQUAL, FEWEST_WATCHED, of_one_value, reference_frames, surplus_idle
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.screening import Screen
 from kelpiex._tiles.source import Part, Parts, cuts
@@ -228,8 +228,9 @@ class Values(Stretch):
 
     def suspects(self) -> tuple[bool, NDArray[np.int64]]:
         busy = np.flatnonzero(np.count_nonzero(self._values > 0, axis=1) >= FEWEST_EQUAL)
-        starts, _, value = Values(self._values[busy], self._counts).hits()
-        found = of_one_value(starts, value, self._counts, FEWEST_EQUAL)
+        hits = Values(self._values[busy], self._counts).hits()
+        watched = FEWEST_WATCHED * (self._values.shape[1] == PIXELS)
+        found = of_one_value(*hits, self._counts, FEWEST_EQUAL, watched)
         found[:, 0] = busy[found[:, 0]]
         return True, found
 

@@ -31,7 +31,7 @@ from kelpiex._camera.frame import (
 from kelpiex._camera.reader import RawFile, word_buffer
 from kelpiex._camera.replay import open_frames
 from kelpiex._compat.numba_internals import Array, count_bits, halves_equal, kernel, trailing_zeros
-from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, of_one_value
+from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, FEWEST_WATCHED, of_one_value
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.tile import PixelSums, Stretch
 
@@ -97,13 +97,13 @@ class _Words(Stretch):
         return PixelSums(hits, saturated, n_idle)
 
     def suspects(self) -> tuple[bool, NDArray[np.int64]]:
-        ends_idle, frames = _look_over(self._words, self._counts, FEWEST_EQUAL, EQUAL_SHARE)
+        ends_idle, frames = _look_over(self._words, self._counts, FEWEST_EQUAL, FEWEST_WATCHED, EQUAL_SHARE)
         if not len(frames):
             return ends_idle, frames
         starts = np.empty(len(frames) + 1, np.int64)
         listed, values = np.empty((2, len(frames) * PIXELS + SPARE), np.int16)
         list_hits(self._words[frames], self._counts, PIXEL_AT, starts, listed, values)
-        found = of_one_value(starts, values, self._counts, FEWEST_EQUAL)
+        found = of_one_value(starts, listed, values, self._counts, FEWEST_EQUAL, FEWEST_WATCHED)
         found[:, 0] = frames[found[:, 0]]
         return ends_idle, found
 
@@ -143,7 +143,7 @@ def _is_idle(flat: Array, start: int) -> bool:
 
 
 @kernel
-def _look_over(words: Array, counts: bool, fewest: int, share: float) -> tuple[bool, Array]:
+def _look_over(words: Array, counts: bool, fewest: int, watched: int, share: float) -> tuple[bool, Array]:
     """Whether the first or last frame is idle, and the frames in which `of_one_value` could find anything.
 
     Such a frame has many hits, and most of them agree in each bit. Counts of one are no garbage.
@@ -153,14 +153,10 @@ def _look_over(words: Array, counts: bool, fewest: int, share: float) -> tuple[b
     late, large = _swapped(uint32(_LATE)), _swapped(uint32((PIXEL_MASK - (63 if counts else 15)) * _BOTH))
     for frame in range(len(words)):
         n_small = 0
-        for group in range(WORDS // 32):
+        for group in range(2, WORDS // 32, 4):  # a group is two rows
             n_small += count_bits(halves_equal(flat, frame * WORDS + 32 * group, large, 0))
-        agree = PIXELS - n_small >= fewest
-        for bit in (
-            COUNT_SHIFT,
-            COUNT_SHIFT + 1 if counts else 2,
-            COUNT_SHIFT + 2 if counts else COARSE_SHIFT,
-        ):
+        agree = PIXELS // 4 - n_small >= watched
+        for bit in (5, 6, 7) if counts else (5, 4, 2):
             if not agree:
                 break
             mask, n_hits, n_large, n_zeros = _swapped(uint32(_BOTH << bit)), 0, 0, 0

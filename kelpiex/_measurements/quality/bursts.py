@@ -68,7 +68,7 @@ class _NoBursts:
         if self.judged is not None:
             hits = hits.where(self.judged[hits.pixel])
         kept = np.ones(len(hits.starts) - 1, bool)
-        kept[of_one_value(hits.starts, hits.value, self.counts, SAME_CODE_HITS)[:, 0]] = False
+        kept[of_one_value(*hits, self.counts, SAME_CODE_HITS, 0)[:, 0]] = False
         if self.max_hits is not None:
             kept &= frame_sizes(hits.starts, hits.value, counts=self.counts) <= self.max_hits
         return kept

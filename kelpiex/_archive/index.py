@@ -1,10 +1,13 @@
-"""The tables of an archive, checked once. With them its large datasets are read without HDF5's lock."""
+"""Reads and checks an archive's tables, with which its large datasets can be read without HDF5."""
 
 import os
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import h5py
@@ -23,7 +26,9 @@ from kelpiex._archive.layout import (
     OTHER,
     PARTS,
     TABLES,
+    TABLES_OF_VERSION_1,
 )
+from kelpiex._archive.recovery import Chunks, Tables, read_recovery
 from kelpiex._camera.frame import FRAME_BYTES, PIXELS
 from kelpiex._camera.programs import COUNT_PROGRAMS
 from kelpiex._camera.settings import Options
@@ -31,23 +36,31 @@ from kelpiex._hdf5.encoding import stored_dtype
 from kelpiex._hdf5.reader import open_file
 from kelpiex._schema.spec import Field, Layout
 from kelpiex._util.errors import KelpieError
+from kelpiex._util.permissions import Access
 
-Tables = Mapping[str, NDArray[Any]]
 _WIDTHS = {"head_byte": HEAD_BYTES, "frame_byte": FRAME_BYTES, "part": len(PARTS)}
 _LONGEST_TEXT = 1000
 _REMEMBERED_BYTES = 100_000_000
+_TIME_STEP_NS = 2_000_000_000  # the coarsest of file times
 
 
 def damaged(path: str, cause: str) -> KelpieError:
     return KelpieError(
-        f"{path} is damaged or was edited: {cause}. Copy it again, or move it away and archive the run again."
+        f"{path} is damaged or was edited: {cause}. Copy it again, or archive the run again. "
+        "`kelpiex restore` and salvage=True (--salvage) give what is still sound."
+    )
+
+
+def unreadable(path: str, error: OSError) -> KelpieError:
+    return KelpieError(
+        f"Cannot read {path}: {error.strerror}. Check that it is there, and that every worker sees it "
+        "under this path."
     )
 
 
 def table_checksum(tables: Tables) -> int:
     digest = xxh3_64()
-    for name in TABLES:
-        values = tables[name]
+    for values in (tables[name] for name in TABLES if name in tables):
         stored = values.item() if values.dtype == object else values.tobytes()
         digest.update(stored.encode() if isinstance(stored, str) else stored)
     return digest.intdigest()
@@ -66,14 +79,38 @@ def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths)])
 
 
-class Part(NamedTuple):
-    """One large dataset."""
+def row_bytes(name: str) -> int:
+    """The size of one row of a large dataset."""
+    field = PARTS[name].fields[name]
+    return _WIDTHS.get(field.dims[-1], 1) * field.dtype.itemsize
 
-    position: int  # in the HDF5 file
+
+class Part(NamedTuple):
+    """One large dataset. It lies in the file in stretches, between those of the others."""
+
+    starts: list[int]  # the byte of the dataset at which each stretch starts, and the end of the last
+    positions: list[int]  # of each stretch in the file
     dtype: np.dtype[Any]
-    width: int  # values in a row
+    row_bytes: int
     edges: NDArray[np.int64]
     checksums: NDArray[np.uint64]
+
+
+def _part(name: str, chunks: Chunks, edges: NDArray[np.int64], checksums: NDArray[np.uint64]) -> Part:
+    positions = np.array(chunks.positions, np.int64)
+    firsts = np.flatnonzero(np.diff(positions, prepend=positions[:1]) != chunks.size)
+    starts = [*(firsts * chunks.size).tolist(), len(positions) * chunks.size]
+    dtype = PARTS[name].fields[name].dtype
+    return Part(starts, positions[firsts].tolist(), dtype, row_bytes(name), edges, checksums.copy())
+
+
+def chunks_of(dataset: h5py.Dataset) -> Chunks:
+    if not dataset.chunks:
+        position = dataset.id.get_offset() if dataset.size else None
+        return Chunks(dataset.nbytes, [] if position is None else [position])
+    found: list[Any] = []
+    dataset.id.chunk_iter(found.append)
+    return Chunks(prod(dataset.chunks) * dataset.dtype.itemsize, [chunk.byte_offset for chunk in found])
 
 
 class Member(NamedTuple):
@@ -95,25 +132,52 @@ class Member(NamedTuple):
 
 
 class Index:
+    """The tables come from HDF5, or from the recovery record if that fails. `damage` then says why."""
+
     def __init__(self, path: str) -> None:
-        self.path = path
-        with open_file(path) as (file, format):
-            self.stamp = stamp_of(os.stat(path))
-            if format is not ARCHIVE:
-                raise KelpieError(f"{path} is no archive: its format is {format.name}. Open it with kx.load.")
-            tables = {name: self._table(file, kind, name) for name, kind in TABLES.items()}
-            if table_checksum(tables) != self._table(file, FILES, "table_checksum"):
-                raise damaged(path, "its tables and settings do not match their checksum")
-            self._require(_blocks_fit(tables), "its tables do not fit together")
-            self.parts = {
-                name: self._part(file, name, edges, tables["block_checksum"][:, column])
-                for column, (name, edges) in enumerate(edges_of(tables).items())
-            }
-            program = tables["program"].item().decode()
-            self.given = _options_in(tables)
-            names = [decoded_name(row.tobytes()) for row in tables["name"]]
-        self.program, self.counts = program, program in COUNT_PROGRAMS
+        self.path, self.damage = path, ""
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        self.stamp, self.changed_ns, self.read_ns = stamp_of(status), status.st_ctime_ns, time.time_ns()
+        try:
+            self._set_up(*self._read_with_hdf5())
+        except KelpieError as error:
+            if (recovery := read_recovery(path)) is None:
+                raise
+            self.damage = str(error)
+            self._set_up(recovery.tables, recovery.chunks)
+
+    @cached_property
+    def spares(self) -> Mapping[tuple[str, int], bytes]:
+        """Copies of the blocks' small shares. They are read only once damage is met."""
+        recovery = read_recovery(self.path)
+        return recovery.spares if recovery else {}
+
+    @property
+    def held(self) -> dict[str, Member]:
+        return {name: member for name, member in self.members.items() if member.held}
+
+    def access_of(self, name: str) -> Access:
+        """Who could read and write the file when it was archived. Version 1 does not say."""
+        number = self.members[name].number
+        if not self.has_recovery:
+            return Access()
+        return Access.of(self._modes.item(number), self._groups.item(number))
+
+    def _set_up(self, tables: Tables, chunks: Mapping[str, Chunks]) -> None:
+        self._require(_blocks_fit(tables), "its tables do not fit together")
+        self.parts, self.chunks = {}, chunks
+        for column, (name, edges) in enumerate(edges_of(tables).items()):
+            part = self.parts[name] = _part(name, chunks[name], edges, tables["block_checksum"][:, column])
+            needed = (edges[-1] + (name == "offsets")) * part.row_bytes
+            self._require(0 <= part.starts[-1] - needed < max(chunks[name].size, 1), f"{name} has the wrong length")
+        names = [decoded_name(row.tobytes()) for row in tables["name"]]
+        self.given, self.program = _options_in(tables), tables["program"].item().decode()
+        self.counts, self.has_recovery = self.program in COUNT_PROGRAMS, "mode" in tables
         self.kinds, self.heads = tables["block_kind"], tables["head"]
+        self._modes, self._groups = (tables.get(name, np.empty(0)) for name in ("mode", "group"))
         self.byte_edges, self.idle_edges = _starts(tables["block_size"]), _starts(tables["block_idle"])
         self.members = dict(zip(names, self._members(tables), strict=True))
         self._require(len(self.members) == len(names) and all(map(_is_plain, names)), "a name is unusable")
@@ -123,19 +187,24 @@ class Index:
         if not holds:
             raise damaged(self.path, otherwise)
 
-    def _dataset(self, file: h5py.File, kind: Layout, name: str) -> tuple[h5py.Dataset, Field]:
+    def _read_with_hdf5(self) -> tuple[Tables, dict[str, Chunks]]:
+        with open_file(self.path, ARCHIVE) as (file, _):
+            kinds = TABLES_OF_VERSION_1 if file.attrs["version"] == 1 else TABLES
+            tables = {name: self._table(file, kind, name) for name, kind in kinds.items()}
+            matches = table_checksum(tables) == self._table(file, FILES, "table_checksum")
+            self._require(matches, "its tables and settings do not match their checksum")
+            return tables, {name: self._chunks(self._dataset(file, PARTS[name], name)) for name in PARTS}
+
+    def _dataset(self, file: h5py.File, kind: Layout, name: str) -> h5py.Dataset:
         field = kind.fields[name]
         path = f"{kind.name}/{field.path(name)}"
         dataset = file.get(path)
         self._require(isinstance(dataset, h5py.Dataset), f"{path} is missing")
-        shape = dataset.shape
-        fits = shape is not None and len(shape) == len(field.dims) and dataset.dtype == stored_dtype(field)
-        fits = fits and all(_WIDTHS.get(dim, n) == n for dim, n in zip(field.dims, shape, strict=True))
-        self._require(fits, f"{path} has the wrong type or shape")
-        return dataset, field
+        self._require(_has_type(dataset, field), f"{path} has the wrong type or shape")
+        return dataset
 
     def _table(self, file: h5py.File, kind: Layout, name: str) -> NDArray[Any]:
-        dataset, _ = self._dataset(file, kind, name)
+        dataset = self._dataset(file, kind, name)
         self._require(dataset.nbytes <= self.stamp[0], f"{dataset.name} is larger than the file")
         if dataset.dtype == object and (position := dataset.id.get_offset()):
             # A text starts with its length, for which HDF5 would clear gigabytes before it saw the damage.
@@ -143,13 +212,11 @@ class Index:
             self._require((length <= _LONGEST_TEXT).all(), f"{dataset.name} is too long")
         return np.asarray(dataset[()], dataset.dtype)
 
-    def _part(self, file: h5py.File, name: str, edges: NDArray[np.int64], checksums: Any) -> Part:
-        dataset, field = self._dataset(file, PARTS[name], name)
-        self._require(len(dataset) == edges[-1] + (name == "offsets"), f"{dataset.name} has the wrong length")
-        position = dataset.id.get_offset() if dataset.size else 0
-        self._require(position is not None, f"{dataset.name} was rewritten in chunks or compressed")
-        self._require(position + dataset.nbytes <= self.stamp[0], "it is cut short")
-        return Part(position, field.dtype, _WIDTHS.get(field.dims[-1], 1), edges, checksums.copy())
+    def _chunks(self, dataset: h5py.Dataset) -> Chunks:
+        whole_rows = not dataset.chunks or dataset.chunks[1:] == dataset.shape[1:]
+        is_plain = whole_rows and not dataset.id.get_create_plist().get_nfilters()
+        self._require(is_plain, f"{dataset.name} was rewritten in chunks or compressed")
+        return chunks_of(dataset)
 
     def _members(self, tables: Tables) -> list[Member]:
         blocks, frame_edges = tables["block_offsets"], self.parts["offsets"].edges
@@ -187,6 +254,13 @@ def _options_in(tables: Tables) -> Options:
     }
     numbers = {name: value for name, value in values.items() if not isinstance(value, bytes) and value >= 0}
     return Options.of(**numbers | texts)
+
+
+def _has_type(dataset: h5py.Dataset, field: Field) -> bool:
+    shape = dataset.shape
+    if shape is None or len(shape) != len(field.dims) or dataset.dtype != stored_dtype(field):
+        return False
+    return all(_WIDTHS.get(dim, n) == n for dim, n in zip(field.dims, shape, strict=True))
 
 
 def _blocks_fit(tables: Tables) -> bool:
@@ -230,10 +304,20 @@ _remembered: OrderedDict[str, Index] = OrderedDict()
 _lock = threading.Lock()
 
 
-def index_of(path: str, stamp: tuple[int, int, int] | None = None) -> Index:
-    """Reads the tables again, unless this process has those of the file with this `stamp`."""
-    index = _remembered.get(path)
-    if index is None or index.stamp != stamp:
+def _is_current(index: Index) -> bool:
+    try:
+        status = os.stat(index.path)
+    except OSError:
+        return False
+    # A file that was new when it was read could have been written again without a change of its times.
+    was_settled = index.read_ns - max(status.st_mtime_ns, status.st_ctime_ns) > _TIME_STEP_NS
+    return was_settled and (index.stamp, index.changed_ns) == (stamp_of(status), status.st_ctime_ns)
+
+
+def index_of(path: str, stamp: tuple[int, int, int] | None = None, *, fresh: bool = False) -> Index:
+    """A process reads each version of a file once, unless `fresh`. `stamp` is that of an open file."""
+    index = None if fresh else _remembered.get(path)
+    if index is None or not (index.stamp == stamp if stamp else _is_current(index)):
         index = Index(path)
         with _lock:
             _remembered.pop(path, None)

@@ -7,8 +7,12 @@ BLOCK_KINDS = ("listed", "bright", "replay", "other")
 LISTED, BRIGHT, REPLAY, OTHER = range(len(BLOCK_KINDS))
 MAX_BLOCK_BYTES = 2**21
 HEAD_BYTES = 128
+SECTOR = 4096  # what a disk loses at a time
+# The archive of the files in a folder that belong to no run, such as notes and masks.
+OTHER_FILES = "other-files.kelpie.h5"
 
 _FILE, _BLOCK = ("file",), ("block",)
+_SINCE_2 = "from version 2"
 
 # The options of `kelpiex archive`, which hold whenever the archive is opened without them.
 GIVEN = {
@@ -57,10 +61,14 @@ FILES = Layout(
         ),
         "rest": Field("uint8", ("rest_byte",), "all that is not a hit, compressed with Zstandard"),
         **{f"given_{name}": field for name, field in GIVEN.items()},
+        "mode": Field("int64", _FILE, "POSIX rights to read and write the file", optional=_SINCE_2),
+        "group": Field("int64", _FILE, "id of the group that has more rights than others", optional=_SINCE_2),
         "table_checksum": Field("uint64", (), "XXH3-64 of the settings and the other tables"),
+        "recovery": Field("uint8", ("recovery_byte",), "second copy of the tables", optional=_SINCE_2),
     },
 )
-ARCHIVE = Format("kelpiex-archive", version=1, kinds={"photons": PHOTONS, "files": FILES})
+# Version 2 has chunks and more tables under `table_checksum`, which a reader of version 1 takes for damage.
+ARCHIVE = Format("kelpiex-archive", version=2, kinds={"photons": PHOTONS, "files": FILES})
 
 # The large datasets, of which each block has a share, in the order of `block_checksum`.
 PARTS = {
@@ -72,8 +80,8 @@ PARTS = {
     "bright_bytes": PHOTONS,
     "rest": FILES,
 }
-# What `table_checksum` covers, in its order. These names are fixed for version 1: later datasets stay out.
-TABLES = {
+# What `table_checksum` covers, in its order. These names are fixed for each version.
+TABLES_OF_VERSION_1 = {
     **dict.fromkeys(("program", "shutter_s", "frame_period_s", "clock_period_s"), PHOTONS),
     **dict.fromkeys(("bias_voltage_v", "run_number", "start_time", "readout_mode"), PHOTONS),
     **dict.fromkeys(("name", "size", "modified", "held", "n_frames", "checksum", "head"), FILES),
@@ -81,3 +89,4 @@ TABLES = {
     **dict.fromkeys(("block_idle", "block_checksum", "rest_offsets"), FILES),
     **{f"given_{name}": FILES for name in GIVEN},
 }
+TABLES = TABLES_OF_VERSION_1 | dict.fromkeys(("mode", "group"), FILES)

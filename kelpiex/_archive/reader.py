@@ -1,6 +1,7 @@
 """Reads an archive's blocks, each against its checksum, and makes the original bytes of them."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from kelpiex._archive import kernels
-from kelpiex._archive.index import Index, Member, damaged, index_of, stamp_of
+from kelpiex._archive.index import Index, Member, Part, damaged, index_of, stamp_of, unreadable
 from kelpiex._archive.layout import BRIGHT, LISTED, MAX_BLOCK_BYTES, REPLAY
 from kelpiex._camera.frame import FRAME_BYTES, MAX_CODE, SATURATED, WIRE_WORD, WORDS, is_idle
 from kelpiex._camera.reader import RawFile, SlotReader
@@ -44,12 +45,25 @@ class ArchivedFile(RawFile):
         with open_blocks(self.stored_in) as blocks:
             yield SlotReader(self, Original(blocks, self.member_of(blocks.index)))  # type: ignore[arg-type]
 
+    def damage(self) -> str:
+        """Reads all of the file's blocks, and says why one of them is lost, if one is."""
+        try:
+            with open_blocks(self.stored_in) as blocks:
+                blocks.require_sound(self.member_of(blocks.index))
+        except KelpieError as error:
+            return f"{self.path} is lost. {error}"
+        return ""
 
-def unreadable(path: str, error: OSError) -> KelpieError:
-    return KelpieError(
-        f"Cannot read {path}: {error.strerror}. Check that it is there, and that every worker sees it "
-        "under this path."
-    )
+
+def archived_file(index: Index, name: str) -> ArchivedFile:
+    member = index.members[name]
+    return ArchivedFile(f"{index.path}{os.sep}{name}", member.size, member.mtime_ns)
+
+
+def content_of(file: RawFile) -> bytes:
+    """The bytes of a small file, which may lie in an archive."""
+    with file.opened() as reader:
+        return reader.fill(np.empty(file.size, np.uint8), 0).tobytes()
 
 
 @contextmanager
@@ -63,35 +77,54 @@ def open_blocks(path: str) -> Iterator["Blocks"]:
 
 
 class Blocks:
-    """Nothing that it returns is unchecked, apart from the pixels that `part` gives."""
+    """Reads blocks against their checksums. Only `starts` checks that the pixels of `part` are possible."""
 
     def __init__(self, stream: FileIO, index: Index) -> None:
         self._stream, self.index = stream, index
+        self.used_spare = False
 
     def part(self, name: str, first: int, stop: int, room: Bytes | None = None) -> NDArray[Any]:
         """The share of these blocks in one large dataset, flat, and in `room` if it fits."""
-        position, dtype, width, edges, checksums = self.index.parts[name]
-        row = width * dtype.itemsize
-        shared = row * (name == "offsets")  # a block's last offset is the next one's first
-        start, *ends = (edges[first : stop + 1] * row).tolist()
+        part = self.index.parts[name]
+        shared = part.row_bytes * (name == "offsets")  # a block's last offset is the next one's first
+        start, *ends = (part.edges[first : stop + 1] * part.row_bytes).tolist()
         size = ends[-1] - start + shared
         data = room[:size] if room is not None and len(room) >= size else np.empty(size, np.uint8)
         view = data.data
-        try:
-            self._stream.seek(position + start)
-            n_read = self._stream.readinto(view)
-            while n_read < size and (more := self._stream.readinto(view[n_read:])):
-                n_read += more
-        except OSError as error:
-            raise unreadable(self.index.path, error) from error
-        if n_read < size:
-            raise damaged(self.index.path, "it is cut short")
-        low = 0
-        for block, (end, checksum) in enumerate(zip(ends, checksums[first:stop].tolist(), strict=True)):
-            if xxh3_64_intdigest(view[low : end - start + shared]) != checksum:
-                raise damaged(self.index.path, f"{name} does not match its checksum in block {first + block}")
+        fault, low = self._fill(view, part, start), 0
+        for block, (end, checksum) in enumerate(zip(ends, part.checksums[first:stop].tolist(), strict=True)):
+            share = view[low : end - start + shared]
+            if xxh3_64_intdigest(share) != checksum:
+                spare = self.index.spares.get((name, first + block), b"")
+                if len(spare) != len(share) or xxh3_64_intdigest(spare) != checksum:
+                    cause = f"{name} does not match its checksum in block {first + block}"
+                    raise fault or damaged(self.index.path, cause)
+                share[:], self.used_spare = spare, True
             low = end - start
-        return data.view(dtype)
+        return data.view(part.dtype)
+
+    def _fill(self, view: memoryview, part: Part, start: int) -> KelpieError | None:
+        """Reads a dataset's bytes from `start` on. What cannot be read is zeroed, and the cause returned."""
+        try:
+            while len(view):
+                stretch = bisect_right(part.starts, start) - 1
+                self._stream.seek(part.positions[stretch] + start - part.starts[stretch])
+                if not (n_read := self._stream.readinto(view[: part.starts[stretch + 1] - start])):
+                    view[:] = bytes(len(view))
+                    return damaged(self.index.path, "it is cut short")
+                view, start = view[n_read:], start + n_read
+        except OSError as error:
+            view[:] = bytes(len(view))
+            return unreadable(self.index.path, error)
+        return None
+
+    def require_sound(self, member: Member) -> None:
+        """Tests the checksums of a file's blocks, which is several times quicker than restoring it."""
+        room = np.empty(MAX_BLOCK_BYTES, np.uint8)
+        for name, part in self.index.parts.items():
+            shares = np.diff(part.edges[member.first_block : member.stop_block + 1])
+            for block in (member.first_block + np.flatnonzero(shares)).tolist():
+                self.part(name, block, block + 1, room)
 
     def starts(self, first: int, stop: int, pixel: NDArray[np.int16], room: Bytes | None = None) -> Any:
         """Where each frame's hits start in `pixel`, which is checked with them."""

@@ -1,4 +1,4 @@
-"""Headered copies of a run's files, without the replayed tail."""
+"""Copies a run's files with headers that state its settings, and without the replayed tail."""
 
 import os
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import numpy as np
 from kelpiex._camera.blocks import tiles
 from kelpiex._camera.frame import FRAME_BYTES
 from kelpiex._camera.header import RUN_ID_BYTES, SETUP_OFFSET, WRITTEN_LENGTH, Header, pack_header
+from kelpiex._camera.names import on_disk
 from kelpiex._camera.reader import RawFile, open_slots
 from kelpiex._camera.replay import replay_taken_in
 from kelpiex._camera.settings import Options
@@ -16,9 +17,10 @@ from kelpiex._hdf5.publish import publishing
 from kelpiex._runs.entry import Entry
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
-from kelpiex._runs.unfinished import unfinished_until_done
+from kelpiex._runs.unfinished import remove_partials, unfinished_until_done
 from kelpiex._tools.check import frames_checksum
 from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.permissions import Access, access_of, mirror_folders
 
 DAPKEL_WARNING = (
     "Do not give these copies to dapkel. It takes the header for frames, and so puts every pixel "
@@ -32,7 +34,7 @@ def require_separate(source: Path, out: Path) -> None:
         raise KelpieError(f"{out} is, or lies in, the raw data's folder. Copies are never made in place.")
 
 
-def convert_run(listing: Listing, options: Options, folder: Path, run_number: int | None) -> Iterator[bool]:
+def convert_run(listing: Listing, options: Options, root: str, out: Path, run_number: int | None) -> Iterator[bool]:
     """Yields for each file whether it was written; an identical copy is left as it is."""
     run = resolve(listing, options)
     for note in run.notes:
@@ -49,9 +51,14 @@ def convert_run(listing: Listing, options: Options, folder: Path, run_number: in
         settings = settings._replace(nframes=None)
 
     entries = {entry.file.path: entry for entry in listing.entries}
+    below = Path(listing.folder).relative_to(root)
+    mirror_folders(root, out, below)
+    folder = out / below
     targets = [folder / os.path.basename(file.path) for file in run.files]
-    with unfinished_until_done(targets):
-        for file, target in zip(run.files, targets, strict=True):
+    accesses = [access_of([on_disk(file.path)], folder) for file in run.files]
+    remove_partials(folder, {target.name for target in targets})
+    with unfinished_until_done(targets, accesses[0]):
+        for file, target, access in zip(run.files, targets, accesses, strict=True):
             entry = entries[file.path]
             if in_doubt:
                 file = file._replace(nframes=file.slots, replay_from=None)
@@ -62,7 +69,7 @@ def convert_run(listing: Listing, options: Options, folder: Path, run_number: in
             header = Header(
                 settings, run.program, entry.start_time, _run_id(entry, run), frames_checksum(file)
             )
-            yield _copy(file, pack_header(header._replace(setup=entry.setup)), target)
+            yield _copy(file, pack_header(header._replace(setup=entry.setup)), target, access)
 
 
 def _require_no_replay(file: RawFile) -> None:
@@ -84,13 +91,14 @@ def _run_id(entry: Entry, run: Run) -> str | None:
     return entry.run_id
 
 
-def _copy(file: RawFile, header: bytes, target: Path) -> bool:
+def _copy(file: RawFile, header: bytes, target: Path, access: Access) -> bool:
     if target.exists():
         if _is_copy(target, file, header):
             return False
         raise KelpieError(f"{target} exists and differs from the copy to be made. Choose another --out.")
     with publishing(target, overwrite=False) as partial:
-        with open(partial, "xb") as stream:
+        access.create(partial)
+        with open(partial, "wb") as stream:
             stream.write(header)
             for _, words in tiles(file, 0, file.nframes):
                 stream.write(words.data)

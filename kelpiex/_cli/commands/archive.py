@@ -22,9 +22,12 @@ from kelpiex._util.errors import KelpieError
 def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     """Pack each run at SRC into one HDF5 file, which loses nothing and is quicker to analyse.
 
-    Each archive is compared with its raw files before it appears. SRC is never changed. Run the
-    command again to go on after an interruption. `kelpiex restore` gives the files back.
+    Each archive is compared with its raw files before it appears. Small files, such as notes and
+    masks, are held too, and all else is named. SRC is never changed. Run the command again to go on
+    after an interruption, or to mend a damaged archive. `kelpiex restore` gives the files back.
     Settings that you give are kept in the archives, and need not be given again.
+
+    The exit status is 1 if an archive fails, or if a .bin file is left out.
 
     \b
     Example:
@@ -38,40 +41,39 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     from kelpiex._campaign.recipes.recipe import read_recipe
     from kelpiex._runs.source import find_listings
     from kelpiex._tools.archive.archiving import archive_all
-    from kelpiex._tools.archive.plan import is_up_to_date, plan, targets_of
-    from kelpiex._util.paths import absolute
+    from kelpiex._tools.archive.plan import plan_all
+    from kelpiex._util.limits import readable_size
+    from kelpiex._util.permissions import mirror_folders
 
     out = out.expanduser()
     with usage_errors():
         start = workers_of((read_recipe(recipe) if recipe else Recipe()).cluster, out, flags)
         options = replace(Options.of(**flags), raw_only=True)
-    statuses, to_do = {}, []
-    with locked(out, lambda: find_listings(str(src), options), say) as listings:
-        targets = targets_of(listings, absolute(src) if src.is_dir() else listings[0].folder, out)
-        for listing, target in zip(listings, targets, strict=True):
-            try:
-                planned = plan(listing, options, target)
-                for note in planned.notes:
-                    say(f"Warning: {note}")
-                statuses[target] = "skipped"
-                to_do += [] if is_up_to_date(planned) else [planned]
-            except KelpieError as error:
-                say(f"Error: {error}")
-                statuses[target] = "failed"
-        for planned, failure in archive_all(to_do, start) if to_do else ():
+
+    def find_runs() -> list[Any]:
+        found = find_listings(str(src), options)
+        mirror_folders(src if src.is_dir() else found[0].folder, out)  # before the lock makes it
+        return found
+
+    with locked(out, find_runs, say) as listings:
+        planned = plan_all(src, out, listings, options)
+        statuses = dict.fromkeys(planned.sizes, "failed")
+        for note in (note for plan in planned.plans for note in plan.notes):
+            say(f"Warning: {note}")
+        for error in planned.errors:
+            say(f"Error: {error}")
+        for target, status, notes, failure in archive_all(planned.plans, start) if planned.plans else ():
+            for note in notes:
+                say(f"Warning: {note}")
             if failure:
                 say(f"Error: {failure if isinstance(failure, KelpieError) else repr(failure)}")
-            statuses[planned.target] = "failed" if failure else "done"
+            statuses[target] = status
 
-    sizes = [[entry.file.size for entry in listing.entries] for listing in listings]
-    print_table(
-        ("archive", "status", "files", "raw", "archived"), map(_row, targets, statuses.values(), sizes)
-    )
-    raise SystemExit(int("failed" in statuses.values()))
-
-
-def _row(target: Path, status: str, sizes: list[int]) -> tuple[object, ...]:
-    from kelpiex._util.limits import readable_size
-
-    archived = "" if status == "failed" else readable_size(target.stat().st_size)
-    return target, status, len(sizes), readable_size(sum(sizes)), archived
+    rows = []
+    for target, sizes in planned.sizes.items():
+        archived = "" if statuses[target] == "failed" else readable_size(target.stat().st_size)
+        rows.append((target, statuses[target], len(sizes), readable_size(sum(sizes)), archived))
+    print_table(("archive", "status", "files", "raw", "archived"), rows)
+    for path, reason, may_be_raw_data in planned.left_out:
+        say(f"{'Error' if may_be_raw_data else 'Warning'}: {path} is not archived: {reason}.")
+    raise SystemExit(int("failed" in statuses.values() or any(each.may_be_raw_data for each in planned.left_out)))

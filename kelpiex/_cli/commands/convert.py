@@ -44,7 +44,7 @@ def convert(src: Path, out: Path, run_number: int | None, **keywords: Any) -> No
             relative = Path(listing.folder).relative_to(root)
             written, status = [], "done"
             try:
-                for is_new in convert_run(listing, options, out / relative, run_number):
+                for is_new in convert_run(listing, options, root, out, run_number):
                     written.append(is_new)
                     bar.update()
             except KelpieError as error:

@@ -16,7 +16,8 @@ from kelpiex._util.errors import KelpieError
 def restore(src: Path, out: Path) -> None:
     """Give back the raw files of the archives at SRC, byte for byte, with their names and times.
 
-    No file is overwritten. Run the command again to go on after an interruption.
+    No raw file is overwritten. Of a damaged archive, the sound files are restored and the lost ones
+    named. Run the command again to go on after an interruption.
 
     \b
     Example:
@@ -25,15 +26,18 @@ def restore(src: Path, out: Path) -> None:
     from kelpiex._archive.index import index_of
     from kelpiex._hdf5.publish import DiskFull
     from kelpiex._tools.archive import restore as restoring
+    from kelpiex._util.paths import absolute
+    from kelpiex._util.permissions import mirror_folders
     from kelpiex._util.progress import progress_bar
 
     rows, order, n_files = {}, {}, 0
-    folders = _archives(src, out.expanduser())
+    out, root = out.expanduser(), absolute(src if src.is_dir() else src.parent)
+    folders = _archives(src, out)
     for path in folders:
         try:
             index = index_of(path)
             order[path] = -restoring.metadata_time(index)
-            n_files += len(restoring.held_names(index))
+            n_files += len(index.held)
         except KelpieError as error:
             say(f"Error: {error}")
         rows[path] = (os.path.relpath(path, src) if src.is_dir() else src, "failed", 0, 0)
@@ -41,6 +45,7 @@ def restore(src: Path, out: Path) -> None:
         for path in sorted(order, key=order.__getitem__):
             written, status = [], "done"
             try:
+                mirror_folders(root, out, folders[path].relative_to(out))
                 for is_new in restoring.restore(index_of(path), folders[path]):
                     written.append(is_new)
                     bar.update()

@@ -1,35 +1,45 @@
 """Makes archives on the workers of a campaign: packs each file, joins the pieces, verifies, publishes."""
 
-import glob
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from dask.delayed import Delayed
 
-from kelpiex._archive.index import stored_options
+from kelpiex._archive.index import Index, index_of, stored_options
+from kelpiex._camera.names import ARCHIVE_ENDING
 from kelpiex._camera.programs import COUNT_PROGRAMS
 from kelpiex._hdf5.publish import DiskFull, publishing
-from kelpiex._hdf5.validator import problems_of
 from kelpiex._parallel.workers import TICK_S, StartWorkers, started
-from kelpiex._tools.archive.pieces import piece_name, summary_of, write_piece
-from kelpiex._tools.archive.plan import Plan
-from kelpiex._tools.archive.writer import Item, join_pieces, verify
+from kelpiex._runs.archived_folder import checksum_of
+from kelpiex._runs.unfinished import remove_partials
+from kelpiex._tools.archive.pieces import PIECES_ENDING, piece_name, summary_of, write_piece
+from kelpiex._tools.archive.plan import Plan, holds_exactly, keeping_all_of
+from kelpiex._tools.archive.verify import difference_from_source, file_problem, structure_problems
+from kelpiex._tools.archive.writer import join_pieces
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import Background, stop_if_asked
+from kelpiex._util.permissions import Access, access_of
 from kelpiex._util.progress import progress_bar
 
 _MAX_SIDE_BY_SIDE = 16
 
 
-def archive_all(plans: Sequence[Plan], start: StartWorkers) -> Iterator[tuple[Plan, BaseException | None]]:
-    """Yields each run as it ends, with its error. A full disk or a lost cluster ends them all."""
-    samples = {os.path.dirname(plan.source): plan.items[0].file.path for plan in plans}
+class Outcome(NamedTuple):
+    target: Path
+    status: str  # "done", "skipped" or "failed"
+    notes: list[str]
+    error: BaseException | None
+
+
+def archive_all(plans: Sequence[Plan], start: StartWorkers) -> Iterator[Outcome]:
+    """Yields the outcome of each plan as it ends. A full disk or a lost cluster ends them all."""
+    samples = {os.path.dirname(path): path for path in (plan.items[0].file.path for plan in plans)}
     n_steps, n_done = 2 * sum(len(plan.held) for plan in plans), 0
     with (
         started(start, [*samples.values(), str(_existing(plans[0].target.absolute()))]) as pool,
@@ -42,7 +52,7 @@ def archive_all(plans: Sequence[Plan], start: StartWorkers) -> Iterator[tuple[Pl
                 if error and (isinstance(error, DiskFull) or not isinstance(error, Exception)):
                     raise error
                 n_done += 2 * len(work.plan.held)
-                yield work.plan, error
+                yield Outcome(work.plan.target, "failed" if error else future.result(), work.notes, error)
             if not bar.disable:
                 under_way = sum(work.n_done + len(pool.workers.done_among(work.keys)) for work in running)
                 bar.update(max(0, n_done + under_way - bar.n))
@@ -52,30 +62,56 @@ def _existing(path: Path) -> Path:
     return next(folder for folder in path.parents if folder.exists())
 
 
-def pieces_folder(target: Path) -> Path:
-    return target.absolute().with_name(f".{target.name}.pieces")
-
-
 class _Work:
     def __init__(self, plan: Plan, background: Background) -> None:
-        self.plan, self._folder, self._background = plan, pieces_folder(plan.target), background
-        self.n_done, self.keys = 0, list[Any]()
+        self.plan, self._background = plan, background
+        stem = plan.target.name.removesuffix(ARCHIVE_ENDING)
+        self._folder = plan.target.absolute().with_name(f".{stem}{PIECES_ENDING}")
+        self.n_done, self.keys, self.notes = 0, list[Any](), list[str]()
 
-    def make(self) -> None:
-        plan = self.plan
+    def make(self) -> str:
+        plan, access = self.plan, self.plan.access
+        remove_partials(plan.target.parent, [plan.target.name])  # this command holds the folder's lock
+        if os.path.lexists(plan.target):
+            index = index_of(str(plan.target.absolute()), fresh=True)
+            checksums = self._checksums(index)
+            plan = keeping_all_of(index, plan, checksums)
+            self.notes += plan.notes[len(self.plan.notes) :]
+            access = plan.access & access_of([plan.target], plan.target.parent)
+            access.restrict(plan.target)
+            if holds_exactly(index, plan, checksums) and self._is_sound(index):
+                shutil.rmtree(self._folder, ignore_errors=True)
+                return "skipped"
+        self._write(plan, access)
+        return "done"
+
+    def _checksums(self, index: Index) -> dict[str, int]:
+        """Names, sizes and times cannot tell whether a file is the archived one, so each is read."""
+        held = index.held
+        items = [item for item in self.plan.held if item.name in held and item.file.size >= held[item.name].size]
+        checksums = self._compute([partial(checksum_of, item.file, held[item.name].size) for item in items])
+        return dict(zip((item.name for item in items), checksums, strict=True))
+
+    def _is_sound(self, index: Index) -> bool:
+        calls: list[Callable[[], Any]] = [partial(file_problem, index.path, n) for n in index.held]
+        if structure_problems(index) or any(self._compute(calls)):
+            self.notes.append(f"{index.path} was damaged, and is made again.")
+            return False
+        return True
+
+    def _write(self, plan: Plan, access: Access) -> None:
         counts = plan.settings["program"] in COUNT_PROGRAMS
         paths = {item.name: self._folder / piece_name(item.file, counts) for item in plan.held}
         with publishing(plan.target, overwrite=True) as unverified:
-            self._folder.mkdir(exist_ok=True)
-            # What a killed command left. This one holds the lock of the output folder.
-            partials = plan.target.parent.glob(f"{glob.escape(plan.target.name)}.*.partial")
-            for stale in {*self._folder.iterdir(), *partials} - set(paths.values()):
+            access.make_folder(self._folder)
+            for stale in set(self._folder.iterdir()) - set(paths.values()):
                 stale.unlink()
             missing = [item for item in plan.held if summary_of(paths[item.name]) is None]
             self.n_done = len(paths) - len(missing)
-            self._compute([partial(write_piece, item.file, counts, paths[item.name]) for item in missing])
+            self._compute([partial(write_piece, e.file, counts, paths[e.name], access) for e in missing])
             try:
-                self._join_and_verify(unverified.absolute(), paths)
+                access.create(unverified)
+                self._join_and_verify(plan, unverified.absolute(), paths)
             except _Unsound as error:
                 shutil.rmtree(self._folder, ignore_errors=True)
                 raise KelpieError(
@@ -83,17 +119,16 @@ class _Work:
                 ) from error
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _join_and_verify(self, path: Path, paths: dict[str, Path]) -> None:
-        plan = self.plan
+    def _join_and_verify(self, plan: Plan, path: Path, paths: dict[str, Path]) -> None:
         pieces = {name: (piece, summary) for name, piece in paths.items() if (summary := summary_of(piece))}
         if len(pieces) < len(paths):
             raise _Unsound(f"What the workers wrote to {self._folder} is not all there.")
         join_pieces(path, plan.items, pieces, plan.settings | stored_options(plan.given), plan.source)
-        if problems := problems_of(path):
-            raise _Unsound(f"The new archive is not valid: {'; '.join(problems)}.")
-        for fault in self._compute([partial(_fault_of, str(path), item) for item in plan.held]):
-            if fault:
-                raise _Unsound(fault)
+        if problems := structure_problems(index_of(str(path))):
+            raise _Unsound(" ".join(problems))
+        for difference in self._compute([partial(difference_from_source, str(path), e) for e in plan.held]):
+            if difference:
+                raise _Unsound(difference)
 
     def _compute(self, calls: list[Callable[[], Any]]) -> list[Any]:
         name = f"archive-{uuid4().hex}"
@@ -110,12 +145,3 @@ class _Work:
 
 class _Unsound(KelpieError):
     """The pieces cannot be trusted, so none is kept for the next try."""
-
-
-def _fault_of(path: str, item: Item) -> str:
-    """It does not raise, since other tasks would still have the archive open, which Windows cannot delete."""
-    try:
-        verify(path, item)
-    except KelpieError as error:
-        return str(error)
-    return ""

@@ -15,11 +15,14 @@ from kelpiex._archive import kernels
 from kelpiex._archive.layout import BRIGHT, LISTED, MAX_BLOCK_BYTES, OTHER, REPLAY
 from kelpiex._archive.reader import REPLAY_DISTANCE, Bytes
 from kelpiex._camera.frame import FRAME_BYTES, PIXELS, WIRE_WORD, WORDS, is_idle
+from kelpiex._camera.names import ARCHIVE_ENDING
 from kelpiex._camera.reader import RawFile, SlotReader, open_slots, word_buffer
 from kelpiex._camera.replay import contradiction
 from kelpiex._tiles.raw import PIXEL_AT, SPARE, list_hits
+from kelpiex._util.permissions import Access
 from kelpiex._util.version import __version__
 
+PIECES_ENDING = f"{ARCHIVE_ENDING}.pieces"  # of the hidden folder beside an archive that is being made
 # Past this share of the frames' size, a list saves little and is much slower to sum.
 _LIST_SHARE = 0.75
 _HIT_BYTES = 4
@@ -50,11 +53,12 @@ def piece_name(file: RawFile, counts: bool) -> str:
     return xxh3_128_hexdigest(ascii((__version__, file[:5], counts)).encode())
 
 
-def write_piece(file: RawFile, counts: bool, path: Path) -> None:
+def write_piece(file: RawFile, counts: bool, path: Path, access: Access) -> None:
     """The `nframes` of `file` may be 0, and it need not be a raw file at all."""
     partial = path.with_name(f"{path.name}.{uuid4().hex[:12]}")
     packer, rows = _Packer(counts), []
-    with open(partial, "xb") as stream:
+    access.create(partial)
+    with open(partial, "wb") as stream:
         for block in packer.blocks(file):
             stream.writelines(array.data for array in block[2:])
             rows.append((block.kind, block.size, len(block.pixel), block.idle.sum(), len(block.rest)))

@@ -1,104 +1,136 @@
-"""Gives back the files that an archive holds, and tests them against their checksums."""
+"""Writes the files that an archive holds back to disk, each tested against its checksum."""
 
 import os
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from dask.system import CPU_COUNT
-
-from kelpiex._archive.index import Index, index_of
-from kelpiex._archive.reader import Original, open_blocks
+from kelpiex._archive.index import Index
+from kelpiex._archive.reader import Original, archived_file, content_of, open_blocks
 from kelpiex._camera.metadata import FILENAMES
-from kelpiex._camera.names import ARCHIVE_ENDING, UNFINISHED, is_raw_name, parse_name
+from kelpiex._camera.names import ARCHIVE_ENDING, UNFINISHED, is_raw_name, is_scratch, parse_name
 from kelpiex._camera.reader import RawFile
 from kelpiex._hdf5.publish import DiskFull, publishing
-from kelpiex._hdf5.validator import problems_of
 from kelpiex._runs.archived_folder import checksum_of
-from kelpiex._runs.unfinished import unfinished_until_done
+from kelpiex._runs.unfinished import remove_partials, unfinished_until_done
+from kelpiex._tools.archive.plan import dated_name
+from kelpiex._tools.archive.records import MERGED_BY, document_in, merged
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.interrupts import stop_if_asked
-
-
-def held_names(index: Index) -> list[str]:
-    return [name for name, member in index.members.items() if member.held]
+from kelpiex._util.permissions import Access, access_of
 
 
 def metadata_time(index: Index) -> int:
     """Of the archives of one folder, that with the newest metadata.json is restored first."""
-    return max(
-        (each.mtime_ns for name, each in index.members.items() if name.lower() in FILENAMES), default=0
-    )
+    return max((each.mtime_ns for name, each in index.held.items() if name.lower() in FILENAMES), default=0)
 
 
 def restore(index: Index, folder: Path) -> Iterator[bool]:
     """Yields for each file whether it was written. Damage costs only the files that it lies in."""
-    names = held_names(index)
-    marks = [name for name in names if name.endswith(UNFINISHED)]
-    run = [folder / name for name in names if is_raw_name(name) and not parse_name(name).stray]
-    problems = []
-    with unfinished_until_done(run) if run else nullcontext():
-        for name in sorted(set(names) - set(marks), key=lambda name: index.members[name].number):
-            try:
-                yield _restore_file(index, name, folder)
-            except DiskFull:
-                raise
-            except KelpieError as error:
-                problems.append(f"{name} is not restored. {error}")
-        if problems:
-            raise KelpieError(first_few(problems, 5, "\n"))
-    for name in marks:
-        yield _restore_file(index, name, folder)
+    return _Restoring(index, folder).files()
 
 
-def _restore_file(index: Index, name: str, folder: Path) -> bool:
-    member, target = index.members[name], folder / name
-    if name.lower() in FILENAMES and os.path.lexists(target) and not _is_restored(index, name, target):
-        stem = os.path.basename(index.path)[: -len(ARCHIVE_ENDING)]
-        target = target.with_stem(f"{target.stem} ({stem})")
-        warn(f"{folder / name} differs from the one in {index.path}, which is restored as {target.name}.")
-    if os.path.lexists(target):
-        if _is_restored(index, name, target):
+class _InTheWay(KelpieError):
+    """Another file has the name."""
+
+
+class _Restoring:
+    def __init__(self, index: Index, folder: Path) -> None:
+        self._index, self._folder = index, folder
+        self._access = access_of([index.path], folder)
+        self._run = [n for n in index.held if is_raw_name(n) and not (parse_name(n).stray or is_scratch(n))]
+        self._is_new = not all((folder / name).exists() for name in self._run) or any(
+            (folder / f"{name}{UNFINISHED}").exists() for name in self._run[:1]
+        )
+        self._beside_other_data = self._met_damage = self._lost_a_time = False
+
+    def files(self) -> Iterator[bool]:
+        index, targets = self._index, [self._folder / name for name in self._run]
+        markers = [name for name in index.held if name.endswith(UNFINISHED)]
+        names = sorted((n for n in index.held if n not in markers), key=lambda n: n.lower() in FILENAMES)
+        remove_partials(self._folder, index.held)
+        lost: dict[str, KelpieError] = {}
+        with unfinished_until_done(targets, self._access) if targets else nullcontext():
+            for name in names:
+                try:
+                    yield self._metadata(name) if name.lower() in FILENAMES else self._file(name, name)
+                except DiskFull:
+                    raise
+                except KelpieError as error:
+                    lost[name] = error
+                    self._beside_other_data |= isinstance(error, _InTheWay)
+            if lost:
+                causes = first_few([f"{name} is not restored. {error}" for name, error in lost.items()], 5, "\n")
+                raise KelpieError(f"{causes}\nNot restored from {index.path}: {', '.join(lost)}.")
+        for name in markers:
+            yield self._file(name, name)
+        if index.damage or self._met_damage:
+            warn(f"{index.path} is damaged, but all its files are restored. Archive them again.")
+        if self._lost_a_time:
+            warn(f"The disk of {self._folder} refuses to set times, so its files have the time of restoring.")
+
+    def _file(self, name: str, new_name: str) -> bool:
+        member, target = self._index.members[name], self._folder / new_name
+        if os.path.lexists(target):
+            if self._is_restored(name, target):
+                return False
+            raise _InTheWay(f"{target} exists and differs, and is never overwritten. Choose another --out.")
+        with open_blocks(self._index.path) as blocks:
+            chunks = (chunk.data for chunk in Original(blocks, member).checked_chunks())
+            self._write(target, chunks, member.mtime_ns, self._access & self._index.access_of(name))
+        self._met_damage |= blocks.used_spare
+        return True
+
+    def _is_restored(self, name: str, target: Path) -> bool:
+        member = self._index.members[name]
+        if not target.is_file() or (status := target.stat()).st_size != member.size:
             return False
-        raise KelpieError(f"{target} exists and differs, and is never overwritten. Choose another --out.")
-    with publishing(target, overwrite=False) as partial, open_blocks(index.path) as blocks:
-        with open(partial, "xb") as stream:
-            for chunk in Original(blocks, member).checked_chunks():
-                stop_if_asked()
-                stream.write(chunk.data)
-        os.utime(partial, ns=(member.mtime_ns, member.mtime_ns))
-    return True
+        return checksum_of(RawFile(str(target), status.st_size, status.st_mtime_ns)) == member.checksum
 
+    def _write(
+        self, target: Path, chunks: Iterable[Any], mtime_ns: int, access: Access, *, overwrite: bool = False
+    ) -> None:
+        with publishing(target, overwrite=overwrite) as partial:
+            access.create(partial)
+            with open(partial, "wb") as stream:
+                for chunk in chunks:
+                    stop_if_asked()
+                    stream.write(chunk)
+            try:
+                os.utime(partial, ns=(mtime_ns, mtime_ns))
+            except OSError:
+                self._lost_a_time = True
 
-def _is_restored(index: Index, name: str, target: Path) -> bool:
-    member = index.members[name]
-    if not target.is_file() or (status := target.stat()).st_size != member.size:
-        return False
-    return checksum_of(RawFile(str(target), status.st_size, status.st_mtime_ns)) == member.checksum
+    def _metadata(self, name: str) -> bool:
+        """Beside another version, it gets a name of its own, and that version gets the records it lacks."""
+        index, target = self._index, self._folder / name
+        if not os.path.lexists(target) or self._is_restored(name, target):
+            return self._file(name, name)
+        own = target.with_stem(f"{target.stem} ({os.path.basename(index.path).removesuffix(ARCHIVE_ENDING)})")
+        if os.path.lexists(own) and not self._is_restored(name, own):
+            own = own.with_name(dated_name(own.name, index.members[name].mtime_ns))
+        remove_partials(self._folder, [own.name])
+        if is_written := self._file(name, own.name):
+            warn(f"{target} differs from the one in {index.path}, which is restored as {own.name}.")
+        if target.is_file() and not self._beside_other_data:
+            self._add_records(name, target)
+        return is_written
 
-
-def problems_in(path: str) -> list[str]:
-    """Restores every file in memory, which tests the layout, all checksums and all that they cover."""
-    try:
-        index = index_of(path)
-        if problems := problems_of(path):
-            return [f"{path} is damaged or was edited: {problem}." for problem in problems]
-    except KelpieError as error:
-        return [str(error)]
-    pool = ThreadPoolExecutor(CPU_COUNT)
-    try:
-        return [problem for problem in pool.map(partial(_problem_of, index), held_names(index)) if problem]
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _problem_of(index: Index, name: str) -> str | None:
-    try:
-        with open_blocks(index.path) as blocks:
-            deque(Original(blocks, index.members[name]).checked_chunks(), maxlen=0)
-    except KelpieError as error:
-        return f"{name}: {error}"
-    return None
+    def _add_records(self, name: str, target: Path) -> None:
+        try:
+            present, time_ns = target.read_bytes(), target.stat().st_mtime_ns
+        except OSError as error:
+            raise KelpieError(f"Cannot read {target}: {error.strerror}. Check its permissions.") from error
+        archived = content_of(archived_file(self._index, name))
+        if not (both := merged(present, archived, self._run, overrule=self._is_new)):
+            return
+        access, kept = access_of([target], self._folder), ""
+        if MERGED_BY not in (document_in(present) or ()):
+            copy = dated_name(name, time_ns, os.listdir(self._folder))
+            remove_partials(self._folder, [copy])
+            self._write(target.with_name(copy), [present], time_ns, access)
+            kept = f" What it held before is kept as {copy}."
+        access &= self._access & self._index.access_of(name)
+        self._write(target, [both], max(time_ns, self._index.members[name].mtime_ns), access, overwrite=True)
+        warn(f"{target} has gained the records of the files in {self._index.path}.{kept}")

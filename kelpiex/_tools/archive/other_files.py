@@ -1,0 +1,96 @@
+"""Accounts for every file below a source that belongs to no archived run: it is held, or it is named."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kelpiex._camera.folder import Folder
+from kelpiex._camera.names import is_archive_name, is_raw_name
+from kelpiex._camera.reader import RawFile
+from kelpiex._campaign.output import LOCK
+from kelpiex._tools.archive.pieces import PIECES_ENDING
+from kelpiex._util.errors import first_few
+from kelpiex._util.limits import readable_size
+from kelpiex._util.paths import folders_under
+
+MAX_FILE_BYTES = 20_000_000
+MAX_FOLDER_BYTES = 200_000_000
+_NAMED_IN_A_FOLDER = 100
+
+
+class LeftOut(NamedTuple):
+    path: str
+    reason: str
+    may_be_raw_data: bool = False
+
+
+class OtherFiles(NamedTuple):
+    held: dict[str, list[RawFile]]  # by folder
+    left_out: list[LeftOut]
+
+
+def other_files(root: str, out: Path, in_runs: Collection[str], *, all_runs: bool) -> OtherFiles:
+    """`in_runs` has the paths that runs account for. Unless `all_runs`, the user has chosen among them."""
+    result, folders = OtherFiles({}, []), folders_under(root)
+    searched = {os.path.realpath(folder) for folder, _ in folders}
+    for path, filenames in folders:
+        folder, small = Folder(path, filenames), []
+        is_output = Path(path).resolve().is_relative_to(out.resolve())
+        for name in sorted(filenames):
+            if folder.path_of(name) in in_runs or (is_output and (is_archive_name(name) or name == LOCK)):
+                continue
+            if left_out := _why_not(folder, name, all_runs=all_runs):
+                result.left_out.append(left_out)
+            else:
+                small.append(folder.file(name))
+        room = MAX_FOLDER_BYTES
+        for file in sorted(small, key=lambda file: file.size):
+            room -= 0 if is_raw_name(file.path) else file.size
+            if room >= 0 or is_raw_name(file.path):
+                result.held.setdefault(path, []).append(file)
+            else:
+                reason = f"the smaller files of its folder fill the {readable_size(MAX_FOLDER_BYTES)} allowed"
+                result.left_out.append(LeftOut(file.path, reason))
+        with os.scandir(path) as found:
+            below = [each.path for each in found if each.is_dir() and not each.name.endswith(PIECES_ENDING)]
+        for each in sorted(below):
+            if os.path.realpath(each) not in searched:
+                result.left_out.extend(_unsearched(each))
+    return result
+
+
+def _why_not(folder: Folder, name: str, *, all_runs: bool) -> LeftOut | None:
+    path, is_raw = folder.path_of(name), is_raw_name(name)
+    if not os.path.isfile(path):
+        return LeftOut(path, "it is a broken link, or no ordinary file", is_raw)
+    if is_raw and folder.is_alias(name, folder.filenames):
+        return LeftOut(path, f"it is a link to {os.path.basename(os.path.realpath(path))} beside it")
+    if is_raw and not all_runs:
+        return LeftOut(path, "--prefix or --program did not choose it")
+    if is_archive_name(name):
+        return LeftOut(path, "it is an archive already, which you can copy as it is")
+    try:
+        size = folder.head(name)[0].size
+    except OSError as error:
+        return LeftOut(path, f"it cannot be read ({error.strerror})", is_raw)
+    if size > MAX_FILE_BYTES and not is_raw:
+        return LeftOut(path, f"it is no raw file, and larger than {readable_size(MAX_FILE_BYTES)}")
+    return None
+
+
+def _unsearched(folder: str) -> Iterator[LeftOut]:
+    """A folder that is hidden, belongs to the system or cannot be listed. A snapshot can be huge."""
+    errors: list[OSError] = []
+    names: list[str] = []
+    has_raw = False
+    for path, _, filenames in os.walk(folder, onerror=errors.append):
+        names += [os.path.relpath(os.path.join(path, name), folder) for name in filenames]
+        has_raw = has_raw or any(map(is_raw_name, filenames))
+        if has_raw and len(names) > _NAMED_IN_A_FOLDER:
+            break
+    for error in errors:
+        yield LeftOut(error.filename, f"the folder cannot be listed ({error.strerror})", True)
+    if names:
+        shown = first_few(sorted(names, key=lambda name: not is_raw_name(name)), _NAMED_IN_A_FOLDER)
+        yield LeftOut(folder, f"the folder is hidden or belongs to the system. Among its files are {shown}", has_raw)

@@ -155,7 +155,7 @@ class Index:
         recovery = read_recovery(self.path)
         return recovery.spares if recovery else {}
 
-    @property
+    @cached_property
     def held(self) -> dict[str, Member]:
         return {name: member for name, member in self.members.items() if member.held}
 
@@ -172,7 +172,9 @@ class Index:
         for column, (name, edges) in enumerate(edges_of(tables).items()):
             part = self.parts[name] = _part(name, chunks[name], edges, tables["block_checksum"][:, column])
             needed = (edges[-1] + (name == "offsets")) * part.row_bytes
-            self._require(0 <= part.starts[-1] - needed < max(chunks[name].size, 1), f"{name} has the wrong length")
+            self._require(
+                0 <= part.starts[-1] - needed < max(chunks[name].size, 1), f"{name} has the wrong length"
+            )
         names = [decoded_name(row.tobytes()) for row in tables["name"]]
         self.given, self.program = _options_in(tables), tables["program"].item().decode()
         self.counts, self.has_recovery = self.program in COUNT_PROGRAMS, "mode" in tables

@@ -39,7 +39,10 @@ class Recovery(NamedTuple):
         shares = [(columns.index(name), block, len(data)) for (name, block), data in self.spares.items()]
         arrays = [_plain(self.tables[name]) for name in TABLES]
         arrays += [np.array([self.chunks[name].size, *self.chunks[name].positions], "<i8") for name in PARTS]
-        arrays += [np.array(shares, "<i8").reshape(-1, 3), np.frombuffer(b"".join(self.spares.values()), "u1")]
+        arrays += [
+            np.array(shares, "<i8").reshape(-1, 3),
+            np.frombuffer(b"".join(self.spares.values()), "u1"),
+        ]
         stream = io.BytesIO()
         for array in arrays:
             np.save(stream, array)

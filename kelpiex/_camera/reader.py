@@ -27,6 +27,10 @@ class RawFile(NamedTuple):
     def slots(self) -> int:
         return (self.size - self.offset) // FRAME_BYTES
 
+    def damage(self) -> str:
+        """Why the file is lost, if it is. Only a file in an archive has the checksums to tell."""
+        return ""
+
     @contextmanager
     def opened(self) -> Iterator["SlotReader"]:
         """A file in an archive has its own way."""

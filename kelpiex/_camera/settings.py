@@ -99,6 +99,7 @@ class Options:
         clock_period_s: float | None = None,
         header: bool | None = None,
         errors: str = "raise",
+        salvage: bool = False,
         growing: bool = False,
     ) -> "Options":
         """Checks the keywords of `open_run`."""
@@ -112,6 +113,6 @@ class Options:
             read_as=None if read_as is None else require_program("read_as", read_as),
             settings=Settings(nframes, shutter_s, frame_period_s, clock_period_s).checked(),
             header=None if header is None else bool(header),
-            salvage=errors == "salvage",
+            salvage=bool(salvage) or errors == "salvage",
             growing=bool(growing),
         )

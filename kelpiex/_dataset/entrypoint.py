@@ -40,6 +40,7 @@ class KelpieBackend(BackendEntrypoint):
         header: bool | None = None,
         raw_fields: bool = False,
         errors: str = "raise",
+        salvage: bool = False,
         growing: bool = False,
         # xarray passes its decoder keywords to every engine. Raw frames have nothing for them to decode.
         mask_and_scale: Any = None,
@@ -63,6 +64,7 @@ class KelpieBackend(BackendEntrypoint):
             clock_period_s=clock_period_s,
             header=header,
             errors=errors,
+            salvage=salvage,
             growing=growing,
         )
         return _dataset(open_source(filename_or_obj, options), drop_variables, raw_fields)

@@ -71,7 +71,7 @@ def _row(listing: Listing) -> dict[str, Any]:
         "firmware": listing.firmware,
     }
     try:
-        run = resolve(listing, Options(salvage=True))
+        run = resolve(listing, Options(salvage=True), test_archives=False)
     except KelpieError as error:
         return row | {"error": str(error)}
     return row | {

@@ -26,6 +26,7 @@ def open_run(
     header: bool | None = None,
     raw_fields: bool = False,
     errors: str = "raise",
+    salvage: bool = False,
     growing: bool = False,
 ) -> xr.Dataset:
     """Open a run as a lazy Dataset with dims `(row, col, frame)`.
@@ -44,7 +45,9 @@ def open_run(
         clock_period_s: Period of the TDC's reference clock.
         header: None detects a file header, True requires one, False reads the files as plain frames.
         raw_fields: Adds the variables `coarse` and `fine`.
-        errors: `"salvage"` keeps the whole frames of damaged files, skips empty ones, and warns.
+        errors: `"salvage"` is the same as `salvage=True`.
+        salvage: True keeps the whole frames of damaged files and the sound files of a damaged archive,
+            and warns of what it skips. It reads an archive through once to find them.
         growing: True opens only the finished files of a run that the camera is still writing.
 
     Returns:
@@ -68,6 +71,7 @@ def open_run(
         clock_period_s=clock_period_s,
         header=header,
         errors=errors,
+        salvage=salvage,
         growing=growing,
     )
     return chunked_dataset(open_source(source, options), raw_fields=raw_fields)

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic, sleep
@@ -13,6 +14,7 @@ from kelpiex._util.interrupts import awaited, stop_if_asked
 from kelpiex._util.paths import RAW_ENDING, shortened
 
 IN_USE_PATIENCE_S = 2.0
+_PARTIAL = re.compile(r"(.*)\.[0-9a-f]{12}\.partial", re.DOTALL)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -35,9 +37,7 @@ def publishing(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Pat
     """Gives a path of this writer's own, and moves that file to `path` when the block succeeds."""
     final = Path(path).expanduser()
     refuse_existing(final, overwrite=overwrite)
-    partial = final.with_name(
-        f"{shortened(final.stem, 200)}{shortened(final.suffix, 20)}.{uuid4().hex[:12]}.partial"
-    )
+    partial = final.with_name(f"{_start_of_partial(final.name)}.{uuid4().hex[:12]}.partial")
     with awaited():
         try:
             final.parent.mkdir(parents=True, exist_ok=True)
@@ -55,6 +55,20 @@ def publishing(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Pat
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def _start_of_partial(name: str) -> str:
+    return shortened(Path(name).stem, 200) + shortened(Path(name).suffix, 20)
+
+
+def remove_partials(folder: Path, names: Collection[str]) -> None:
+    """Delete what a killed command left of the files with these names."""
+    with suppress(OSError):
+        partials = [each for each in os.listdir(folder) if each.endswith(".partial") and each not in names]
+        starts = set(map(_start_of_partial, names if partials else ()))
+        for each in partials:
+            if (match := _PARTIAL.fullmatch(each)) and match[1] in starts:
+                (folder / each).unlink()
 
 
 def _move(partial: Path, final: Path, move: Callable[[Path, Path], None]) -> None:

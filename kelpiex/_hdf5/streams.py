@@ -24,7 +24,7 @@ def new_hdf5(path: Path, **options: Any) -> Iterator[h5py.File]:
     # Through a Python file, HDF5 takes no lock, which some network drives would refuse.
     with (
         uninterrupted() as errors,
-        open(path, "x+b", buffering=0) as stream,
+        open(path, "w+b", buffering=0) as stream,
         h5py.File(_NeverFailing(stream, errors), "w", **options) as file,
     ):
         yield file

@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache
 
@@ -10,13 +11,15 @@ import numpy as np
 from xxhash import xxh3_64
 
 from kelpiex._archive.index import Index, index_of
-from kelpiex._archive.layout import MAX_BLOCK_BYTES
-from kelpiex._archive.reader import ArchivedFile, open_blocks
+from kelpiex._archive.layout import MAX_BLOCK_BYTES, OTHER_FILES
+from kelpiex._archive.reader import ArchivedFile, archived_file, content_of, open_blocks
 from kelpiex._camera.folder import Folder
-from kelpiex._camera.names import ARCHIVE_ENDING, NO_INDEX, parse_name
+from kelpiex._camera.metadata import FILENAMES, Metadata
+from kelpiex._camera.names import ARCHIVE_ENDING, NO_INDEX, fold_case, parse_name
 from kelpiex._camera.reader import RawFile, open_slots
 from kelpiex._camera.settings import Note, Options, Settings
 from kelpiex._runs.entry import Entry
+from kelpiex._runs.identity import is_same_time
 from kelpiex._runs.listing import Listing, runs_in
 from kelpiex._util.errors import KelpieError, first_few
 
@@ -24,52 +27,97 @@ from kelpiex._util.errors import KelpieError, first_few
 class _ArchivedFolder(Folder):
     """Files of other runs are only described in an archive, but may be held by one beside it."""
 
-    def __init__(self, index: Index, siblings: Sequence[Index]) -> None:
-        super().__init__(os.path.dirname(index.path), list(index.members))
-        self._index, self._siblings = index, siblings
+    def __init__(self, index: Index, filenames: list[str], holders: Mapping[str, Sequence[Index]]) -> None:
+        super().__init__(os.path.dirname(index.path), filenames)
+        self._index, self._holders = index, holders
 
     def path_of(self, filename: str) -> str:
         return f"{self._index.path}{os.sep}{filename}"
 
     def file(self, filename: str) -> RawFile:
         member = self._index.members[filename]
-        stamp = member.size, member.mtime_ns
-        for index in [self._index] if member.held else self._siblings:
-            if (its := index.members.get(filename)) and its.held and (its.size, its.mtime_ns) == stamp:
-                return ArchivedFile(f"{index.path}{os.sep}{filename}", *stamp)
-        return RawFile(self.path_of(filename), *stamp)
+        for index in [self._index] if member.held else self._holders.get(filename, ()):
+            its = index.members[filename]
+            if its.size == member.size and is_same_time(its.mtime_ns, member.mtime_ns):
+                return archived_file(index, filename)
+        return RawFile(self.path_of(filename), member.size, member.mtime_ns)
 
     def head(self, filename: str) -> tuple[RawFile, bytes]:
         member = self._index.members[filename]
         return self.file(filename), self._index.heads[member.number].tobytes()[: member.size]
 
     def content(self, filename: str) -> bytes:
-        file = self.file(filename)
-        with open_slots(file) as reader:
-            return reader.fill(np.empty(file.size, np.uint8), 0).tobytes()
+        return content_of(self.file(filename))
 
     def is_alias(self, filename: str, among: Collection[str]) -> bool:
         return False
 
 
+class _Siblings:
+    """The archives of one folder. What they share is worked out once, so that listing them is linear."""
+
+    def __init__(self, indexes: Sequence[Index]) -> None:
+        self._holders: dict[str, list[Index]] = defaultdict(list)
+        self._stem_of = cache(lambda filename: fold_case(parse_name(filename).stem))
+        self._filenames: dict[object, set[str]] = defaultdict(set)  # by the version of metadata.json
+        self._metadata: dict[object, tuple[Metadata, str]] = {}  # with the archive that it was read from
+        for index in indexes:
+            self._filenames[_version_of_metadata(index)].update(index.members)
+            for name in index.held:
+                self._holders[name].append(index)
+
+    def runs_in(self, index: Index, options: Options, only: Collection[str] | None) -> list[Listing]:
+        stems = set(map(self._stem_of, index.held))
+        own = [name for name in index.members if self._stem_of(name) in stems]
+        folder = _ArchivedFolder(index, own, self._holders)
+        lost = list(filter(None, (archived_file(index, name).damage() for name in _metadata_in(index))))
+        metadata = Metadata(Folder(folder.path, [])) if lost else self._metadata_of(index)
+        listings = list(_held_runs(index, runs_in(folder, options, only, metadata)))
+        for listing in listings:
+            listing.notes += [
+                Note("metadata", f"{cause} None of its settings are used.", cause) for cause in lost
+            ]
+            if index.damage:
+                text = f"{index.damage} The second copy of its tables is used."
+                listing.notes.append(Note("header", text, index.damage))
+        return listings
+
+    def _metadata_of(self, index: Index) -> Metadata:
+        if (version := _version_of_metadata(index)) not in self._metadata:
+            folder = _ArchivedFolder(index, list(self._filenames[version]), self._holders)
+            self._metadata[version] = Metadata(folder), index.path
+        shared, read_from = self._metadata[version]
+        own = copy(shared)
+        own.notes = [note._replace(text=note.text.replace(read_from, index.path)) for note in shared.notes]
+        return own
+
+
+def _metadata_in(index: Index) -> list[str]:
+    return [name for name in index.held if name.lower() in FILENAMES]
+
+
+def _version_of_metadata(index: Index) -> object:
+    return tuple((name, index.held[name].checksum, index.held[name].mtime_ns) for name in _metadata_in(index))
+
+
 def runs_in_archives(
     paths: Sequence[str], options: Options, only: Collection[str] | None = None
 ) -> list[Listing]:
-    """Of the archives of one folder, or of `only` these files in them. A damaged one is a run that fails."""
+    """The runs in the archives of one folder, or in `only` these files. An unreadable one is a run that fails."""
     indexes, listings = [], []
-    for path in paths:
+    for path in (path for path in paths if os.path.basename(path) != OTHER_FILES):
         try:
             indexes.append(index_of(path))
         except KelpieError as error:
             listings.append(_failing(path, error))
+    siblings = _Siblings(indexes)
     for index in indexes:
         if missing := [name for name in only or () if name not in index.members]:
             raise KelpieError(
                 f"{index.path} does not hold {first_few(missing)}. `kelpiex ls` lists its runs."
             )
         try:
-            completed = replace(options.before(index.given), growing=False)
-            listings += _held_runs(index, runs_in(_ArchivedFolder(index, indexes), completed, only))
+            listings += siblings.runs_in(index, replace(options.before(index.given), growing=False), only)
         except KelpieError as error:
             listings.append(_failing(index.path, error))
     return listings
@@ -102,15 +150,16 @@ def _name(file: RawFile) -> str:
     return file.path.rpartition(os.sep)[2]
 
 
-def checksum_of(file: RawFile) -> int:
-    """Of the whole file. An archive has it on record."""
-    if isinstance(file, ArchivedFile):
+def checksum_of(file: RawFile, size: int | None = None) -> int:
+    """The checksum of the whole file, which an archive has on record, or of its first `size` bytes."""
+    if isinstance(file, ArchivedFile) and size is None:
         with open_blocks(file.stored_in) as blocks:
             return file.member_of(blocks.index).checksum
     digest, room = xxh3_64(), np.empty(MAX_BLOCK_BYTES, np.uint8)
+    size = file.size if size is None else size
     with open_slots(file) as reader:
-        for position in range(0, file.size, len(room)):
-            digest.update(reader.fill(room[: file.size - position], position).data)
+        for position in range(0, size, len(room)):
+            digest.update(reader.fill(room[: size - position], position).data)
     return digest.intdigest()
 
 
@@ -125,7 +174,7 @@ def counted_once(listings: list[Listing]) -> list[Listing]:
         for key in files[id(listing)]:
             holders[key].append(listing)
 
-    judge, dropped = _Judge(), set[int]()
+    checksum, dropped = cache(checksum_of), set[int]()
     for listing in listings:
         own = files[id(listing)]
         for other in {id(each): each for key in own for each in holders.get(key, ())}.values():
@@ -134,7 +183,8 @@ def counted_once(listings: list[Listing]) -> list[Listing]:
                 continue
             shared = [(file, its[key]) for key, file in own.items() if key in its and file.size]
             matches = [
-                judge.same(*pair, listing.settings == other.settings) for pair in shared[:1] + shared[-1:]
+                _is_same(*pair, listing.settings == other.settings, checksum)
+                for pair in shared[:1] + shared[-1:]
             ]
             if any(matches) and all(matches) and (own.keys() >= its.keys() or own.keys() <= its.keys()):
                 kept, left = (listing, other) if own.keys() >= its.keys() else (other, listing)
@@ -145,23 +195,22 @@ def counted_once(listings: list[Listing]) -> list[Listing]:
     return [listing for listing in listings if id(listing) not in dropped]
 
 
-class _Judge:
-    def __init__(self) -> None:
-        self._checksum = cache(checksum_of)
-
-    def same(self, file: RawFile, archived: RawFile, same_settings: bool) -> bool:
-        """Equal bytes are not enough: other runs can have them, if they are dark or simulated."""
-        assert isinstance(archived, ArchivedFile)
-        if file.mtime_ns != archived.mtime_ns and not same_settings:
+def _is_same(
+    file: RawFile, archived: RawFile, same_settings: bool, checksum: Callable[[RawFile], int]
+) -> bool:
+    """Equal bytes are not enough: other runs can have them, if they are dark or simulated."""
+    assert isinstance(archived, ArchivedFile)
+    same_time = is_same_time(file.mtime_ns, archived.mtime_ns)
+    if not (same_time or same_settings):
+        return False
+    try:
+        if checksum(file) != checksum(archived):
             return False
-        try:
-            if self._checksum(file) != self._checksum(archived):
-                return False
-            with open_blocks(archived.stored_in) as blocks:
-                member = archived.member_of(blocks.index)
-        except KelpieError:
-            return False  # reading the run will say why
-        return file.mtime_ns == archived.mtime_ns or member.n_hits > 0 or not member.all_listed
+        with open_blocks(archived.stored_in) as blocks:
+            member = archived.member_of(blocks.index)
+    except KelpieError:
+        return False  # reading the run will say why
+    return same_time or member.n_hits > 0 or not member.all_listed
 
 
 def _note_overlap(*listings: Listing) -> None:

@@ -4,8 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
-from typing import Any
 
 from kelpiex._camera.chip import Setup
 from kelpiex._camera.folder import Folder
@@ -102,7 +100,7 @@ def _is_passed_over(filename: str, options: Options) -> bool:
 def list_folder(path: str, options: Options, only: Collection[str] | None = None) -> list[Listing]:
     """The runs of a folder or an archive, or of `only` those file names in it."""
     if is_archive_name(path) and not os.path.isdir(path):
-        return _archives().runs_in_archives([path], options, only)
+        return _runs_in_archives([path], options, only)
     folder = Folder.on_disk(path)
     chosen = folder.filenames if only is None else only
     archives = sorted(folder.path_of(name) for name in chosen if is_archive_name(name))
@@ -112,26 +110,35 @@ def list_folder(path: str, options: Options, only: Collection[str] | None = None
     wanted = any(only or not _is_passed_over(name, options) for name in raw)
     listings = runs_in(folder, options, only and raw) if wanted else []
     if not options.raw_only:
-        listings += _archives().runs_in_archives(archives, options)
+        listings += _runs_in_archives(archives, options)
     return sorted(_counted_once(listings), key=_by_name)
 
 
+def _runs_in_archives(
+    paths: list[str], options: Options, only: Collection[str] | None = None
+) -> list[Listing]:
+    # Archives build on this module, and need HDF5 and Numba, which a folder of raw files does not.
+    from kelpiex._runs.archived_folder import runs_in_archives
+
+    return runs_in_archives(paths, options, only)
+
+
 def _counted_once(listings: list[Listing]) -> list[Listing]:
-    all_raw = all(type(listing.entries[0].file) is RawFile for listing in listings)
-    return listings if all_raw else _archives().counted_once(listings)
+    if all(type(listing.entries[0].file) is RawFile for listing in listings):
+        return listings
+    from kelpiex._runs.archived_folder import counted_once
 
-
-def _archives() -> Any:
-    """They build on this package, and need HDF5 and Numba, which a folder of raw files does not."""
-    return import_module("kelpiex._runs.archived_folder")
+    return counted_once(listings)
 
 
 def _by_name(listing: Listing) -> tuple[str, int]:
     return fold_case(listing.stem), listing.first_index
 
 
-def runs_in(folder: Folder, options: Options, only: Collection[str] | None = None) -> list[Listing]:
-    metadata, filenames = Metadata(folder), folder.filenames
+def runs_in(
+    folder: Folder, options: Options, only: Collection[str] | None = None, metadata: Metadata | None = None
+) -> list[Listing]:
+    metadata, filenames = metadata or Metadata(folder), folder.filenames
     chosen = [name for name in filenames if is_raw_name(name)] if only is None else only
     chosen = [name for name in chosen if not _is_passed_over(name, options)] or chosen
     several = only is None or len(only) > 1

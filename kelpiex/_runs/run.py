@@ -65,12 +65,12 @@ class _Findings:
         self.notes.append(Note(topic, f"{cause} {salvaged}", cause))
 
 
-def resolve(listing: Listing, options: Options) -> Run:
-    """Reads no frames, apart from a bounded look at a few tails."""
+def resolve(listing: Listing, options: Options, *, test_archives: bool = True) -> Run:
+    """Reads only a few tails, unless it must find the sound files of an archive to salvage them."""
     name, options = os.path.join(listing.folder, listing.stem), options.before(listing.given)
     findings = _Findings(listing.notes)
     _note_numbering(listing, name, findings, growing=options.growing)
-    entries = _readable(listing.entries, findings)
+    entries = _readable(listing.entries, findings, tested=options.salvage and test_archives)
     if not entries:
         raise KelpieError(first_few(findings.damage, 5, "\n"))
 
@@ -112,12 +112,12 @@ def resolve(listing: Listing, options: Options) -> Run:
     )
 
 
-def _readable(entries: list[Entry], findings: _Findings) -> list[Entry]:
+def _readable(entries: list[Entry], findings: _Findings, *, tested: bool) -> list[Entry]:
     kept: list[Entry] = []
     for entry in entries:
         path = entry.file.path
-        if entry.unreadable:
-            findings.damaged("header", entry.unreadable, "It is skipped.")
+        if unreadable := entry.unreadable or (tested and entry.file.damage()):
+            findings.damaged("header", unreadable, "It is skipped.")
         elif entry.file.slots == 0:
             cause = f"{path} is empty: its {entry.file.size} bytes hold no whole frame. Copy it again."
             findings.damaged("file_sizes", cause, "It is skipped.")

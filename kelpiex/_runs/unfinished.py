@@ -1,17 +1,12 @@
-"""Keeps a run that was copied in part from looking like a whole one, and tidies up after a killed copy."""
+"""Keeps a run that was copied in part from looking like a whole, shorter one."""
 
-import os
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kelpiex._camera.names import UNFINISHED
-from kelpiex._hdf5.publish import publishing
+from kelpiex._hdf5.publish import publishing, remove_partials
 from kelpiex._util.permissions import Access
-
-_PARTIAL = re.compile(r"(.*)\.[0-9a-f]{12}\.partial", re.DOTALL)
-_SHORTEST_CUT_NAME = 190  # in bytes
 
 
 @contextmanager
@@ -33,13 +28,3 @@ def unfinished_until_done(targets: Sequence[Path], access: Access) -> Iterator[N
         raise
     if marker.exists():
         marker.unlink()
-
-
-def remove_partials(folder: Path, names: Collection[str]) -> None:
-    """Deletes what a killed command left of the files with these names."""
-    with suppress(OSError):
-        for filename in os.listdir(folder):
-            if filename.endswith(".partial") and filename not in names and (match := _PARTIAL.fullmatch(filename)):
-                is_cut = len(os.fsencode(match[1])) >= _SHORTEST_CUT_NAME
-                if match[1] in names or (is_cut and any(name.startswith(match[1]) for name in names)):
-                    (folder / filename).unlink()

@@ -1,11 +1,12 @@
 """Every check on a run, also those that need a look at each file."""
 
+import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from kelpiex._archive.layout import ARCHIVE
+from kelpiex._archive.layout import ARCHIVE, OTHER_FILES
 from kelpiex._archive.reader import ArchivedFile
 from kelpiex._camera.blocks import tiles
 from kelpiex._camera.reader import RawFile, open_slots
@@ -22,8 +23,9 @@ from kelpiex._measurements.quality.quality import file_findings
 from kelpiex._results.layout import FORMATS
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
-from kelpiex._tools.archive.restore import problems_in
+from kelpiex._tools.archive.verify import problems_in
 from kelpiex._util.errors import KelpieError, first_few
+from kelpiex._util.paths import absolute, folders_under
 
 
 def check_run(listing: Listing, options: Options, masks: Sequence[str] = ()) -> dict[str, Finding]:
@@ -51,6 +53,13 @@ def _run_findings(listing: Listing, options: Options, masks: Sequence[str]) -> d
         return file_findings(notes) | {"checksum": _checksums(listing, run)} | _data_findings(run, masks)
     except KelpieError as error:
         return {"readable": ("fail", str(error))}
+
+
+def check_other_files(path: str) -> Iterator[tuple[str, dict[str, Finding]]]:
+    """Checks the archives in a folder and below it that hold notes and masks, and so are no runs."""
+    for folder, filenames in folders_under(absolute(path)) if os.path.isdir(path) else ():
+        if OTHER_FILES in filenames:
+            yield (archive := os.path.join(folder, OTHER_FILES)), check_stored(archive)
 
 
 def check_stored(path: str) -> dict[str, Finding]:

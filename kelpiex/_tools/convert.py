@@ -13,11 +13,11 @@ from kelpiex._camera.names import on_disk
 from kelpiex._camera.reader import RawFile, open_slots
 from kelpiex._camera.replay import replay_taken_in
 from kelpiex._camera.settings import Options
-from kelpiex._hdf5.publish import publishing
+from kelpiex._hdf5.publish import publishing, remove_partials
 from kelpiex._runs.entry import Entry
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
-from kelpiex._runs.unfinished import remove_partials, unfinished_until_done
+from kelpiex._runs.unfinished import unfinished_until_done
 from kelpiex._tools.check import frames_checksum
 from kelpiex._util.errors import KelpieError, warn
 from kelpiex._util.permissions import Access, access_of, mirror_folders
@@ -34,7 +34,9 @@ def require_separate(source: Path, out: Path) -> None:
         raise KelpieError(f"{out} is, or lies in, the raw data's folder. Copies are never made in place.")
 
 
-def convert_run(listing: Listing, options: Options, root: str, out: Path, run_number: int | None) -> Iterator[bool]:
+def convert_run(
+    listing: Listing, options: Options, root: str, out: Path, run_number: int | None
+) -> Iterator[bool]:
     """Yields for each file whether it was written; an identical copy is left as it is."""
     run = resolve(listing, options)
     for note in run.notes:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 import kelpiex as kx
 from kelpiex._archive.layout import ARCHIVE, PARTS, TABLES
-from kelpiex._tools.archive.restore import problems_in
+from kelpiex._tools.archive.verify import problems_in
 from tests import naive
 from tests.support.archives import archived, contents, write_small_run
 

@@ -76,4 +76,6 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     print_table(("archive", "status", "files", "raw", "archived"), rows)
     for path, reason, may_be_raw_data in planned.left_out:
         say(f"{'Error' if may_be_raw_data else 'Warning'}: {path} is not archived: {reason}.")
-    raise SystemExit(int("failed" in statuses.values() or any(each.may_be_raw_data for each in planned.left_out)))
+    raise SystemExit(
+        int("failed" in statuses.values() or any(each.may_be_raw_data for each in planned.left_out))
+    )

@@ -17,17 +17,19 @@ from kelpiex._camera.programs import COUNT_PROGRAMS
 from kelpiex._hdf5.publish import DiskFull, publishing
 from kelpiex._parallel.workers import TICK_S, StartWorkers, started
 from kelpiex._runs.archived_folder import checksum_of
-from kelpiex._runs.unfinished import remove_partials
+from kelpiex._runs.identity import digest
 from kelpiex._tools.archive.pieces import PIECES_ENDING, piece_name, summary_of, write_piece
 from kelpiex._tools.archive.plan import Plan, holds_exactly, keeping_all_of
 from kelpiex._tools.archive.verify import difference_from_source, file_problem, structure_problems
 from kelpiex._tools.archive.writer import join_pieces
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import Background, stop_if_asked
+from kelpiex._util.paths import shortened
 from kelpiex._util.permissions import Access, access_of
 from kelpiex._util.progress import progress_bar
 
 _MAX_SIDE_BY_SIDE = 16
+_LONGEST_STEM = 200  # bytes
 
 
 class Outcome(NamedTuple):
@@ -66,12 +68,13 @@ class _Work:
     def __init__(self, plan: Plan, background: Background) -> None:
         self.plan, self._background = plan, background
         stem = plan.target.name.removesuffix(ARCHIVE_ENDING)
+        if len(os.fsencode(stem)) > _LONGEST_STEM:
+            stem = shortened(stem, _LONGEST_STEM) + digest(stem)[:8]
         self._folder = plan.target.absolute().with_name(f".{stem}{PIECES_ENDING}")
         self.n_done, self.keys, self.notes = 0, list[Any](), list[str]()
 
     def make(self) -> str:
         plan, access = self.plan, self.plan.access
-        remove_partials(plan.target.parent, [plan.target.name])  # this command holds the folder's lock
         if os.path.lexists(plan.target):
             index = index_of(str(plan.target.absolute()), fresh=True)
             checksums = self._checksums(index)
@@ -88,7 +91,9 @@ class _Work:
     def _checksums(self, index: Index) -> dict[str, int]:
         """Names, sizes and times cannot tell whether a file is the archived one, so each is read."""
         held = index.held
-        items = [item for item in self.plan.held if item.name in held and item.file.size >= held[item.name].size]
+        items = [
+            item for item in self.plan.held if item.name in held and item.file.size >= held[item.name].size
+        ]
         checksums = self._compute([partial(checksum_of, item.file, held[item.name].size) for item in items])
         return dict(zip((item.name for item in items), checksums, strict=True))
 

@@ -93,4 +93,6 @@ def _unsearched(folder: str) -> Iterator[LeftOut]:
         yield LeftOut(error.filename, f"the folder cannot be listed ({error.strerror})", True)
     if names:
         shown = first_few(sorted(names, key=lambda name: not is_raw_name(name)), _NAMED_IN_A_FOLDER)
-        yield LeftOut(folder, f"the folder is hidden or belongs to the system. Among its files are {shown}", has_raw)
+        yield LeftOut(
+            folder, f"the folder is hidden or belongs to the system. Among its files are {shown}", has_raw
+        )

@@ -16,10 +16,19 @@ from kelpiex._archive.layout import OTHER_FILES
 from kelpiex._archive.reader import ArchivedFile, archived_file, content_of
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.metadata import FILENAMES
-from kelpiex._camera.names import ARCHIVE_ENDING, UNFINISHED, fold_case, is_raw_name, is_scratch, parse_name, Name
+from kelpiex._camera.names import (
+    ARCHIVE_ENDING,
+    UNFINISHED,
+    Name,
+    fold_case,
+    is_raw_name,
+    is_scratch,
+    parse_name,
+)
 from kelpiex._camera.reader import RawFile
 from kelpiex._camera.settings import Options
 from kelpiex._dataset.dataset import settings_of
+from kelpiex._hdf5.publish import remove_partials
 from kelpiex._runs.archived_folder import runs_in_archives
 from kelpiex._runs.listing import Listing, list_folder
 from kelpiex._runs.run import resolve
@@ -62,19 +71,22 @@ class Plans:
 
 
 def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Options) -> Plans:
-    """Plans an archive for each run and for each folder's other files, and makes their folders."""
+    """Plans an archive for each run and for each folder's other files, and prepares their folders."""
     root, result = absolute(source) if source.is_dir() else listings[0].folder, Plans()
 
     def add(target: Path, files: Sequence[RawFile], make_plan: Callable[[], Plan]) -> None:
         result.sizes[target] = [file.size for file in files]
         try:
             mirror_folders(root, out, target.parent.relative_to(out))
+            remove_partials(target.parent, [target.name])
             result.plans.append(make_plan())
         except KelpieError as error:
             result.errors.append(error)
 
     for listing, target in zip(listings, _targets_of(listings, root, out), strict=True):
-        add(target, [entry.file for entry in listing.entries], partial(_plan_of_run, listing, options, target))
+        add(
+            target, [entry.file for entry in listing.entries], partial(_plan_of_run, listing, options, target)
+        )
     if source.is_dir():
         in_runs = {entry.file.path for listing in listings for entry in listing.entries}
         in_runs |= {item.file.path for plan in result.plans for item in plan.held}

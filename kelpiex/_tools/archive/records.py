@@ -81,7 +81,9 @@ def _describes(fields: Fields, bare_names: list[str]) -> bool:
     if not (numbers := [int(ending) for ending in endings if ending.isdecimal()]):
         return False
     try:
-        reach = Record.model_validate({key: fields.get(key) for key in ("start_index", "status", *_COUNTS)}).reach
+        reach = Record.model_validate(
+            {key: fields.get(key) for key in ("start_index", "status", *_COUNTS)}
+        ).reach
     except ValidationError:
         return True
     return any(number in reach for number in numbers)

@@ -11,9 +11,9 @@ from kelpiex._archive.reader import Original, archived_file, content_of, open_bl
 from kelpiex._camera.metadata import FILENAMES
 from kelpiex._camera.names import ARCHIVE_ENDING, UNFINISHED, is_raw_name, is_scratch, parse_name
 from kelpiex._camera.reader import RawFile
-from kelpiex._hdf5.publish import DiskFull, publishing
+from kelpiex._hdf5.publish import DiskFull, publishing, remove_partials
 from kelpiex._runs.archived_folder import checksum_of
-from kelpiex._runs.unfinished import remove_partials, unfinished_until_done
+from kelpiex._runs.unfinished import unfinished_until_done
 from kelpiex._tools.archive.plan import dated_name
 from kelpiex._tools.archive.records import MERGED_BY, document_in, merged
 from kelpiex._util.errors import KelpieError, first_few, warn
@@ -61,7 +61,9 @@ class _Restoring:
                     lost[name] = error
                     self._beside_other_data |= isinstance(error, _InTheWay)
             if lost:
-                causes = first_few([f"{name} is not restored. {error}" for name, error in lost.items()], 5, "\n")
+                causes = first_few(
+                    [f"{name} is not restored. {error}" for name, error in lost.items()], 5, "\n"
+                )
                 raise KelpieError(f"{causes}\nNot restored from {index.path}: {', '.join(lost)}.")
         for name in markers:
             yield self._file(name, name)

@@ -26,7 +26,9 @@ def problems_in(path: str) -> list[str]:
         return [str(error)]
     pool = ThreadPoolExecutor(CPU_COUNT)
     try:
-        return structure_problems(index) + list(filter(None, pool.map(partial(file_problem, path), index.held)))
+        return structure_problems(index) + list(
+            filter(None, pool.map(partial(file_problem, path), index.held))
+        )
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -39,7 +41,9 @@ def structure_problems(index: Index) -> list[str]:
         problems = problems_of(index.path, ARCHIVE)
     except KelpieError as error:
         return [str(error)]
-    if index.has_recovery and not ((recovery := read_recovery(index.path)) and recovery.chunks == index.chunks):
+    if index.has_recovery and not (
+        (recovery := read_recovery(index.path)) and recovery.chunks == index.chunks
+    ):
         problems.append("the second copy of its tables is lost, or no longer fits it")
     return [f"{index.path} is damaged or was edited: {problem}." for problem in problems]
 

@@ -71,7 +71,9 @@ def join_pieces(
         datasets["recovery"][:] = np.zeros(len(draft), np.uint8)  # which gives it its place
         held = [pieces[item.name] for item in items if item.held]
         _copy_blocks(held, datasets, tables["block_checksum"], spares)
-        for name, values in (tables | {"table_checksum": np.array(table_checksum(tables), np.uint64)}).items():
+        for name, values in (
+            tables | {"table_checksum": np.array(table_checksum(tables), np.uint64)}
+        ).items():
             if values.size:
                 datasets[name][()] = values
         record = Recovery(tables, {name: chunks_of(datasets[name]) for name in PARTS}, spares)

@@ -1,11 +1,13 @@
 """Streams a run's hits into a Parquet or Photon-HDF5 file, for other programs."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
+from kelpiex._camera.names import on_disk
 from kelpiex._engine.frames import frames_of
 from kelpiex._events.columns import table_of
 from kelpiex._events.photon_hdf5 import write_photon_hdf5
@@ -13,9 +15,11 @@ from kelpiex._events.stream import Stream
 from kelpiex._hdf5.publish import publishing
 from kelpiex._schema.described import as_json
 from kelpiex._schema.provenance import built_on
+from kelpiex._tiles.files import FileSource
 from kelpiex._tiles.tile import Tile
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import stop_if_asked
+from kelpiex._util.permissions import access_of, mirror_folders
 
 _BATCH_HITS = 2**20
 _STEP_FRAMES = 2**17
@@ -28,7 +32,7 @@ def _write_parquet(path: Path, stream: Stream, *, compress: bool) -> int:
     schema = pa.table(stream.table.columns(())).schema.with_metadata({"kelpiex": as_json(stream.about())})
     n_rows = 0
     with (
-        open(path, "xb") as file,
+        open(path, "wb") as file,
         pq.ParquetWriter(file, schema, compression="zstd" if compress else "none") as writer,
     ):
         for columns in stream.batches:
@@ -71,5 +75,9 @@ def export_run(
                 on_frames(tile.n_own)
 
     stream = Stream(frames, table, table.batches(tiles(), _BATCH_HITS), built_on(ds, calibration=calibration))
+    assert isinstance(reading.source, FileSource), "an opened run"
+    sources, out = [on_disk(span.file.path) for span in reading.source.spans], out.expanduser()
+    mirror_folders(os.path.dirname(sources[0]), out.parent)
     with publishing(out, overwrite=overwrite) as partial:
+        access_of(sources, out.parent).create(partial)
         return write(partial, stream, compress=compress)

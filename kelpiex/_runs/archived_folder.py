@@ -103,7 +103,7 @@ def _version_of_metadata(index: Index) -> object:
 def runs_in_archives(
     paths: Sequence[str], options: Options, only: Collection[str] | None = None
 ) -> list[Listing]:
-    """The runs in the archives of one folder, or in `only` these files. An unreadable one is a run that fails."""
+    """The runs in a folder's archives, or in `only` these files. An unreadable archive is a failing run."""
     indexes, listings = [], []
     for path in (path for path in paths if os.path.basename(path) != OTHER_FILES):
         try:

@@ -231,6 +231,6 @@ def test_other_versions_and_formats_are_refused_by_name(path, tmp_path):
     with pytest.raises(kx.KelpieError, match="kelpiex-archive"):
         kx.load(path)
     with h5py.File(path, "r+") as file:
-        file.attrs["version"] = 2
-    with pytest.raises(kx.KelpieError, match="unknown version 2 of kelpiex-archive"):
+        file.attrs["version"] = 3
+    with pytest.raises(kx.KelpieError, match="unknown version 3 of kelpiex-archive"):
         kx.open_run(path)

@@ -29,10 +29,8 @@ def tables():
 
 def test_the_page_lists_the_layout():
     assert PAGE.read_text(encoding="utf-8").partition(MARK)[2] == tables()
-    fields = [
-        name for kind in ARCHIVE.kinds.values() for name, field in kind.fields.items() if not field.optional
-    ]
-    assert [name for name in fields if name not in PARTS] == [*TABLES, "table_checksum"]
+    fields = [name for kind in ARCHIVE.kinds.values() for name in kind.fields]
+    assert [name for name in fields if name not in PARTS] == [*TABLES, "table_checksum", "recovery"]
 
 
 @pytest.mark.parametrize(("flags", "decode"), [((), naive.codes_of), (("--read-as", "ORC"), naive.counts_of)])

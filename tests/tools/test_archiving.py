@@ -68,8 +68,8 @@ def test_a_full_disk_stops_it_and_the_next_command_packs_only_what_is_missing(cl
 
 @pytest.mark.parametrize("position", [104, -300])
 def test_what_reads_back_wrong_is_not_published(cli, raw, monkeypatch, position):
-    def write_piece(file, counts, path):
-        pieces.write_piece(file, counts, path)
+    def write_piece(file, counts, path, access):
+        pieces.write_piece(file, counts, path, access)
         if file.path.endswith("2.bin"):
             content = bytearray(path.read_bytes())
             content[position] ^= 1

@@ -61,7 +61,8 @@ def test_every_value_of_a_pixel_comes_back_from_a_list(cli, tmp_path, program):
     (tmp_path / "raw").mkdir()
     (tmp_path / "raw" / f"x_{program}1.bin").write_bytes(naive.bytes_of(pixels.reshape(32, 32, -1)))
     (name,) = round_trip(cli, tmp_path)
-    assert (tmp_path / "archive" / name).stat().st_size < pixels.size / 4
+    recovery_and_padding = 3 * 4096
+    assert (tmp_path / "archive" / name).stat().st_size < pixels.size / 4 + recovery_and_padding
 
 
 @pytest.mark.slow

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kelpiex._campaign.catalog import Catalog, has_raw_files
-from kelpiex._campaign.job import MARK, Job
-from kelpiex._campaign.memory import MemoryBudget
+from kelpiex._campaign.earlier_results import is_of_other_data, move, original_name, raw_files_of, set_aside
+from kelpiex._campaign.job import SIGNATURE, Job
 from kelpiex._campaign.result_file import Result, examine, publish, require_ours
-from kelpiex._campaign.resume.earlier import held_by, is_of_other_data, move, original_name, set_aside
-from kelpiex._campaign.resume.ledger import Ledger, totals_path
 from kelpiex._campaign.rows import at_todays_paths, done_row, failed_row
-from kelpiex._campaign.work import Work
+from kelpiex._campaign.stored_sums import StoredSums, totals_path
+from kelpiex._campaign.work import MemoryBudget, Work
 from kelpiex._hdf5.publish import DiskFull
 from kelpiex._results.catalog import Row
 from kelpiex._schema.spec import storable_text
@@ -63,21 +62,21 @@ class Campaign:
         self.out, self.say, self.catalog = out, say, Catalog(out, say)
         self._force, self._keep_totals = force, keep_totals
         self._budget = MemoryBudget()
-        self._ledgers: dict[str, Ledger] = {}
+        self._sums: dict[str, StoredSums] = {}
         self.provided: dict[str, dict[str, Any]] = {}  # by result: keywords that analyses gave others
         self._set_aside: dict[str, Path] = {}
         self._lock = threading.Lock()
 
     def review(self, jobs: Sequence[Job]) -> None:
-        """Squares the catalogue with the results that are there, and the results with the runs' names."""
+        """Makes the catalogue list the results that are there, and renames those whose run was renamed."""
         self.catalog.complete(jobs)
-        by_first_mark = defaultdict(list)
+        by_first_file = defaultdict(list)
         for name in self._unclaimed(jobs):
-            if held := held_by(self.out / name):
-                by_first_mark[held.marks[0]].append(name)
-        for job in jobs if by_first_mark else ():
+            if held := raw_files_of(self.out / name):
+                by_first_file[held.identities[0]].append(name)
+        for job in jobs if by_first_file else ():
             with suppress(KelpieError):  # the job will tell what is wrong with it
-                for name in [n for mark in job.marks for n in by_first_mark.get(mark, ())]:
+                for name in [n for file in job.file_identities for n in by_first_file.get(file, ())]:
                     self._take_back(job, name)
         self.catalog.review(jobs)
 
@@ -91,17 +90,17 @@ class Campaign:
         # A folder was renamed, and other data has taken its old name.
         for job in () if all(map(self.catalog.lists, jobs)) else filter(self.catalog.lists, jobs):
             with suppress(KelpieError):
-                held = None if self.catalog.stamped(job) else held_by(self.out / job.result)
-                if held and set(held.marks).isdisjoint(job.marks):
+                held = None if self.catalog.stamped(job) else raw_files_of(self.out / job.result)
+                if held and set(held.identities).isdisjoint(job.file_identities):
                     yield job.result
 
     def _take_back(self, job: Job, name: str) -> None:
         """A result under another name may be this run's: its folder was renamed, or it was set aside."""
-        path, held = self.out / job.result, held_by(self.out / name)
-        if held is None or not set(held.marks) <= set(job.marks):
+        path, held = self.out / job.result, raw_files_of(self.out / name)
+        if held is None or not set(held.identities) <= set(job.file_identities):
             return
         if os.path.lexists(path):
-            if not is_of_other_data(path, job.listing.folder, job.marks):
+            if not is_of_other_data(path, job.listing.folder, job.file_identities):
                 return
             self._keep(job, set_aside(path))
         move(self.out / name, path)
@@ -126,7 +125,7 @@ class Campaign:
     def examine(self, job: Job) -> tuple[str, Result | None]:
         assert job.fingerprint  # raises what is wrong with the run itself
         path, listed = self.out / job.result, self.catalog.lists(job)
-        if self._force and require_ours(path, MARK, listed=listed):
+        if self._force and require_ours(path, SIGNATURE, listed=listed):
             return "forced", None
         return examine(path, job, listed=listed)
 
@@ -148,21 +147,21 @@ class Campaign:
         except KelpieError as error:
             return self._failed(job, error)
 
-    def ledger_of(self, job: Job) -> Ledger:
+    def sums_of(self, job: Job) -> StoredSums:
         with self._lock:
-            if job.result not in self._ledgers:
+            if job.result not in self._sums:
                 path = totals_path(self.out, job.result)
-                self._ledgers[job.result] = Ledger(path, fresh=self._force, held=self._keep_totals)
-            return self._ledgers[job.result]
+                self._sums[job.result] = StoredSums(path, fresh=self._force, in_memory=self._keep_totals)
+            return self._sums[job.result]
 
     def make(self, job: Job) -> Made:
         """Computes and publishes the result."""
         path = self.out / job.result
         try:
-            work = Work(job, job.wanted, self.ledger_of)
+            work = Work(job, job.wanted, self.sums_of)
             with work.computed(self._budget) as result:
-                self.ledger_of(job).finish()
-                if is_of_other_data(path, job.listing.folder, job.marks, result.groups):
+                self.sums_of(job).forget_unused()
+                if is_of_other_data(path, job.listing.folder, job.file_identities, result.groups):
                     self._set_aside[job.result] = set_aside(path)
                 publish(path, job, result, listed=self.catalog.lists(job))
                 self.provided[job.result] = work.provided
@@ -170,7 +169,7 @@ class Campaign:
                 return Made(row, result.skipped, dict(result.failed))
         finally:
             for each in () if self._keep_totals else (job, *(other.job for other in job.others)):
-                self.ledger_of(each).release()
+                self.sums_of(each).release()
 
     def record(self, job: Job, made: Callable[[], Made]) -> Outcome:
         try:
@@ -216,11 +215,11 @@ class Campaign:
 
     def release(self, result: str) -> None:
         """Frees the memory of the totals that belong to the result of this name."""
-        if ledger := self._ledgers.get(result):
-            ledger.release()
+        if sums := self._sums.get(result):
+            sums.release()
 
     def close(self) -> None:
         self._budget.close()
         self.catalog.write()
-        for result in list(self._ledgers) if self._keep_totals else ():
+        for result in list(self._sums) if self._keep_totals else ():
             self.release(result)

@@ -10,15 +10,15 @@ from typing import Any
 
 from kelpiex._camera.names import on_disk
 from kelpiex._camera.reader import RawFile
+from kelpiex._campaign.earlier_results import original_name, raw_files_of
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
 from kelpiex._campaign.result_file import read_result, require_ours
-from kelpiex._campaign.resume.earlier import held_by, original_name
-from kelpiex._campaign.resume.marks import digest, mark_at, mark_of
 from kelpiex._campaign.rows import done_row
 from kelpiex._hdf5.publish import FileInUse, publishing
 from kelpiex._results.catalog import Row, read_catalog, write_catalog
 from kelpiex._results.catalog_layout import CATALOG, FILENAME
+from kelpiex._runs.identity import digest, identity_at, identity_of
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.version import __version__
@@ -105,7 +105,7 @@ class Catalog:
         paths = _files_of(jobs)
         for path in _hdf5_files(self._out):
             name = storable_text(path.relative_to(self._out).as_posix())
-            if name not in known and held_by(path) and not _is_superseded(path, paths):
+            if name not in known and raw_files_of(path) and not _is_superseded(path, paths):
                 self.add_file(path)
 
     def review(self, jobs: Sequence[Job]) -> None:
@@ -168,14 +168,16 @@ def _files_of(jobs: Sequence[Job]) -> dict[str, RawFile]:
 
 def _is_superseded(path: Path, in_jobs: dict[str, RawFile], files: Sequence[str] = ()) -> bool:
     """Whether all its raw files are still there as they were, and belong to a run of another name."""
-    held = held_by(path)
+    held = raw_files_of(path)
     if held is None:
         return True
     files = files or held.paths
     if in_jobs.keys().isdisjoint(files):
         return False
     try:  # a file in an archive has no path that the system knows
-        return set(held.marks) <= {mark_of(in_jobs[f]) if f in in_jobs else mark_at(f) for f in files}
+        return set(held.identities) <= {
+            identity_of(in_jobs[f]) if f in in_jobs else identity_at(f) for f in files
+        }
     except KelpieError:
         return False
 

@@ -16,18 +16,18 @@ from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.recipes.analyses import Other, Wanted, wanted_for
 from kelpiex._campaign.recipes.choices import Choices
 from kelpiex._campaign.recipes.patterns import scan_in
-from kelpiex._campaign.resume.marks import digest, mark_of
 from kelpiex._dataset.dataset import settings_of
 from kelpiex._dataset.open_run import chunked_dataset
 from kelpiex._engine.kind import Situation
 from kelpiex._results.catalog import Scan
+from kelpiex._runs.identity import Identity, identity_of
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
 from kelpiex._schema.labelled import notes_with
 from kelpiex._util.errors import KelpieError
 
-# Starts every fingerprint, so that even the bytes of a damaged result say whose it is.
-MARK = "kelpiex-reprocess:"
+# It starts every fingerprint, so that even the bytes of a damaged result show that reprocess wrote it.
+SIGNATURE = "kelpiex-reprocess:"
 _PLAIN = (str, int, float, tuple, list, range)
 
 
@@ -105,34 +105,33 @@ class Job:
         return [other for each in self.wanted.values() for other in each.others]
 
     @cached_property
-    def marks(self) -> list[str]:
-        return [mark_of(file) for file in self.run.files]
+    def file_identities(self) -> list[Identity]:
+        return [identity_of(file) for file in self.run.files]
 
     @cached_property
-    def parts(self) -> list[str]:
-        """Names the frames that count of each file."""
-        return [
-            f"{mark}-{file.offset}-{file.nframes}-{file.replay_from}"
-            for mark, file in zip(self.marks, self.run.files, strict=True)
-        ]
+    def data_identity(self) -> Identity:
+        """Of the run as its analyses see it, without the masked pixels and the dropped frames."""
+        mask, _ = self.inputs.mask(self.choices)
+        return Identity.of([np.flatnonzero(mask).tolist(), self.choices.drop_bursts], self.run.identity)
 
     @cached_property
-    def identity(self) -> str:
-        """Covers the frames and what is said of them, but neither their place nor our wording."""
-        run, (mask, _) = self.run, self.inputs.mask(self.choices)
-        stated = run.program, run.settings.given(), run.run_id, run.start_time
-        findings = sorted((note.topic, bool(note.damage), note.fails) for note in run.notes)
-        left_out = np.flatnonzero(mask).tolist(), self.choices.drop_bursts
-        return digest([self.parts, stated, findings, left_out], 32)
-
-    @cached_property
-    def fingerprint(self) -> str:
+    def identity(self) -> Identity:
         """Covers what the result depends on, and nothing else: a new calibration redoes no dark run."""
-        return MARK + digest([self.identity, self.described(self.wanted)], 32)
+        inputs = (other.job.data_identity for other in self.others)
+        return Identity.of(self._described(self.wanted), self.data_identity, *inputs)
 
-    def described(self, value: Any) -> Any:
+    @property
+    def fingerprint(self) -> str:
+        """The identity as a result stores it."""
+        return f"{SIGNATURE}{self.identity}"
+
+    def has_fingerprint(self, stored: str) -> bool:
+        return self.identity == Identity.parse(stored.removeprefix(SIGNATURE))
+
+    def _described(self, value: Any) -> Any:
+        """The analyses with their versions and options, as JSON can hold them."""
         if isinstance(value, dict):
-            return {key: self.described(each) for key, each in value.items()}
+            return {key: self._described(each) for key, each in value.items()}
         if isinstance(value, Wanted):
             defaults = {key: each for key, each in value.kind.options.items() if isinstance(each, _PLAIN)}
             options = defaults | value.options
@@ -142,7 +141,7 @@ class Job:
             if value.obstacle:
                 return None
             code = self.inputs.code_identity(value.kind, value.options)
-            return [value.kind.computation.version, self.described(options), value.provider, *code]
+            return [value.kind.computation.version, self._described(options), value.provider, *code]
         if isinstance(value, Other):
-            return [value.job.identity, value.analysis, self.described(value.wanted)]
+            return [value.analysis, self._described(value.wanted)]
         return self.inputs.calibration(value)[1] if isinstance(value, Path) else value

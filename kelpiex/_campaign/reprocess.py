@@ -68,7 +68,7 @@ def _drive(campaign: Campaign, jobs: list[Job], pool: RunPool, bar: Any) -> dict
             outcomes[job] = campaign.record(job, future.result)
         campaign.catalog.write(only_if_due=True)
         if not bar.disable:
-            batches = [campaign.ledger_of(job).batch for job in running]
+            batches = [campaign.sums_of(job).batch for job in running]
             done = pool.workers.done_among([key for batch in batches for key in batch.tasks])
             under_way = sum(
                 before + frames * len(done.intersection(tasks)) // max(len(tasks), 1)

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from kelpiex._campaign.job import MARK, Job
+from kelpiex._campaign.job import SIGNATURE, Job
 from kelpiex._hdf5.reader import open_file, text_attrs
 from kelpiex._hdf5.streams import HeapCheckingReader
 from kelpiex._hdf5.writer import stored_form, write_file
@@ -22,7 +22,7 @@ from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.interrupts import awaited
 
 Groups = Mapping[str, xr.Dataset]
-# What is left of a result that has lost its mark: HDF5's signature, or a dataset of our layout.
+# What is left of a result that has lost its signature: HDF5's signature, or a dataset of our layout.
 _TRACES = (b"\x89HDF\r\n\x1a\n", b"file_first_frame")
 _HEAD_BYTES = 2**16
 
@@ -36,10 +36,10 @@ class Result(NamedTuple):
 
 def publish(path: Path, job: Job, result: Result, *, listed: bool) -> None:
     # Asked again, since hours may have passed.
-    overwrite = require_ours(path, MARK, listed=listed)
+    overwrite = require_ours(path, SIGNATURE, listed=listed)
     attrs = {
         "fingerprint": job.fingerprint,
-        "file_marks": " ".join(job.marks),
+        "file_identities": " ".join(map(str, job.file_identities)),
         "checksum": _checksum(result.groups),
         "scan": json.dumps(result.scan),
         "skipped": json.dumps(result.skipped),
@@ -48,15 +48,15 @@ def publish(path: Path, job: Job, result: Result, *, listed: bool) -> None:
     write_file(path, RESULTS, result.groups, overwrite=overwrite, compress=job.choices.compress, attrs=attrs)
 
 
-def require_ours(path: Path, mark: str, *, listed: bool = False) -> bool:
-    """Whether a file is there. It may be damaged, but must bear the `mark` or hold nothing.
+def require_ours(path: Path, signature: str, *, listed: bool = False) -> bool:
+    """Whether a file is there. It may be damaged, but must bear the `signature` or hold nothing.
 
     `listed` says that the catalogue has a result of ours at this path.
     """
     if not os.path.lexists(path):
         return False
     try:
-        if path.is_file() and _is_ours(path, mark, listed):
+        if path.is_file() and _is_ours(path, signature, listed):
             return True
     except OSError as error:
         raise KelpieError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
@@ -66,14 +66,16 @@ def require_ours(path: Path, mark: str, *, listed: bool = False) -> bool:
     )
 
 
-def _is_ours(path: Path, mark: str, listed: bool) -> bool:
+def _is_ours(path: Path, signature: str, listed: bool) -> bool:
     with awaited(), HeapCheckingReader(path) as stream:
         head = stream.read(_HEAD_BYTES)
         try:
             with h5py.File(stream, "r") as file:
-                return any(str(file.attrs.get(key)).startswith(mark) for key in ("fingerprint", "format"))
+                return any(
+                    str(file.attrs.get(key)).startswith(signature) for key in ("fingerprint", "format")
+                )
         except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError):
-            if mark.encode() in head or (listed and any(trace in head for trace in _TRACES)):
+            if signature.encode() in head or (listed and any(trace in head for trace in _TRACES)):
                 return True
         stream.seek(0)  # a power cut leaves files that are empty, or all zeros
         return not any(block.strip(b"\0") for block in iter(lambda: stream.read(_HEAD_BYTES), b""))
@@ -81,12 +83,12 @@ def _is_ours(path: Path, mark: str, listed: bool) -> bool:
 
 def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Result | None]:
     """Why the job must be done, or else the result that it already has."""
-    if not require_ours(path, MARK, listed=listed):
+    if not require_ours(path, SIGNATURE, listed=listed):
         return "new", None
     try:
         with open_file(path, *FORMATS) as (file, _):
             attrs = text_attrs(file)
-        if attrs.get("fingerprint") != job.fingerprint:
+        if not job.has_fingerprint(attrs.get("fingerprint", "")):
             return "changed", None
         result = read_result(path)
     except KelpieError:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from kelpiex._camera.names import parse_name
+from kelpiex._campaign.earlier_results import original_name
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.result_file import Groups, Result
-from kelpiex._campaign.resume.earlier import original_name
 from kelpiex._measurements.rates.dcr import coarseness
 from kelpiex._results.catalog import Row
 from kelpiex._results.headlines import as_columns

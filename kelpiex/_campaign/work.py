@@ -1,5 +1,6 @@
 """Computes the result of one job from stored sums and a read. Each analysis stands or falls alone."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -10,11 +11,10 @@ from typing import Any
 import xarray as xr
 
 from kelpiex._campaign.job import Job
-from kelpiex._campaign.memory import MemoryBudget
 from kelpiex._campaign.recipes.analyses import Other, Wanted
 from kelpiex._campaign.recipes.modules import described
 from kelpiex._campaign.result_file import Result
-from kelpiex._campaign.resume.ledger import Ledger, Needed, is_whole
+from kelpiex._campaign.stored_sums import Needed, StoredSums, is_whole
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.graph import Request
 from kelpiex._engine.measurement import Analysis, execute, planned
@@ -28,6 +28,43 @@ from kelpiex._schema.provenance import Provenance, attrs_from
 from kelpiex._util.errors import KelpieError
 
 _CODE_SUMS_BYTES = 70_000_000  # the checks of any timestamp run count its codes
+MEMORY_BUDGET = 600_000_000
+
+
+class MemoryBudget:
+    """Holds a run back until its result fits in memory beside the others. A larger one runs alone."""
+
+    def __init__(self, n_bytes: int = MEMORY_BUDGET) -> None:
+        self._total = self._free = n_bytes
+        self._closed = False
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """The share of one run. Its function waits until there is room for so many bytes in all."""
+        held = 0
+
+        def resize(n_bytes: int) -> None:
+            nonlocal held
+            n_bytes = min(n_bytes, self._total)
+            with self._changed:
+                # Two runs that kept their shares while they waited for more could wait for ever.
+                self._free, held = self._free + held, 0
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._closed or self._free >= n_bytes)
+                if self._closed and n_bytes:
+                    raise CancelledError
+                self._free, held = self._free - n_bytes, n_bytes
+
+        try:
+            yield resize
+        finally:
+            resize(0)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
 
 
 class _ReadFailed(Exception):
@@ -47,7 +84,7 @@ def _reading() -> Iterator[None]:
 class Work:
     """Hands the analyses of one run to `execute`, with the stored sums as the source of their totals."""
 
-    def __init__(self, job: Job, wanted: dict[str, Wanted], sums_of: Callable[[Job], Ledger]) -> None:
+    def __init__(self, job: Job, wanted: dict[str, Wanted], sums_of: Callable[[Job], StoredSums]) -> None:
         self._job, self._wanted, self._sums_of = job, wanted, sums_of
         self._frames = frames_of(job.dataset())
         self._skipped = {name: each.obstacle for name, each in wanted.items() if each.obstacle}

@@ -29,7 +29,7 @@ def total(data):
 def as_the_first_release_wrote_it(path):
     with h5py.File(path, "r+") as file:
         file.attrs["fingerprint"] = "kelpiex-reprocess:" + "0" * 32
-        for name in ("file_marks", "skipped", "failed"):
+        for name in ("file_identities", "skipped", "failed"):
             del file.attrs[name]
 
 

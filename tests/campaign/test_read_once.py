@@ -10,10 +10,9 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._camera.settings import Options
-from kelpiex._campaign import campaign
+from kelpiex._campaign import campaign, stored_sums
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
-from kelpiex._campaign.resume import ledger
 from kelpiex._engine import registry
 from tests import naive
 from tests.campaign.own_module import write_module
@@ -135,9 +134,9 @@ def test_damaged_totals_are_read_again(run, reads, raw, out, damage):
 def test_a_long_run_goes_on_from_its_last_checkpoint(cli, run, reads, raw, out, tmp_path, monkeypatch):
     add_files(raw, "A_S0C", range(1, 6))
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "FIRST_BATCH_FRAMES", 2 * N_FRAMES)
-        patch.setattr(ledger, "CHECKPOINT_S", 0)
-        read = ledger.Ledger._read
+        patch.setattr(stored_sums, "FIRST_BATCH_FRAMES", 2 * N_FRAMES)
+        patch.setattr(stored_sums, "CHECKPOINT_S", 0)
+        read = stored_sums.StoredSums._read
 
         def killed_at_the_fourth_file(self, requests, numbers, batch):
             if 3 in numbers:
@@ -145,7 +144,7 @@ def test_a_long_run_goes_on_from_its_last_checkpoint(cli, run, reads, raw, out, 
                 raise KeyboardInterrupt
             read(self, requests, numbers, batch)
 
-        patch.setattr(ledger.Ledger, "_read", killed_at_the_fourth_file)
+        patch.setattr(stored_sums.StoredSums, "_read", killed_at_the_fourth_file)
         assert cli("reprocess", raw, "--out", out, "--nframes", N_FRAMES).exit_code == 130
     assert reads() == ["A_S0C1", "A_S0C2", "A_S0C3"]
     run()
@@ -193,7 +192,7 @@ def test_an_upgrade_redoes_only_the_runs_with_a_corrected_kind(run, reads, raw, 
     add_files(raw, "B_ORT", (1,))
     run("--clock", "10MHz")
     reads()
-    for module in (kx, ledger):
+    for module in (kx, stored_sums):
         monkeypatch.setattr(module, "__version__", "99.0")
     assert set(statuses(run("--clock", "10MHz").stdout).values()) == {"skipped"}
     monkeypatch.undo()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._campaign.memory import MemoryBudget
+from kelpiex._campaign.work import MemoryBudget
 from tests import naive
 from tests.support.campaigns import N_FRAMES, PAIR_FLAGS, add_run, identities, results_in, statuses
 

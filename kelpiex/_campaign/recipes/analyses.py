@@ -133,7 +133,7 @@ def _with_others(job: "Job", kind: Kind, options: dict[str, Any]) -> dict[str, A
 
 def _other(job: "Job", other: "Job", analysis: str | None) -> Other:
     """Its result is made with the options of the run that takes it, so that the two fit."""
-    assert other.identity  # raises what is wrong with that run
+    assert other.data_identity  # raises what is wrong with that run
     kinds = job.inputs.kinds
     wanted = {
         name: Wanted(kind, _options(kind, other.choices))

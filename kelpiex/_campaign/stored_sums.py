@@ -1,8 +1,15 @@
-"""Reads each file once: keeps the totals of a run's sums, and adds those of the files that they lack."""
+"""Stores the totals of a run's sums, and reads only the files that they lack.
 
+On disk they are a zip archive of arrays, which has checksums and holds no pickles.
+"""
+
+import io
+import json
 import math
 import threading
 import time
+import zipfile
+import zlib
 from bisect import bisect
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,18 +22,19 @@ import numpy as np
 
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
-from kelpiex._campaign.resume.marks import digest
-from kelpiex._campaign.resume.totals_file import Entry, read_totals, write_totals
 from kelpiex._engine import registry
 from kelpiex._engine.graph import Reading, Request, added_up
 from kelpiex._engine.tally import Tally, Totals, merge
-from kelpiex._hdf5.publish import FileInUse
+from kelpiex._hdf5.publish import FileInUse, publishing
+from kelpiex._runs.identity import Identity, digest, identity_of
 from kelpiex._tiles.files import FileSource
+from kelpiex._util.interrupts import stop_if_asked
 from kelpiex._util.version import __version__
 
 CHECKPOINT_S = 30.0
 FIRST_BATCH_FRAMES = 2**20  # 2 GB. Later batches grow or shrink until one takes CHECKPOINT_S.
 _GROWTH = 16
+_INDEX = "index.json"
 
 
 class Needed(NamedTuple):
@@ -40,8 +48,16 @@ class Needed(NamedTuple):
         return f"{self.request.token}-{self.request.reading.grid_token}-{self.owner}"
 
 
+class Entry(NamedTuple):
+    """One sum over some of a run's files."""
+
+    files: frozenset[int]  # their numbers in the run
+    totals: Totals
+    own: bool  # a user's sum, which may depend on those numbers in any way
+
+
 class Batch(NamedTuple):
-    """For a progress bar."""
+    """The read that is under way, for a progress bar."""
 
     frames_before: int
     frames: int = 0
@@ -53,7 +69,7 @@ def totals_path(out: Path, result: str) -> Path:
 
 
 def is_whole(reading: Reading, job: Job) -> bool:
-    """Whether it is of all the frames of this run and no others."""
+    """Whether a read covers all the frames of this run and no others."""
     source, files = reading.source, job.run.files
     return (
         isinstance(source, FileSource)
@@ -65,18 +81,18 @@ def is_whole(reading: Reading, job: Job) -> bool:
     )
 
 
-class Ledger:
-    """The totals of the run with one result's name. They come from its file when first needed."""
+class StoredSums:
+    """The totals of one run. They are loaded from their file when they are first needed."""
 
-    def __init__(self, path: Path, *, fresh: bool, held: bool) -> None:
-        """One that is `held` in memory is stored only now and then."""
-        self._path, self._held = path, held
+    def __init__(self, path: Path, *, fresh: bool, in_memory: bool) -> None:
+        """`fresh` discards what is stored. Totals that stay `in_memory` are written only now and then."""
+        self._path, self._in_memory = path, in_memory
         self._lock = threading.Lock()  # a run's own job and one that takes it as an input may meet
         self._loaded = False
         if fresh:
             with suppress(FileNotFoundError):
                 path.unlink()
-        self._parts: list[str] = []
+        self._parts: list[Identity] = []  # the frames that count of each file
         self._entries: dict[str, Entry] = {}
         self._used: set[str] = set()
         self._unsaved, self._saved_at = False, time.monotonic()
@@ -84,7 +100,7 @@ class Ledger:
 
     def totals(self, job: Job, requests: Sequence[Needed]) -> list[Totals]:
         with self._lock:
-            self._follow(job)
+            self._match_files(job)
             distinct = {request.key: request for request in requests}
             self._used |= distinct.keys()
             for grid in dict.fromkeys(each.request.reading.grid_token for each in requests):
@@ -93,7 +109,7 @@ class Ledger:
                 )
             return [self._entries[request.key].totals for request in requests]
 
-    def finish(self) -> None:
+    def forget_unused(self) -> None:
         """Forgets the sums that nobody has asked for since the last time."""
         with self._lock:
             self._unsaved |= not self._entries.keys() <= self._used
@@ -107,19 +123,20 @@ class Ledger:
             self._save()
             self._parts, self._entries, self._loaded = [], {}, False
 
-    def _follow(self, job: Job) -> None:
+    def _match_files(self, job: Job) -> None:
         """A sum cannot give a file back, so it is dropped if one of its files has changed or gone."""
         if not self._loaded:
-            self._parts, self._entries = read_totals(self._path, _made_by())
+            self._parts, self._entries = _load(self._path, _made_by())
             self._loaded = True
-        if self._parts == job.parts:
+        parts = [Identity.of([f.offset, f.nframes, f.replay_from], identity_of(f)) for f in job.run.files]
+        if self._parts == parts:
             return
-        now = {part: number for number, part in enumerate(job.parts)}
+        now = {part: number for number, part in enumerate(parts)}
         moved = {number: now[part] for number, part in enumerate(self._parts) if part in now}
         kept = {
             key: _renumbered(entry, moved, len(self._parts), len(now)) for key, entry in self._entries.items()
         }
-        self._parts, self._entries = job.parts, {key: entry for key, entry in kept.items() if entry}
+        self._parts, self._entries = parts, {key: entry for key, entry in kept.items() if entry}
 
     def _complete(self, job: Job, requests: list[Needed]) -> None:
         frames = [file.nframes for file in job.run.files]
@@ -157,25 +174,25 @@ class Ledger:
         self._entries[key], self._unsaved = entry, True
 
     def _save_if_due(self) -> None:
-        if not self._held or time.monotonic() - self._saved_at > CHECKPOINT_S:
+        if not self._in_memory or time.monotonic() - self._saved_at > CHECKPOINT_S:
             self._save()
 
     def _save(self) -> None:
         if self._unsaved:
             with suppress(FileInUse):  # the next checkpoint tries again
-                write_totals(self._path, _made_by(), self._parts, self._entries)
+                _write(self._path, _made_by(), self._parts, self._entries)
                 self._unsaved, self._saved_at = False, time.monotonic()
 
 
 def _made_by() -> str:
-    """A kind that was corrected may have been wrong in its sums."""
+    """The versions of the code. A measurement that was corrected may have been wrong in its sums."""
     return digest(
         [__version__, {name: kind.computation.version for name, kind in registry.analyses().items()}]
     )
 
 
 def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int) -> Entry | None:
-    """Files that are copied in alphabetical order arrive as 1, 10, 11, 2."""
+    """The entry under the new numbers of its files: those copied by name arrive as 1, 10, 11, 2."""
     if not entry.files <= moved.keys():
         return None
     if entry.own:
@@ -201,3 +218,51 @@ def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int
             new.count(place[numbers] * per_file + cells)
         new.packed()
     return Entry(frozenset(moved[number] for number in entry.files), totals, False)
+
+
+def _write(path: Path, made_by: str, parts: list[Identity], entries: dict[str, Entry]) -> None:
+    sums = {}
+    with (
+        publishing(path, overwrite=True) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for number, (key, entry) in enumerate(entries.items()):
+            tallies: dict[str, list[Any]] = {}
+            for name, tally in entry.totals.items():
+                stop_if_asked()
+                is_dense, values = tally.flat()
+                tallies[name] = [list(tally.sizes.items()), is_dense, f"{number}-{len(tallies)}.npy"]
+                with archive.open(tallies[name][-1], "w", force_zip64=True) as stream:
+                    np.save(stream, values, allow_pickle=False)
+            sums[key] = {"files": sorted(entry.files), "own": entry.own, "tallies": tallies}
+        archive.writestr(
+            _INDEX, json.dumps({"made_by": made_by, "parts": list(map(str, parts)), "sums": sums})
+        )
+
+
+def _load(path: Path, made_by: str) -> tuple[list[Identity], dict[str, Entry]]:
+    """Gives nothing if the file is missing, damaged or of another version, so the frames are read again."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            index = json.loads(archive.read(_INDEX))
+            if index["made_by"] != made_by:
+                return [], {}
+            entries = {}
+            for key, stored in index["sums"].items():
+                totals = {}
+                for name, (sizes, is_dense, member) in stored["tallies"].items():
+                    values = np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
+                    totals[name] = Tally.of_flat(dict(sizes), is_dense, values)
+                entries[key] = Entry(frozenset(stored["files"]), totals, stored["own"])
+            return list(map(Identity.parse, index["parts"])), entries
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ):
+        return [], {}

@@ -10,77 +10,81 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kelpiex._campaign.job import MARK
+from kelpiex._campaign.job import SIGNATURE
 from kelpiex._campaign.result_file import Groups
-from kelpiex._campaign.resume.marks import mark_at
 from kelpiex._hdf5.reader import open_file, text_attrs
 from kelpiex._results.layout import RESULTS
+from kelpiex._runs.identity import Identity, identity_at
 from kelpiex._util.errors import KelpieError
 
 _KEPT = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
 _NO_ACCIDENT = 30  # pixels that differ from their neighbour
 
 
-class Held(NamedTuple):
+class RawFiles(NamedTuple):
     """The raw files that a result was made of."""
 
     paths: list[str]
-    marks: list[str]
+    identities: list[Identity]
 
-    def lost_from(self, folder: str) -> set[str]:
-        """The marks of those that this folder does not hold as they were."""
+    def lost_from(self, folder: str) -> set[Identity]:
+        """The identities of those that this folder does not hold as they were."""
         places = (os.path.join(folder, re.split(r"[\\/]", path)[-1]) for path in self.paths)
-        return set(self.marks) - {mark_at(place) for place in places}
+        return set(self.identities) - {identity_at(place) for place in places}
 
 
-def held_by(path: Path) -> Held | None:
-    """None for what is no readable result of `reprocess`."""
+def raw_files_of(path: Path) -> RawFiles | None:
+    """The raw files of the result at `path`, or None if that is no readable result of `reprocess`."""
     try:
         with open_file(path, RESULTS) as (file, _):
             attrs = text_attrs(file)
-            if not attrs.get("fingerprint", "").startswith(MARK):
+            if not attrs.get("fingerprint", "").startswith(SIGNATURE):
                 return None
             paths = file["hitmap/file_path"].asstr()[:].tolist()
-            if "file_marks" in attrs:
-                return Held(paths, attrs["file_marks"].split())
+            if "file_identities" in attrs:
+                return RawFiles(paths, list(map(Identity.parse, attrs["file_identities"].split())))
             created_s = datetime.fromisoformat(attrs["created"]).timestamp()
     except KelpieError:
         return None
-    return Held(paths, [_mark_if_older(each, created_s) or f"lost {each} {created_s}" for each in paths])
+    return RawFiles(
+        paths, [_if_untouched(each, created_s) or Identity.of([each, created_s]) for each in paths]
+    )
 
 
-def _mark_if_older(path: str, created_s: float) -> str | None:
-    """The first release stored no marks. A file is taken for the same if nothing has touched it since."""
+def _if_untouched(path: str, created_s: float) -> Identity | None:
+    """Earlier releases stored no identities. A file is taken for the same if it is older than the result."""
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return mark_at(path) if max(status.st_mtime, status.st_ctime) < created_s + 1 else None
+    return identity_at(path) if max(status.st_mtime, status.st_ctime) < created_s + 1 else None
 
 
 def original_name(result: str) -> str | None:
-    """Of a result that was set aside."""
+    """The name that a result had before it was set aside, or None if it was not."""
     return (match := _KEPT.fullmatch(result)) and f"{match['stem']}.h5"
 
 
-def is_of_other_data(path: Path, folder: str, marks: Collection[str], groups: Groups | None = None) -> bool:
+def is_of_other_data(
+    path: Path, folder: str, files: Collection[Identity], groups: Groups | None = None
+) -> bool:
     """Whether the result at `path` is the only record of files that the run in `folder` lacks.
 
-    `marks` and `groups` are those of that run.
+    `files` and `groups` are those of that run.
     """
-    held = held_by(path)
-    if held is None or set(held.marks) <= set(marks):
+    held = raw_files_of(path)
+    if held is None or set(held.identities) <= set(files):
         return False
     lost = held.lost_from(folder)
     # A rerun overwrites one file after the other. The mixtures on the way hold nothing more to keep.
-    is_mixture = not set(held.marks).isdisjoint(marks)
+    is_mixture = not set(held.identities).isdisjoint(files)
     for kept in path.parent.glob(f"{glob.escape(path.stem)}.earlier-*.h5") if is_mixture else ():
-        lost -= set(its.marks if (its := held_by(kept)) else ())
+        lost -= set(its.identities if (its := raw_files_of(kept)) else ())
     return bool(lost) and not (groups and _has_same_counts(path, groups))
 
 
 def _has_same_counts(path: Path, groups: Groups) -> bool:
-    """As after a copy that did not keep the files' times."""
+    """Whether the result at `path` has the very same hits, as after a copy that lost the files' times."""
     new = groups["hitmap"]
     try:
         with open_file(path, RESULTS) as (file, _):
@@ -92,7 +96,7 @@ def _has_same_counts(path: Path, groups: Groups) -> bool:
 
 
 def set_aside(path: Path) -> Path:
-    """Under a name with the time at which it was made (UTC)."""
+    """Renames a result after the time at which it was made (UTC)."""
     stem = f"{path.stem}.earlier-{datetime.fromtimestamp(path.stat().st_mtime, UTC):%Y%m%dT%H%M%S}"
     kept, count = path.with_name(f"{stem}.h5"), 1
     while os.path.lexists(kept):

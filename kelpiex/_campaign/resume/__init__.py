@@ -1,1 +1,0 @@
-"""What lets a campaign go on where it stopped, and lose nothing."""

@@ -72,7 +72,7 @@ class Inputs:
         if not self.is_own(kind.analysis):
             return []
         paths = _paths_in([value for _, value in sorted((kind.options | dict(options)).items())])
-        places = (os.path.join(folder, path) for path in paths for folder in ("", *self._folders))
+        places = (os.path.join(folder, path) for path in paths for folder in (Path(), *self._folders))
         files = dict.fromkeys(self._file_digest(place) for place in places if os.path.isfile(place))
         return [self.own[kind.analysis].identity, *files]
 

@@ -77,6 +77,7 @@ class Request(NamedTuple):
     reading: Reading
     sum: Sum
     token: str  # equal sums have equal tokens
+    is_in_graph: bool = False  # a lazy result has a read for it already
 
     @classmethod
     def of(cls, reading: Reading, counted: Sum) -> "Request":
@@ -124,19 +125,20 @@ def _totals_layers(result: xr.Dataset) -> dict[str, _TotalsLayer]:
 
 def requests_in(result: xr.Dataset) -> list[Request]:
     """The sums that a lazy result would read when it is computed."""
-    return [request for layer in _totals_layers(result).values() for request in layer.requests.values()]
+    layers = _totals_layers(result).values()
+    return [request._replace(is_in_graph=True) for layer in layers for request in layer.requests.values()]
 
 
-def with_totals(
-    result: xr.Dataset, requests: Sequence[Request], totals: Sequence[Totals | None]
-) -> xr.Dataset:
-    """The lazy result, with these totals in place of the reads that would give them. None keeps a read."""
-    known = {id(request): its for request, its in zip(requests, totals, strict=True) if its is not None}
-    given = {
-        name: {key: (partial(dict, known[id(request)]),) for key, request in layer.requests.items()}
-        for name, layer in _totals_layers(result).items()
-        if all(id(request) in known for request in layer.requests.values())
-    }
+def with_totals(result: xr.Dataset, totals: Sequence[Totals | None]) -> xr.Dataset:
+    """The lazy result, with the totals of `requests_in` in place of their reads. None keeps a read."""
+    remaining = iter(totals)
+    given: dict[str, Any] = {}
+    for name, layer in _totals_layers(result).items():
+        its = {key: next(remaining) for key in layer.requests}
+        if None not in its.values():
+            given[name] = {key: (partial(dict, each),) for key, each in its.items()}
+    if not given:
+        return result
     result = result.copy()
     for variable in result.variables.values():
         if variable.chunks is not None and isinstance(graph := variable.data.dask, HighLevelGraph):

@@ -63,22 +63,27 @@ class Analysis(NamedTuple):
 
 
 # Where totals come from. It takes the sums that each analysis asks for, so that they can share a read, and
-# returns a function from an analysis's name to its totals. Those are all `Delayed` or all computed. For a
-# user's function it may give None, which leaves that sum to the function's own graph.
+# returns a function from an analysis's name to its totals. Those are all `Delayed` or all computed. For a sum
+# that is in a result's graph already it may give None, which leaves the read to that graph.
 TotalsSource = Callable[[Mapping[str, Sequence[Request]]], Callable[[str], Sequence[Any]]]
 
 
-def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Delayed]]:
+def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Delayed | None]]:
     """The source of lazy results: one read of the frames, when they are computed."""
-    totals = iter(lazy_totals([request for its in asked.values() for request in its]))
-    return {name: [next(totals) for _ in its] for name, its in asked.items()}.__getitem__
+    totals = iter(lazy_totals([each for its in asked.values() for each in its if not each.is_in_graph]))
+    found = {
+        name: [None if each.is_in_graph else next(totals) for each in its] for name, its in asked.items()
+    }
+    return found.__getitem__
 
 
-def read_now(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Totals]]:
+def read_now(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Totals | None]]:
     """The source of computed results: one read of the frames, at once."""
     lazy = read_later(asked)
-    totals = iter(dask.compute(*(each for name in asked for each in lazy(name))))
-    return {name: [next(totals) for _ in its] for name, its in asked.items()}.__getitem__
+    totals = iter(dask.compute(*(each for name in asked for each in lazy(name) if each is not None)))
+    return {
+        name: [None if each is None else next(totals) for each in lazy(name)] for name in asked
+    }.__getitem__
 
 
 def execute(
@@ -145,16 +150,12 @@ def _prepared(frames: Frames, analysis: Analysis, results: Mapping[str, xr.Datas
         requests = [Request.of(frames.reading, each) for each in plan.sums]
         return _Step(requests, partial(_from_totals, kind, frames, plan), _n_bytes(kind, frames, plan))
     if kind.follows:
-        start = results[kind.follows]
-        return _Step((), lambda _: _resting_on(make(start, **options), start, **options))
-    # A user's function is called once. The graph of its result says which sums it still needs.
-    result = make(frames.ds, **options)
-    requests = requests_in(result)
-    return _Step(requests, partial(with_totals, result, requests))
-
-
-def _resting_on(result: xr.Dataset, start: xr.Dataset, /, **options: Any) -> xr.Dataset:
-    return result.assign_attrs(Provenance.of(result).using(start, **options).attrs())
+        result = make(results[kind.follows], **options)
+        result = result.assign_attrs(Provenance.of(result).using(results[kind.follows], **options).attrs())
+    else:
+        result = make(frames.ds, **options)
+    # The function is called once. The graph of its result says which sums it still needs, of any run.
+    return _Step(requests_in(result), partial(with_totals, result))
 
 
 def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:

@@ -68,13 +68,14 @@ class Snapshot:
 def is_users_file(path: str) -> bool:
     """Whether it is Python source that belongs neither to Python, an installed package nor kelpiex."""
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    libraries.append(str(Path(__file__).parents[1]))
     file = Path(path).resolve()
     return (
         file.suffix == ".py"
         and {"site-packages", "dist-packages"}.isdisjoint(file.parts)
         and not any(
             file.is_relative_to(Path(folder).resolve())
-            for folder in (*libraries, Path(__file__).parents[1])
+            for folder in libraries
             if Path(folder) != Path(sys.prefix)  # Windows lists the prefix itself
         )
     )
@@ -90,7 +91,7 @@ class _Globals:
         return ModuleType, (self.name,)
 
 
-class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
+class _Copier(cloudpickle.Pickler):
     def __init__(self, stream: Any, own_packages: Collection[str]) -> None:
         super().__init__(stream)
         self.own_packages = own_packages

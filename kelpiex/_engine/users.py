@@ -97,7 +97,7 @@ class Measurement:
             )
         record = Provenance.of(frames.attrs).using(result, **given)
         for each in (result, *result.data_vars.values()):
-            record = record.noting(*Provenance.of(each).cautions)
+            record = record.noting(*Provenance.of(each.attrs).cautions)
         attrs = record.attrs(frames.attrs)
         attrs["options"] = ", ".join(f"{key}={_shown(value)}" for key, value in given.items())
         attrs |= {"analysis": self._name, "measurement_version": str(self._version)}

@@ -23,10 +23,6 @@ from kelpiex._util.interrupts import awaited
 @contextmanager
 def open_file(path: str | os.PathLike[str], *formats: Format) -> Iterator[tuple[h5py.File, Format]]:
     """Open a file of one of `formats`. Its `format` and `version` are checked before anything is read."""
-    if not formats:
-        from kelpiex._archive.layout import ARCHIVE
-
-        formats = (ARCHIVE,)
     try:
         with (
             awaited(),

@@ -1,6 +1,7 @@
 """The real command, beside a writer that behaves like the camera."""
 
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
@@ -10,7 +11,7 @@ import pytest
 import kelpiex as kx
 from tests import naive
 from tests.support.camera import Acquisition
-from tests.support.campaigns import PAIR_FLAGS, assert_same_results, process, wait_until
+from tests.support.campaigns import PAIR_FLAGS, add_run, assert_same_results, process, wait_until
 
 FILES = [naive.random_frames(40, 0.2, seed=seed) for seed in range(7)]
 
@@ -110,3 +111,35 @@ def test_flags_that_do_not_go_with_it(tmp_path, cli, flags):
     naive.write_run(tmp_path / "raw")
     assert cli("reprocess", tmp_path / "raw", "--out", tmp_path / "out", "--watch", *flags).exit_code == 2
     assert not (tmp_path / "out").exists()
+
+
+# The signal lands where Python drops its exception, as it can when h5py frees a result's objects.
+SIGNALLED_IN_A_FINALISER = """
+import signal
+from kelpiex._campaign.watch.results import Results
+from kelpiex._cli import main
+
+class Freed:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def update(*arguments, real=Results.update):
+    Results.update = real
+    groups = real(*arguments)
+    Freed()
+    return groups
+
+Results.update = update
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_just_after_a_result_is_published_ends_the_watch(tmp_path):
+    add_run(tmp_path / "raw", "DCR_S0C")
+    flags = ["reprocess", tmp_path / "raw", "--out", tmp_path / "out", "--watch"]
+    command = [sys.executable, "-c", SIGNALLED_IN_A_FINALISER, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 130
+    assert "Traceback" not in done.stderr
+    assert kx.load_catalog(tmp_path / "out").status.tolist() == ["done"]

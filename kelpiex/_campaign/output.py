@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
@@ -25,7 +25,7 @@ def locked(
     out: Path,
     plan: Callable[[], list[_Item]],
     say: Callable[[str], None],
-    folder_of: Callable[[_Item], Path] = lambda item: Path(),
+    folder_of: Callable[[_Item], PurePath] = lambda item: Path(),
 ) -> Iterator[list[_Item]]:
     """Holds the lock of `out`, and yields a plan that is newer than anything another command wrote there.
 

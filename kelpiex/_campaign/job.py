@@ -141,7 +141,7 @@ class Job:
             if value.obstacle:
                 return None
             code = self.inputs.code_identity(value.kind, value.options)
-            return [value.kind.computation.version, self._described(options), value.provider, *code]
+            return [value.kind.version, self._described(options), value.provider, *code]
         if isinstance(value, Other):
             return [value.analysis, self._described(value.wanted)]
         return self.inputs.calibration(value)[1] if isinstance(value, Path) else value

@@ -186,9 +186,7 @@ class StoredSums:
 
 def _made_by() -> str:
     """The versions of the code. A measurement that was corrected may have been wrong in its sums."""
-    return digest(
-        [__version__, {name: kind.computation.version for name, kind in registry.analyses().items()}]
-    )
+    return digest([__version__, {name: kind.version for name, kind in registry.analyses().items()}])
 
 
 def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int) -> Entry | None:

@@ -1,4 +1,7 @@
-"""A measurement as one object. The engine, the store, the plots and the campaign read nothing else."""
+"""Describes a kind of result by its datasets and three records.
+
+The engine reads `Computation`, a campaign reads `Choice`, and plots and reports read `Display`.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -124,9 +127,22 @@ class Kind(Layout):
         """Whether it has sums of its own."""
         return self.computation.plan is not None
 
+    @property
+    def version(self) -> int:
+        return self.computation.version
+
+    def obstacle(self, run: Situation) -> str | None:
+        """Why it cannot be computed for this run, and the remedy."""
+        return self.computation.needs(run)
+
     @cached_property
-    def options(self) -> dict[str, Any]:
-        """The keywords, with their defaults. A required one has `inspect.Parameter.empty`."""
+    def keywords(self) -> dict[str, inspect.Parameter]:
+        """The parameters that its options fill."""
         function = self.computation.plan or self.computation.make
         keywords = list(inspect.signature(function).parameters.values())[1:] if function else []
-        return {each.name: each.default for each in keywords if each.kind != each.VAR_KEYWORD}
+        return {each.name: each for each in keywords if each.kind != each.VAR_KEYWORD}
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The default of each option. A required one has `inspect.Parameter.empty`."""
+        return {name: each.default for name, each in self.keywords.items()}

@@ -108,7 +108,7 @@ class _Copier(cloudpickle.Pickler):
             return self._class(obj)
         if isinstance(obj, _CACHED_FUNCTION) and self._has_own_module(obj):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
-        if (parts := numba_parts(obj)) and self._has_own_module(obj):
+        if (parts := numba_parts(obj)) and self._has_own_module(getattr(obj, "py_func", obj)):
             return self._compiled(obj, *parts)
         if isinstance(obj, cached_property):
             return cached_property, (obj.func,), {"attrname": obj.attrname}

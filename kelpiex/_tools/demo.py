@@ -27,6 +27,7 @@ scan = {{ board = "simulated" }}
 [[runs]]
 match = "bias_scan/*"
 scan_from_name = "DCR_{{bias_v}}V"
+is_dark = true
 
 [[runs]]
 match = "pairs/SPDC_ORT"
@@ -36,10 +37,6 @@ find_pairs = true
 [[runs]]
 match = "pairs/*"
 options.pair_statistics.dark = "calibration/DARK_ORT"
-
-[[runs]]
-match = "bias_scan/*"
-is_dark = true
 
 [[runs]]
 match = "dark/*"
@@ -124,7 +121,7 @@ def make_campaign(folder: Path) -> None:
         taken = [path for path in (recipe, raw, results, calibration) if os.path.lexists(path)]
         if taken and _FIRST_LINE not in written:
             raise KelpieError(f"{taken[0]} is not the demo's, and is left alone. Choose a new folder.")
-        if RECIPE.startswith(written):  # also that of a release with fewer runs
+        if not written:
             _write(recipe, RECIPE.encode())
         for name, runs in CAMPAIGN.items():
             if not (raw / name).exists():

@@ -1,1 +1,1 @@
-"""What a user can say about a campaign."""
+"""Reads and validates recipe files, and finds the analyses that they ask for."""

@@ -1,10 +1,11 @@
-"""Which analyses a run gets, and with which options. All of it is read from the kinds."""
+"""Decides which analyses a run gets, and with which options, from the recipe and each kind's `Choice`."""
 
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
+from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING, Any
 
 from kelpiex._campaign.inputs import Inputs
@@ -43,7 +44,7 @@ class Other:
 
 
 def wanted_for(job: "Job") -> dict[str, Wanted]:
-    """The analyses that were asked for or suit the run. Each stands after those that it rests on."""
+    """The analyses that were asked for or suit the run."""
     kinds, listed = job.inputs.kinds, job.choices.analyses is not None
     named = {each.analysis for kind in job.inputs.named(job.choices) for each in _chain(kind, kinds)}
     wanted: dict[str, Wanted] = {}
@@ -52,8 +53,8 @@ def wanted_for(job: "Job") -> dict[str, Wanted]:
         provider, provided = _provider(kind, options, wanted)
         partner = [kind.choice.partner[0]] if kind.choice.partner else []
         run = job.situation([*options, *provided, *partner], named=name in named)
-        followed = wanted.get(kind.computation.follows or "")
-        if not kind.choice.suits(run) or (kind.computation.follows and not followed):
+        followed = wanted.get(kind.follows or "")
+        if not kind.choice.suits(run) or (kind.follows and not followed):
             continue
         # A fit comes with the histogram that was asked for. What every run has brings nothing along.
         comes_unasked = not listed or (followed and not followed.kind.choice.required)
@@ -66,24 +67,34 @@ def wanted_for(job: "Job") -> dict[str, Wanted]:
                 options = _with_others(job, kind, options)
                 run = run._replace(given=[*options, *provided])
                 wanted[name] = Wanted(
-                    kind, options, provider, kind.computation.needs(run) or _lacking(kind, run.given)
+                    kind, options, provider, kind.obstacle(run) or _lacking(kind, run.given)
                 )
             except KelpieError as error:
                 wanted[name] = Wanted(kind, {}, obstacle=" ".join(str(error).splitlines()))
-    return wanted
+    return {name: wanted[name] for name in kinds if name in wanted}
 
 
 def _chain(kind: Kind, kinds: dict[str, Kind]) -> list[Kind]:
-    return [*_chain(kinds[kind.computation.follows], kinds), kind] if kind.computation.follows else [kind]
+    """The kind, after all those that it follows."""
+    return [*_chain(kinds[kind.follows], kinds), kind] if kind.follows else [kind]
 
 
 def _in_order(kinds: dict[str, Kind]) -> Iterator[tuple[str, Kind]]:
-    providers_first = sorted(kinds.values(), key=lambda kind: not kind.choice.provides)
-    yield from {each.analysis: each for kind in providers_first for each in _chain(kind, kinds)}.items()
+    """Each comes after the analysis that it follows, and after those that can give it options."""
+    order: TopologicalSorter[str] = TopologicalSorter()
+    for name, kind in kinds.items():
+        providers = (other for other, its in kinds.items() if _can_provide(its, kind))
+        order.add(name, *filter(None, [kind.follows]), *providers)
+    return ((name, kinds[name]) for name in order.static_order())
+
+
+def _can_provide(provider: Kind, kind: Kind) -> bool:
+    provides = provider.choice.provides
+    return provides is not None and set(provides[0]) <= kind.choice.recipe_keys.keys()
 
 
 def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
-    """An analysis's own table comes before the keys that analyses share."""
+    """The options that the recipe gives an analysis. Its own table overrides the shared keys."""
     keys = {key: key for key in _COMMON_KEYS if key in kind.options} | dict(kind.choice.recipe_keys)
     shared = {word: getattr(choices, key) for word, key in keys.items() if key in choices.model_fields_set}
     options = shared | choices.options.get(kind.analysis, {})
@@ -96,9 +107,9 @@ def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
 
 def _provider(kind: Kind, options: dict[str, Any], earlier: dict[str, Wanted]) -> tuple[str, tuple[str, ...]]:
     for name, each in earlier.items():
-        if each.kind.choice.provides and not each.obstacle:
+        if each.kind.choice.provides and _can_provide(each.kind, kind) and not each.obstacle:
             keywords = each.kind.choice.provides[0]
-            if all(keyword in kind.choice.recipe_keys and keyword not in options for keyword in keywords):
+            if options.keys().isdisjoint(keywords):
                 return name, keywords
     return "", ()
 
@@ -132,7 +143,7 @@ def _with_others(job: "Job", kind: Kind, options: dict[str, Any]) -> dict[str, A
 
 
 def _other(job: "Job", other: "Job", analysis: str | None) -> Other:
-    """Its result is made with the options of the run that takes it, so that the two fit."""
+    """An input run. Its result is made with the options of the run that takes it, so that the two fit."""
     assert other.data_identity  # raises what is wrong with that run
     kinds = job.inputs.kinds
     wanted = {
@@ -156,8 +167,7 @@ def _without_runs(kind: Kind, options: dict[str, Any]) -> dict[str, Any]:
 @cache
 def takes_run(kind: Kind, keyword: str) -> bool:
     """Whether a recipe gives this keyword as the name of a run."""
-    function = kind.computation.plan or kind.computation.make
-    parameter = inspect.signature(function).parameters.get(keyword) if function else None
+    parameter = kind.keywords.get(keyword)
     is_dataset = parameter is not None and "Dataset" in str(parameter.annotation)
     return keyword != "calibration" and (is_dataset or keyword in kind.choice.takes)
 

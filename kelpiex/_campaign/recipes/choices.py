@@ -1,4 +1,4 @@
-"""What a user can choose for a run, in a recipe or by flags."""
+"""Defines and validates the keys of a recipe, which are also the flags of `kelpiex reprocess`."""
 
 import os
 from functools import partial

@@ -214,9 +214,10 @@ def _from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Any]) 
 def lazy_result(
     kind: Kind, plan: Plan, inputs: Sequence[Delayed], of_run: Mapping[str, Any], attrs: Mapping[str, str]
 ) -> xr.Dataset:
-    """A result that one task derives from `inputs`, which give `Totals`. `of_run` has settings and files.
+    """A result that one task derives from `inputs`, which give `Totals` or Datasets of sums.
 
-    As separate Dask operations, the derivation would cost more than reading a short run.
+    `of_run` has the settings and files. As separate Dask operations, the derivation would cost more than
+    reading a short run.
     """
     values = {**of_run, **plan.coords}
     known = _without_files(values)
@@ -253,7 +254,8 @@ def _arrays(kind: str, collect: Callable[..., Any], known: dict[str, Any], *tota
 def _finish(kind: str, collect: Callable[..., Any], known: dict[str, Any], *totals: Totals) -> Derived:
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
-        return derived(KINDS[kind], known | dict(collect(*map(as_dataset, totals))))
+        sums = (each if isinstance(each, xr.Dataset) else as_dataset(each) for each in totals)
+        return derived(KINDS[kind], known | dict(collect(*sums)))
 
 
 def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:

@@ -49,7 +49,7 @@ def test_every_value_on_either_side_of_a_word_and_a_long_saturation(tmp_path, pr
     one_hit.reshape(1024, 1024)[np.diag_indices(1024)] = 1  # too small for a photon, but not idle
     pixels = np.concatenate([every, every[:, ::-1], np.full((32, 32, 70), 2**14 - 1), one_hit], axis=-1)
     (tmp_path / f"x_{program}1.bin").write_bytes(data := naive.bytes_of(pixels))
-    run = kx.open_run(tmp_path, nframes=pixels.shape[-1])
+    run = kx.open_run(tmp_path, nframes=pixels.shape[-1]).assign_coords(valid=True)
     values = naive.codes_of(data) if program == "ORT" else naive.counts_of(data)
     hitmap, events = kx.hitmap(run).compute(), kx.events(run).compute()
     np.testing.assert_array_equal(hitmap.hits, (values > 0 if program == "ORT" else values).sum(-1))

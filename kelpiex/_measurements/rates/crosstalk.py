@@ -16,13 +16,14 @@ from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, V
 from kelpiex._engine.lazy import task
 from kelpiex._engine.measurement import Plan, lazy_result
 from kelpiex._engine.registry import register
-from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.rates.crosstalk_views import by_direction
 from kelpiex._measurements.rates.dcr import is_hot
-from kelpiex._measurements.rates.hitmap import NO_RATE, hitmap
-from kelpiex._schema.labelled import notes_with
+from kelpiex._measurements.rates.hitmap import HITMAP, NO_RATE, hitmap
+from kelpiex._schema.labelled import notes_with, variable
 from kelpiex._schema.provenance import built_on
+from kelpiex._schema.reasons import faults_of
 from kelpiex._schema.shared import (
+    CHECKED,
     FILES,
     HITS,
     MAP,
@@ -33,6 +34,8 @@ from kelpiex._schema.shared import (
 from kelpiex._schema.spec import Field, close, parameter
 from kelpiex._style import maps
 from kelpiex._util.errors import KelpieError
+
+_TAKEN = ("hits", "n_frames", "saturated_frames", *CHECKED)
 
 
 def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) -> xr.Dataset:
@@ -62,11 +65,6 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
     top, bottom = _hitmap_of(both, drop_idle), _hitmap_of(either, drop_idle)
     _require_pair(top, bottom)
     shutters = [float(each.shutter_s) or np.nan for each in (top, bottom)]
-    sums = {
-        f"{role}_{name}": each[source]
-        for role, each in (("both", top), ("either", bottom))
-        for name, source in (("hits", "hits"), ("frames", "n_frames"))
-    }
     masked = top.masked.variable | bottom.masked.variable
     coords = {"row": top.row, "col": top.col, "masked": masked, "drop_idle": top.drop_idle}
     coords |= {"shutter_s": shutters[0], "either_shutter_s": shutters[1]}
@@ -78,17 +76,32 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
     if np.isnan(shutters[0]):
         notes.append("Neither shutter is known, so they are assumed to be equal.")
     attrs = top.attrs | built_on(top, either=bottom) | {"notes": "\n".join(notes)}
-    return lazy_result(CROSSTALK, Plan([], coords), [_as_totals(sums)], provenance, attrs)
+    return lazy_result(
+        CROSSTALK, Plan([], coords, _collect), [_gathered(top), _gathered(bottom)], provenance, attrs
+    )
 
 
-def _as_totals(maps: dict[str, xr.DataArray]) -> Delayed:
-    arrays = [da.asarray(each.transpose(*MAP).data).rechunk(-1) for each in maps.values()]
-    chunks = [array.to_delayed(optimize_graph=False).item() for array in arrays]
-    return task("gather", partial(_tallies, list(maps)), chunks, list(maps))
+def _gathered(hitmap: xr.Dataset) -> Delayed:
+    """The sums of a lazy or computed hitmap, as one task."""
+    sums = {name: hitmap.variables[name] for name in _TAKEN if name in hitmap}
+    arrays = [da.asarray(each.transpose(*MAP, missing_dims="ignore").data) for each in sums.values()]
+    chunks = [array.rechunk(-1).to_delayed(optimize_graph=False).item() for array in arrays]
+    return task("gather", partial(_dataset, list(sums)), chunks, list(sums))
 
 
-def _tallies(names: list[str], *maps: Any) -> Totals:
-    return {name: Tally.of(each, *MAP).packed() for name, each in zip(names, maps, strict=True)}
+def _dataset(names: list[str], *sums: Any) -> xr.Dataset:
+    return xr.Dataset({name: variable(HITMAP.fields[name], s) for name, s in zip(names, sums, strict=True)})
+
+
+def _collect(both: xr.Dataset, either: xr.Dataset) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        f"{role}_{name}": each[source].copy()
+        for role, each in (("both", both), ("either", either))
+        for name, source in (("hits", "hits"), ("frames", "n_frames"), ("saturated", "saturated_frames"))
+        if name != "saturated"
+    }
+    left_out = {name: both.get(name, 0) + either.get(name, 0) for name in CHECKED if CHECKED[name].adds}
+    return values | left_out | {"nan_reason": "\n".join(faults_of(both, either))}
 
 
 def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:

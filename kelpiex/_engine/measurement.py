@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
 
+from kelpiex._engine.checks import Checks, Used
 from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._engine.graph import Request, lazy_totals, requests_in, with_totals
 from kelpiex._engine.kind import Kind
@@ -25,7 +26,8 @@ from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Totals, as_dataset
 from kelpiex._schema.labelled import labelled, variable
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.shared import FILES
+from kelpiex._schema.reasons import faults_of, withheld
+from kelpiex._schema.shared import CHECKED, FILES
 from kelpiex._schema.spec import Field
 from kelpiex._util.errors import KelpieError
 
@@ -46,6 +48,10 @@ class Plan:
     notes: Sequence[str] = ()
     attrs: Mapping[str, str] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)  # of dimensions that have no coordinate
+    # The pixels whose codes it takes for times, and those whose counters must not saturate. If the read
+    # shows that they cannot be relied on, the derived values are NaN, and `nan_reason` says why.
+    timed: Used = None
+    counted: Used = None
 
 
 class Analysis(NamedTuple):
@@ -63,22 +69,27 @@ class Analysis(NamedTuple):
 
 
 # Where totals come from. It takes the sums that each analysis asks for, so that they can share a read, and
-# returns a function from an analysis's name to its totals. Those are all `Delayed` or all computed. For a
-# user's function it may give None, which leaves that sum to the function's own graph.
+# returns a function from an analysis's name to its totals. Those are all `Delayed` or all computed. For a sum
+# that is in a result's graph already it may give None, which leaves the read to that graph.
 TotalsSource = Callable[[Mapping[str, Sequence[Request]]], Callable[[str], Sequence[Any]]]
 
 
-def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Delayed]]:
+def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Delayed | None]]:
     """The source of lazy results: one read of the frames, when they are computed."""
-    totals = iter(lazy_totals([request for its in asked.values() for request in its]))
-    return {name: [next(totals) for _ in its] for name, its in asked.items()}.__getitem__
+    totals = iter(lazy_totals([each for its in asked.values() for each in its if not each.is_in_graph]))
+    found = {
+        name: [None if each.is_in_graph else next(totals) for each in its] for name, its in asked.items()
+    }
+    return found.__getitem__
 
 
-def read_now(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Totals]]:
+def read_now(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Totals | None]]:
     """The source of computed results: one read of the frames, at once."""
     lazy = read_later(asked)
-    totals = iter(dask.compute(*(each for name in asked for each in lazy(name))))
-    return {name: [next(totals) for _ in its] for name, its in asked.items()}.__getitem__
+    totals = iter(dask.compute(*(each for name in asked for each in lazy(name) if each is not None)))
+    return {
+        name: [None if each is None else next(totals) for each in lazy(name)] for name in asked
+    }.__getitem__
 
 
 def execute(
@@ -145,25 +156,34 @@ def _prepared(frames: Frames, analysis: Analysis, results: Mapping[str, xr.Datas
         requests = [Request.of(frames.reading, each) for each in plan.sums]
         return _Step(requests, partial(_from_totals, kind, frames, plan), _n_bytes(kind, frames, plan))
     if kind.follows:
-        start = results[kind.follows]
-        return _Step((), lambda _: _resting_on(make(start, **options), start, **options))
-    # A user's function is called once. The graph of its result says which sums it still needs.
-    result = make(frames.ds, **options)
-    requests = requests_in(result)
-    return _Step(requests, partial(with_totals, result, requests))
-
-
-def _resting_on(result: xr.Dataset, start: xr.Dataset, /, **options: Any) -> xr.Dataset:
-    return result.assign_attrs(Provenance.of(result).using(start, **options).attrs())
+        result = make(results[kind.follows], **options)
+        result = result.assign_attrs(Provenance.of(result).using(results[kind.follows], **options).attrs())
+    else:
+        result = make(frames.ds, **options)
+    # The function is called once. The graph of its result says which sums it still needs, of any run.
+    return _Step(requests_in(result), partial(with_totals, result))
 
 
 def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
-    """The plan of a measurement, with all the attributes of its result."""
+    """The plan of a measurement, with its checks and all the attributes of its result."""
     require_needs(kind, frames, options)
     assert kind.computation.plan
     plan: Plan = kind.computation.plan(frames, **options)
     attrs = {**frames.attrs, **plan.attrs, "notes": "\n".join([frames.attrs["notes"], *plan.notes])}
-    return replace(plan, attrs=Provenance.of(attrs).using(frames.ds, **options).attrs(attrs))
+    checks = Checks.of(frames, {**frames.settings, **plan.coords}, plan.timed, plan.counted)
+    return replace(
+        plan,
+        sums=[*plan.sums, *checks.sums],
+        collect=partial(_with_checks, plan.collect, checks),
+        attrs=Provenance.of(attrs).using(frames.ds, **options).attrs(attrs),
+    )
+
+
+def _with_checks(collect: Callable[..., Any], checks: Checks, *totals: xr.Dataset) -> dict[Any, Any]:
+    n_own = len(totals) - len(checks.sums)
+    values, found = dict(collect(*totals[:n_own])), checks.found(*totals[n_own:])
+    reasons = [found["nan_reason"], variable(CHECKED["nan_reason"], values.get("nan_reason")).item()]
+    return values | found | {"nan_reason": "\n".join(filter(None, reasons))}
 
 
 def require_needs(kind: Kind, frames: Frames, options: Collection[str]) -> None:
@@ -194,9 +214,10 @@ def _from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Any]) 
 def lazy_result(
     kind: Kind, plan: Plan, inputs: Sequence[Delayed], of_run: Mapping[str, Any], attrs: Mapping[str, str]
 ) -> xr.Dataset:
-    """A result that one task derives from `inputs`, which give `Totals`. `of_run` has settings and files.
+    """A result that one task derives from `inputs`, which give `Totals` or Datasets of sums.
 
-    As separate Dask operations, the derivation would cost more than reading a short run.
+    `of_run` has the settings and files. As separate Dask operations, the derivation would cost more than
+    reading a short run.
     """
     values = {**of_run, **plan.coords}
     known = _without_files(values)
@@ -213,7 +234,7 @@ def _without_files(coords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
-    given = (None, *plan.optional)
+    given = (None, *plan.optional, *(spec.optional for spec in CHECKED.values()))
     return {
         name: spec for name, spec in kind.fields.items() if spec.role == "data" and spec.optional in given
     }
@@ -233,17 +254,23 @@ def _arrays(kind: str, collect: Callable[..., Any], known: dict[str, Any], *tota
 def _finish(kind: str, collect: Callable[..., Any], known: dict[str, Any], *totals: Totals) -> Derived:
     # A pixel without frames divides by zero, and rightly becomes NaN.
     with np.errstate(divide="ignore", invalid="ignore"):
-        return derived(KINDS[kind], known | dict(collect(*map(as_dataset, totals))))
+        sums = (each if isinstance(each, xr.Dataset) else as_dataset(each) for each in totals)
+        return derived(KINDS[kind], known | dict(collect(*sums)))
 
 
 def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
     """Run a kind's `derive` on sums and parameters, and give its variables their stored types."""
     # Only the axes are coordinates here, since arithmetic compares coordinates at each step.
     result = xr.Dataset({name: variable(kind.fields[name], value) for name, value in values.items()})
+    checked: dict[Any, xr.Variable] = {name: result.variables[name] for name in CHECKED if name in result}
+    faults = faults_of(result)
     if kind.computation.derive:
         result = kind.computation.derive(result)
+    if faults:
+        exact = [name for name, spec in kind.fields.items() if spec.adds or spec.role != "data"]
+        result = withheld(result, faults, keep=exact)
     variables: dict[Any, xr.Variable] = {}
-    for name, found in result.variables.items():
+    for name, found in (checked | dict(result.variables)).items():
         spec = kind.fields.get(str(name))
         if spec and spec.role == "data":
             array = np.asarray(variable(spec, found).data, spec.dtype)

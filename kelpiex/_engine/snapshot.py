@@ -68,13 +68,14 @@ class Snapshot:
 def is_users_file(path: str) -> bool:
     """Whether it is Python source that belongs neither to Python, an installed package nor kelpiex."""
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    libraries.append(str(Path(__file__).parents[1]))
     file = Path(path).resolve()
     return (
         file.suffix == ".py"
         and {"site-packages", "dist-packages"}.isdisjoint(file.parts)
         and not any(
             file.is_relative_to(Path(folder).resolve())
-            for folder in (*libraries, Path(__file__).parents[1])
+            for folder in libraries
             if Path(folder) != Path(sys.prefix)  # Windows lists the prefix itself
         )
     )
@@ -90,7 +91,7 @@ class _Globals:
         return ModuleType, (self.name,)
 
 
-class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
+class _Copier(cloudpickle.Pickler):
     def __init__(self, stream: Any, own_packages: Collection[str]) -> None:
         super().__init__(stream)
         self.own_packages = own_packages
@@ -107,7 +108,7 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
             return self._class(obj)
         if isinstance(obj, _CACHED_FUNCTION) and self._has_own_module(obj):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
-        if (parts := numba_parts(obj)) and self._has_own_module(obj):
+        if (parts := numba_parts(obj)) and self._has_own_module(getattr(obj, "py_func", obj)):
             return self._compiled(obj, *parts)
         if isinstance(obj, cached_property):
             return cached_property, (obj.func,), {"attrname": obj.attrname}

@@ -10,29 +10,79 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from kelpiex._physics.pixel_pairs import ONTO, Geometry, Projection, by_pair, symmetric
+from kelpiex._physics.crosstalk import RADIUS
+from kelpiex._physics.pixel_pairs import (
+    ONTO,
+    Geometry,
+    Projection,
+    by_pair,
+    products,
+    sums_by_pixel,
+    symmetric,
+)
+from kelpiex._physics.time_shares import Bunching
 
-CROSSTALK_RADIUS = 2
 _RIDGE_SIGMAS = 4
 # Shares of the product. Two small spots have half of it within themselves, and could be either.
 _LEAST_DISTANT, _LEAST_USED = 0.6, 0.15
 _LEAST_PIXELS = 30  # that are lit. The coincidences of a few fit a product, whatever their cause
 _ROUNDS = 8
+_NOTABLE_SHARE, _MOST_SHARE_ERROR = 0.1, 1.0  # of the excess
 
 
 class CommonLight(NamedTuple):
     counts: NDArray[np.float64] | float = 0.0  # by pair
     error: float = 0.0  # of their total
-    determined: bool = True
+    separable: bool = True  # False where there is such light, and too few pixels to tell it from pairs
 
 
 def common_light(
-    excess: NDArray[Any], variance: NDArray[Any], geometry: Geometry, *, least: float
+    excess: NDArray[Any], variance: NDArray[Any], geometry: Geometry, *, bunching: Bunching
 ) -> CommonLight:
-    """It is taken for absent unless it has `least` sigmas off the ridges."""
-    judged = by_pair(~geometry.neighbours(CROSSTALK_RADIUS)) & ~np.isnan(excess)
+    """It is taken for absent unless it has 3 sigmas off the ridges, or 1 where the times show bunching."""
+    least = 1 if bunching.is_seen else 3
+    judged = by_pair(~geometry.neighbours(RADIUS)) & ~np.isnan(excess)
     if excess.sum(where=judged) <= least * np.sqrt(variance.sum(where=judged)):
         return CommonLight()
+    return _fitted(excess, variance, judged, geometry, least) or _of_few_pixels(
+        excess, variance, judged, geometry, bunching
+    )
+
+
+def _of_few_pixels(
+    excess: NDArray[Any],
+    variance: NDArray[Any],
+    judged: NDArray[np.bool_],
+    geometry: Geometry,
+    bunching: Bunching,
+) -> CommonLight:
+    """The coincidences of two spots fit a product, whatever their cause.
+
+    Common light also correlates the pixels within one spot, and pairs do not. Cross-talk does so too, so
+    the offsets that show least of it decide.
+    """
+    shape = products(sums_by_pixel(np.where(judged, excess, 0)).clip(0))
+    between = (shape * excess).sum(where=judged) / (shape**2).sum(where=judged)
+    near = geometry.by_offset(RADIUS)
+    own = np.where(np.isnan(excess[near.number]), 0, shape[near.number])
+    ring = (near.down**2 + near.right**2).clip(max=4)[near.offset]  # edge, corner, and further
+    within, norm, noise = (
+        np.bincount(ring, np.nan_to_num(own * each))
+        for each in (excess[near.number], own, own * variance[near.number])
+    )
+    share, error = within / norm / between, np.sqrt(noise) / norm / between
+    if not (known := error < _MOST_SHARE_ERROR).any():
+        return CommonLight(separable=not bunching.has_teeth)
+    least = np.flatnonzero(known)[(share + 2 * error)[known].argmin()]
+    total = float(excess.sum(where=judged))
+    separable = share[least] < _NOTABLE_SHARE + 3 * error[least]
+    return CommonLight(0.0, total * float(np.clip(share[least], 0, 1)), bool(separable))
+
+
+def _fitted(
+    excess: NDArray[Any], variance: NDArray[Any], judged: NDArray[np.bool_], geometry: Geometry, least: float
+) -> CommonLight | None:
+    """None unless the light is an extended beam."""
     excess, variance = (symmetric(np.where(judged, each, 0)) for each in (excess, variance))
     used = distant = symmetric(judged)
     projections = [geometry.projection(onto) for onto in ONTO]
@@ -58,7 +108,7 @@ def common_light(
                 return CommonLight(by_pair(product), total / 2 / sigmas)
             break
         used = used & ~ndimage.binary_dilation(peaks, np.ones((3, 3))).ravel()[projections[best].cells]
-    return CommonLight(determined=False)
+    return None
 
 
 def _projected_rest(

@@ -27,13 +27,39 @@ def pair_pixels(number: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[n
     return number - high * (high - 1) // 2, high
 
 
+def sums_by_pixel(values: NDArray[Any]) -> NDArray[np.float64]:
+    """For each pixel, the sum over its pairs. NaN counts as 0."""
+    sums = np.zeros(_n_pixels(values))
+    _add_by_pixel(values.astype(np.float64, copy=False), sums)
+    return sums
+
+
+@kernel
+def _add_by_pixel(values: Array, sums: Array) -> None:
+    for high in range(len(sums)):
+        own, total = values[high * (high - 1) // 2 :], 0.0
+        for low in range(high):
+            value = 0.0 if np.isnan(own[low]) else own[low]
+            sums[low] += value
+            total += value
+        sums[high] += total
+
+
+def products(factors: NDArray[Any]) -> NDArray[Any]:
+    """For each pair, the product of its two pixels' factors."""
+    return by_pair(np.outer(factors, factors))
+
+
+def _n_pixels(values: NDArray[Any]) -> int:
+    return (1 + math.isqrt(1 + 8 * len(values))) // 2
+
+
 def by_pair(square: NDArray[Any]) -> NDArray[Any]:
     return square[np.tri(len(square), k=-1, dtype=bool)]
 
 
 def symmetric(values: NDArray[Any], diagonal: float = 0) -> NDArray[Any]:
-    n_pixels = (1 + math.isqrt(1 + 8 * len(values))) // 2
-    square = np.empty((n_pixels, n_pixels), values.dtype)
+    square = np.empty((_n_pixels(values),) * 2, values.dtype)
     np.fill_diagonal(square, diagonal)
     _mirror(values, square)
     return square
@@ -69,12 +95,50 @@ class Geometry:
         near_rows, near_cols = (abs(each[:, None] - each) <= radius for each in (self.rows, self.cols))
         return np.kron(near_rows, near_cols)
 
+    def by_offset(self, radius: int) -> "PairsByOffset":
+        """Every pair of pixels at most this many rows and columns apart, once."""
+        width = 2 * radius + 1
+        down, right = np.divmod(np.arange(width**2 // 2), width)
+        rows, cols = (each - each.min() for each in self.places)
+        position = np.full((rows.max() + width, cols.max() + width), -1)
+        position[rows + radius, cols + radius] = np.arange(len(rows))
+        partners = position[rows + down[:, None], cols + right[:, None]]
+        offset, a = np.nonzero(partners >= 0)
+        b = partners[offset, a]
+        return PairsByOffset(down - radius, right - radius, offset, a, b, pair_number(a, b))
+
     def projection(self, onto: str) -> "Projection":
         combine = np.add.outer if onto == "sum" else np.subtract.outer
         rows, cols = (combine(each, each) for each in (self.rows, self.cols))
         axes = [np.arange(each.min(), each.max() + 1) for each in (rows, cols)]
         cells = (rows - rows.min())[:, None, :, None] * len(axes[1]) + (cols - cols.min())[None, :, None, :]
         return Projection(axes[0], axes[1], cells.reshape(self.rows.size * self.cols.size, -1))
+
+
+@dataclass(frozen=True, eq=False)
+class PairsByOffset:
+    """The offsets are the first half of a square of them. The second half is its mirror image."""
+
+    down: NDArray[np.int64]  # by offset
+    right: NDArray[np.int64]
+    offset: NDArray[np.int64]  # this and the rest are by pair
+    a: NDArray[np.int64]
+    b: NDArray[np.int64]
+    number: NDArray[np.int64]
+
+    @property
+    def distance(self) -> NDArray[np.int64]:
+        """Of each offset: the larger of its rows and columns."""
+        return np.asarray(np.maximum(abs(self.down), abs(self.right)))
+
+    @property
+    def is_adjacent(self) -> NDArray[np.bool_]:
+        """Of each offset: whether the pixels share an edge."""
+        return np.asarray(abs(self.down) + abs(self.right) == 1)
+
+    def sums(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """At each offset. NaN counts as 0."""
+        return np.bincount(self.offset, np.nan_to_num(values), len(self.down)).astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)

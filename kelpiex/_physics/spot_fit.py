@@ -1,11 +1,23 @@
-"""Fits a Gaussian spot to a projection, allowing for the size of the pixels."""
+"""Fits a Gaussian spot to a projection of the joint distribution.
 
-from dataclasses import dataclass
+The excess of two pixels is taken to be G(u) w(v), where u is the pair's place in this projection and v its
+place in the other one. So a cell of the projection expects
+
+    G(u) * (the sum of w(v) over its observed pairs).
+
+The second factor is the cell's coverage. It allows for masked pixels, for the sensor's edges, and for the
+pairs of a pixel with itself. G is a Gaussian as pixels of finite size see it.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, optimize, special
+
+from kelpiex._physics.pixel_pairs import ONTO, Geometry, Projection
 
 Floats = NDArray[np.float64]
 
@@ -15,6 +27,8 @@ MIN_SIGMAS = 5  # some 5,000 places and widths are tried
 _TRIED_WIDTHS = (0.6, 1.2, 2.5, 5, 10)
 _LEAST_VARIANCE = 0.1
 _DISPLACED_GAIN = 25  # in chi-square
+_REACH = 4  # widths
+_LEAST_OBSERVED = 0.15  # of a spot's pairs. The rest is extrapolated, which the far tails alone do not allow
 
 
 class Spot(NamedTuple):
@@ -44,6 +58,7 @@ class SpotFit:
     variance: Floats
     fitted: NDArray[np.bool_]
     mirrored: bool
+    coverage: Floats | float = 1.0
 
     def strongest(self) -> tuple[float, Floats]:
         """The significance of the best spot, and rough values for it."""
@@ -60,6 +75,16 @@ class SpotFit:
         return float(sigmas), np.array(start)
 
     def model(self, values: Floats) -> Floats:
+        return self.gaussian(values) * self.coverage
+
+    def near(self, values: Floats) -> NDArray[np.bool_]:
+        """The cells that hold the spot."""
+        reach = _REACH * np.sqrt(values[WIDTH] ** 2 + 1 / 6)
+        row, col = values[CENTRE]
+        near = np.hypot((self.rows[:, None] - row) / reach[0], (self.cols - col) / reach[1]) <= 1
+        return np.asarray(near | near[::-1, ::-1] if self.mirrored else near)
+
+    def gaussian(self, values: Floats) -> Floats:
         along_rows, along_cols = map(_profile, (self.rows, self.cols), values[CENTRE], values[WIDTH])
         spot = values[AREA] * np.outer(along_rows, along_cols)
         return spot + spot[::-1, ::-1] if self.mirrored else spot
@@ -69,7 +94,8 @@ class SpotFit:
         if not self.mirrored:
             return free
         # Near zero, a spot and its mirror image are one wider spot. Unless the data insists, it is at zero.
-        at_zero = self._fit(start * [1, 0, 0, 1, 1], np.array([0, 3, 4]))
+        widths = np.maximum(start[WIDTH], np.hypot(*start[CENTRE]) / 2)
+        at_zero = self._fit(np.r_[start[AREA], 0, 0, widths], np.array([0, 3, 4]))
         if not free or not at_zero:
             return at_zero or free
         variance = np.maximum(self.variance, 1)
@@ -116,3 +142,127 @@ class SpotFit:
             (result.fun[judged] ** 2).sum() / (judged.sum() - len(free)) if judged.sum() > len(free) else 1.0
         )
         return Spot(values, (response * errors**2) @ response.T, expected, float(chi2), response)
+
+
+@dataclass(frozen=True, eq=False)
+class Projected:
+    """A projection of the squares (pixel, pixel) of excess and variance, which are NaN where unobserved."""
+
+    geometry: Geometry
+    onto: str
+    pair_excess: Floats
+    pair_variance: Floats
+    systematic: Floats | float = 0.0  # a further variance of each cell
+
+    @cached_property
+    def cells(self) -> Projection:
+        return self.geometry.projection(self.onto)
+
+    @cached_property
+    def seen(self) -> NDArray[np.bool_]:
+        return ~np.isnan(self.pair_excess)
+
+    @cached_property
+    def observed(self) -> NDArray[np.bool_]:
+        return self.cells.of(self.seen) > 0
+
+    @property
+    def copies(self) -> int:
+        """In the sum projection both copies of a pair fall into one cell, in the minus into mirrored ones."""
+        return 2 if self.onto == "sum" else 1
+
+    @cached_property
+    def other(self) -> "Projected":
+        return replace(self, onto=ONTO[self.onto == ONTO[0]], systematic=0.0)
+
+    @cached_property
+    def plain(self) -> SpotFit:
+        """The fit that takes all cells to be covered alike."""
+        excess, variance = (
+            self.cells.of(np.where(self.seen, each, 0)) / self.copies
+            for each in (self.pair_excess, self.pair_variance)
+        )
+        mirrored = self.onto == "minus"
+        second_half = np.arange(excess.size).reshape(excess.shape) > excess.size // 2
+        fitted = self.observed & (second_half if mirrored else True)
+        return SpotFit(self.cells.rows, self.cells.cols, excess, variance + self.systematic, fitted, mirrored)
+
+    @cached_property
+    def strongest(self) -> tuple[float, Floats]:
+        return self.plain.strongest()
+
+    @cached_property
+    def plain_spot(self) -> Spot | None:
+        significance, start = self.strongest
+        return self.plain.best(start) if significance >= MIN_SIGMAS else None
+
+    def peak(self) -> "Peak | None":
+        """The spot, fitted with the coverage. None if there is no significant one."""
+        if not (spot := self.plain_spot):
+            return None
+        other, width = self.other, spot.values[WIDTH].mean()
+        if (
+            other.strongest[1][WIDTH].mean() < width
+            and other.plain_spot
+            and (
+                other.plain_spot.values[WIDTH].mean() < width / 2 and (ridge := other._with_smooth_weights())
+            )
+        ):
+            found = self._fitted(spot, ridge.fit.gaussian(ridge.spot.values))
+            return found and found._replace(ridge=ridge)
+        return self._with_smooth_weights()
+
+    def _with_smooth_weights(self) -> "Peak | None":
+        """w is the running mean of the excess over G, along the other projection."""
+        spot, found = self.plain_spot, None
+        for _ in range(2):
+            if not spot:
+                break
+            counted = self.seen & self.plain.near(spot.values).ravel()[self.cells.cells]
+            excess, shape = (
+                self.other.cells.of(np.where(counted, each, 0))
+                for each in (self.pair_excess, self.plain.gaussian(spot.values).ravel()[self.cells.cells])
+            )
+            # The wide mean bridges the cells that masks leave empty.
+            excess, shape = (
+                ndimage.gaussian_filter(each, 1, mode="constant")
+                + 1e-3 * ndimage.gaussian_filter(each, 4, mode="constant")
+                for each in (excess, shape)
+            )
+            found = self._fitted(spot, excess / np.maximum(shape, 1e-6 * shape.max()))
+            spot = found and found.spot
+        return found
+
+    def _fitted(self, start: Spot, along_other: Floats) -> "Peak | None":
+        weights = along_other.ravel()[self.other.cells.cells]
+        coverage = self.cells.of(weights * self.seen)
+        shape = self.plain.gaussian(start.values) * self.observed
+        if not (mean := (coverage * shape).sum() / shape.sum()) > 0:
+            return None
+        fit = replace(self.plain, coverage=coverage / mean)
+        spot = fit.best(start.values)
+        return spot and Peak(self, fit, spot, weights / mean)
+
+
+class Peak(NamedTuple):
+    projected: Projected
+    fit: SpotFit
+    spot: Spot
+    weights: Floats  # the square of w
+    ridge: "Peak | None" = None  # the far narrower peak of the other projection, if that gave w
+
+    def pairs(self) -> Floats:
+        """The model as a square, like the excess."""
+        cells = self.projected.cells.cells
+        return self.projected.copies * self.fit.gaussian(self.spot.values).ravel()[cells] * self.weights
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it lies so largely on unobserved cells that its shape is unknown."""
+        shape = self.fit.gaussian(self.spot.values)
+        hidden = shape.sum(where=self.projected.observed) < _LEAST_OBSERVED * shape.sum()
+        return bool(hidden or (self.ridge and self.ridge.is_hidden))
+
+    @property
+    def relative_area_error(self) -> float:
+        return float(np.sqrt(self.spot.covariance[AREA, AREA]) / self.spot.values[AREA])

@@ -13,6 +13,14 @@ class Beam:
     ds: xr.Dataset
     pairs_recorded: int  # those of which each photon was the first of its pixel; in a count run, all
     hot: np.ndarray
+    pair_pixels: np.ndarray  # (photon, pair), of the pairs of which both photons were detected
+    pair_phases_s: np.ndarray
+
+    def pairs(self, masked=None, gate_s=(0, np.inf)):
+        """Those that pixels would see which are always ready, and can tell two photons from one."""
+        works = np.ones(self.hot.size, bool) if masked is None else ~masked.ravel()
+        in_gate = (self.pair_phases_s >= gate_s[0]) & (self.pair_phases_s < gate_s[1])
+        return int((works[self.pair_pixels] & in_gate).all(axis=0).sum())
 
 
 def record(
@@ -32,13 +40,23 @@ def record(
     transmission=1.0,
     counts=False,
     shutter_s=800e-9,
+    jitter_s=80e-12,
+    tail_s=0.0,
+    arm_delay_s=0.0,
+    pixel_delay_s=0.0,
+    speckle=None,
     seed=0,
 ):
     """One photon lands in a Gaussian `beam`, and its partner `width` from the same or the opposite point.
 
+    In the field "spots", the two land independently in spots of this `width`, in opposite corners.
+
     pairs, stray: mean pairs and unpaired photons that reach the sensor in a frame. Both follow the light.
     crosstalk: the chance that a hit fires a given one of its four neighbours.
     transmission: (row, col), of an object in front of the sensor.
+    jitter_s, tail_s: each hit is late by a Gaussian of this rms, and one in five by an exponential too.
+    arm_delay_s: by how much the partner is late. pixel_delay_s: the rms of the pixels' fixed delays.
+    speckle: (photons a frame, frames that a pattern lasts). Its grains are 1.2 pixels rms.
     """
     rng, centre = np.random.default_rng([seed, 7]), (side - 1) / 2
     hot = np.random.default_rng(side).random((side, side)) < hot_share
@@ -47,13 +65,21 @@ def record(
     paired = rng.random(len(frame)) < pairs / (pairs + stray + 1e-9)
     middle, half = rng.normal(0, beam, (len(frame), 2)), rng.normal(0, width / 2, (len(frame), 2))
     partner = middle - half if field == "near" else half - middle
+    first = middle + half
+    if field == "spots":
+        first, partner = (sign * side / 4.4 + rng.normal(0, width, half.shape) for sign in (-1, 1))
     hits = []
-    for position, exists in ((middle + half, True), (partner, paired)):
+    for position, exists, late in ((first, True, 0), (partner, paired, arm_delay_s)):
         row, col = np.floor(position + centre + 0.5).astype(int).T
         on_sensor = (np.minimum(row, col) >= 0) & (np.maximum(row, col) < side)
         chance = efficiency * np.broadcast_to(transmission, hot.shape)[row % side, col % side]
         seen = np.flatnonzero(exists & on_sensor & (rng.random(len(frame)) < chance))
-        hits.append((frame[seen], row[seen], col[seen], time[seen], seen))
+        hits.append((frame[seen], row[seen], col[seen], time[seen] + late, seen))
+    both, *places = np.intersect1d(hits[0][4], hits[1][4], return_indices=True)
+    pair_pixels = np.array([(arm[1] * side + arm[2])[at] for arm, at in zip(hits, places, strict=True)])
+    pair_phases = (time[both] + np.array([[0], [arm_delay_s]])) % 100e-9
+    if speckle:
+        hits.append(_speckle(rng, *speckle, n_frames, side, shutter_s))
     pixel = np.arange(side**2).repeat(rng.poisson(dark * n_frames * np.where(hot, 40, 1).ravel()))
     when = rng.integers(0, n_frames, len(pixel)), shutter_s * rng.random(len(pixel))
     hits.append((when[0], *np.divmod(pixel, side), when[1], np.full(len(pixel), -1)))
@@ -71,7 +97,10 @@ def record(
     if counts:
         np.add.at(values, (frame, row, col), 1)
     else:
-        values[frame, row, col] = 1 + (time + rng.normal(0, 80e-12, len(time))) % 100e-9 // CODE_S
+        time = time + rng.normal(0, jitter_s, len(time))
+        time += (rng.random(len(time)) < 0.2) * rng.exponential(tail_s, len(time))
+        time += np.random.default_rng(side).normal(0, pixel_delay_s, hot.shape)[row, col]
+        values[frame, row, col] = 1 + time % 100e-9 // CODE_S
     in_two_pixels = np.unique((pair * side + row)[pair >= 0] * side + col[pair >= 0]) // side**2
     coords = {
         "row": np.arange(side),
@@ -83,7 +112,16 @@ def record(
     data = {
         "photon_counts" if counts else "time_series": (("row", "col", "frame"), np.moveaxis(values, 0, -1))
     }
-    return Beam(xr.Dataset(data, coords), int((np.bincount(in_two_pixels) == 2).sum()), hot)
+    recorded = int((np.bincount(in_two_pixels) == 2).sum())
+    return Beam(xr.Dataset(data, coords), recorded, hot, pair_pixels, pair_phases)
+
+
+def _speckle(rng, photons, lasts, n_frames, side, shutter_s):
+    """Each pattern has 12 grains."""
+    grains = rng.uniform(0, side, (n_frames // lasts + 1, 12, 2))
+    frame = rng.integers(0, n_frames, rng.poisson(photons * n_frames))
+    place = grains[frame // lasts, rng.integers(0, 12, len(frame))] + rng.normal(0, 1.2, (len(frame), 2))
+    return frame, *(place % side).astype(int).T, shutter_s * rng.random(len(frame)), np.full(len(frame), -1)
 
 
 def _recorded(hits, side, counts):

@@ -10,17 +10,17 @@ from kelpiex._engine.kind import Choice, Computation, Display, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.imaging import views as imaging
 from kelpiex._measurements.imaging.joint import (
-    INCLUDES_CROSSTALK,
     INHERITED,
     crosstalk_shifts,
-    inherited,
-    notes_on_light,
+    made_from,
     square,
     whole_joint,
+    with_reasons,
 )
-from kelpiex._schema.labelled import labelled, notes_with
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import faults_of
 from kelpiex._schema.shared import HITS, MAP, PIXELS
-from kelpiex._schema.spec import Field, coordinate
+from kelpiex._schema.spec import Field, Migration, coordinate
 from kelpiex._util.errors import KelpieError
 
 
@@ -35,7 +35,8 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
 
     Returns:
         A computed result with `excess` (row, col) and its `excess_error`, and the plain hitmap `hits`.
-        A pixel that has no observed pair with any of `pixels` is NaN.
+        A pixel is NaN if it has no observed pair with any of `pixels`, or one that the joint distribution
+        could not tell from cross-talk.
 
     Examples:
         >>> _ = kx.simulate("ghost", nframes=5000, tail=False, pair_field="far", pairs_per_frame=40)
@@ -45,31 +46,38 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
         True
     """
     joint = whole_joint(joint)
-    name, sensor = joint.attrs.get("run", "The result"), sensor_mask(pixels)[0]
+    name, sensor = Provenance.of(joint).name, sensor_mask(pixels)[0]
     chosen = sensor[np.ix_(joint.row.values, joint.col.values)]
     if chosen.sum() < sensor.sum():
         raise KelpieError(
             f"{name}: the joint distribution does not hold all these pixels. Name those that it does."
         )
-    excess, error = (square(joint[each])[chosen.ravel()] for each in ("excess", "excess_error"))
-    observed = ~np.isnan(excess).all(axis=0)
-    if not observed.any():
+    names = "excess", "excess_error", "excess_uncorrected"
+    excess, error, uncorrected = (square(joint[each])[chosen.ravel()] for each in names)
+    observed = ~np.isnan(uncorrected).all(axis=0)
+    if not observed.any() and not faults_of(joint):
         raise KelpieError(f"{name}: none of these pixels was observed. Name at least one that is not masked.")
+    # A sum that lacks the pairs with some of the chosen pixels would be too low.
+    known = (
+        observed
+        & ~(np.isnan(excess) & ~np.isnan(uncorrected)).any(axis=0)
+        & ~joint.common_light_unknown.values
+    )
     variance = np.nansum(error**2, axis=0)
     for a, b, moves in crosstalk_shifts(joint):
         variance += np.bincount(b, moves * chosen.ravel()[a], len(variance)) ** 2
 
-    def as_map(values: Any) -> Any:
-        return np.where(observed, values, np.nan).reshape(chosen.shape)
+    def as_map(values: Any, where: Any) -> Any:
+        return np.where(where, values, np.nan).reshape(chosen.shape)
 
-    values = {key: joint[key] for key in ("hits", "n_frames", *PIXELS)} | inherited(joint)
-    values |= {
-        "excess": as_map(np.nansum(excess, axis=0)),
-        "excess_error": as_map(np.sqrt(variance)),
+    values = {key: joint[key] for key in ("hits", "n_frames", *PIXELS)} | {
+        "excess": as_map(np.nansum(excess, axis=0), known),
+        "excess_error": as_map(np.sqrt(variance), known),
+        "excess_uncorrected": as_map(np.nansum(uncorrected, axis=0), observed),
         "chosen": chosen,
     }
-    notes = notes_on_light(joint) + [INCLUDES_CROSSTALK] * ("crosstalk" not in joint.variables)
-    return labelled(CONDITIONAL_IMAGE, values, joint.attrs | {"notes": notes_with(joint, *notes)})
+    result = made_from(joint, CONDITIONAL_IMAGE, values)
+    return with_reasons(result, joint) if (observed & ~known).any() else result
 
 
 CONDITIONAL_IMAGE = register(
@@ -77,15 +85,23 @@ CONDITIONAL_IMAGE = register(
         name="conditional_image",
         rank=92,
         fields={
-            "excess": Field("float64", MAP, "partners above accidentals"),
+            "excess": Field("float64", MAP, "partners of the chosen pixels' photons"),
             "excess_error": Field("float64", MAP, "error of the excess"),
+            "excess_uncorrected": Field("float64", MAP, "coincidences above accidentals"),
+            "excess_uncorrected_error": Field(
+                "float64", MAP, "its error, from format 1", optional="format 1"
+            ),
             "hits": HITS["hits"],
             "n_frames": HITS["n_frames"],
             "chosen": coordinate("bool", MAP, "pixel whose photons' partners are shown"),
         }
         | PIXELS
         | INHERITED,
+        migration=Migration(
+            renamed={"excess": "excess_uncorrected", "excess_error": "excess_uncorrected_error"}
+        ),
         computation=Computation(
+            version=2,
             follows="joint_distribution",
             make=conditional_image,
             lazy=False,

@@ -7,23 +7,34 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.finished import listed, variables_of
-from kelpiex._measurements.imaging.neighbours import Neighbours
-from kelpiex._measurements.pairs.accidentals import light_notes
+from kelpiex._engine.kind import Kind
+from kelpiex._measurements.pairs.excess import INSEPARABLE, notes_on_light
 from kelpiex._measurements.pairs.sums import SUM_FIELDS
-from kelpiex._schema.shared import CALIBRATION_USED, PROVENANCE
+from kelpiex._physics.crosstalk import Crosstalk, shifts_by_error
+from kelpiex._physics.pixel_pairs import Geometry
+from kelpiex._schema.labelled import labelled
+from kelpiex._schema.provenance import Provenance, attrs_from
+from kelpiex._schema.reasons import explained, inheriting
+from kelpiex._schema.shared import CALIBRATION_USED, MAP, PROVENANCE
 from kelpiex._schema.spec import parameter
 from kelpiex._util.errors import KelpieError
 
 JOINT_DIMS = ("row_a", "col_a", "row_b", "col_b")
 INHERITED = {
     "window_s": SUM_FIELDS["window_s"],
-    "crosstalk_removed": parameter("bool", "neighbours' cross-talk is taken out"),
+    "crosstalk_removed": parameter("bool", "the cross-talk of another run is taken out"),
     **CALIBRATION_USED,
     **PROVENANCE,
 }
-INCLUDES_CROSSTALK = (
-    "This includes cross-talk between neighbouring pixels, which looks like photons that land together. "
-    "Give joint_distribution a dark or flat run as crosstalk= to take it out."
+_NEAR_FIELD = (
+    "crosstalk",
+    "Pairs that land within two pixels of each other cannot be told from cross-talk. Give joint_distribution "
+    "a dark or flat run as crosstalk=.",
+)
+_SPECKLE = (
+    "speckle",
+    "Nearby pixels are correlated beyond the time window or into the next frames, as by speckle, so their "
+    "pairs cannot be told. Use a timestamp program and a shorter shutter, or state a wider window_s.",
 )
 
 
@@ -32,7 +43,7 @@ def whole_joint(joint: Any) -> xr.Dataset:
     (result,) = listed([joint], "this", "joint_distribution")
     if not all(np.array_equal(result[dim], result[dim[:3]]) for dim in JOINT_DIMS):
         raise KelpieError(
-            f"{result.attrs.get('run', 'The result')}: A and B hold different pixels. Pass the joint "
+            f"{Provenance.of(result).name}: A and B hold different pixels. Pass the joint "
             "distribution whole; to use a part of the sensor, select it in the run."
         )
     return result.compute()
@@ -43,18 +54,31 @@ def square(values: xr.DataArray) -> NDArray[Any]:
     return values.transpose(*JOINT_DIMS).values.reshape(values.sizes["row_a"] * values.sizes["col_a"], -1)
 
 
+def removed_crosstalk(joint: xr.Dataset) -> Crosstalk | None:
+    name = "crosstalk" if "crosstalk" in joint.variables else "own_crosstalk"
+    if name == "own_crosstalk" and not joint.own_crosstalk_removed:
+        return None
+    return Crosstalk(joint[name].values, joint[f"{name}_error"].values)
+
+
 def crosstalk_shifts(joint: xr.Dataset) -> list[tuple[Any, Any, Any]]:
     """The errors of the cross-talk that was taken out. Each moves many pairs together."""
-    if "crosstalk" not in joint.variables:
+    if not (removed := removed_crosstalk(joint)):
         return []
-    return Neighbours(joint).shifts(joint.crosstalk_error.values, ~np.isnan(square(joint.excess)))
+    avalanches = joint.avalanches.transpose(*MAP).values.ravel()
+    geometry = Geometry(joint.row.values, joint.col.values)
+    return shifts_by_error(removed.error, avalanches, geometry, ~np.isnan(square(joint.excess)))
 
 
-def inherited(joint: xr.Dataset) -> dict[str, Any]:
-    return variables_of(joint, INHERITED)
+def with_reasons(result: xr.Dataset, joint: xr.Dataset) -> xr.Dataset:
+    """Says what the joint distribution could not tell from pairs."""
+    if joint.hidden_radius:
+        result = explained(result, *(_SPECKLE if joint.speckle else _NEAR_FIELD))
+    return explained(result, *INSEPARABLE) if joint.common_light_unknown else result
 
 
-def notes_on_light(joint: xr.Dataset) -> list[str]:
-    return light_notes(
-        float(joint.common_light), bool(joint.common_light_unknown), bool(joint.uneven_sidebands)
-    )
+def made_from(joint: xr.Dataset, kind: Kind, values: dict[str, Any], *notes: str) -> xr.Dataset:
+    """A result with these values, and the joint distribution's settings, provenance and faults."""
+    light = notes_on_light(float(joint.common_light), bool(joint.uneven_sidebands), bool(joint.whole_frames))
+    inherited = variables_of(joint.drop_vars("nan_reason", errors="ignore"), INHERITED)
+    return inheriting(labelled(kind, inherited | values, attrs_from(joint, *light, *notes)), joint)

@@ -14,17 +14,22 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._measurements.imaging.joint import INHERITED, JOINT_DIMS, square, whole_joint
-from kelpiex._measurements.imaging.neighbours import OFFSETS, Neighbours
+from kelpiex._measurements.imaging.joint import INHERITED, JOINT_DIMS, whole_joint, with_reasons
 from kelpiex._measurements.imaging.project import both_projections
-from kelpiex._measurements.pairs.accidentals import accidentals_of
+from kelpiex._measurements.pairs.excess import EARLY, LATE, OPPOSITE, Excess, PairSums
+from kelpiex._measurements.pairs.neighbours import own_crosstalk
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
-from kelpiex._physics.pixel_pairs import symmetric
-from kelpiex._schema.shared import CALIBRATION_USED, PIXELS, PROVENANCE, with_error
-from kelpiex._schema.spec import Field, coordinate, parameter
+from kelpiex._physics.crosstalk import RADIUS, Crosstalk, without_crosstalk
+from kelpiex._physics.pixel_pairs import sums_by_pixel, symmetric
+from kelpiex._schema.shared import CALIBRATION_USED, MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.spec import Field, Migration, coordinate
 from kelpiex._util.errors import KelpieError
 
 _BY_OFFSET = ("row_offset", "col_offset")
+_OFFSETS = np.arange(-RADIUS, RADIUS + 1)
+_WIDEST_SPECKLE = 8  # pixels
+_NOTABLE_SPECKLE = 0.05  # of the adjacent pixels' excess
+_COMMON_TOLERANCE = 1.2  # common light is never quite a product
 
 
 def joint_distribution(
@@ -46,12 +51,14 @@ def joint_distribution(
         window_s: The largest time difference of a coincidence. The default is that of `find_pairs`.
         max_lag: Accidentals that the same frames cannot give come from lags 1 to this. Up to 100.
         crosstalk: The joint distribution of a dark or evenly lit run, made with the same options.
-            The cross-talk that it shows between pixels up to two apart is taken out of `excess`.
+            The cross-talk that it shows between pixels up to two apart is taken out of `excess`. Without
+            it the run's own is measured, which a near field does not allow: its neighbours are then NaN.
 
     Returns:
         A lazy result with `counts`, `accidentals`, `excess` and `excess_error` along (row_a, col_a,
-        row_b, col_b), which are symmetric in A and B, and the plain hitmap `hits`. What cannot be
-        observed, such as a pixel with itself, has no counts and is NaN in the others.
+        row_b, col_b), which are symmetric in A and B, and the plain hitmap `hits`. `excess` includes the
+        pairs that a pixel missed because it had already fired. What cannot be observed, such as a pixel
+        with itself, has no counts and is NaN in the others.
 
     Examples:
         >>> _ = kx.simulate("beam", nframes=2000, tail=False, pair_field="far", pairs_per_frame=5)
@@ -74,18 +81,16 @@ def _plan(
     if calibration is not None or window_s is not None:
         frames.require_timestamps("a time window or a calibration")
     frames.sensor_pixels()
-    plan = plan_pairs(frames, calibration=calibration, window_s=window_s, max_lag=max_lag, wrap=True)
-    axes = dict(zip(JOINT_DIMS, (frames.rows, frames.cols) * 2, strict=True))
-    wraps = frames.is_timestamps and bool({**frames.settings, **plan.coords}["clock_period_s"])
-    coords, notes = (
-        {**plan.coords, **axes, "wrap": wraps, "crosstalk_removed": crosstalk is not None},
-        list(plan.notes),
-    )
-    if frames.is_timestamps and not wraps:
-        notes.append("The clock is unknown, so pairs that straddle its edge are lost. State clock_period_s.")
+    plan = plan_pairs(frames, calibration=calibration, window_s=window_s, max_lag=max_lag)
+    coords = {
+        **plan.coords,
+        **dict(zip(JOINT_DIMS, (frames.rows, frames.cols) * 2, strict=True)),
+        **dict.fromkeys(_BY_OFFSET, _OFFSETS),
+        "crosstalk_removed": crosstalk is not None,
+    }
     if crosstalk is not None:
         coords |= _measured_crosstalk(crosstalk, frames, coords)
-    return replace(plan, coords=coords, notes=notes)
+    return replace(plan, coords=coords)
 
 
 def _measured_crosstalk(other: xr.Dataset, frames: Frames, own: dict[str, Any]) -> dict[str, Any]:
@@ -105,34 +110,101 @@ def _measured_crosstalk(other: xr.Dataset, frames: Frames, own: dict[str, Any]) 
             f"{name} and {frames.name} differ in their {' and '.join(different)}, so their cross-talk does "
             "too. Take both at one bias with one program, and analyse them with the same options."
         )
-    excess = square(dark.counts) - square(dark.accidentals)
-    with np.errstate(invalid="ignore"):
-        chances, errors = Neighbours(dark).measured(excess, square(dark.excess_error) ** 2)
-    if np.isnan(errors).any():
-        raise KelpieError(f"{name} has too few hits or pixels to measure cross-talk. Use a longer run.")
-    return {"crosstalk": chances, "crosstalk_error": errors, **dict.fromkeys(_BY_OFFSET, OFFSETS)}
+    if dark.own_crosstalk.isnull().sum() > 1:  # the middle is a pixel with itself
+        raise KelpieError(
+            f"{name} does not show the cross-talk: it has too few hits or pixels, a fault, or light that "
+            "correlates neighbours. Use a long run in the dark or under a lamp."
+        )
+    chances, errors = (dark[name].fillna(0).values for name in ("own_crosstalk", "own_crosstalk_error"))
+    return {"crosstalk": chances, "crosstalk_error": errors}
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    pairs = accidentals_of(r, imaging=True)
-    counts, accidentals = symmetric(pairs.counts), symmetric(pairs.expected, np.nan)
-    excess = counts - accidentals
-    if "crosstalk" in r:
-        excess = Neighbours(r).removed(r.crosstalk.values, excess)
+    sums = PairSums(r, imaging=True)
+    window, found = sums.in_window, sums.in_frame if sums.needs_whole_frames else sums.in_window
+    ready = sums.ready(found.recorded)
+    correction, avalanches = sums.correction(ready, found.recorded), sums.avalanches(ready)
+    excess, error = (symmetric(each * correction, np.nan) for each in (found.recorded, found.variance**0.5))
+
+    own = own_crosstalk(sums, found, ready, correction, RADIUS)
+    speckle_radius = _speckle_radius(sums, found) if own.is_seen else 0
+    measured = Crosstalk(*np.nan * np.array(own.crosstalk)) if speckle_radius else own.crosstalk
+    is_given = "crosstalk" in r
+    # Without a ridge the neighbours' excess may as well be pairs, so it is no measurement of cross-talk.
+    uses_own = not is_given and own.has_ridge and np.isfinite(measured.within(1).chance).any()
+    if is_given or uses_own:
+        chance = r.crosstalk.values if is_given else measured.chance
+        excess = without_crosstalk(excess, chance, avalanches, sums.geometry, first_only=bool(sums.times))
+    is_ambiguous = own.is_seen and not is_given and not (uses_own and own.pairs_lie_apart)
+    if hidden_radius := speckle_radius or RADIUS * is_ambiguous:
+        hidden = sums.geometry.neighbours(hidden_radius)
+        excess[hidden] = error[hidden] = np.nan
 
     def on_axes(values: NDArray[Any]) -> tuple[Any, ...]:
         return JOINT_DIMS, values.reshape(r.hits.shape * 2)
 
-    return r.assign(
+    counts, uncorrected = symmetric(window.counts), symmetric(window.recorded, np.nan)
+    r = r.assign(
         counts=on_axes(counts),
-        accidentals=on_axes(accidentals),
+        accidentals=on_axes(counts - uncorrected),
+        excess_uncorrected=on_axes(uncorrected),
         excess=on_axes(excess),
-        excess_error=on_axes(symmetric(np.sqrt(pairs.variance), np.nan)),
-        common_light=np.sum(pairs.common.counts),
-        common_light_error=pairs.common.error,
-        common_light_unknown=not pairs.common.determined,
-        uneven_sidebands=pairs.uneven_sidebands,
+        excess_error=on_axes(error),
+        avalanches=(MAP, np.where(sums.n_frames > 0, avalanches, np.nan).reshape(r.hits.shape)),
+        own_crosstalk=(_BY_OFFSET, measured.chance),
+        own_crosstalk_error=(_BY_OFFSET, measured.error),
+        own_crosstalk_removed=uses_own,
+        hidden_radius=hidden_radius,
+        speckle=speckle_radius > 0,
+        whole_frames=sums.needs_whole_frames,
+        common_light=np.sum(found.common.counts),
+        common_light_error=found.common.error,
+        common_light_unknown=not found.common.separable,
+        uneven_sidebands=sums.bunching.is_seen,
     )
+    return with_reasons(r, r)
+
+
+def _speckle_radius(sums: PairSums, found: Excess) -> int:
+    """How far apart pixels share light that is no pairs, and that the accidentals do not hold; or 0.
+
+    Speckle correlates nearby pixels, as a near field does. But it lasts: into the next frames, or beyond
+    the window. Where it is level across the frame, the sidebands have already taken it off.
+    """
+    r, share = sums.r, sums.share
+    if sums.needs_whole_frames or sums.close.sum(where=sums.by_sidebands) < sums.close.sum() / 2:
+        scale = 1 / np.nanmean(share) if sums.needs_whole_frames else 1
+        shifted = sums.shifted * sums.shifted_ratio
+        lasting, variance = (
+            scale * (shifted - share * sums.independent),
+            scale**2 * shifted * sums.shifted_ratio,
+        )
+    elif "arc_counts" in r and r.wrap and sums.times:
+        pooled = replace(sums.times, singles=sums.times.singles.sum(axis=0, keepdims=True))
+        arcs = pooled.in_arcs(*np.zeros((2, 1), np.int64))[:, 0]
+        opposite, ratio = r.arc_counts.values[1], (arcs[LATE] + arcs[EARLY]) / max(arcs[OPPOSITE], 1e-9)
+        flanks = r.far_counts.values - opposite
+        lasting, variance = flanks - ratio * opposite, flanks + ratio**2 * (opposite + 1e-3)
+    else:
+        lasting, variance = r.far_counts.values - (1 - share) * sums.independent, r.far_counts.values
+
+    pairs, by_pixel = sums.geometry.by_offset(_WIDEST_SPECKLE), sums_by_pixel(lasting)
+    local = lasting[pairs.number]
+    if np.nansum(lasting) > 3 * np.sqrt(np.nansum(variance)):  # light that all pixels share is no speckle
+        local = local - _COMMON_TOLERANCE * by_pixel[pairs.a] * by_pixel[pairs.b] / by_pixel.sum()
+    local, noise, excess = (
+        np.bincount(pairs.distance, pairs.sums(each))[1:]
+        for each in (local, variance[pairs.number], found.recorded[pairs.number])
+    )
+    if local[0] < max(5 * np.sqrt(noise[0] + 1), _NOTABLE_SPECKLE * excess[0]):
+        return 0
+    return max(RADIUS, 1 + int(np.cumprod(local > 2 * np.sqrt(noise)).sum()))
+
+
+def _from_version_1(old: xr.Dataset) -> dict[Any, Any]:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = _derive(old.assign_coords(dict.fromkeys(_BY_OFFSET, _OFFSETS)))
+    return dict(found.variables)
 
 
 _REMOVED: dict[str, Any] = {"optional": "crosstalk"}
@@ -144,8 +216,19 @@ JOINT_DISTRIBUTION = register(
         fields={
             "counts": Field("int64", JOINT_DIMS, "coincidences in the same frame"),
             "accidentals": Field("float64", JOINT_DIMS, "accidental coincidences"),
-            "excess": Field("float64", JOINT_DIMS, "coincidences above accidentals"),
+            "excess": Field("float64", JOINT_DIMS, "pairs of photons in the two pixels"),
             "excess_error": Field("float64", JOINT_DIMS, "error of the excess"),
+            "excess_uncorrected": Field("float64", JOINT_DIMS, "coincidences above accidentals"),
+            "excess_uncorrected_error": Field(
+                "float64", JOINT_DIMS, "its error, from format 1", optional="format 1"
+            ),
+            "avalanches": Field("float64", MAP, "hits of a pixel that is always ready"),
+            "own_crosstalk": Field("float64", _BY_OFFSET, "cross-talk that this run shows"),
+            "own_crosstalk_error": Field("float64", _BY_OFFSET, "error of this run's cross-talk"),
+            "own_crosstalk_removed": Field("bool", (), "this run's cross-talk is taken out"),
+            "hidden_radius": Field("int64", (), "largest offset at which pairs cannot be told", "pixel"),
+            "speckle": Field("bool", (), "nearby pixels share light that lasts"),
+            "whole_frames": Field("bool", (), "pairs are counted at any time difference"),
             **with_error("common_light", "accidentals from light that all lit pixels share"),
             "common_light_unknown": Field("bool", (), "too few pixels are lit to tell such light from pairs"),
             "uneven_sidebands": Field("bool", (), "time differences have peaks outside the window"),
@@ -153,19 +236,22 @@ JOINT_DISTRIBUTION = register(
             "col_a": coordinate("int64", ("col_a",), "column of pixel A", "pixel"),
             "row_b": coordinate("int64", ("row_b",), "row of pixel B", "pixel"),
             "col_b": coordinate("int64", ("col_b",), "column of pixel B", "pixel"),
-            "wrap": parameter("bool", "differences are modulo the clock period"),
             "crosstalk_removed": INHERITED["crosstalk_removed"],
             "crosstalk": coordinate("float64", _BY_OFFSET, "cross-talk that is taken out", **_REMOVED),
             "crosstalk_error": coordinate("float64", _BY_OFFSET, "error of that cross-talk", **_REMOVED),
-            "row_offset": coordinate("int64", _BY_OFFSET[:1], "row offset", "pixel", **_REMOVED),
-            "col_offset": coordinate("int64", _BY_OFFSET[1:], "column offset", "pixel", **_REMOVED),
+            "row_offset": coordinate("int64", _BY_OFFSET[:1], "row offset", "pixel"),
+            "col_offset": coordinate("int64", _BY_OFFSET[1:], "column offset", "pixel"),
         }
         | SUM_FIELDS
         | PIXELS
         | CALIBRATION_USED
         | PROVENANCE,
         relations={"counts are not negative": lambda r: (r.counts >= 0).all()},
-        computation=Computation(plan=_plan, derive=_derive),
+        migration=Migration(
+            renamed={"excess": "excess_uncorrected", "excess_error": "excess_uncorrected_error"},
+            derive=_from_version_1,
+        ),
+        computation=Computation(version=2, plan=_plan, derive=_derive),
         choice=Choice(recipe_keys={"calibration": "calibration"}, takes={"crosstalk": "joint_distribution"}),
         display=Display(lighting="lit", views={"projections": View(both_projections, wide=True)}),
     )

@@ -13,29 +13,28 @@ from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, V
 from kelpiex._engine.registry import register
 from kelpiex._measurements.imaging import views as imaging
 from kelpiex._measurements.imaging.joint import (
-    INCLUDES_CROSSTALK,
     INHERITED,
     crosstalk_shifts,
-    inherited,
-    notes_on_light,
+    made_from,
+    removed_crosstalk,
     square,
     whole_joint,
+    with_reasons,
 )
-from kelpiex._physics.common_light import CROSSTALK_RADIUS
 from kelpiex._physics.pixel_pairs import ONTO, Geometry
-from kelpiex._physics.spot_fit import CENTRE, MIN_SIGMAS, NARROWEST, WIDTH, Spot, SpotFit
-from kelpiex._schema.labelled import labelled, notes_with
+from kelpiex._physics.spot_fit import MIN_SIGMAS, NARROWEST, WIDTH, Peak, Projected, Spot
+from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import MAP, with_error
-from kelpiex._schema.spec import Field, coordinate, parameter
+from kelpiex._schema.spec import Field, Migration, coordinate, parameter
 from kelpiex._style.style import Caption
 from kelpiex._util.errors import KelpieError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COUNTED_SIGMAS = 4
 _POOR_FIT = 2.0
 _SPOT = ("centre_row", "centre_col", "width_row", "width_col")
+_CORRECTED = ("excess", "n_pairs", "width_row", "width_col")
 
 
 def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
@@ -51,9 +50,10 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
     Returns:
         A computed result with the map `excess` (row, col), its `excess_error` and the fitted `model`.
         Like the joint distribution, the map holds each pair twice. `n_pairs` counts each once, within
-        four widths of the peak. `centre_row`, `centre_col`, `width_row` and `width_col` are those of a
-        Gaussian, in pixels and freed of the pixels' own size. Each has an `_error`. Without a
-        significant peak these four are NaN, and `n_pairs` is that of the whole map.
+        four widths of the peak, and includes those whose photons landed in one pixel. `centre_row`,
+        `centre_col`, `width_row` and `width_col` are those of a Gaussian, in pixels, and are freed of the
+        pixels' own size and of masks. Each has an `_error`. Without a significant peak these four are
+        NaN, and `n_pairs` is that of the whole map.
 
     Examples:
         >>> _ = kx.simulate("far", nframes=5000, tail=False, pair_field="far", pairs_per_frame=10)
@@ -64,87 +64,114 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
     if not isinstance(onto, str) or onto not in ONTO:
         raise KelpieError(f"onto is {onto!r}. Use 'sum' or 'minus'.")
     joint = whole_joint(joint)
-    cells = Geometry(joint.row.values, joint.col.values).projection(onto)
-    pair_excess = square(joint.excess)
-    excess, variance = (
-        cells.of(np.nan_to_num(each)) for each in (pair_excess, square(joint.excess_error) ** 2)
-    )
-    observed = cells.of(~np.isnan(pair_excess)) > 0
-    shifts = np.array(
-        [np.bincount(cells.cells[a, b], moves, excess.size) for a, b, moves in crosstalk_shifts(joint)]
-    ).reshape(-1, *excess.shape)
+    geometry, variance = Geometry(joint.row.values, joint.col.values), square(joint.excess_error) ** 2
+    projected = Projected(geometry, onto, square(joint.excess), variance)
+    cells, copies = projected.cells, projected.copies
+    size = cells.rows.size, cells.cols.size
+    shifts = [
+        np.bincount(cells.cells[a, b], moves, size[0] * size[1]) for a, b, moves in crosstalk_shifts(joint)
+    ]
+    shifts = np.reshape(shifts, (-1, *size)) / copies
+    systematic = (shifts**2).sum(axis=0)
+    if onto == "minus":  # each error of the cross-talk is then that of one cell, and so is in the fit
+        projected, shifts = replace(projected, systematic=systematic), shifts[:0]
+    fit, peak = projected.plain, projected.peak()
+    is_hidden = bool(joint.hidden_radius) and (peak.is_hidden if peak else onto == "minus")
+    peak = None if is_hidden or joint.common_light_unknown else peak
 
-    # In the sum projection both copies of a pair fall into one cell, and in the minus into mirrored ones.
-    mirrored, copies = onto == "minus", 1 if onto == "minus" else 2
-    fitted = observed & (
-        np.arange(excess.size).reshape(excess.shape) > excess.size // 2 if mirrored else True
-    )
-    systematic = (shifts**2).sum(axis=0) / copies**2
-    fit = SpotFit(
-        cells.rows, cells.cols, excess / copies, variance / copies + systematic * mirrored, fitted, mirrored
-    )
-    significance, start = fit.strongest()
-    spot = fit.best(start) if significance >= MIN_SIGMAS else None
+    def where_observed(values: Any) -> Any:
+        return np.where(projected.observed, copies * values, np.nan)
 
-    notes = notes_on_light(joint)
-    values: dict[str, Any] = {"peak_found": bool(spot), "model": np.full(excess.shape, np.nan)}
-    values |= dict.fromkeys((*_SPOT, *(f"{name}_error" for name in _SPOT), "reduced_chi2"), np.nan)
-    counted = fitted
-    if spot:
-        # In the minus projection each error of the cross-talk is that of one cell, and so is in the fit.
-        values |= _spot_values(spot, shifts[: 0 if mirrored else None, fitted] / copies, notes)
-        values["model"] = np.where(observed, copies * spot.model, np.nan)
-        counted = fitted & _near(fit, spot)
-    else:
-        notes.append(f"The {onto} projection has no peak of {MIN_SIGMAS} sigma that can be fitted.")
-    near_zero = spot and (abs(spot.values[CENTRE]) <= CROSSTALK_RADIUS + 3 * spot.values[WIDTH]).all()
-    if "crosstalk" not in joint.variables and mirrored and (near_zero or not spot):
-        notes.append(INCLUDES_CROSSTALK)
-    elif "crosstalk" not in joint.variables:
-        notes.append(
-            "Cross-talk between neighbouring pixels is not taken out. It widens this peak a little, and its "
-            "coincidences within the peak count as pairs. Give joint_distribution a dark run as crosstalk=."
-        )
-    count_variance = variance[counted].sum() / copies + ((shifts[:, counted].sum(axis=1) / copies) ** 2).sum()
-    if joint.common_light:
-        accidentals = cells.of(np.nan_to_num(square(joint.accidentals)))
-        count_variance += (
-            float(joint.common_light_error) * accidentals[counted].sum() / accidentals[fitted].sum()
-        ) ** 2
-    values |= {
+    values: dict[str, Any] = {
         "row": cells.rows,
         "col": cells.cols,
         "onto": onto,
-        "excess": np.where(observed, excess, np.nan),
-        "excess_error": np.where(observed, np.sqrt(copies * variance + copies**2 * systematic), np.nan),
-        "n_pairs": fit.excess[counted].sum(),
-        "n_pairs_error": np.sqrt(max(count_variance, 1)),
+        "excess": where_observed(fit.excess),
+        "excess_error": where_observed(np.sqrt(fit.variance + (shifts**2).sum(axis=0))),
+        "model": where_observed(peak.spot.model if peak else np.nan),
+        "peak_found": bool(peak),
+        **_spot_values(peak and peak.spot, shifts[:, fit.fitted]),
+        **_counted(joint, projected, peak, shifts),
+        **_uncorrected(joint, projected),
     }
-    return labelled(PROJECT, inherited(joint) | values, joint.attrs | {"notes": notes_with(joint, *notes)})
+    is_unresolved = bool(peak) and np.isnan(values["width_row"] + values["width_col"])
+    is_bound = is_hidden or bool(joint.common_light_unknown)
+    values["n_pairs_upper"] = _all_pairs(joint, projected) if is_bound else np.nan
+    # The pairs within one pixel follow from the width, and are most of a peak that is too narrow for one.
+    if is_bound or (is_unresolved and peak and onto == "minus" and not peak.spot.values[1:3].any()):
+        values |= dict.fromkeys(("n_pairs", "n_pairs_error"), np.nan)
 
-
-def _spot_values(spot: Spot, shifts: Any, notes: list[str]) -> dict[str, Any]:
-    moved = spot.response @ shifts.T
-    errors = np.sqrt(
-        np.diag(spot.covariance) * (spot.reduced_chi2 if spot.reduced_chi2 > _POOR_FIT else 1)
-        + (moved**2).sum(axis=1)
-    )
-    if spot.reduced_chi2 > _POOR_FIT:
+    notes = []
+    if peak and peak.spot.reduced_chi2 > _POOR_FIT:
         notes.append("A Gaussian describes this projection poorly, so the errors of the fit are scaled up.")
+    result = made_from(joint, PROJECT, values, *notes)
+    if is_bound:
+        return with_reasons(result, joint)
+    if not peak:
+        return explained(
+            result, "peak", f"The {onto} projection has no peak of {MIN_SIGMAS} sigma that can be fitted."
+        )
+    if is_unresolved:
+        return explained(result, "width", "The peak is far narrower than a pixel. Magnify the image.")
+    return result
+
+
+def _spot_values(spot: Spot | None, shifts: Any) -> dict[str, Any]:
+    if not spot:
+        return dict.fromkeys((*_SPOT, *(f"{name}_error" for name in _SPOT), "reduced_chi2"), np.nan)
+    scale = spot.reduced_chi2 if spot.reduced_chi2 > _POOR_FIT else 1
+    errors = np.sqrt(np.diag(spot.covariance) * scale + ((spot.response @ shifts.T) ** 2).sum(axis=1))
     values = {"reduced_chi2": spot.reduced_chi2}
     for name, value, error in zip(_SPOT, spot.values[1:], errors[1:], strict=True):
         unresolved = name.startswith("width") and value < 1.5 * NARROWEST
         values |= {name: np.nan if unresolved else value, f"{name}_error": np.nan if unresolved else error}
-        if unresolved:
-            notes.append("The peak is far narrower than a pixel, so it has no width.")
     return values
 
 
-def _near(fit: SpotFit, spot: Spot) -> Any:
-    reach = _COUNTED_SIGMAS * np.sqrt(spot.values[WIDTH] ** 2 + 1 / 6)
-    row, col = spot.values[CENTRE]
-    near = np.hypot((fit.rows[:, None] - row) / reach[0], (fit.cols - col) / reach[1]) <= 1
-    return near | near[::-1, ::-1] if fit.mirrored else near
+def _counted(joint: xr.Dataset, projected: Projected, peak: Peak | None, shifts: Any) -> dict[str, float]:
+    """The excess in the peak, and what the fit puts on pairs of working pixels that cannot be observed."""
+    fit, cells = projected.plain, projected.cells
+    counted = fit.fitted & fit.near(peak.spot.values) if peak else fit.fitted
+    n_pairs, variance = fit.excess[counted].sum(), 0.0
+    response = counted[fit.fitted].astype(np.float64)  # how far a count in each cell moves the result
+    if peak:
+        works = np.isfinite(joint.avalanches.transpose(*MAP).values.ravel())
+        unseen = cells.of(peak.weights * (np.outer(works, works) & ~projected.seen)) * projected.copies / 2
+        values = peak.spot.values
+        added = (fit.gaussian(values) * unseen).sum()
+        steps = np.diag(1e-4 * np.r_[max(values[0], 1), values[WIDTH], values[WIDTH]])
+        slopes = [((fit.gaussian(values + step) * unseen).sum() - added) / step.sum() for step in steps]
+        n_pairs, response = n_pairs + added, response + slopes @ peak.spot.response
+        if peak.ridge:
+            variance += (2 * peak.ridge.relative_area_error * added) ** 2
+    variance += response**2 @ fit.variance[fit.fitted] + ((shifts[:, fit.fitted] @ response) ** 2).sum()
+    if removed := removed_crosstalk(joint):  # each photon of a pair has its halo
+        variance += (2 * removed.total_error * n_pairs) ** 2
+    if joint.common_light_error:
+        spread = cells.of(np.nan_to_num(square(joint.accidentals if joint.common_light else joint.excess)))
+        variance += (float(joint.common_light_error) * spread[counted].sum() / spread[fit.fitted].sum()) ** 2
+    return {"n_pairs": n_pairs, "n_pairs_error": np.sqrt(max(variance, 1))}
+
+
+def _all_pairs(joint: xr.Dataset, projected: Projected) -> float:
+    """The pairs in two pixels, if all that could not be told from pairs were pairs."""
+    return float(
+        np.nansum(np.where(projected.seen, projected.pair_excess, square(joint.excess_uncorrected))) / 2
+    )
+
+
+def _uncorrected(joint: xr.Dataset, projected: Projected) -> dict[str, Any]:
+    """The same figures for the coincidences as they were recorded."""
+    variance = np.where(projected.seen, projected.pair_variance, square(joint.counts))
+    bare = Projected(projected.geometry, projected.onto, square(joint.excess_uncorrected), variance)
+    fit, spot = bare.plain, bare.plain_spot
+    widths = spot.values[WIDTH] if spot else [np.nan] * 2
+    values = (
+        np.where(bare.observed, bare.copies * fit.excess, np.nan),
+        fit.excess[fit.fitted & (fit.near(spot.values) if spot else True)].sum(),
+        *widths,
+    )
+    return {f"{name}_uncorrected": value for name, value in zip(_CORRECTED, values, strict=True)}
 
 
 def both_projections(ax: Axes, joint: xr.Dataset) -> Caption:
@@ -163,7 +190,6 @@ def _headlines(onto: str) -> dict[str, Headline]:
             variable,
             heading,
             meaning=meaning,
-            qualifier=lambda result: "" if result.crosstalk_removed else "with cross-talk",
             suits=lambda result: bool((result.onto == onto).all() and result.peak_found.all()),
         )
 
@@ -179,21 +205,41 @@ PROJECT = register(
         name="project",
         rank=91,
         fields={
-            "excess": Field("float64", MAP, "coincidences above accidentals"),
+            "excess": Field("float64", MAP, "pairs of photons"),
             "excess_error": Field("float64", MAP, "error of the excess"),
             "model": Field("float64", MAP, "fitted peak"),
             "peak_found": Field("bool", (), "a significant peak was fitted"),
-            **with_error("n_pairs", "pairs recorded"),
+            **with_error("n_pairs", "pairs in the peak"),
+            "n_pairs_upper": Field("float64", (), "most pairs in two pixels, where their number is NaN"),
             **with_error("centre_row", "peak's row", "pixel"),
             **with_error("centre_col", "peak's column", "pixel"),
             **with_error("width_row", "peak's rms width in rows", "pixel"),
             **with_error("width_col", "peak's rms width in columns", "pixel"),
+            "excess_uncorrected": Field("float64", MAP, "coincidences above accidentals"),
+            "n_pairs_uncorrected": Field("float64", (), "coincidences above accidentals in the peak"),
+            "width_row_uncorrected": Field("float64", (), "their rms width in rows", "pixel"),
+            "width_col_uncorrected": Field("float64", (), "their rms width in columns", "pixel"),
+            **{
+                f"{name}_uncorrected_error": Field(
+                    "float64",
+                    MAP if name == "excess" else (),
+                    f"error of {name}_uncorrected, from format 1",
+                    "pixel" if "width" in name else None,
+                    optional="format 1",
+                )
+                for name in _CORRECTED
+            },
             "reduced_chi2": Field("float64", (), "chi-square over its degrees of freedom"),
             "row": coordinate("int64", ("row",), "sum or difference of the rows", "pixel"),
             "col": coordinate("int64", ("col",), "sum or difference of the columns", "pixel"),
             "onto": parameter(ONTO, "projection"),
         }
         | INHERITED,
+        migration=Migration(
+            renamed={
+                f"{name}{end}": f"{name}_uncorrected{end}" for name in _CORRECTED for end in ("", "_error")
+            }
+        ),
         display=Display(
             title="Position correlations",
             headlines=_headlines("sum") | _headlines("minus"),
@@ -212,7 +258,9 @@ for _onto in ONTO:
         replace(
             PROJECT,
             alias=f"{_onto}_projection",
-            computation=Computation(follows="joint_distribution", make=_onto_alone(_onto), lazy=False),
+            computation=Computation(
+                version=2, follows="joint_distribution", make=_onto_alone(_onto), lazy=False
+            ),
             choice=Choice(by_default=lambda run: run.campaign),
         )
     )

@@ -13,18 +13,23 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._measurements.pairs.accidentals import Accidentals, accidentals_of, light_notes
-from kelpiex._measurements.pairs.neighbours import PromptNeighbours, crosstalk_by_offset
+from kelpiex._measurements.pairs.excess import INSEPARABLE, PairSums, notes_on_light
+from kelpiex._measurements.pairs.neighbours import PromptNeighbours, own_crosstalk
 from kelpiex._measurements.pairs.pair_groups import pair_groups
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.views import on_hitmap
 from kelpiex._measurements.rates.crosstalk_views import by_offset
-from kelpiex._physics.pixel_pairs import Geometry, pair_pixels
+from kelpiex._physics.pixel_pairs import Geometry, pair_number, pair_pixels
 from kelpiex._physics.significance import log_chance, require_significance, sigmas
 from kelpiex._schema.labelled import variable
-from kelpiex._schema.shared import CALIBRATION_USED, PAIR, PAIRS, PIXELS, PROVENANCE
-from kelpiex._schema.spec import Field, close, coordinate, parameter
+from kelpiex._schema.reasons import explained
+from kelpiex._schema.shared import CALIBRATION_USED, MAP, PAIR, PAIRS, PIXELS, PROVENANCE
+from kelpiex._schema.spec import Field, Migration, close, coordinate, parameter
 from kelpiex._util.limits import whole_number
+
+_MAX_OFFSET = 8
+_OFFSETS = ("row_offset", "col_offset")
+_CORRECTED = ("excess", "crosstalk")
 
 
 def find_pairs(
@@ -40,13 +45,14 @@ def find_pairs(
 
     Each pair's coincidences in the same frame are tested against its accidentals, with an exact
     binomial test that allows for the number of pairs. Accidentals come from the same frames' time
-    differences outside the window, so flickering light makes no pairs.
+    differences outside the window, so flickering light makes no pairs. Unless a window is stated, a
+    pair is also found at any delay between its pixels.
 
     Args:
         ds: A run of a timestamp program.
         calibration: A TDC calibration. Without one, each code is 74.9 ps.
-        window_s: The largest time difference of a coincidence. By default 2 ns with a calibration;
-            without one, 5 % of the clock period (5 ns if that is unknown) and at least 2 ns.
+        window_s: The largest time difference of a coincidence. By default it is 5 ns, but at most a
+            quarter of the clock period, and without a calibration at least 5 % of it.
         max_lag: Where most of a pair's time differences lie within the window, its accidentals come from
             lags 1 to this instead. Up to 100.
         min_significance: In sigmas, for the whole search: at 3, at most one run in 740 of
@@ -57,7 +63,8 @@ def find_pairs(
     Returns:
         A computed result. Along `pair`, most significant first: `row_a`, `col_a`, `row_b`, `col_b`,
         `counts`, `accidentals`, `excess`, `excess_error` and `significance`. Also the hitmap
-        `hits`, and `crosstalk` with its error along (row_offset, col_offset).
+        `hits`, and `crosstalk` with its error along (row_offset, col_offset). `excess` and `crosstalk`
+        include what a pixel missed because it had already fired.
 
     Examples:
         >>> found = kx.find_pairs(kx.open_run("demo/raw/pairs", clock_period_s=100e-9))
@@ -83,7 +90,7 @@ def _plan(
         "min_significance": require_significance(min_significance),
         "crosstalk_radius": whole_number("crosstalk_radius", crosstalk_radius, 0, SIDE),
     }
-    plan = plan_pairs(frames, calibration=calibration, window_s=window_s, max_lag=max_lag, wrap=False)
+    plan = plan_pairs(frames, calibration=calibration, window_s=window_s, max_lag=max_lag)
     prompt = PromptNeighbours.of(plan.sums[-1], Geometry(frames.rows, frames.cols))
     collect = partial(_collect, plan.collect)
     return replace(plan, sums=[prompt, *plan.sums], coords={**plan.coords, **parameters}, collect=collect)
@@ -94,19 +101,15 @@ def _collect(collect: Any, prompt: xr.Dataset, *sums: xr.Dataset) -> dict[str, A
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    pairs, geometry = accidentals_of(r, imaging=False), Geometry(r.row.values, r.col.values)
+    sums = PairSums(r, imaging=False)
     least, radius = float(r.min_significance), int(r.crosstalk_radius)
-    n_tested = int(np.count_nonzero(r.pair_frames.values[0]))
-    significant, significance = _significant(pairs, n_tested, least)
-    places = _places(geometry, significant)
+    n_tested = int(np.count_nonzero(sums.frames > 0))
+    significant, significance = _significant(sums, n_tested, least)
+    places = _places(sums.geometry, significant)
     distant = (
         np.maximum(abs(places["row_a"] - places["row_b"]), abs(places["col_a"] - places["col_b"])) > radius
     )
-    listed = significant[distant]
-
-    notes = light_notes(
-        float(np.sum(pairs.common.counts)), not pairs.common.determined, pairs.uneven_sidebands
-    )
+    listed, notes = significant[distant], []
     if untimed := int(r.untimed):
         notes.append(f"{untimed:,} hits have codes without a time in the calibration, and are left out.")
     if n_neighbours := int((~distant).sum()):
@@ -117,23 +120,66 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     if not len(listed):
         notes.append(f"No pair of distant pixels reaches {least:g} sigma.")
 
-    expected, variance = pairs.expected, pairs.variance
-    excess = pairs.counts - expected
+    window = sums.in_window
     values = {
-        **_places(geometry, listed),
+        **_places(sums.geometry, listed),
         "pair": np.arange(len(listed)),
-        "counts": pairs.counts[listed],
-        "accidentals": expected[listed],
-        "excess": excess[listed],
-        "excess_error": np.sqrt(variance[listed]),
+        "counts": window.counts[listed],
+        "accidentals": window.counts[listed] - window.recorded[listed],
+        "excess_uncorrected": window.recorded[listed],
+        "excess_uncorrected_error": np.sqrt(window.variance[listed]),
         "significance": significance[distant],
         "n_tested": n_tested,
         "n_crosstalk_pairs": n_neighbours,
     }
-    excess[listed] = np.nan
-    values |= crosstalk_by_offset(r, geometry, excess, variance)
-    found = {name: variable(FIND_PAIRS.fields[name], value) for name, value in values.items()}
-    return r.assign(found).assign_attrs(notes="\n".join(notes))
+    return _corrected(_with(r, values), sums, listed, notes)
+
+
+def _corrected(r: xr.Dataset, sums: PairSums, listed: NDArray[np.int64], notes: list[str]) -> xr.Dataset:
+    """Adds the listed pairs' excess, and the cross-talk of the others."""
+    found = sums.in_frame if sums.neighbours_have_delays else sums.in_window
+    recorded, variance = found.recorded.copy(), found.variance[listed]
+    if outside := sums.at_any_delay(listed):
+        recorded[listed], variance = outside
+    ready, common = sums.ready(recorded), sums.in_window.common
+    correction = sums.correction(ready, recorded)
+    own = own_crosstalk(sums, found, ready, correction, _MAX_OFFSET, listed)
+
+    excess = (recorded * correction)[listed]
+    # Where common light was not fitted, its error is the share that it may have in the excess.
+    share = 0 if np.any(common.counts) else common.error / max(recorded[listed].sum(), common.error, 1)
+    values: dict[str, Any] = {
+        "excess": excess if common.separable else np.nan * excess,
+        "excess_error": np.hypot(np.sqrt(variance) * correction[listed], share * excess),
+        "excess_upper": np.nan * excess if common.separable else excess,
+        "crosstalk": own.crosstalk.chance,
+        "crosstalk_error": own.crosstalk.error,
+        "crosstalk_uncorrected": own.uncorrected.chance,
+        "crosstalk_uncorrected_error": own.uncorrected.error,
+        **dict.fromkeys(_OFFSETS, np.arange(-_MAX_OFFSET, _MAX_OFFSET + 1)),
+    }
+    notes = notes_on_light(float(np.sum(common.counts)), sums.bunching.is_seen, bool(outside)) + notes
+    r = _with(r, values).assign_attrs(notes="\n".join(notes))
+    if not common.separable:
+        r = explained(r, *INSEPARABLE)
+    if own.has_ridge and np.isnan(own.crosstalk.within(1).chance).all():
+        remedy = "Pairs of photons land on neighbouring pixels, and hide their cross-talk. Use a dark run."
+        r = explained(r, "near_field", remedy)
+    return r
+
+
+def _with(r: xr.Dataset, values: dict[str, Any]) -> xr.Dataset:
+    return r.assign({name: variable(FIND_PAIRS.fields[name], value) for name, value in values.items()})
+
+
+def _from_version_1(old: xr.Dataset) -> dict[Any, Any]:
+    """The stored pairs stay the listed ones."""
+    if "close_counts" not in old or "time_counts" not in old:
+        return {}
+    rows, cols = (old.indexes[dim].get_indexer for dim in MAP)
+    a, b = (rows(old[f"row_{end}"]) * old.sizes["col"] + cols(old[f"col_{end}"]) for end in "ab")
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return dict(_corrected(old, PairSums(old, imaging=False), pair_number(a, b), []).data_vars)
 
 
 def _places(geometry: Geometry, numbers: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
@@ -143,29 +189,34 @@ def _places(geometry: Geometry, numbers: NDArray[np.int64]) -> dict[str, NDArray
     return {"row_a": a // SIDE, "col_a": a % SIDE, "row_b": b // SIDE, "col_b": b % SIDE}
 
 
-def _significant(pairs: Accidentals, n_tested: int, least: float) -> tuple[NDArray[np.int64], Any]:
-    on, off = pairs.counts, pairs.control
-    ratio = pairs.ratio + np.maximum(pairs.common.counts, 0) / np.maximum(off, 1)
+def _significant(sums: PairSums, n_tested: int, least: float) -> tuple[NDArray[np.int64], Any]:
+    """The pairs with a significant peak in the window or outside it, the most significant first."""
+    window = sums.in_window
+    on, off = window.counts, window.control
+    ratio = window.ratio + np.maximum(window.common.counts, 0) / np.maximum(off, 1)
     # The exact test is slow. Under two sigmas of this cheap one, no pair of a search can pass it.
     likely = np.flatnonzero(on - ratio * off > (2 if n_tested > 100 else 0) * np.sqrt(ratio * (on + off)))
-    log_p = log_chance(on[likely], off[likely], ratio[likely])
-    significance = sigmas(log_p, n_tested)
+    numbers = np.r_[likely, sums.delayed.numbers]
+    log_p = np.r_[log_chance(on[likely], off[likely], ratio[likely]), sums.delayed.log_p]
+    significance = sigmas(log_p, n_tested * (1 + sums.may_look_outside))
     passed = np.flatnonzero(significance >= least)
     passed = passed[np.argsort(log_p[passed], kind="stable")]
-    return likely[passed], significance[passed]
+    passed = passed[np.sort(np.unique(numbers[passed], return_index=True)[1])]
+    return numbers[passed], significance[passed]
 
-
-_OFFSETS = ("row_offset", "col_offset")
 
 FIND_PAIRS = register(
     Kind(
         name="find_pairs",
         rank=55,
         fields={
-            "counts": Field("int64", PAIR, "coincidences in the same frame"),
+            "counts": Field("int64", PAIR, "coincidences within the window"),
             "accidentals": Field("float64", PAIR, "accidental coincidences"),
-            "excess": Field("float64", PAIR, "coincidences above accidentals"),
+            "excess": Field("float64", PAIR, "pairs of photons in the two pixels"),
             "excess_error": Field("float64", PAIR, "error of the excess"),
+            "excess_upper": Field("float64", PAIR, "upper bound of an excess that is NaN"),
+            "excess_uncorrected": Field("float64", PAIR, "coincidences above accidentals"),
+            "excess_uncorrected_error": Field("float64", PAIR, "error of the uncorrected excess"),
             "significance": Field("float64", PAIR, "significance in sigmas, allowing for the search"),
             "n_tested": Field("int64", (), "pixel pairs tested"),
             "n_crosstalk_pairs": Field("int64", (), "significant pairs of neighbours, which are not listed"),
@@ -178,6 +229,8 @@ FIND_PAIRS = register(
             ),
             "crosstalk": Field("float64", _OFFSETS, "chance that a hit fires the pixel at this offset"),
             "crosstalk_error": Field("float64", _OFFSETS, "error of the cross-talk probability"),
+            "crosstalk_uncorrected": Field("float64", _OFFSETS, "excess at this offset over the hits"),
+            "crosstalk_uncorrected_error": Field("float64", _OFFSETS, "error of the uncorrected cross-talk"),
             "row_offset": coordinate("int64", _OFFSETS[:1], "row offset", "pixel"),
             "col_offset": coordinate("int64", _OFFSETS[1:], "column offset", "pixel"),
             "min_significance": parameter("float64", "least significance of a listed pair"),
@@ -188,8 +241,18 @@ FIND_PAIRS = register(
         | PIXELS
         | CALIBRATION_USED
         | PROVENANCE,
-        relations={"excess is counts less accidentals": lambda r: close(r.excess, r.counts - r.accidentals)},
-        computation=Computation(version=2, plan=_plan, derive=_derive, lazy=False),
+        relations={
+            "the uncorrected excess is counts less accidentals": lambda r: close(
+                r.excess_uncorrected, r.counts - r.accidentals
+            )
+        },
+        migration=Migration(
+            renamed={
+                f"{name}{end}": f"{name}_uncorrected{end}" for name in _CORRECTED for end in ("", "_error")
+            },
+            derive=_from_version_1,
+        ),
+        computation=Computation(version=3, plan=_plan, derive=_derive, lazy=False),
         choice=Choice(
             suits=has_timestamps,
             recipe_keys={"calibration": "calibration"},

@@ -17,6 +17,10 @@ _ROW_SHIFT, _LAG_SHIFT, _LAG, _OTHER = 17, 10, 127 << 10, 1023
 SPARE_CELLS = 64  # take each pixel with itself. With one, each count would wait for the last
 _MOST_SECTORS = 128
 _SORTED_FRAMES = 256  # at a time, so that the lists of the sectors stay in the cache
+_STEP_SHIFT = 20
+STEPS = 2 ** (32 - _STEP_SHIFT)  # of a turn, to which `add_same_frame` rounds a phase
+NO_PHASE = 1  # real phases are even
+_FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and one in eight of the others
 
 
 @kernel
@@ -33,16 +37,15 @@ def _list(
 
 
 @kernel
-def _count(cells: Array, n: int, n_pixels: int, low: Array, carried: Array) -> None:
-    """Folds listed pairs into the triangle, which fits the cache. The casts allow vector code."""
-    n_pairs, spare = uint32(n_pixels * (n_pixels - 1) // 2), uint32(len(low) - SPARE_CELLS)
-    for k in range(uint64(n)):
-        pixel, other = uint32(cells[k] >> _ROW_SHIFT), uint32(cells[k] & _OTHER)
-        high = max(pixel, other)
-        pair = uint32(uint32(high * uint32(high - 1)) >> 1) + min(pixel, other)
-        cell = uint32(pair + (n_pairs if cells[k] & _LAG else uint32(0)))
-        cells[k] = cell if pixel != other else uint32(spare + (uint32(k) & (SPARE_CELLS - 1)))
-    cells[n : n + _ROOM] = spare
+def _pair_number(pixel: int, other: int) -> Any:
+    """The casts, here and in the loops that call this, allow vector code."""
+    high = max(pixel, other)
+    return uint32(uint32(uint32(high * uint32(high - 1)) >> 1) + min(pixel, other))
+
+
+@kernel
+def _increment(cells: Array, n: int, low: Array, carried: Array) -> None:
+    cells[n : n + _ROOM] = len(low) - SPARE_CELLS
     for first in range(uint64(0), uint64(n), uint64(_UNROLLED)):
         for step in range(_UNROLLED):
             prefetch(low, cells[first + uint64(step + _AHEAD)])
@@ -53,20 +56,61 @@ def _count(cells: Array, n: int, n_pixels: int, low: Array, carried: Array) -> N
 
 
 @kernel
+def _count(cells: Array, n: int, n_pixels: int, low: Array, carried: Array) -> None:
+    """Folds listed pairs into the triangle, which fits the cache."""
+    n_pairs, spare = uint32(n_pixels * (n_pixels - 1) // 2), uint32(len(low) - SPARE_CELLS)
+    for k in range(uint64(n)):
+        pixel, other = uint32(cells[k] >> _ROW_SHIFT), uint32(cells[k] & _OTHER)
+        cell = uint32(_pair_number(pixel, other) + (n_pairs if cells[k] & _LAG else uint32(0)))
+        cells[k] = cell if pixel != other else uint32(spare + (uint32(k) & (SPARE_CELLS - 1)))
+    _increment(cells, n, low, carried)
+
+
+@kernel
+def _count_by_arc(cells: Array, n: int, n_pixels: int, edges: Array, low: Array, carried: Array) -> None:
+    """A listed pair is `difference << 20 | pixel << 10 | other`."""
+    n_pairs = uint32(n_pixels * (n_pixels - 1) // 2)
+    late, opposite, early = uint32(edges[0]), uint32(edges[1]), uint32(edges[2])
+    for k in range(uint64(n)):
+        pixel, other = uint32(uint32(cells[k] >> 10) & _OTHER), uint32(cells[k] & _OTHER)
+        steps = uint32(cells[k] >> _STEP_SHIFT)
+        steps = steps if other > pixel else uint32(uint32(STEPS - steps) & (STEPS - 1))
+        row = n_pairs if steps < opposite else uint32(2 * n_pairs)
+        row = row if uint32(steps - late) < uint32(early - late) else uint32(0)
+        cells[k] = uint32(_pair_number(pixel, other) + row)
+    _increment(cells, n, low, carried)
+
+
+@kernel
 def add_same_frame(
-    starts: Array, pixel: Array, n_own: int, n_pixels: int, low: Array, carried: Array
+    starts: Array,
+    pixel: Array,
+    phase: Array,
+    n_own: int,
+    n_pixels: int,
+    edges: Array,
+    low: Array,
+    carried: Array,
 ) -> None:
-    """Counts every two hits of a frame by pair."""
+    """Counts every two hits of a frame into flat (3, pair), by the higher pixel's phase less the lower's.
+
+    The second and third row take the differences between the three `edges`, which are in STEPS a turn.
+    The first takes all others.
+    """
     cells, n = np.empty(_BATCH + n_pixels + _ROOM, uint32), 0
+    words = np.empty(len(pixel), uint32)
+    for hit in range(uint64(len(pixel))):
+        words[hit] = phase[hit] >> _STEP_SHIFT << _STEP_SHIFT | pixel[hit]
     for frame in range(n_own):
         stop = starts[frame + 1]
         for hit in range(starts[frame], stop):
-            row = uint32(pixel[uint64(hit)] << _ROW_SHIFT)
-            n = _list(cells, n, pixel, pixel, hit + 1, stop, 0, 2**32 - 1, row)
+            word = words[uint64(hit)]
+            row = uint32(((word & _OTHER) << 10) - (word & ~_OTHER))
+            n = _list(cells, n, words, words, hit + 1, stop, 0, 2**32 - 1, row)
             if n >= _BATCH:
-                _count(cells, n, n_pixels, low, carried)
+                _count_by_arc(cells, n, n_pixels, edges, low, carried)
                 n = 0
-    _count(cells, n, n_pixels, low, carried)
+    _count_by_arc(cells, n, n_pixels, edges, low, carried)
 
 
 @kernel
@@ -134,10 +178,6 @@ def add_close(
                     _count(cells, n, n_pixels, low, carried)
                     n = 0
     _count(cells, n, n_pixels, low, carried)
-
-
-NO_PHASE = 1  # real phases are even
-_FEW_HITS, _SAMPLED = 8, 8  # the spectrum takes every frame of few hits, and one in eight of the others
 
 
 @kernel

@@ -1,39 +1,29 @@
-"""The cross-talk between pixels, by their offset."""
+"""A run's own cross-talk, from the sums over all pixel pairs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 from numpy import uint64
 from numpy.typing import NDArray
-from scipy import fft
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._compat.numba_internals import Array, kernel, trailing_zeros
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._measurements.pairs.accidentals import has_sidebands, window_spectrum
+from kelpiex._measurements.pairs.excess import Excess, PairSums
 from kelpiex._measurements.pairs.kernels import NO_PHASE
-from kelpiex._physics.common_light import CROSSTALK_RADIUS
-from kelpiex._physics.pixel_pairs import Geometry, pair_number
+from kelpiex._physics.accidentals import accidentals
+from kelpiex._physics.crosstalk import RADIUS, Crosstalk, crosstalk_by_offset, excess_per_hit
+from kelpiex._physics.pixel_pairs import Geometry, PairsByOffset, by_pair, symmetric
+from kelpiex._physics.spot_fit import MIN_SIGMAS, Peak, Projected
 from kelpiex._tiles.tile import Grid, Tile
 
-MAX_OFFSET = 8
-_OFFSETS = np.arange(-MAX_OFFSET, MAX_OFFSET + 1)
-# The first half of the offsets holds each pair once; the second half is its mirror image.
-_DOWN, _RIGHT = _OFFSETS[np.stack(np.divmod(np.arange(len(_OFFSETS) ** 2 // 2), len(_OFFSETS)))]
-_NEIGHBOURS = np.flatnonzero(np.maximum(abs(_DOWN), abs(_RIGHT)) <= CROSSTALK_RADIUS)
-_WIDTH = 2 * CROSSTALK_RADIUS + 1
+Floats = NDArray[np.float64]
+
+_WIDTH = 2 * RADIUS + 1
 _HALVINGS = 5
 _LEAST_BINS = 2
-
-
-def _partners(geometry: Geometry) -> NDArray[np.int64]:
-    """(offset, pixel): the pixel at that offset, or -1."""
-    position = np.full((SIDE + 2 * MAX_OFFSET,) * 2, -1)
-    rows, cols = (each + MAX_OFFSET for each in geometry.places)
-    position[rows, cols] = np.arange(len(rows))
-    return np.asarray(position[rows + _DOWN[:, None], cols + _RIGHT[:, None]])
+_SIGMAS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +40,7 @@ class PromptNeighbours:
         return cls(close_pairs.phases, close_pairs.window, np.column_stack(geometry.places))
 
     def start(self, grid: Grid, n_files: int) -> NDArray[np.int64]:
-        return np.zeros((len(_NEIGHBOURS), _HALVINGS), np.int64)
+        return np.zeros((_WIDTH**2 // 2, _HALVINGS), np.int64)
 
     def add(self, counts: NDArray[np.int64], tile: Tile) -> None:
         _add_prompt(*tile.hits(), tile.n_own, self.places, self.phases, self.window, counts)
@@ -70,24 +60,22 @@ def _add_prompt(
     window: int,
     counts: Array,
 ) -> None:
-    lit = np.zeros(
-        SIDE + CROSSTALK_RADIUS, uint64
-    )  # a bit for each column, with a margin above and to the left
-    hit_at = np.zeros((SIDE + CROSSTALK_RADIUS, 64), np.int64)
+    lit = np.zeros(SIDE + RADIUS, uint64)  # a bit for each column, with a margin above and to the left
+    hit_at = np.zeros((SIDE + RADIUS, 64), np.int64)
     row_of_square, last = uint64(2**_WIDTH - 1), len(phases) - 1
     for frame in range(n_own):
         lit[:] = 0
         for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
             row, col = (
-                places[uint64(pixel[hit]), 0] + CROSSTALK_RADIUS,
-                places[uint64(pixel[hit]), 1] + CROSSTALK_RADIUS,
+                places[uint64(pixel[hit]), 0] + RADIUS,
+                places[uint64(pixel[hit]), 1] + RADIUS,
             )
             lit[uint64(row)] |= uint64(1) << uint64(col)
             hit_at[uint64(row), uint64(col)] = hit
         for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
             row, col = places[uint64(pixel[hit]), 0], places[uint64(pixel[hit]), 1]
             found = uint64(0)  # the bits are in the order of the neighbours
-            for down in range(CROSSTALK_RADIUS + 1):
+            for down in range(RADIUS + 1):
                 found |= (lit[uint64(row + down)] >> uint64(col) & row_of_square) << uint64(_WIDTH * down)
             found &= uint64(2 ** (_WIDTH**2 // 2) - 1)
             while found:
@@ -104,58 +92,86 @@ def _add_prompt(
                         counts[neighbour, halving] += size <= window >> halving
 
 
-def crosstalk_by_offset(r: xr.Dataset, geometry: Geometry, excess: Any, variance: Any) -> dict[str, Any]:
-    """The excess of the pairs at an offset over the hits of both pixels, since either can be the cause.
+class OwnCrosstalk(NamedTuple):
+    crosstalk: Crosstalk  # NaN for neighbours where pairs of photons land together
+    uncorrected: Crosstalk  # the excess over the hits
+    is_seen: bool  # neighbours coincide more than by chance
+    has_ridge: bool
+    pairs_lie_apart: bool  # so all neighbours' pairs but those on the ridge are cross-talk
 
-    `excess` and `variance` are by pair, and NaN for one that is to be left out.
+
+def own_crosstalk(
+    sums: PairSums, found: Excess, ready: Floats, correction: Floats, radius: int, left_out: Any = ()
+) -> OwnCrosstalk:
+    """Measure the cross-talk up to `radius`, without the pairs `left_out` and without pairs of photons.
+
+    Those lie on a ridge of the joint distribution, which the distant pixels show. Where the ridge passes
+    through neighbours, these are left out. Where it lies on all of them, as in a near field, the fitted
+    ridge is taken off.
     """
-    partners = _partners(geometry)
-    offset, a = np.nonzero(partners >= 0)
-    b = partners[offset, a]
-    numbers, occupancy = pair_number(a, b), (r.hits / r.n_frames).values.ravel()
-    frames, kept = r.pair_frames.values[0, numbers], ~np.isnan(excess[numbers])
-    excess, variance, causes, left_out = (
-        np.bincount(offset, np.where(kept == wanted, term, 0), len(_DOWN)).astype(np.float64)
-        for wanted, term in (
-            (True, excess[numbers]),
-            (True, variance[numbers]),
-            (True, (occupancy[a] + occupancy[b]) * frames),
-            (False, r.close_counts.values[0, numbers]),
-        )
+    pairs, avalanches = sums.geometry.by_offset(radius), sums.avalanches(ready)
+    is_near = pairs.distance <= RADIUS
+    # A pair is weighted by the share of its coincidences that was recorded.
+    causes = (avalanches[pairs.a] + avalanches[pairs.b]) / correction[pairs.number]
+    excess, variance = found.recorded[pairs.number], found.variance[pairs.number]
+    observed = np.isfinite(excess) & np.isfinite(causes)
+    kept = observed & ~np.isin(pairs.number, left_out)
+
+    def by_offset(values: Floats) -> Floats:
+        return pairs.sums(np.where(kept, values, 0))
+
+    total, noise = by_offset(excess), by_offset(variance)
+    hits = by_offset((sums.occupancy[pairs.a] + sums.occupancy[pairs.b]) * sums.frames[pairs.number])
+    uncorrected = excess_per_hit(total, noise, hits)
+    is_seen = any(
+        total[each].sum() > _SIGMAS * np.sqrt(noise[each].sum() + 1) for each in (pairs.is_adjacent, is_near)
     )
-    if has_sidebands(r) and not left_out[_NEIGHBOURS].any():
-        adjacent = abs(_DOWN[offset]) + abs(_RIGHT[offset]) == 1
-        if prompt := _prompt(r, a[adjacent], b[adjacent], excess[_NEIGHBOURS]):
-            excess[_NEIGHBOURS], variance[_NEIGHBOURS] = prompt
-    causes = np.where(causes > 0, causes, np.nan)
+    ridge = _ridge(sums, found, correction) if is_seen else None
+    lie_apart = ridge is not None
+    if ridge is not None:
+        near_ridge = ridge.fit.near(ridge.spot.values).ravel()[ridge.projected.cells.cells[pairs.a, pairs.b]]
+        lie_apart = ridge.projected.onto == "sum" or not near_ridge[is_near[pairs.offset]].any()
+        if lie_apart:
+            kept &= ~near_ridge
+            total, noise = by_offset(excess), by_offset(variance)
+        elif ridge.is_hidden:
+            total = np.where(is_near, np.nan, total)
+        else:
+            true = by_offset(ridge.pairs()[pairs.a, pairs.b] / correction[pairs.number])
+            total, noise = total - true, noise + (2 * ridge.relative_area_error * true) ** 2
+    # The sums of a narrower window are over all neighbours, so they serve only if none with hits is left out.
+    is_whole = not (is_near[pairs.offset] & observed & ~kept & (variance > 0)).any()
+    is_plain = found is sums.in_window and is_whole and (lie_apart or ridge is None)
+    if is_plain and (prompt := _in_narrower_window(sums, pairs, total[is_near])):
+        total[is_near], noise[is_near] = prompt
+    corrected = crosstalk_by_offset(total, noise, by_offset(causes))
+    return OwnCrosstalk(corrected, uncorrected, is_seen, ridge is not None, lie_apart)
 
-    def mirrored(half: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.concatenate([half, [np.nan], half[::-1]]).reshape(len(_OFFSETS), -1)
 
-    return {
-        "crosstalk": mirrored(excess / causes),
-        # Where there is no coincidence, the error is that of one count.
-        "crosstalk_error": mirrored(np.sqrt(np.maximum(variance, 1)) / causes),
-        "row_offset": _OFFSETS,
-        "col_offset": _OFFSETS,
-    }
+def _ridge(sums: PairSums, found: Excess, correction: Floats) -> Peak | None:
+    """The more significant peak of the two projections of the distant pixels."""
+    distant = np.where(by_pair(sums.geometry.neighbours(RADIUS)), np.nan, correction)
+    squares = (symmetric(each, np.nan) for each in (found.recorded * distant, found.variance * distant**2))
+    one = Projected(sums.geometry, "sum", *squares)
+    best = max((one, one.other), key=lambda each: each.strongest[0])
+    return best.peak() if best.strongest[0] >= MIN_SIGMAS else None
 
 
-def _prompt(r: xr.Dataset, a: Any, b: Any, excess: Any) -> tuple[Any, Any] | None:
+def _in_narrower_window(sums: PairSums, pairs: PairsByOffset, excess: Floats) -> tuple[Any, Any] | None:
     """The neighbours' excess and its variance in a narrower window, if their peak clearly lies in one.
 
     The rest of the window then gives the accidentals. Those of neighbours can be rarer there than far
     away: in real data from pixels that share a TDC, by a third.
     """
-    counts, singles = r.prompt_counts.values, r.time_counts.values.reshape(-1, r.sizes["time_bin"])
-    spectra = fft.rfft(singles.astype(np.float32))
-    cross = np.einsum("pf,pf->f", spectra[a], spectra.conj()[b])
-    widths = [width for width in float(r.window_bins) / 2 ** np.arange(_HALVINGS) if width >= _LEAST_BINS]
-    shares = np.array([fft.irfft(cross * window_spectrum(width, singles.shape[1]))[0] for width in widths])
+    if "prompt_counts" not in sums.r or not (sums.times and sums.has_sidebands):
+        return None
+    counts, chosen = sums.r.prompt_counts.values, pairs.is_adjacent[pairs.offset]
+    widths = [width for width in sums.times.window / 2 ** np.arange(_HALVINGS) if width >= _LEAST_BINS]
+    shares = sums.times.summed_close_pairs(pairs.a[chosen], pairs.b[chosen], widths)
     if len(shares) < 3 or shares[0] <= 0:
         return None
     shares /= shares[0]
-    adjacent = abs(_DOWN[_NEIGHBOURS]) + abs(_RIGHT[_NEIGHBOURS]) == 1
+    adjacent = pairs.is_adjacent[pairs.distance <= RADIUS]
     seen = counts[adjacent, : len(shares)].sum(axis=0)
     expected = shares * max(seen[0] - excess[adjacent].sum(), 0)
     # Rings from the window's edge inwards that show nothing of the peak. The last of them is a margin.
@@ -165,6 +181,6 @@ def _prompt(r: xr.Dataset, a: Any, b: Any, excess: Any) -> tuple[Any, Any] | Non
         return None
     if seen[halving + 1] - expected[halving + 1] < 5 * np.sqrt(seen[halving + 1] + 1):
         return None
-    ratio = shares[halving] / (1 - shares[halving])
-    on, off = counts[:, halving], counts[:, 0] - counts[:, halving]
-    return on - ratio * off, on + ratio**2 * off
+    on = counts[:, halving]
+    chance = accidentals(shares[halving], 1 - shares[halving], counts[:, 0] - on)
+    return on - chance.expected, on + chance.variance

@@ -1,24 +1,42 @@
 """Splits the pixels of a pair search into the two groups that `coincidences` takes."""
 
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
+from scipy import ndimage
 from scipy.sparse import csgraph
 
+from kelpiex._camera.frame import SIDE
+from kelpiex._measurements.pairs.excess import PairSums
+from kelpiex._physics.crosstalk import RADIUS, Crosstalk
+from kelpiex._physics.pixel_pairs import symmetric
 from kelpiex._schema.labelled import as_result
 from kelpiex._util.errors import KelpieError
 
 Group = list[tuple[int, int]]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+_MOST_RINGS = 8
+_SIGMAS = 3
+_LEAST_OWN = 0.5  # of a pixel's pairs; the others are its neighbours' cross-talk
+_NEGLIGIBLE, _TOLERATED = 0.005, 0.03  # shares of the pairs that a ring may be seen to hold, and may hide
+_HOT = 10  # times the median
 
 
-def pair_groups(found: xr.Dataset, *, min_share: float = 0.1) -> tuple[Group, Group]:
-    """Split the pixels of the pairs that were found into groups A and B.
+def pair_groups(found: xr.Dataset, *, min_share: float = 0.0) -> tuple[Group, Group]:
+    """Split the pixels of the pairs that were found into groups A and B, and add the wings of their spots.
+
+    Pixels that are too faint to be significant alone can hold most of a spot's pairs. So each group takes
+    in the ring of pixels around it, again and again, until the data shows that a ring is empty. The faint
+    copy of a spot's pairs that cross-talk gives its neighbours does not count.
 
     Args:
         found: A result of `find_pairs`.
-        min_share: Leaves out pixels with less than this share of the excess of their group's
-            best pixel. Cross-talk gives the neighbours of a spot such a faint copy of its pairs.
+        min_share: Leaves out pixels with less than this share of the pairs of their group's best pixel.
 
     Returns:
         `(a, b)`: two sorted lists of (row, col) with no pixel in common.
@@ -38,12 +56,26 @@ def pair_groups(found: xr.Dataset, *, min_share: float = 0.1) -> tuple[Group, Gr
     if not found.excess.size:
         raise KelpieError(
             f"{found.attrs.get('run', 'The search')}: there is no significant pair of distant pixels. "
-            "Take more frames, widen window_s, or name the pixels yourself."
+            "Take more frames, or name the pixels yourself."
         )
+    groups, strength = _sides(found)
+    if "time_counts" in found:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            groups, strength = _with_wings(groups, found)
+    a, b = (
+        group & (strength >= min_share * strength[group].max()) if min_share else group for group in groups
+    )
+    return [(row, col) for row, col in np.argwhere(a).tolist()], [
+        (row, col) for row, col in np.argwhere(b).tolist()
+    ]
+
+
+def _sides(found: xr.Dataset) -> tuple[Flags, Floats]:
+    """Maps of the sensor: the listed pixels of A and of B, and each pixel's pairs with the other side."""
     ends = np.column_stack([found[name].values for name in ("row_a", "col_a", "row_b", "col_b")])
     pixels, index = np.unique(ends.reshape(-1, 2), axis=0, return_inverse=True)
     first, second = index.reshape(-1, 2).T
-    excess = found.excess.values.ravel()
+    excess = found.excess.fillna(found.excess_upper).fillna(found.excess_uncorrected).values.ravel()
 
     # Where pairs contradict each other, the tree of the strongest ones decides who faces whom.
     weakness = np.zeros((len(pixels), len(pixels)))
@@ -59,9 +91,59 @@ def pair_groups(found: xr.Dataset, *, min_share: float = 0.1) -> tuple[Group, Gr
         in_b[members] = odd if facing >= 0 else ~odd
 
     across = excess * (in_b[first] != in_b[second])
-    strength = np.bincount(first, across, len(pixels)) + np.bincount(second, across, len(pixels))
-    a, b = (
-        [(row, col) for row, col in pixels[side & (strength >= min_share * strength[side].max())].tolist()]
-        for side in (~in_b, in_b)
+    groups, strength = np.zeros((2, SIDE, SIDE), bool), np.zeros((SIDE, SIDE))
+    groups[in_b.astype(int), *pixels.T] = True
+    strength[*pixels.T] = np.bincount(first, across, len(pixels)) + np.bincount(second, across, len(pixels))
+    return groups, strength
+
+
+def _with_wings(groups: Flags, found: xr.Dataset) -> tuple[Flags, Floats]:
+    sums = PairSums(found, imaging=False)
+    pairs = sums.in_frame if sums.pixels_have_delays else sums.in_window
+    radius, places = int(found.crosstalk_radius), sums.geometry.places
+    distant = ~sums.geometry.neighbours(radius)
+    squares = [np.nan_to_num(symmetric(each)) * distant for each in (pairs.recorded, pairs.variance)]
+    chance = np.nan_to_num(
+        Crosstalk(found.crosstalk.values, found.crosstalk_error.values).within(RADIUS).chance
     )
-    return a, b
+
+    def on_sensor(values: NDArray[Any]) -> Floats:
+        sensor = np.zeros((SIDE, SIDE))
+        sensor[places] = values
+        return sensor
+
+    def partners_of(group: Flags) -> tuple[Floats, Floats, Flags]:
+        """Each pixel's pairs with the group, their variance, and whether they are largely its own."""
+        excess, variance = (on_sensor(each[group[places]].sum(axis=0)) for each in squares)
+        own = excess
+        for _ in range(2):
+            own = excess - ndimage.correlate(own, chance, mode="constant")
+        return own, variance, own > _LEAST_OWN * excess
+
+    hits, growing = on_sensor(sums.hits), [True, True]
+    observed = on_sensor(sums.n_frames) > 0
+    for side in range(2):
+        if (kept := groups[side] & partners_of(groups[1 - side])[2]).any():
+            groups[side] = kept
+    for side in [0, 1] * _MOST_RINGS:
+        # A pixel beside the other group would add their cross-talk to the pairs.
+        free = observed & ~ndimage.maximum_filter(groups[1 - side], 2 * radius + 1)
+        ring = ndimage.maximum_filter(groups[side], 3) & ~groups[side] & free
+        if growing[side] and ring.any():
+            added, growing[side] = _wing(ring, groups[side], hits, *partners_of(groups[1 - side]))
+            groups[side] |= added
+    return groups, np.where(groups[0], partners_of(groups[1])[0], partners_of(groups[0])[0])
+
+
+def _wing(
+    ring: Flags, group: Flags, hits: Floats, pairs: Floats, variance: Floats, is_own: Flags
+) -> tuple[Flags, bool]:
+    """The pixels of the ring that join the group, and whether they are seen to hold pairs."""
+    total, total_error = pairs[group].sum(), np.sqrt(variance[group].sum())
+    significant = ring & is_own & (pairs > np.maximum(_SIGMAS * np.sqrt(variance), _NEGLIGIBLE * total / 3))
+    # A hot pixel would bring far more noise than pairs.
+    rest = ring & ~significant & (hits <= _HOT * (np.median(hits[ring]) + 1))
+    held, error = pairs[rest].sum(), np.sqrt(variance[rest].sum())
+    is_seen = held > max(_SIGMAS * error, _NEGLIGIBLE * total)
+    may_matter = held + 2 * error > max(_TOLERATED * total, total_error)
+    return significant | (rest & (is_seen or may_matter)), bool(is_seen or significant.any())

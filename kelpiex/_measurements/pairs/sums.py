@@ -19,6 +19,7 @@ from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.pairs import kernels
+from kelpiex._physics.accidentals import half_window_ps
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._physics.pixel_pairs import by_pair, n_pairs
 from kelpiex._schema.shared import HITS, MAP
@@ -29,7 +30,6 @@ from kelpiex._util.limits import seconds, whole_number
 
 TIME_BINS = 1024
 MAX_LAG = 100
-CALIBRATED_WINDOW_S = 2e-9
 # Two rings drift apart by 1.7 % rms of the period; this is three times that.
 UNCALIBRATED_SHARE = 0.05
 _CODES_PAST_PERIOD = 1.15
@@ -43,12 +43,21 @@ SUM_FIELDS = {
     "close_counts": Field("int64", _BY_SHIFT, "hits within the window", optional="sums", adds=True),
     "pair_frames": Field("int64", _BY_SHIFT, "pairs of frames observed", optional="sums", adds=True),
     "far_counts": Field("int64", ("any_pair",), "hits in one frame, outside the window", adds=True, **_TIMES),
+    "arc_counts": Field(
+        "int64",
+        ("arc", "any_pair"),
+        "those in the first and the middle third of the differences outside the window",
+        optional="arcs",
+        adds=True,
+    ),
     "shifted_hit_pairs": Field("int64", (), "pairs of hits in shifted frames", adds=True, **_TIMES),
     "time_counts": Field("int64", (*MAP, "time_bin"), "hits by time", adds=True, **_TIMES),
     "spectrum": Field("int64", ("time_bin",), "a sample of time differences, by size", adds=True, **_TIMES),
     "untimed": Field("int64", (), "hits without a calibrated time", adds=True, **_TIMES),
     "window_bins": parameter("float64", "the window's half-width in time bins", **_TIMES),
     "window_s": parameter("float64", "largest time difference", "s"),
+    "window_given": parameter("bool", "the window was stated, so no pairs are sought outside it"),
+    "wrap": parameter("bool", "differences are modulo the clock period"),
     "max_lag": parameter("int64", "last frame lag"),
 }
 
@@ -92,18 +101,19 @@ class ClosePairs:
 
     phases: NDArray[np.uint32]  # (pixel, code), or one row for all; even, or NO_PHASE
     window: int
+    arc_edges: tuple[int, int, int]  # see `kernels.add_same_frame`
     bins_a_turn: int
     lookahead: int
 
     def start(self, grid: Grid, n_files: int) -> _Counters:
         n = grid.n_pixels
-        close, same_frame = (ByteCounters.zeros(k * n_pairs(n) + kernels.SPARE_CELLS) for k in (2, 1))
+        close, same_frame = (ByteCounters.zeros(k * n_pairs(n) + kernels.SPARE_CELLS) for k in (2, 3))
         return _Counters(n, _FramePairs(n, self.lookahead), close, same_frame, np.zeros(TIME_BINS, np.int64))
 
     def add(self, state: _Counters, tile: Tile) -> None:
         starts, pixel, phase = kernels.with_phases(*tile.hits(), self.phases)
         sizes = tile.n_own, state.n_pixels
-        kernels.add_same_frame(starts, pixel, *sizes, *state.same_frame)
+        kernels.add_same_frame(starts, pixel, phase, *sizes, np.array(self.arc_edges), *state.same_frame)
         kernels.add_close(starts, pixel, phase, *sizes, self.window, self.lookahead, *state.close)
         state.n_shifted += kernels.count_shifted(starts, pixel, *sizes, self.lookahead)
         kernels.add_spectrum(starts, phase, tile.n_own, tile.first, self.bins_a_turn, state.spectrum)
@@ -111,10 +121,12 @@ class ClosePairs:
 
     def totals(self, state: _Counters) -> Totals:
         n = n_pairs(state.n_pixels)
-        close = state.close.counts(2 * n)
+        close, by_arc = state.close.counts(2 * n), state.same_frame.counts(3 * n).reshape(3, n)
+        same_frame = by_arc.sum(axis=0, dtype=np.min_scalar_type(3 * int(by_arc.max(initial=0))))
         return state.frames.totals() | {
             "close_counts": Tally.of(close.reshape(2, n), "shifted", "any_pair"),
-            "far_counts": Tally.of(state.same_frame.counts(n) - close[:n], "any_pair"),
+            "far_counts": Tally.of(same_frame - close[:n], "any_pair"),
+            "arc_counts": Tally.of(by_arc[1:], "arc", "any_pair"),
             "shifted_hit_pairs": Tally({}).add(np.array([state.n_shifted])),
             "spectrum": Tally.of(state.spectrum, "time_bin"),
         }
@@ -138,9 +150,9 @@ class CountProducts:
 
 
 def plan_pairs(
-    frames: Frames, *, calibration: xr.Dataset | None, window_s: float | None, max_lag: int, wrap: bool
+    frames: Frames, *, calibration: xr.Dataset | None, window_s: float | None, max_lag: int
 ) -> Plan:
-    """`wrap` takes time differences modulo the clock period, where that is known."""
+    """Time differences are taken modulo the clock period, where that is known."""
     max_lag = whole_number("max_lag", max_lag, 1, MAX_LAG)
     times = code_times(calibration, frames)
     used = ~frames.masked.values.ravel()
@@ -152,8 +164,12 @@ def plan_pairs(
             f"{frames.name}: this needs at least two pixels that are selected, unmasked and calibrated, and "
             f"at most {PIXELS:,}. Change the selection."
         )
-    coords = frames.pixels | times.parameters | {"max_lag": max_lag}
-    sizes = {"shifted": 2, "any_pair": len(used) * (len(used) - 1) // 2, "time_bin": TIME_BINS}
+    wrap = frames.is_timestamps and bool(times.clock_period_s)
+    coords = frames.pixels | times.parameters
+    coords |= {"max_lag": max_lag, "wrap": wrap, "window_given": window_s is not None}
+    if frames.is_timestamps and not wrap:
+        notes.append("The clock is unknown, so pairs that straddle its edge are lost. State clock_period_s.")
+    sizes = {"shifted": 2, "arc": 2, "any_pair": len(used) * (len(used) - 1) // 2, "time_bin": TIME_BINS}
     collect = partial(_collect, frames.name, used, max_lag)
     if not frames.is_timestamps:
         return Plan(
@@ -161,21 +177,22 @@ def plan_pairs(
         )
 
     window_s = seconds("window_s", _default_window_s(times) if window_s is None else window_s, 0, 1e-6)
-    circle = _Circle.of(times, len(used), window_s, wrap and bool(times.clock_period_s))
+    circle = _Circle.of(times, len(used), window_s, wrap)
     clock = times.clock_to_confirm(wrap=wrap)
     return Plan(
-        [CodeSum(), ClosePairs(circle.phases, circle.window, circle.bins_a_turn, max_lag)],
+        [CodeSum(), ClosePairs(circle.phases, circle.window, circle.arc_edges, circle.bins_a_turn, max_lag)],
         coords | {"window_s": window_s, "window_bins": circle.window_bins},
         partial(_collect_times, collect, circle, frames.name, clock, frames.settings["shutter_s"]),
-        ["sums", "times"],
+        ["sums", "times", "arcs"],
         notes=notes,
         sizes=sizes,
     )
 
 
 def _default_window_s(times: CodeTimes) -> float:
-    drift_s = 0 if times.calibrated else UNCALIBRATED_SHARE * (times.clock_period_s or DEFAULT_WINDOW_S)
-    return min(max(CALIBRATED_WINDOW_S, drift_s), DEFAULT_WINDOW_S)
+    period_s = times.clock_period_s or DEFAULT_WINDOW_S
+    drift_s = 0 if times.calibrated else min(UNCALIBRATED_SHARE * period_s, DEFAULT_WINDOW_S)
+    return half_window_ps(period_s * 1e12, drift_s * 1e12) / 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +201,7 @@ class _Circle:
 
     phases: NDArray[np.uint32]
     window: int
+    arc_edges: tuple[int, int, int]
     bins_a_turn: int
     window_bins: float
 
@@ -206,7 +224,12 @@ class _Circle:
         phases[untimed] = kernels.NO_PHASE
         # The slack keeps a difference of exactly the window inside it, despite the rounding of phases.
         on_circle = min(math.floor(window * _TURN / turn) + 4, _TURN // 2 - 1)
-        return cls(phases, on_circle, bins_a_turn, (math.floor(window + 1e-9) + 0.5) * bins_a_turn / turn)
+        # Rounded phases are up to a step apart from the true ones, and no arc may reach into the window.
+        first = min(math.ceil(on_circle * kernels.STEPS / _TURN) + 1, kernels.STEPS // 2)
+        third = round((kernels.STEPS - 2 * first + 1) / 3) if wrap else kernels.STEPS // 2 - first
+        edges = first, first + third, (kernels.STEPS + 1 - first - third if wrap and third else first + third)
+        window_bins = (math.floor(window + 1e-9) + 0.5) * bins_a_turn / turn
+        return cls(phases, on_circle, edges, bins_a_turn, window_bins)
 
 
 def _collect(

@@ -1,0 +1,357 @@
+"""From the sums over all pixel pairs to each pair's excess of coincidences. docs/imaging.md has the method.
+
+Arrays are along the pairs of `pixel_pairs`, and NaN for a pair that was not observed.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from scipy import ndimage, special
+
+from kelpiex._physics.accidentals import accidentals
+from kelpiex._physics.common_light import CommonLight, common_light
+from kelpiex._physics.crosstalk import RADIUS
+from kelpiex._physics.first_photon import undisplaced
+from kelpiex._physics.pixel_pairs import ONTO, Geometry, pair_pixels, products, sums_by_pixel, symmetric
+from kelpiex._physics.significance import log_chance, sigmas
+from kelpiex._physics.time_shares import Bunching, TimeShares
+from kelpiex._util.errors import KelpieError
+
+Floats = NDArray[np.float64]
+Numbers = NDArray[np.int64]
+
+WINDOW, LATE, OPPOSITE, EARLY = range(4)  # the arcs of `TimeShares.in_arcs`
+_MOST_IN_WINDOW = 0.6  # of a pair's accidentals; with more, its sidebands say too little
+_LEAST_WINDOW_BINS = 2
+_MOST_UNBINNED = 1e-3
+_ENOUGH_SHIFTED = 1000
+_LEAST_CONTROL = 0.05  # of the arc that it is to judge
+_EXACT = 100  # a template without noise counts as this many shifted frames
+_ARC_TOLERANCE = 1.03  # the time bins blur the edges of the arcs
+_DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 5.5
+_LEAST_HERALDED = 1e-3  # pairs a frame
+
+
+@dataclass(frozen=True, eq=False)
+class Excess:
+    """Pairs as they were recorded. The accidentals are about `ratio * control + common.counts`."""
+
+    counts: Numbers
+    control: NDArray[Any]  # the counts in the sidebands or in shifted frames, or what the singles predict
+    ratio: Floats
+    gain: Floats | float = 1.0  # for the accidentals that true pairs displace
+    common: CommonLight = field(default_factory=CommonLight)
+
+    @cached_property
+    def recorded(self) -> Floats:
+        return self.gain * (self.counts - self.ratio * self.control - self.common.counts)
+
+    @cached_property
+    def variance(self) -> Floats:
+        return self.gain**2 * (self.counts + self.ratio**2 * self.control)
+
+    def less_common_light(self, geometry: Geometry, bunching: Bunching) -> "Excess":
+        noise = self.counts + self.ratio**2 * self.control
+        common = common_light(self.counts - self.ratio * self.control, noise, geometry, bunching=bunching)
+        return replace(self, common=common)
+
+
+class Delayed(NamedTuple):
+    """Pairs with a peak outside the window."""
+
+    numbers: Numbers
+    log_p: Floats  # the chance of so high a peak in one of three arcs
+
+
+class PairSums:
+    """The stored sums of `find_pairs` or `joint_distribution`, and all that follows from them.
+
+    For `imaging`, pairs are known to lie on a ridge, so common light needs no evidence from the times.
+    """
+
+    def __init__(self, r: xr.Dataset, *, imaging: bool) -> None:
+        if "close_counts" not in r:
+            raise KelpieError("These results do not hold the counts of all pairs. Analyse their runs again.")
+        self.r, self.imaging, self.geometry = r, imaging, Geometry(r.row.values, r.col.values)
+        (self.close, self.shifted), (frames, shifted_frames) = r.close_counts.values, r.pair_frames.values
+        self.frames = np.where(frames > 0, frames, np.nan)
+        self.shifted_ratio = self.frames / np.where(shifted_frames > 0, shifted_frames, np.nan)
+        self.hits, self.n_frames = (
+            r[name].transpose("row", "col").values.ravel() for name in ("hits", "n_frames")
+        )
+        self.occupancy = self.hits / np.maximum(self.n_frames, 1)
+        self.times = None
+        if "time_counts" in r:
+            singles = r.time_counts.transpose("row", "col", "time_bin").values.reshape(len(self.hits), -1)
+            self.times = TimeShares(singles, float(r.window_bins), bool(r.get("wrap", False)))
+
+    @cached_property
+    def has_sidebands(self) -> bool:
+        """Hits fall outside the time bins where the stated clock is too fast."""
+        return (
+            self.times is not None
+            and _LEAST_WINDOW_BINS <= self.times.window < self.times.n_bins / 2
+            and self.times.hits.sum() >= (1 - _MOST_UNBINNED) * (self.hits.sum() - int(self.r.untimed))
+        )
+
+    @cached_property
+    def share(self) -> Floats:
+        """The chance that independent hits of two pixels are within the window."""
+        if self.times is None:
+            return np.ones(len(self.close))
+        close, pairs = self.times.close_pairs(), products(self.times.hits)
+        # Where all rings are alike, differences fall on a lattice that the bins blur. Shifted frames see it.
+        if (n_close := self.shifted.sum()) >= _ENOUGH_SHIFTED:
+            close *= (n_close / int(self.r.shifted_hit_pairs)) / (close.sum() / pairs.sum())
+        return close / np.maximum(pairs, 1)
+
+    @cached_property
+    def by_sidebands(self) -> NDArray[np.bool_]:
+        return (self.share <= _MOST_IN_WINDOW) & (self.share > 0) & (self.frames > 0) & self.has_sidebands
+
+    @cached_property
+    def independent(self) -> Floats:
+        """The frames in which two independent pixels would both fire."""
+        hits = self.hits if self.times is None else self.times.hits
+        return products(hits / np.maximum(self.n_frames, 1)) * self.frames
+
+    @cached_property
+    def _displacing(self) -> Floats:
+        """The recorded pairs, over those that add to the frames in which both pixels fired."""
+        return np.asarray(1 / undisplaced(1, 1 - products(1 - self.occupancy), 0))
+
+    @cached_property
+    def _in_window(self) -> Excess:
+        if self.times is None:
+            return Excess(self.close, self.shifted, self.shifted_ratio)
+        by_sidebands, share = self.by_sidebands, self.share
+        ratio = accidentals(share, (1 - share) * by_sidebands, 1).expected
+        return Excess(
+            self.close,
+            np.where(by_sidebands, self.r.far_counts.values, self.shifted),
+            np.where(by_sidebands, ratio, self.shifted_ratio),
+            np.where(by_sidebands, 1, 1 + share * (self._displacing - 1)),
+        )
+
+    @cached_property
+    def bunching(self) -> Bunching:
+        """Of the light in time, as far as the singles do not show it."""
+        return (
+            self.times.bunching(self.r.spectrum.values) if self.times and self.has_sidebands else Bunching()
+        )
+
+    @cached_property
+    def in_window(self) -> Excess:
+        """Sidebands hold whatever light the pixels share in a frame, unless it is bunched in time."""
+        suspect = self.bunching.is_seen or self.close.sum(where=~self.by_sidebands) > self.close.sum() / 2
+        if not (suspect or self.imaging):
+            return self._in_window
+        # The peak of a delayed pair is no tooth.
+        bunching = Bunching() if self.bunching.is_seen and self.pixels_have_delays else self.bunching
+        found = self._in_window.less_common_light(self.geometry, bunching)
+        return found if suspect or np.any(found.common.counts) else self._in_window
+
+    @cached_property
+    def _in_frame(self) -> Excess:
+        both = self.close + self.r.far_counts.values
+        return Excess(both, _EXACT * self.independent, np.full(len(both), 1 / _EXACT), self._displacing)
+
+    @cached_property
+    def in_frame(self) -> Excess:
+        """The covariance of the two pixels' hits, which holds their pairs at any time difference."""
+        return self._in_frame.less_common_light(self.geometry, Bunching())
+
+    @property
+    def may_look_outside(self) -> bool:
+        return self.has_sidebands and not self.r.get("window_given", False)
+
+    def arcs(self, numbers: Numbers) -> tuple[Numbers, Floats]:
+        """The counts (arc, pair) of these pairs, and the shares that independent pixels would have."""
+        assert self.times
+        late, opposite = self.r.arc_counts.values[:, numbers]
+        counts = [self.close[numbers], late, opposite, self.r.far_counts.values[numbers] - late - opposite]
+        return np.array(counts), self.times.in_arcs(*pair_pixels(numbers))
+
+    @cached_property
+    def delayed(self) -> Delayed:
+        """A delay fills one arc. Flicker, speckle, bunching and pulses fill the late and the early alike."""
+        none = Delayed(np.zeros(0, np.int64), np.zeros(0))
+        if not (self.may_look_outside and "arc_counts" in self.r):
+            return none
+        far, expected = self.r.far_counts.values, (1 - self.share) * self.independent
+        numbers = np.flatnonzero((far >= 8) & (far - expected > 3 * np.sqrt(expected)))
+        if not len(numbers):
+            return none
+        counts, shares = self.arcs(numbers)
+        log_p = np.zeros(len(numbers))
+        for arc, others in {LATE: [EARLY], EARLY: [LATE], OPPOSITE: [LATE, EARLY]}.items():
+            off, beside = counts[others].sum(axis=0), shares[others].sum(axis=0)
+            # Under one pulse a period, the delayed pixel's hits have no partners in the other arcs.
+            alone = beside < _LEAST_CONTROL * shares[arc]
+            if alone.any():
+                without_pairs = (self.independent + self.in_frame.common.counts)[numbers].clip(0)
+                off = np.where(alone, _EXACT * shares[arc] * without_pairs, off)
+            ratio = np.where(alone, 1 / _EXACT, shares[arc] / np.maximum(beside, 1e-9))
+            # The teeth of a free-running laser can be twice as many in the opposite arc as in the others.
+            tolerance = 2 if arc == OPPOSITE and self.bunching.has_teeth else _ARC_TOLERANCE
+            chance = log_chance(counts[arc], off, tolerance * ratio)
+            log_p = np.minimum(log_p, np.where(shares[arc] > 0, chance + np.log(3), 0))
+        return Delayed(numbers, log_p)
+
+    @cached_property
+    def pixels_have_delays(self) -> bool:
+        """Whether some pair has a peak outside the window, or cross-talk as a whole has."""
+        found = self.delayed.log_p
+        n_tested = int(np.count_nonzero(self.frames > 0))
+        return bool((sigmas(found, n_tested) > _DELAYED_SIGMAS).any()) or self.neighbours_have_delays
+
+    @cached_property
+    def neighbours_have_delays(self) -> bool:
+        if not (self.may_look_outside and "arc_counts" in self.r):
+            return False
+        near = self.geometry.by_offset(1)
+        numbers = near.number[near.is_adjacent[near.offset] & (self.frames[near.number] > 0)]
+        outside = self._in_frame.recorded[numbers] - self._in_window.recorded[numbers]
+        if not np.nansum(outside) > 3 * np.sqrt(self._in_frame.variance[numbers].sum()):
+            return False
+        counts, shares = self.arcs(numbers)
+        total = counts[LATE] + counts[EARLY]
+        chance = shares[LATE] / np.maximum(shares[LATE] + shares[EARLY], 1e-9)
+        judged = (total >= 2) & (abs(chance - 0.5) < 0.4)
+        total, chance, late = total[judged], chance[judged], counts[LATE, judged]
+        blur = ((_ARC_TOLERANCE - 1) * total / 4) ** 2
+        chi2 = ((late - total * chance) ** 2 / (total * chance * (1 - chance) + blur)).sum()
+        return bool(judged.any() and special.chdtrc(len(total), chi2) < special.ndtr(-4))
+
+    @cached_property
+    def _has_ridge_outside(self) -> bool:
+        """Whether the pairs outside the window have a peak in a projection, as faint delayed ones do."""
+        if not self.may_look_outside:
+            return False
+        outside = self._in_frame.recorded - self._in_window.recorded
+        judged = symmetric(~np.isnan(outside)) & ~self.geometry.neighbours(RADIUS)
+        squares = [np.where(judged, symmetric(each), 0) for each in (outside, self.independent)]
+        for onto in ONTO:
+            cells = self.geometry.projection(onto)
+            outside, independent = (cells.of(each) / (1 + (onto == "sum")) for each in squares)
+            peak, under, beside, under_beside = (
+                ndimage.gaussian_filter(each, width, mode="constant")
+                for width in (1, 4)
+                for each in (outside, independent)
+            )
+            flicker = (beside / np.maximum(under_beside, 1e-9)).clip(0)
+            # The filter's squared weights add up to 1 / (4 pi).
+            noise = np.sqrt(((1 + flicker) * under + abs(peak) + 1) / (4 * np.pi))
+            height = (peak - 1.1 * flicker * under) / noise
+            if onto == "minus":  # speckle has its peak at zero
+                height[np.hypot(cells.rows[:, None], cells.cols) <= 3 * RADIUS] = 0
+            if height.max() > _RIDGE_SIGMAS:
+                return True
+        return False
+
+    @cached_property
+    def needs_whole_frames(self) -> bool:
+        """Whether the window is seen to miss pairs."""
+        return self.pixels_have_delays or (self._has_ridge_outside and self.in_frame.common.separable)
+
+    def at_any_delay(self, numbers: Numbers) -> tuple[Floats, Floats] | None:
+        """The excess of these significant pairs and its variance, if the window is seen to miss some.
+
+        The arc that lies across from a pair's peak gives its accidentals, so flicker still makes none.
+        """
+        if not (self.may_look_outside and "arc_counts" in self.r and len(numbers)):
+            return None
+        (counts, shares), control = self.arcs(numbers), np.full(len(numbers), OPPOSITE)
+        if self.pixels_have_delays:
+            expected = shares * counts.sum(axis=0)
+            control = (((counts - expected) / np.sqrt(expected + 1)).argmax(axis=0) + 2) % 4
+        else:
+            flanks, share = counts[[LATE, EARLY]].sum(), shares[[LATE, EARLY]].sum()
+            beside = accidentals(share, shares[OPPOSITE].sum(), counts[OPPOSITE].sum())
+            is_wide = flanks - _ARC_TOLERANCE * beside.expected > 3 * np.sqrt(flanks + beside.variance)
+            if not (is_wide and shares[OPPOSITE].mean() > _LEAST_CONTROL) or self.bunching.has_teeth:
+                return None
+        off, share = (np.take_along_axis(each, control[None], 0)[0] for each in (counts, shares))
+        on, chance = counts.sum(axis=0) - off, accidentals(1 - share, share, off)
+        excess, variance = on - chance.expected, on + chance.variance
+        # Without the clock, a delayed peak has a second part in another arc.
+        if (lacking := (share < _LEAST_CONTROL) | (not self.r.wrap)).any():
+            excess[lacking] = self.in_frame.recorded[numbers[lacking]]
+            variance[lacking] = self.in_frame.variance[numbers[lacking]]
+        return excess, variance
+
+    def _flicker_loss(self, recorded: Floats) -> Floats | float:
+        """For each pixel: how many more photons its frame holds, on average, when another pixel fires."""
+        both = self.close + self.r.far_counts.values
+        surplus = both - recorded / self._displacing - self.independent
+        if not np.nansum(surplus) > 3 * np.sqrt(both.sum()):
+            return 0.0
+        others = self.hits.sum() - self.hits
+        return np.asarray((sums_by_pixel(surplus) / np.maximum(others, 1)).clip(0))
+
+    def ready(self, recorded: Floats) -> Floats:
+        """For each pixel: the share of its photons that came before it had fired. NaN if it always fired."""
+        if self.times is None:
+            return np.ones(len(self.hits))
+        occupancy = np.where(self.occupancy < 1, self.occupancy, np.nan)
+        ready = special.exprel(np.log1p(-occupancy))
+        if "gated_photons" in self.r:
+            photons = self.r.gated_photons.transpose("row", "col").values.ravel()
+            ready = np.where(self.hits > 0, self.hits / photons, 1)
+        return np.asarray(ready * np.exp(-self._flicker_loss(recorded) / 2))
+
+    def avalanches(self, ready: Floats) -> Floats:
+        """Each pixel's, had it always been ready and observed in all frames."""
+        return np.asarray(self.occupancy / ready * self.n_frames.max())
+
+    def correction(self, ready: Floats, recorded: Floats) -> Floats:
+        """The factor from a pair's recorded excess to that of two pixels which are always ready.
+
+        With L the photons that either pixel gets in a frame, a pair of photons is the first of both with
+        the chance (1 - exp(-L)) / L. That is the product of the two pixels' own chances, but for a term in
+        the product of their photons. A pair that was masked in some runs is scaled to all frames.
+        """
+        exposure = self.n_frames.max() / self.frames
+        if self.times is None:
+            return np.asarray(exposure)
+        ahead = -2 * np.log(ready) * (1 - np.log(ready) / 3)  # inverts `ready` to second order
+        gain = 1 / (products(ready) * (1 + products(ahead) / 12))
+        # A pair of photons adds to both pixels' photons, and only once to L.
+        heralded = np.flatnonzero(recorded > _LEAST_HERALDED * self.frames)
+        photons = ahead[np.stack(pair_pixels(heralded))].sum(axis=0)
+        steady, rate = gain[heralded] * special.exprel(-photons), recorded[heralded] / self.frames[heralded]
+        for _ in range(3):
+            gain[heralded] = steady / special.exprel(-(photons - rate * gain[heralded]).clip(0))
+        return np.asarray(gain * exposure)
+
+
+def notes_on_light(n_common: float, uneven_sidebands: bool, whole_frames: bool) -> list[str]:
+    """What was found in the light, and how the excess allows for it."""
+    notes = []
+    if whole_frames:
+        notes.append(
+            "Some pairs lie outside the time window, as behind a delay, so they are counted at any time "
+            "difference. A calibration with delays gives smaller errors."
+        )
+    elif uneven_sidebands:
+        notes.append(
+            "The time differences have peaks outside the window, as from a pulsed laser that is not locked "
+            "to the clock, or from thermal light."
+        )
+    if n_common:
+        notes.append(
+            f"All lit pixels fire together, as under pulsed or flickering light. {n_common:,.0f} such "
+            "coincidences count as accidentals, and so would pairs whose two positions are unrelated."
+        )
+    return notes
+
+
+INSEPARABLE = (
+    "common_light",
+    "The light pulses or flickers, and too few pixels are lit to tell that from pairs, so their number is "
+    "only a bound. Use kx.coincidences and kx.fit_peak.",
+)

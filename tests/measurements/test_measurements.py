@@ -1,5 +1,6 @@
 """The arithmetic on top of the sums, against formulas and the simulator's truth."""
 
+import dask
 import numpy as np
 import pytest
 import xarray as xr
@@ -87,12 +88,14 @@ def test_where_leaves_frames_out_and_does_not_bias_the_rate(tmp_path):
     assert float(some.mean_dcr) == pytest.approx(float(kx.dcr(ds).mean_dcr), rel=0.02)
 
 
-def test_idle_frames_are_counted_and_dropped_only_on_request(tmp_path):
+def test_leading_idle_frames_are_no_live_time_unless_all_frames_are_called_valid(tmp_path):
     ds, truth = simulated(tmp_path, program="S0C", nframes=800, idle_frames=152, light=0.1)
-    kept, dropped = kx.dcr(ds).compute(), kx.dcr(ds, drop_idle=True).compute()
-    assert kept.idle_frames == dropped.idle_frames == 304
+    everything = ds.assign_coords(valid=True)
+    default, kept, dropped = dask.compute(kx.dcr(ds), kx.dcr(everything), kx.dcr(everything, drop_idle=True))
+    assert default.idle_frames_left_out == kept.idle_frames == dropped.idle_frames == 304
     np.testing.assert_allclose(kept.dcr, truth.hits / (1600 * 8e-6))
-    np.testing.assert_allclose(dropped.dcr, truth.hits / (1296 * 8e-6))
+    for result in (default, dropped):
+        np.testing.assert_allclose(result.dcr, truth.hits / (1296 * 8e-6))
     assert dropped.drop_idle
     assert not kept.drop_idle
 

@@ -138,7 +138,11 @@ def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    values = {name: r[name].variable * ~r.masked.variable for name, f in CROSSTALK.fields.items() if f.adds}
+    values = {
+        name: r[name].variable * ~r.masked.variable
+        for name, f in CROSSTALK.fields.items()
+        if f.adds and f.dims
+    }
     shutters_s = float(r.shutter_s), float(r.either_shutter_s)
     both, either = values["both_hits"], values["either_hits"]
     observed = (values["both_frames"] > 0) & (values["either_frames"] > 0)

@@ -1,13 +1,10 @@
 """Adds up the results of runs that were taken alike."""
 
-import hashlib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from kelpiex._engine.finished import (
     computed,
@@ -19,12 +16,12 @@ from kelpiex._engine.finished import (
     variables_of,
 )
 from kelpiex._engine.measurement import derived, with_notes
+from kelpiex._engine.overlap import require_other_counts, require_other_frames
 from kelpiex._engine.registry import KINDS
 from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError
 
 _MAY_DIFFER = ("run_number", "start_time")
-_NO_ACCIDENT = 30  # two runs with this many occupied cells are not equal by chance
 
 
 def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset:
@@ -55,10 +52,10 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
     each = [one.drop_vars(added_since, errors="ignore") for one in each]
     first = each[0]
     _require_alike(each, kind.name)
-    notes = _require_other_frames(each)
+    notes = require_other_frames(each)
     each = computed(each)
     added = [name for name, field in fields.items() if field.adds and name in first]
-    _refuse_copies(each, added)
+    require_other_counts(each, added)
 
     values: dict[str, Any] = variables_of(first, _given(kind.name))
     values |= joint_provenance(each) | {name: _added(each, name) for name in added}
@@ -119,42 +116,3 @@ def _require_alike(results: list[xr.Dataset], kind: str) -> None:
                     f"{names_of([first, other])} do not go together: they differ in {name}. "
                     "Analyse them with the same pixels and options."
                 )
-
-
-def _require_other_frames(results: list[xr.Dataset]) -> list[str]:
-    spans: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
-    for number, result in enumerate(results):
-        columns = (
-            result[name].values.tolist() for name in ("file_path", "file_first_frame", "file_last_frame")
-        )
-        for path, start, last in zip(*columns, strict=True):
-            for other, other_start, other_last in spans[path] if path else ():
-                if other != number and start <= other_last and other_start <= last:
-                    raise KelpieError(
-                        f"Two results draw on frames {max(start, other_start)} to {min(last, other_last)} "
-                        f"of {path}, so some may count twice. Pool each stretch of a file once."
-                    )
-            spans[path].append((number, start, last))
-    return ["Some results name no files, so frames that they share would count twice."] if "" in spans else []
-
-
-def _n_telling(counts: NDArray[np.int64]) -> int:
-    """The cells that are occupied, or else those that differ from the next, whichever are fewer."""
-    flat = counts.ravel()
-    return int(min(np.count_nonzero(flat), np.count_nonzero(flat[1:] != flat[:-1])))
-
-
-def _refuse_copies(results: list[xr.Dataset], names: list[str]) -> None:
-    """A copied or moved folder has other paths, but gives the very same counts."""
-    seen: dict[bytes, xr.Dataset] = {}
-    for result in results:
-        sums = [np.ascontiguousarray(result[name].transpose(*results[0][name].dims)) for name in names]
-        # Numbers of frames are one value in nearly all cells, and tell nothing.
-        if max(_n_telling(counts) for counts in sums) < _NO_ACCIDENT:
-            continue
-        if (key := b"".join(hashlib.sha256(counts.data).digest() for counts in sums)) in seen:
-            raise KelpieError(
-                f"{names_of([seen[key], result])} have the very same counts, so one is a copy of the other "
-                "and would count twice. Pool it once."
-            )
-        seen[key] = result

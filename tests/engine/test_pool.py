@@ -5,7 +5,10 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from tests import naive
 from tests.support.timing_data import reloaded
+
+RECORDED = {"run_id": "2026-08-07T10:00:00.000Z-0a1b2c3d", "started_utc": "2026-08-07T10:00:00Z"}
 
 ANALYSES = {
     "hitmap": lambda open_as: kx.hitmap(open_as("ORT")),
@@ -74,3 +77,32 @@ def test_results_that_differ_are_refused(folder):
     for message, results in cases.items():
         with pytest.raises(kx.KelpieError, match=message):
             kx.pool(results)
+
+
+def _copy_without_times(folder, to):
+    shutil.copytree(folder, to, copy_function=shutil.copyfile)
+
+
+@pytest.mark.parametrize("elsewhere", [None, shutil.copytree, _copy_without_times, shutil.move])
+def test_two_results_that_share_exactly_one_frame_are_refused(tmp_path, elsewhere):
+    here = there = tmp_path / "here"
+    naive.write_run(here, "A_S0C", (1,), 40)
+    naive.write_metadata(here, naive.record("A", "S0C", 1, 40) | RECORDED)
+    first = kx.hitmap(kx.open_run(here).isel(frame=slice(21))).compute()
+    if elsewhere:
+        elsewhere(here, there := tmp_path / "there")
+    sharing, following = (kx.hitmap(kx.open_run(there).isel(frame=slice(n, None))) for n in (20, 21))
+    for results in ([first, sharing], [sharing, first]):
+        with pytest.raises(kx.KelpieError, match="frames 20 to 20"):
+            kx.pool(results)
+    pooled = kx.pool([first, following])
+    assert (pooled.n_frames.max(), "twice" in pooled.notes) == (40, False)
+
+
+def test_other_files_of_the_same_name_pool_and_get_a_note_once_they_cannot_be_compared(tmp_path):
+    for seed, day in enumerate(("monday", "tuesday")):
+        naive.write_run(tmp_path / day, "A_S0C", (1,), 40, seed=seed)
+    results = [kx.hitmap(kx.open_run(tmp_path / day, nframes=40)).compute() for day in ("monday", "tuesday")]
+    assert "twice" not in kx.pool(results).notes
+    shutil.rmtree(tmp_path / "monday")
+    assert "A_S0C1.bin, and not all of these files are there" in kx.pool(results).notes

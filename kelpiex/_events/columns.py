@@ -88,9 +88,9 @@ def table_of(frames: Frames, calibration: xr.Dataset | None) -> Table:
     times = code_times(calibration, frames)
     used = np.flatnonzero(~frames.masked.values.ravel())
     if not times.calibrated:
-        return Table(pixels, times.of(used) * times.unit_ps, tables, {})
+        return Table(pixels, times.centres_ps(used), tables, {})
     tables[pixels[used]] = np.arange(len(used))
-    known, notes = times.of(used), times.notes
+    known, notes = times.centres_ps(used), times.notes
     if dead := [divmod(pixel, SIDE) for pixel in pixels[used][np.isnan(known).all(axis=1)].tolist()]:
         notes = (*notes, f"The calibration has no times for {first_few(dead)}, so their hits have none.")
         warn(notes[-1])

@@ -25,13 +25,14 @@ def events(ds: xr.Dataset, calibration: xr.Dataset | None = None) -> dd.DataFram
 
     Args:
         ds: A run, or any selection of one. Masked pixels have no hits.
-        calibration: A TDC calibration, for `time_ps`. Without one, a code counts as 74.9 ps.
+        calibration: A TDC calibration, for `time_ps`. Without one, each code is 74.9 ps wide.
 
     Returns:
         A lazy Dask DataFrame with the columns `file` (its number in `ds`, from 0), `frame` (its number
         in that file), `row` and `col`, and then `code` and `time_ps` for a timestamp program, or
-        `count` for a count program. A time is a phase within one period of the reference clock, and
-        is NaN where the calibration has none. Within a frame, the rows are sorted by `row` and `col`.
+        `count` for a count program. A time is the middle of its code, within one period of the reference
+        clock. It is NaN where the calibration has none. Within a frame, the rows are sorted by `row`
+        and `col`.
 
     Examples:
         >>> run = kx.open_run("demo/raw/pairs")

@@ -103,12 +103,12 @@ def write_photon_hdf5(path: Path, stream: Stream, *, compress: bool) -> int:
 
 
 def _bins_of(stream: Stream) -> _Bins | None:
-    """Without a calibration, a nanotime is the code."""
+    """Without a calibration, a nanotime is the code, or counts the codes backwards if time is reversed."""
     times = stream.table.times
     if times is None:
         return None
     if not stream.table.calibration:
-        return _Bins(NOMINAL_CODE_PS, 0.0, MAX_CODE + 1)
+        return _Bins(NOMINAL_CODE_PS, float(np.nanmin(times[:, 1:])) - NOMINAL_CODE_PS, MAX_CODE + 1)
     # A pixel's delay can put its first codes before zero.
     zero_ps = math.floor(np.fmin.reduce(times, axis=None, initial=0))
     span_ps = np.fmax.reduce(times, axis=None, initial=0) - zero_ps

@@ -5,19 +5,22 @@ Histograms are (pixel, code) here, from code 1, and padded with empty codes to w
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import TAPS
-from kelpiex._physics.tdc import GROUP
+from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+from kelpiex._physics.pile_up import Exposure, whole_and_rest
+from kelpiex._physics.tdc import GROUP, running_sum
 from kelpiex._util.errors import KelpieError
 
 _EDGE_GROUPS = 3  # a real edge is smeared over up to 12 codes
 _STRAY_REACH = 0.05  # of the period; hits further past the edge are not part of it
 _VOTE_LIMIT = 6  # sigmas, so that no few pixels decide the order
 _DECIDED = 5
+_FEWEST_PIXELS = 8  # from which the spread of the taps over a sensor can be told
+_TELLING = 25  # a gain in flatness, in about the units of chi-square
 
 # Limits on the largest error that a dense table would have: a share of the period, or ps if that is more.
 # On the real sensor it is 18 ps for all pixels together, and up to 285 ps for one.
@@ -31,7 +34,7 @@ _SLOPE = "a slope, as from pile-up"
 _REMEDY = "Use dim, steady, uncorrelated light and a shutter of many whole clock periods."
 
 
-def whole_laps(code_counts: NDArray[np.int64]) -> NDArray[np.int64]:
+def whole_laps(code_counts: NDArray[Any]) -> NDArray[Any]:
     """From (pixel, code from 0) to this module's form, which ends in at least one empty lap."""
     last = int(np.flatnonzero(code_counts.any(axis=0)).max(initial=0))
     return np.pad(code_counts[:, 1 : last + 1], [(0, 0), (0, -last % TAPS + TAPS)])
@@ -43,7 +46,9 @@ def _at(values: NDArray[Any], index: NDArray[np.integer]) -> NDArray[Any]:
 
 @dataclass(frozen=True, eq=False)
 class Density:
-    counts: NDArray[np.int64]
+    """Finds the edge, the taps and the laps of histograms that `whole_laps` gave."""
+
+    counts: NDArray[Any]
 
     @cached_property
     def groups(self) -> NDArray[np.int64]:
@@ -134,7 +139,110 @@ class Density:
         return "undecided" if abs(sigmas) < _DECIDED else "reference" if sigmas > 0 else "linear"
 
 
-def limit_share(limit: tuple[float, float], period_s: float) -> float:
+class Flattened(NamedTuple):
+    """A histogram (pixel, code from 0) with the hits that even exposure and no pile-up would have given."""
+
+    counts: NDArray[Any]
+    is_notable: bool = False
+    against_direction: bool = False  # it was flatter with time running the other way than is stated
+
+
+def flattened(counts: NDArray[np.int64], fired: Any, n_frames: Any, exposure: Exposure) -> Flattened:
+    """Corrects pile-up and a shutter that is no whole number of periods, as far as the histogram shows them.
+
+    Both rest on the direction of the codes, and on a shutter that opens with the period. So the histogram
+    is also tried the other way round and as it is, and the flattest is kept. `n_frames` may be NaN.
+    """
+    if not exposure.is_known or exposure.periods < 1 - 1e-6:
+        return Flattened(counts)
+    # Where the frames are not known, or all have a hit, only the shutter is corrected.
+    n_frames = np.where(fired < n_frames, n_frames, 1e9 * (fired + 1))
+    whole, rest = whole_and_rest(exposure.periods)
+    codes = counts[:, : whole_laps(counts).shape[1] + 1].T
+
+    def corrected(exposure: Exposure) -> NDArray[np.float64]:
+        code_ps: Any = NOMINAL_CODE_PS
+        # The step lies at another code in each pixel, which the first round finds.
+        for _ in range(2 if rest else 1):
+            passes = whole + (exposure.phases(len(codes), code_ps) < rest)
+            photons = np.where(
+                codes > 0, codes / exposure.survival(codes, fired, n_frames, code_ps) / passes, 0
+            ).T
+            if rest:
+                laps = Density(whole_laps(photons)).laps_in_period
+                code_ps = np.nan_to_num((exposure.period_s or 0) * 1e12 / TAPS / laps, nan=NOMINAL_CODE_PS)
+        photons *= np.nan_to_num(counts.sum(axis=1) / photons.sum(axis=1))[:, None]
+        return np.pad(photons, [(0, 0), (0, counts.shape[1] - len(codes))])
+
+    def unevenness(counts: NDArray[Any]) -> Any:
+        density = Density(whole_laps(counts))
+        return 12 * (density.surplus**2).sum(axis=1) / density.n_laps / density.safe_hits
+
+    def gain(photons: NDArray[np.float64], over: NDArray[Any] = counts) -> float:
+        return float(np.nansum(np.clip(unevenness(over) - unevenness(photons), -2 * _TELLING, 2 * _TELLING)))
+
+    stated = corrected(exposure)
+    stated_gain = gain(stated)
+    if not rest and stated_gain > -_TELLING / 2:
+        return Flattened(stated, stated_gain > _TELLING)
+    other = corrected(exposure._replace(time_reversed=not exposure.time_reversed))
+    if min(gain(other), gain(other, stated)) > _TELLING:
+        return Flattened(other, is_notable=True, against_direction=True)
+    return Flattened(stated, stated_gain > _TELLING) if stated_gain > 0 else Flattened(counts)
+
+
+def without_noise(
+    taps: NDArray[np.float64], hits: NDArray[Any]
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The best estimate of each pixel's taps (pixel, tap), in units of their mean, and its error.
+
+    Taps that were measured with `hits` hits have a variance of v = 7 / hits from counting alone. If the true
+    ones scatter by s^2 about the sensor's mean, a pixel keeps s^2 / (s^2 + v) of its own departure from that
+    mean. NaN pixels stay NaN.
+    """
+    noise = (TAPS - 1) / hits
+    known = np.isfinite(taps).all(axis=1) & (hits > 0)
+    if known.sum() < _FEWEST_PIXELS:
+        return taps, np.sqrt(noise)
+    mean = np.average(taps[known], axis=0, weights=1 / (noise[known] + 1e-3))
+    excess = ((taps - mean) ** 2).mean(axis=1) - noise
+    odd = excess > 4 * noise + 4 * max(float(np.median(excess[known])), 0)  # such a pixel keeps its own taps
+    usual = known & ~odd
+    spread = np.average(excess[usual], weights=(noise[usual] + 1e-3) ** -2) if usual.any() else 0.0
+    spread = np.where(odd, excess, max(spread, 0))
+    kept = spread / (spread + noise)
+    of_mean = np.sqrt(2 / known.sum()) * noise / 2 + 1 / (1 / noise[known]).sum()
+    return mean + kept[:, None] * (taps - mean), np.sqrt(kept * noise + (1 - kept) ** 2 * of_mean)
+
+
+def nonlinearity(bare_dnl: NDArray[np.float64], hits_a_code: NDArray[Any], order: str) -> dict[str, Any]:
+    """The DNL and INL without counting noise, from each code's hits over the mean, less 1.
+
+    `bare_dnl` is (pixel, code from 0), and NaN outside the whole laps. The taps repeat in each lap, so they
+    are averaged over all. Of what then remains, a code keeps the share that is more than noise.
+    """
+    known, tap = np.isfinite(bare_dnl), np.arange(bare_dnl.shape[1]) % TAPS
+    taps = np.stack(
+        [np.nansum(bare_dnl[:, n::TAPS], axis=1) / known[:, n::TAPS].sum(axis=1) for n in range(TAPS)], axis=1
+    )
+    rest = np.nan_to_num(bare_dnl - taps[:, tap])
+    noise = np.maximum(1 + taps[:, tap], 0.01) / hits_a_code[:, None]
+    outlier = rest**2 > 49 * noise + 49 / hits_a_code[:, None] ** 2
+    usual = known & ~outlier
+    weight = noise[usual] ** -2.0
+    excess = (weight * (rest**2 - noise)[usual]).sum() / weight.sum() if usual.any() else 0.0
+    spread = excess if excess * np.sqrt(weight.sum() / 2) > _DECIDED else 0.0
+    kept = np.where(outlier, 1, spread / (spread + noise))
+    taps, error = without_noise(1 + taps, hits_a_code * known.sum(axis=1))
+    dnl = np.where(known, taps[:, tap] - 1 + kept * rest, 0)
+    return {
+        "dnl": np.where(known, dnl, np.nan),
+        "inl": np.where(known, running_sum(dnl, order), np.nan),
+        "dnl_error": np.hypot(error, np.sqrt(spread / (1 + spread * hits_a_code))) + 0 * taps[:, 0],
+    }
+
+
+def _limit_share(limit: tuple[float, float], period_s: float) -> float:
     return max(limit[0], limit[1] / (period_s * 1e12))
 
 
@@ -143,10 +251,10 @@ def _exceeds(surplus: NDArray[np.float64], hits: NDArray[np.int64], share: float
 
 
 def uneven_pixels(density: Density, period_s: float) -> NDArray[np.bool_]:
-    return _exceeds(density.surplus, density.safe_hits, limit_share(ONE_PIXEL, period_s))
+    return _exceeds(density.surplus, density.safe_hits, _limit_share(ONE_PIXEL, period_s))
 
 
-def pile_up_share(occupancy: NDArray[np.float64], period_s: float, shutter_s: float) -> NDArray[np.float64]:
+def _pile_up_share(occupancy: NDArray[np.float64], period_s: float, shutter_s: float) -> NDArray[np.float64]:
     """The error, as a share of the period, that first photons hiding later ones give a dense table."""
     return np.asarray(-np.log1p(-np.minimum(occupancy, 1 - 1e-9)) * period_s / shutter_s / 8)
 
@@ -163,21 +271,21 @@ def require_flat(
 ) -> list[str]:
     """Judges these pixels together, and returns notes. The shutter and the occupancy may be NaN."""
     surplus, hits = density.surplus[pixels].sum(axis=0), density.safe_hits[pixels].sum()
-    if not _exceeds(surplus, hits, limit_share(FLAT, period_s)):
+    if not _exceeds(surplus, hits, _limit_share(FLAT, period_s)):
         return []
     share = abs(surplus).max() / hits
     periods = shutter_s / period_s
     expected = {
         _STEP: periods % 1 * (1 - periods % 1) / periods,
         _SLOPE: np.average(
-            pile_up_share(occupancy, period_s, shutter_s)[pixels], weights=density.safe_hits[pixels]
+            _pile_up_share(occupancy, period_s, shutter_s)[pixels], weights=density.safe_hits[pixels]
         ),
     }
     causes = [cause for cause, size in expected.items() if size > share / 3]
     cause = " and ".join(causes) or _shape_of(surplus[: int(np.median(density.n_laps[pixels])) + 1])
     shift_ps = share * period_s * 1e12
     found = f"code histogram is not flat, by {shift_ps:,.0f} ps in a dense table: it has {cause}"
-    if _exceeds(surplus, hits, limit_share(CORRECTABLE, period_s)):
+    if _exceeds(surplus, hits, _limit_share(CORRECTABLE, period_s)):
         raise KelpieError(f"{name}: the {found}. {_REMEDY}")
     if model == "dense":
         raise KelpieError(f"{name}: the {found}. {_REMEDY} Or use model='taps', which corrects this much.")

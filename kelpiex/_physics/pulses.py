@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import fft
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
 
@@ -58,6 +59,25 @@ def locked_pulses(code_counts: NDArray[np.integer]) -> Pulses | None:
     even = len(gaps) >= 2 and np.ptp(gaps) <= 2 + 0.1 * gaps.mean()
     period_s = float(gaps.mean() * LAP_S) if even else None
     return Pulses(float(areas.sum() / laps.sum()), tallest * LAP_S / TAPS, period_s)
+
+
+def count_pulses(counts: NDArray[Any], live: NDArray[Any], most: int) -> int:
+    """The evenly spaced pulses in periodic histograms (pixel, bin), or 1. `live` is each bin's exposure.
+
+    With n pulses, only every n-th harmonic has power. Powers are added, so the pixels' delays do not matter.
+    """
+    totals = counts.sum(axis=1, keepdims=True)
+    if not (lit := totals[:, 0] > 0).any():
+        return 1
+    steady = live[lit] * (totals[lit] / np.maximum(live[lit].sum(axis=1, keepdims=True), 1e-9))
+    harmonics = fft.rfft(counts[lit] - steady)[:, 1 : 1 + 3 * max(most, 4)]
+    excess = (abs(harmonics) ** 2 / totals[lit] - 1).sum(axis=0) / np.sqrt(lit.sum())  # in sigmas
+    for n in range(min(most, len(excess)), 1, -1):
+        first = excess[: max(3 * n, 12)]
+        on = first[n - 1 :: n].sum()
+        if first[n - 1] > 2 * _SIGMAS and first.sum() - on < 0.3 * on + 2 * np.sqrt(len(first)):
+            return n
+    return 1
 
 
 def in_a_handful(codes: NDArray[np.integer]) -> NDArray[np.bool_]:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import TAPS
 
 GROUP = TAPS // 2  # the two orders differ within each group of this many codes, from code 1
+_ROUNDING_PS = 1.0
+LAP_RMS = 0.0117  # by how much the laps of a real sensor's pixels differ
 
 
 def in_time_order(n_codes: int, order: str) -> NDArray[np.int64]:
@@ -29,3 +31,18 @@ def running_sum(values: NDArray[Any], order: str) -> NDArray[Any]:
 def centres(widths: NDArray[Any], order: str) -> NDArray[np.float64]:
     """The middle of each code, when the codes of the last axis lie end to end."""
     return np.asarray(running_sum(widths, order) - widths / 2)
+
+
+def widths_between(middles: NDArray[np.float64], order: str) -> NDArray[np.float64] | None:
+    """The inverse of `centres`, for (pixel, code from 0); None if the times are not the codes' middles.
+
+    Each code's end is the end of the one before it, mirrored in its middle.
+    """
+    codes = in_time_order(middles.shape[1], order)
+    codes = codes[codes < middles.shape[1]]
+    codes = codes[~np.isnan(middles[:, codes]).all(axis=0)]
+    signs = (-1) ** np.arange(len(codes))
+    ends = 2 * signs * np.cumsum(signs * (middles[:, codes] - middles[:, :1]), axis=1)
+    widths = np.full(middles.shape, np.nan)
+    widths[:, codes] = np.diff(ends, axis=1, prepend=0)
+    return None if (widths < -_ROUNDING_PS).any() else widths.clip(0)

@@ -16,7 +16,8 @@ from kelpiex._measurements.calibration.tdc_tables import (
     tap_model,
 )
 from kelpiex._physics.clock import clock_contradiction
-from kelpiex._physics.tdc import centres
+from kelpiex._physics.code_density import Density, whole_laps
+from kelpiex._physics.tdc import centres, widths_between
 from kelpiex._results.results import load
 from kelpiex._schema.labelled import as_result
 from kelpiex._util.errors import KelpieError, first_few, warn
@@ -26,6 +27,7 @@ from kelpiex._util.paths import absolute
 Flags = NDArray[np.bool_]
 
 _TOLERANCE = 0.2
+_HITS_FOR_A_VOTE = 1e5  # a table does not say how many made it
 _ROUNDING_PS = 1e-3
 
 
@@ -44,7 +46,8 @@ def load_calibration(
 
     Returns:
         A calibration, as from `calibrate_tdc`. A pixel of a `.npy` table that cannot be right, such as
-        a stuck one or one in another unit, is `dead`, with a warning.
+        a stuck one or one in another unit, is `dead`, with a warning. So is one with eight equal
+        taps among measured ones, which is how dapkel writes a dead pixel.
 
     Examples:
         >>> widths = np.full((32, 32, 8), 75.0)
@@ -117,6 +120,11 @@ def _from_table(path: str | os.PathLike[str], order: str) -> xr.Dataset:
     if table.shape[-1] == TAPS:
         faults = _faults_of_widths(table)
         notes = _leave_out(path, table, empty, faults, "tap widths")
+        # dapkel gives a pixel that it could not measure eight equal taps. A nominal table has no others.
+        equal = np.ptp(table, axis=-1) < _ROUNDING_PS
+        if equal.any() and (np.ptp(table, axis=-1) >= _ROUNDING_PS).any():
+            table[equal] = np.nan
+            notes.append(f"{equal.sum()} pixels have eight equal taps, which stand for no measurement.")
         values = tap_model(table, DEFAULT_CODES, order)
         notes.append("The table is read as the widths in ps of the taps, by code modulo 8.")
     else:
@@ -124,6 +132,8 @@ def _from_table(path: str | os.PathLike[str], order: str) -> xr.Dataset:
         notes = _leave_out(path, table, empty, _faults_of_times(table, empty), "times")
         values = _from_times(path, table, order)
         notes.append(f"The clock period, {values['clock_period_s'] * 1e9:g} ns, is the table's largest time.")
+        if values["favoured_order"] not in (order, "undecided"):
+            notes.append(f"The codes are taken in {order} order, but the table's edge favours the other.")
     if empty.any():
         notes.append(f"{empty.sum()} pixels have no times in the table.")
     source = {"file": [0], "file_path": [absolute(path)]}
@@ -198,16 +208,19 @@ def _from_times(path: object, table: NDArray[np.float64], order: str) -> dict[st
     shares /= shares.sum()
     if cause := clock_contradiction(np.rint(1e9 * shares).astype(np.int64), period_s, None):
         raise KelpieError(f"{path} was made with the wrong clock, or is not in ps: {cause}. Calibrate again.")
+    widths, favoured = widths_between(table.reshape(SIDE**2, -1), "reference"), "undecided"
+    if widths is not None:
+        widths = np.nan_to_num(widths)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            density = Density(whole_laps(np.rint(widths * (_HITS_FOR_A_VOTE / end_ps))))
+            favoured = density.favoured_order(~dead.ravel(), table.shape[-1] - 1)
     if order == "linear":
-        # Each time is the middle of its code, so each end is the last end mirrored in it.
-        signs = (-1) ** np.arange(table.shape[-1])
-        widths = np.diff(2 * signs * np.cumsum(signs * table, axis=-1), axis=-1, prepend=0)
-        if (widths < -_ROUNDING_PS).any():
+        if widths is None:
             raise KelpieError(
                 f"{path}: the times are not the middles of their codes, so they cannot be reordered. "
                 "Run calibrate_tdc with order='linear'."
             )
-        table = centres(np.nan_to_num(widths), order)
+        table = centres(widths, order).reshape(table.shape)
     table = np.where(np.isnan(table), end_ps, table)
     table[dead] = np.nan
-    return {"code_time": table, "model": "dense", "clock_period_s": period_s}
+    return {"code_time": table, "model": "dense", "clock_period_s": period_s, "favoured_order": favoured}

@@ -4,13 +4,13 @@ from typing import Literal
 
 import xarray as xr
 
+from kelpiex._measurements.arrivals.arrival_histogram import arrival_histogram
 from kelpiex._measurements.calibration.calibrate_delays import calibrate_delays
 from kelpiex._measurements.calibration.calibrate_tdc import checked_codes
 from kelpiex._measurements.coincidences.coincidences import Pixels, coincidences
-from kelpiex._measurements.light.arrival_histogram import arrival_histogram
 from kelpiex._measurements.pairs.find_pairs import find_pairs
 from kelpiex._measurements.pairs.pair_groups import pair_groups
-from kelpiex._schema.provenance import built_on
+from kelpiex._schema.provenance import Provenance
 
 Source = Literal["pairs", "laser", "crosstalk"]
 
@@ -24,7 +24,7 @@ def with_delays(
 ) -> xr.Dataset:
     """Without `a` and `b`, the groups of a run of pairs are searched for."""
     codes = checked_codes(run)
-    run = run.assign_attrs(built_on(codes))
+    run = run.assign_attrs(Provenance.of(run).using(codes).attrs(run.attrs))
     if source == "crosstalk":
         return calibrate_delays(run, calibration)
     if source == "laser":
@@ -33,4 +33,4 @@ def with_delays(
     if a is None or b is None:
         a, b = pair_groups(find_pairs(run, calibration=calibration, window_s=_SEARCH_WINDOW_S))
     pairs = coincidences(run, a, b, calibration=calibration, wrap=True, bin_s=_BIN_S)
-    return calibrate_delays(pairs.assign_attrs(built_on(run)), calibration)
+    return calibrate_delays(pairs, calibration)

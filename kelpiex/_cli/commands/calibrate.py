@@ -19,8 +19,7 @@ _OF_BOTH_RUNS = ("clock_period_s", "header", "errors")
 @click.option(
     "--order",
     type=click.Choice(["reference", "linear"], False),
-    default="reference",
-    help="Default: reference.",
+    help="The order of the codes. Default: the one that the data favours.",
 )
 @click.option("--pairs", metavar="RUN", help="Take delays from this run of photon pairs.")
 @click.option(
@@ -40,7 +39,7 @@ def calibrate(
     flat: str,
     out: Path,
     model: str,
-    order: str,
+    order: str | None,
     pairs: str | None,
     a: Any,
     b: Any,
@@ -61,7 +60,7 @@ def calibrate(
     import kelpiex as kx
     from kelpiex._camera.settings import Options
     from kelpiex._hdf5.publish import refuse_existing
-    from kelpiex._schema.provenance import inputs_of
+    from kelpiex._schema.provenance import Provenance
     from kelpiex._tools.calibrate_runs import with_delays
 
     if sum(map(bool, (pairs, laser, crosstalk))) > 1:
@@ -85,7 +84,9 @@ def calibrate(
     rows = [("pixels calibrated", f"{int((~calibration.dead).sum()):,}")]
     if "lap" in calibration:
         rows.append(("lap", f"{calibration.lap.mean():.1f} ps, {calibration.lap.std():.1f} ps rms"))
-    rows.append(("code order", f"{order}; the data favours: {calibration.favoured_order.item()}"))
+    rows.append(
+        ("code order", f"{calibration.order.item()}; the data favours: {calibration.favoured_order.item()}")
+    )
     if "delay" in calibration:
         spread = (
             f"{calibration.delay.std():.0f} ps rms, median error {calibration.delay_error.median():.1f} ps"
@@ -94,6 +95,6 @@ def calibrate(
     print_table(("figure", "value"), rows, title=f"Wrote {out}")
     for note in calibration.notes.splitlines():
         click.echo(printable(note))
-    for doubt in inputs_of(calibration):
-        if doubt.verdict:
-            warn(f"Whatever uses this calibration is in doubt, since it rests on {doubt}.")
+    for source in Provenance.of(calibration).inputs:
+        if source.verdict:
+            warn(f"Whatever uses this calibration is in doubt, since it rests on {source}.")

@@ -1,4 +1,4 @@
-"""Each pixel's fixed delay, folded into a calibration."""
+"""Measures each pixel's fixed delay from pairs, a laser or cross-talk, and adds it to a calibration."""
 
 from typing import Any
 
@@ -7,21 +7,36 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import SIDE
-from kelpiex._engine.finished import variables_of
-from kelpiex._measurements.calibration.delay_sources import Delays, from_crosstalk, from_laser, from_pairs
+from kelpiex._dataset.dataset import run_in
+from kelpiex._engine.finished import listed, variables_of
+from kelpiex._engine.frames import frames_of
+from kelpiex._measurements.arrivals.fit_arrivals import fitted, is_described, relative_to_their_mean
 from kelpiex._measurements.calibration.tdc_tables import CALIBRATE_TDC
+from kelpiex._measurements.coincidences.coincidences import coincidences as histogram_pairs
 from kelpiex._measurements.common.code_times import calibration_id
-from kelpiex._schema.labelled import METHOD, as_result, labelled, notes_with
-from kelpiex._schema.provenance import built_on
+from kelpiex._measurements.peak.fit_peak import fit_peak
+from kelpiex._physics.arrival_fit import fit_histograms
+from kelpiex._physics.delays import Delays, consistent, solve_delays
+from kelpiex._schema.labelled import as_result, labelled
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import faults_of
 from kelpiex._util.errors import KelpieError
+
+_NEIGHBOUR_WINDOW_S = 10e-9
+_NEIGHBOUR_BIN_S = 20e-12
+_NEIGHBOUR_SIGMA_PS = 45  # a narrower peak would be the comb of the codes' differences
+_FEWEST_BINS = 32
+_RESULTS = ("coincidences", "fit_peak", "arrival_histogram")
+_FALSE_PEAKS = 5e-3  # a share of the histograms that chance does not reach
+_SURE_SHARE = 0.4  # of the pulses' spacing; a larger delay may belong to the next pulse
 
 
 def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Dataset:
     """Find each pixel's delay, and fold it into a calibration.
 
     Photon pairs give the delays of the pixels that they reach. A real delay between the groups cannot
-    be told from theirs, and is absorbed. A laser pulse gives those of the whole sensor, and so does the
-    cross-talk between neighbours, in any light.
+    be told from theirs, and is absorbed. A laser pulse or a decay after it gives those of the whole
+    sensor, by the fit of `fit_arrivals`. So does the cross-talk between neighbours, in any light.
 
     Args:
         coincidences: For pairs, a result of `coincidences`, or of `fit_peak` with `per_pair=True`.
@@ -45,9 +60,14 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         >>> bool((calibration.delay - truth.delay).std() < 15)
         True
     """
-    attrs = built_on(calibration, delays=coincidences)
     calibration = as_result(calibration, "calibrate_tdc").transpose("row", "col", ...)
-    found = _measured(coincidences, calibration)
+    data = run_in(coincidences)
+    if data is not None:
+        found, method = _from_crosstalk(data, calibration)
+    else:
+        data = _made_with(calibration, coincidences)
+        found, method = (_from_laser if data.attrs["analysis"] == "arrival_histogram" else _from_pairs)(data)
+    time_reversed = bool(np.any(data.get("time_reversed", False)))
 
     def as_map(values: NDArray[Any], elsewhere: float) -> NDArray[Any]:
         sensor = np.full(SIDE * SIDE, elsewhere)
@@ -66,23 +86,114 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         earlier["delay_group"] = np.where(
             earlier["delay_group"] < 0, -1, earlier["delay_group"] + found.group.max() + 1
         )
+        if time_reversed != bool(calibration.get("time_reversed", False)):
+            earlier["delay"] = -earlier["delay"]
         reached = new["delay_group"] >= 0
         new["delay"] += np.nan_to_num(earlier["delay"])
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
-    values["code_time"] = calibration.code_time.values - step[..., None]
-    method = "\n".join([*calibration.attrs.get(METHOD, "").splitlines(), *found.method])
-    attrs |= {METHOD: method, "notes": notes_with(calibration, *found.method, *found.notes)}
-    return labelled(CALIBRATE_TDC, values, calibration.attrs | attrs)
+    # The table rises with the code, whichever way time runs.
+    values["code_time"] = calibration.code_time.values + (step if time_reversed else -step)[..., None]
+    record = Provenance.of(calibration).using(delays=coincidences).noting(*method, kind="method")
+    if n_groups := int(found.group.max()):
+        record = record.noting(
+            f"The pairs connect {n_groups + 1} separate sets of pixels; delays between sets are unknown."
+        )
+    return labelled(CALIBRATE_TDC, values, record.attrs(calibration.attrs))
 
 
-def _measured(data: xr.Dataset, calibration: xr.Dataset) -> Delays:
-    if isinstance(data, xr.Dataset) and ("time_series" in data or "photon_counts" in data):
-        return from_crosstalk(data, calibration)
-    result = as_result(data, "coincidences", "fit_peak", "arrival_histogram")
-    name, analysis = result.attrs.get("run", "The result"), result.attrs["analysis"]
+def _made_with(calibration: xr.Dataset, data: xr.Dataset) -> xr.Dataset:
+    result = as_result(data, *_RESULTS)
     if result.calibration_id.item() != calibration_id(calibration):
         raise KelpieError(
-            f"{name}: the result was not made with this calibration. Make it again with calibration=."
+            f"{Provenance.of(result).name}: the result was not made with this calibration. "
+            "Make it again with calibration=."
         )
-    return from_laser(result, name) if analysis == "arrival_histogram" else from_pairs(result, name)
+    return _without_faults(result)
+
+
+def _without_faults(result: xr.Dataset) -> xr.Dataset:
+    result = result.compute()
+    if faults := faults_of(result):
+        raise KelpieError(f"{Provenance.of(result).name} gives no delays. {faults[0].partition(': ')[2]}")
+    return result
+
+
+def _ends(pairs: xr.Dataset) -> NDArray[np.int64]:
+    return np.stack([pairs[f"row_{end}"].values * SIDE + pairs[f"col_{end}"].values for end in "ab"])
+
+
+def _from_pairs(peaks: xr.Dataset) -> tuple[Delays, list[str]]:
+    name = Provenance.of(peaks).name
+    if peaks.attrs["analysis"] == "coincidences":
+        peaks = fit_peak(peaks, per_pair=True)
+    if "pair" not in peaks.centre.dims:
+        raise KelpieError(f"{name}: delays need the peak of each pair. Fit with per_pair=True.")
+    found = peaks.peak_found.values & (peaks.centre_error.values > 0)
+    if not found.any():
+        remedy = "Take more frames"
+        if (np.asarray(peaks.get("light", "")) == "pulsed").any():
+            remedy += ", or for a laser without pairs, pass its kx.arrival_histogram (--laser)"
+        raise KelpieError(f"{name}: no pair has a significant peak of its own. {remedy}.")
+    delays = solve_delays(
+        _ends(peaks)[:, found], peaks.centre.values[found], peaks.centre_error.values[found]
+    )
+    return delays, [
+        f"Delays of {len(delays.pixels)} pixels are from {found.sum()} of {len(found)} pairs of {name}.",
+        "A real delay between groups A and B is absorbed in the pixel delays, so the peak lies at zero.",
+    ]
+
+
+def _from_laser(arrivals: xr.Dataset) -> tuple[Delays, list[str]]:
+    (arrivals,) = listed([arrivals], "calibrate_delays", "arrival_histogram")
+    name = Provenance.of(arrivals).name
+    if arrivals.sizes["time"] < _FEWEST_BINS:
+        raise KelpieError(
+            f"{name}: delays need the whole period, in {_FEWEST_BINS} bins or more. Use a smaller bin_s."
+        )
+    fit, spacing_ps = fitted(arrivals, "any")
+    found = np.isfinite(fit.centre)
+    if found.sum() < max(2, _FALSE_PEAKS * len(found)):
+        raise KelpieError(
+            f"{name}: the pixels show no pulse. Lock a pulsed laser to the clock, keep its rise within any "
+            "gate, or take more frames."
+        )
+    if not is_described(fit):
+        raise KelpieError(
+            f"{name}: the pixels show no single pulse or decay. Give arrival_histogram the laser's period_s."
+        )
+    found[found] = abs(relative_to_their_mean(fit.centre[found], spacing_ps)) < _SURE_SHARE * spacing_ps
+    delays = relative_to_their_mean(fit.centre[found], spacing_ps)
+    pixels = (SIDE * arrivals.row.values[:, None] + arrivals.col.values).ravel()[found]
+    return Delays(pixels, delays, fit.centre_error[found], 0 * pixels), [
+        f"Delays of {found.sum()} of {len(found)} pixels are from the laser pulse of {name}.",
+        "The pulse is taken to reach all pixels at once.",
+    ]
+
+
+def _from_crosstalk(run: xr.Dataset, calibration: xr.Dataset) -> tuple[Delays, list[str]]:
+    """Cross-talk is prompt and goes both ways, so neighbours' peak lies at their delays' difference."""
+    frames = frames_of(run)
+    frames.require_timestamps("a delay")
+    present = {(row, col) for row in run["row"].values.flat for col in run["col"].values.flat}
+    neighbours = [((r, c), b) for r, c in sorted(present) for b in ((r, c + 1), (r + 1, c)) if b in present]
+    if not neighbours:
+        raise KelpieError(f"{frames.name}: the selection holds no neighbouring pixels. Keep more of them.")
+    window_s = min(_NEIGHBOUR_WINDOW_S, (frames.settings["clock_period_s"] or np.inf) / 4)
+    options: dict[str, Any] = {"window_s": window_s, "bin_s": _NEIGHBOUR_BIN_S, "calibration": calibration}
+    a, b = zip(*neighbours, strict=True)
+    result = _without_faults(histogram_pairs(run, a, b, pairing="one_to_one", max_lag=0, **options))
+    counts, bin_ps = result.counts.values[0].astype(float), _NEIGHBOUR_BIN_S * 1e12
+    fit = fit_histograms(counts, np.ones(counts.shape), bin_ps, "gaussian", narrowest_ps=_NEIGHBOUR_SIGMA_PS)
+    found = fit.found
+    if found.sum() < max(1, _FALSE_PEAKS * len(neighbours) / 2):
+        raise KelpieError(
+            f"{frames.name}: neighbours show no peak of cross-talk. Take more frames, or use a laser."
+        )
+    ends, centres = _ends(result), result.delta.values[0] - bin_ps / 2 + fit.centre
+    found[found] = consistent(ends[:, found], centres[found], fit.centre_error[found])
+    delays = solve_delays(ends[:, found], centres[found], fit.centre_error[found])
+    return delays, [
+        f"Delays of {len(delays.pixels)} pixels are from {found.sum()} of {len(found)} pairs of neighbours' "
+        f"cross-talk in {frames.name}."
+    ]

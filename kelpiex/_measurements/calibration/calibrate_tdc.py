@@ -21,10 +21,12 @@ from kelpiex._physics.clock import (
     require_codes_fit_clock,
 )
 from kelpiex._physics.code_density import Density, whole_laps
+from kelpiex._physics.pile_up import Exposure
 from kelpiex._physics.pulses import stuck_pixels
 from kelpiex._physics.tdc import GROUP, centres, running_sum
-from kelpiex._schema.labelled import as_result, notes_with
-from kelpiex._schema.provenance import built_on
+from kelpiex._schema.labelled import as_result
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import faults_of
 from kelpiex._schema.shared import FILES, MODELS, SETTINGS
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.limits import seconds
@@ -38,7 +40,7 @@ _USUAL_LAP = 0.03
 
 
 def calibrate_tdc(
-    data: xr.Dataset, *, clock_period_s: float | None = None, model: str = "taps", order: str = "reference"
+    data: xr.Dataset, *, clock_period_s: float | None = None, model: str = "taps", order: str | None = None
 ) -> xr.Dataset:
     """Measure the time of each TDC code from hits that are spread evenly over the clock period.
 
@@ -49,16 +51,17 @@ def calibrate_tdc(
         model: `"taps"` measures the 8 widths of each pixel's ring, and fits any clock. `"dense"`
             measures every code by itself, needs far more hits, and fits this clock only.
         order: The order of the codes in time: `"reference"`, or `"linear"`, which reverses each
-            group of four.
+            group of four. By default it is the one that the data favours, and else `"reference"`.
 
     Returns:
-        A computed calibration with `code_time` (row, col, code) in ps, `dnl`, `inl`, `hits`, `dead`
-        and `favoured_order`: `"reference"`, `"linear"` or `"undecided"`. The tap model adds
-        `tap_width` and `lap`. Dead pixels have NaN times, and the notes say why.
+        A computed calibration with `code_time` (row, col, code) in ps, its largest error
+        `code_time_error`, `dnl` and `inl` without counting noise, `hits`, `dead`, the `order` that
+        was used, and `favoured_order`: `"reference"`, `"linear"` or `"undecided"`. The tap model
+        adds `tap_width` and `lap`. Dead pixels have NaN times, and the notes say why.
 
     Raises:
-        KelpieError: The clock is unknown or the codes contradict it, the histogram is not flat,
-            or no pixel can be calibrated.
+        KelpieError: The clock is unknown or the codes contradict it, the histogram is not flat
+            even without pile-up and the shutter's step, or no pixel can be calibrated.
 
     Examples:
         >>> _ = kx.simulate("lamp", n_files=1, nframes=2000, tail=False, light=0.2, clock_period_s=20e-9)
@@ -68,36 +71,55 @@ def calibrate_tdc(
     """
     if model not in MODELS:
         raise KelpieError(f"model is {model!r}. Use 'taps' or 'dense'.")
-    require_order(order)
+    if order is not None:
+        require_order(order)
     if clock_period_s is not None:
         clock_period_s = seconds("clock_period_s", clock_period_s, SHORTEST_PERIOD_S, LONGEST_PERIOD_S)
     histogram = _histogram_of(data, clock_period_s)
     measured = _Measured.of(histogram, clock_period_s)
-    counts, period_ps = measured.counts, measured.period_s * 1e12
+    period_ps, hits = measured.period_s * 1e12, measured.counts.sum(axis=1)
+    record = Provenance.of(histogram)
+    exposure = Exposure(
+        measured.shutter_s if measured.shutter_s > 0 else None,
+        measured.period_s,
+        time_reversed=bool(histogram.get("time_reversed", False)),
+    )
 
     # A pixel without hits divides by zero, and is dead anyway.
     with np.errstate(divide="ignore", invalid="ignore"):
-        density = Density(whole_laps(counts))
+        flat = code_density.flattened(measured.counts, hits + measured.outside, measured.n_frames, exposure)
+        counts, density = flat.counts, Density(whole_laps(flat.counts))
         alive, notes = _judge(measured, density, model)
+        favoured = density.favoured_order(alive, counts.shape[1] - 1)
+        chosen = order or ("linear" if favoured == "linear" else "reference")
         keep = np.where(alive, 1, np.nan)[:, None]
         shape = (histogram.sizes["row"], histogram.sizes["col"], -1)
-        hits = counts.sum(axis=1)
         if model == "taps":
             lap_ps = period_ps / density.laps_in_period
-            widths = keep * lap_ps[:, None] * np.roll(density.tap_shares, 1, axis=1)
-            values = tap_model(widths.reshape(shape), counts.shape[1], order)
-            noise_ps = lap_ps * density.laps_in_period_error
+            taps, _ = code_density.without_noise(keep * TAPS * density.tap_shares, density.safe_hits)
+            widths = lap_ps[:, None] / TAPS * np.roll(taps, 1, axis=1)
+            values = tap_model(widths.reshape(shape), counts.shape[1], chosen)
+            noise_ps = lap_ps * np.hypot(density.laps_in_period_error, 0.5 / np.sqrt(hits))
         else:
-            times = keep * period_ps * centres(counts, order) / hits[:, None]
+            times = keep * period_ps * centres(counts, chosen) / counts.sum(axis=1, keepdims=True)
             values = {"code_time": times.reshape(shape), "model": model}
             noise_ps = period_ps / 2 / np.sqrt(hits)
-        codes = np.arange(counts.shape[1])
+        codes, level = np.arange(counts.shape[1]), density.safe_hits / (TAPS * density.n_laps)
         safe = (codes > 0) & (codes <= TAPS * density.n_laps[:, None]) & alive[:, None]
-        dnl = np.where(safe, counts / (density.safe_hits / (TAPS * density.n_laps))[:, None] - 1, 0)
-        for name, table in (("dnl", dnl), ("inl", running_sum(dnl, order))):
-            values[name] = np.where(safe, table, np.nan).reshape(shape)
-        favoured = density.favoured_order(alive, counts.shape[1] - 1)
+        dnl = np.where(safe, counts / level[:, None] - 1, np.nan)
+        bare = {"dnl_uncorrected": dnl, "inl_uncorrected": running_sum(np.nan_to_num(dnl), chosen) + 0 * dnl}
+        each_pixel = bare | code_density.nonlinearity(dnl, level, chosen)
+        each_pixel |= {"hits": hits, "code_time_error": keep[:, 0] * noise_ps}
+        values |= {name: each.reshape(*shape[:2], *each.shape[1:]) for name, each in each_pixel.items()}
 
+    if flat.is_notable:
+        record = record.noting("Pile-up and any step from the shutter are corrected.", kind="method")
+    if flat.against_direction:
+        notes.append(
+            f"{measured.name}: the code histogram slopes as if time ran the other way than is stated. "
+            f"Open runs with time_reversed={not exposure.time_reversed} (--time-reversed)."
+        )
+        warn(notes[-1])
     if (typical_ps := np.median(noise_ps[alive])) > NOMINAL_CODE_PS:
         notes.append(
             f"With {np.median(hits[alive]):,.0f} hits in the median pixel, its times are uncertain by up to "
@@ -105,25 +127,26 @@ def calibrate_tdc(
         )
     if histogram["code"].values[0] == 0 and (histogram.code_counts[..., 0] > 0).any():
         notes.append("The entries at code 0 are left out, since a hit has a code above 0.")
-    if favoured not in (order, "undecided"):
+    if favoured not in (chosen, "undecided"):
         notes.append(
             f"The codes are taken in {order} order, but the histogram's edge favours {favoured} order."
         )
-    values |= {"hits": hits.reshape(shape[:2]), "favoured_order": favoured, "order": order}
+    elif favoured == "undecided" and order is None:
+        notes.append("The histogram's edge does not tell the order of the codes, so the reference is taken.")
+    values |= {"favoured_order": favoured, "order": chosen}
     values |= {dim: histogram[dim].values for dim in _DIMS[:2]}
     if histogram.attrs.get("analysis") == "code_histogram":
         values |= variables_of(histogram, SETTINGS, FILES)
     attrs = {key: text for key, text in histogram.attrs.items() if isinstance(text, str)}
     if clock_period_s:
         attrs["clock_period_s_source"] = "argument"
-    attrs["notes"] = notes_with(histogram, *notes)
-    return as_calibration(values | {"clock_period_s": measured.period_s}, attrs)
+    return as_calibration(values | {"clock_period_s": measured.period_s}, record.noting(*notes).attrs(attrs))
 
 
 def checked_codes(run: xr.Dataset) -> xr.Dataset:
     """The run's code histogram, with the verdict of the run's quality checks."""
     codes = analyse(run, ["code_histogram", "quality"]).compute().children["code_histogram"]
-    return as_result(codes).assign_attrs(built_on(codes))
+    return as_result(codes, "code_histogram")
 
 
 def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
@@ -133,7 +156,7 @@ def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
         data = checked_codes(run.assign_coords(clock_period_s=clock_period_s) if restate else run)
     if isinstance(data, xr.DataTree) or (isinstance(data, xr.Dataset) and "analysis" in data.attrs):
         node = data.compute().children.get("code_histogram", data) if isinstance(data, xr.DataTree) else data
-        data = as_result(node, "code_histogram").assign_attrs(built_on(node))
+        data = as_result(node, "code_histogram")
     if isinstance(data, xr.DataArray) and "code" in data.dims:
         data = data.to_dataset(name="code_counts")
     if not isinstance(data, xr.Dataset) or "code_counts" not in data:
@@ -158,7 +181,11 @@ def _histogram_of(data: Any, clock_period_s: float | None) -> xr.Dataset:
         raise KelpieError(
             f"{name}: the code axis is cut, binned or too long. Pass every code from 0 past the edge."
         )
-    return data.transpose(*_DIMS, ...).compute()
+    data = data.transpose(*_DIMS, ...).compute()
+    # Stuck TDCs and the clock are judged below, pixel by pixel.
+    if faults := [line for line in faults_of(data) if line.startswith(("readout", "program"))]:
+        raise KelpieError(f"{name} gives no calibration. {faults[0].partition(': ')[2]}")
+    return data
 
 
 @dataclass(frozen=True)
@@ -257,21 +284,19 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         "State the clock that was used.",
     )
 
+    usual = np.median(lap[alive])
+    if no_edge and abs(usual - 1) > _USUAL_LAP:
+        raise KelpieError(
+            f"{name}: every histogram is full up to the last code, and the laps are {usual - 1:+.1%} off "
+            "the usual 599 ps, so the code axis is cut. Pass every code from 0 past the edge."
+        )
     if no_edge:
         notes.append(
-            f"{name}: every histogram is full up to the last code, which is taken as the period's end. "
-            "If the code axis was cut, the times are wrong: pass every code past the edge."
+            f"{name}: every histogram is full up to the last code, which is taken as the period's end."
         )
         warn(notes[-1])
-    if abs((usual := np.median(lap[alive])) - 1) > _USUAL_LAP:
+    if abs(usual - 1) > _USUAL_LAP:
         notes.append(f"The laps come out {usual - 1:+.1%} off the usual 599 ps. Check clock_period_s.")
-    piled = code_density.pile_up_share(occupancy, period_s, shutter_s) > code_density.limit_share(
-        code_density.FLAT, period_s
-    )
-    if model == "dense" and (piled & alive).any():
-        notes.append(
-            f"Pile-up shifts the times of {measured.names(piled & alive)} by over 0.1 % of the period."
-        )
     return alive, notes + [
         f"{measured.names(flags)} are dead: {cause}." for cause, flags in dead.items() if flags.any()
     ]

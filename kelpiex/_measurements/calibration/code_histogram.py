@@ -71,6 +71,12 @@ def last_code(clock_period_s: float | None) -> int:
     return min(MAX_CODE, math.ceil(_CODE_MARGIN * clock_period_s * 1e12 / NOMINAL_CODE_PS) + 2 * TAPS)
 
 
+def reached_codes(totals: xr.Dataset) -> Array:
+    """The totals of `CodeSum` as (code, position), without the empty codes past the last hit."""
+    codes = totals.code_counts.values.reshape(totals.sizes["code"], -1)
+    return np.asarray(codes[: np.flatnonzero(codes.any(axis=1)).max(initial=0) + 1])
+
+
 def _collect(sums: xr.Dataset, *, max_code: int) -> xr.Dataset:
     outside = sums.code_counts.isel(code=slice(max_code + 1, None)).sum("code")
     return sums.isel(code=slice(max_code + 1)).assign(outside=outside)
@@ -89,13 +95,14 @@ class _Counters:
 class CodeSum:
     """Over all codes, so that the quality checks can share it and still see what a wrong clock would hide."""
 
+    ungated: bool = False  # it counts the hits as they were before any gate
     lookahead = 0
 
     def start(self, grid: Grid, n_files: int) -> _Counters:
         return _Counters(grid, ByteCounters.zeros((MAX_CODE + 1) * grid.n_pixels))
 
     def add(self, state: _Counters, tile: Tile) -> None:
-        starts, pixel, code = tile.hits()
+        starts, pixel, code = tile.hits(ungated=self.ungated)
         own = slice(starts[tile.n_own])
         largest = _add_codes(pixel[own], code[own], state.grid.n_pixels, *state.cells)
         state.largest = max(state.largest, largest)

@@ -81,7 +81,7 @@ def _over_pixels(ax: Axes, values: xr.DataArray, ylabel: str) -> str:
     ax.margins(x=0)
     headroom(ax, 0.1)
     finish_chart(ax, _CODE, ylabel, ncols=2, markerscale=3)
-    return f"{short(np.sqrt(np.nanmean(table**2)))} codes rms in {_pixels(values)}, counting noise included"
+    return f"{short(np.sqrt(np.nanmean(table**2)))} codes rms in {_pixels(values)}"
 
 
 def dnl(ax: Axes, result: xr.Dataset) -> Caption:
@@ -121,7 +121,7 @@ def delay_map(ax: Axes, result: xr.Dataset) -> Caption:
     if "delay_group" in result:
         delays = delays.where(result["delay_group"] >= 0).assign_attrs(delays.attrs)
     draw_map(ax, delays, log=False)
-    return Caption("Pixel delays", f"{int(delays.count()):,} pixels that pairs connect")
+    return Caption("Pixel delays", f"{int(delays.count()):,} pixels")
 
 
 def code_times(ax: Axes, result: xr.Dataset) -> Caption:

@@ -1,4 +1,8 @@
-"""The time of each code of each pixel, with or without a calibration."""
+"""Turns codes into times, with or without a calibration. Events, gates and all histograms use it.
+
+The time of a hit is the middle of its code, counted from the start of the clock's period. A calibration's
+table rises with the code. In a run that is `time_reversed`, it is counted back from the period's end.
+"""
 
 import hashlib
 import math
@@ -10,14 +14,16 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
-from kelpiex._physics.tdc import in_time_order
-from kelpiex._schema.labelled import as_result, cautions_of
+from kelpiex._measurements.calibration.code_histogram import last_code
+from kelpiex._physics.pile_up import Exposure
+from kelpiex._physics.tdc import widths_between
+from kelpiex._schema.labelled import as_result
+from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import seconds
 
 GATED = "gated"  # the attribute that states a run's gates, after which the range of its codes tells nothing
 UNCALIBRATED = "Without a calibration each code is 74.9 ps, so pixels disagree by about 1 % of the time."
-_ROUNDING_PS = 1.0
 
 
 class Sensor(Protocol):
@@ -46,6 +52,7 @@ class CodeTimes:
     parameters: dict[str, Any]  # what a result records of the calibration
     notes: tuple[str, ...] = ()
     undelayed: NDArray[np.bool_] | None = None  # where the calibration has delays for other pixels
+    tap_widths: NDArray[np.float64] | None = None  # (pixel, code modulo 8), of the tap model
 
     @property
     def calibrated(self) -> bool:
@@ -55,19 +62,62 @@ class CodeTimes:
     def unit_ps(self) -> float:
         return 1.0 if self.calibrated else NOMINAL_CODE_PS
 
+    @property
+    def exposure(self) -> Exposure:
+        settings, order = self.frames.settings, self.parameters.get("calibration_order", "reference")
+        return Exposure(
+            settings["shutter_s"], self.clock_period_s, order, bool(settings.get("time_reversed"))
+        )
+
+    def centres_ps(self, pixels: NDArray[np.int64], n_codes: int = MAX_CODE + 1) -> NDArray[np.float64]:
+        """Times (pixel, code), NaN where there is none. Uncalibrated, one row serves all pixels.
+
+        Code 0 is no hit. Its time is the edge of the period from which the codes count.
+        """
+        times = self._rising(pixels, n_codes)
+        if self.exposure.time_reversed:
+            times = (self.clock_period_s or 0) * 1e12 - times
+            times[:, last_code(self.clock_period_s) + 1 :] = np.nan  # they would lie long before the period
+        return times
+
     def of(self, pixels: NDArray[np.int64], n_codes: int = MAX_CODE + 1) -> NDArray[np.float64]:
-        """Times (pixel, code) from code 0, NaN where there is none. Uncalibrated, one row serves all."""
+        """`centres_ps` in `unit_ps`, for differences. Uncalibrated, they are shifted to be whole numbers."""
+        times = self.centres_ps(pixels, n_codes)
+        if self.calibrated:
+            return times
+        codes = np.arange(n_codes)
+        if self.exposure.time_reversed:
+            codes = math.ceil(times[0, 0] / NOMINAL_CODE_PS) - codes
+        return np.where(np.isnan(times), np.nan, codes)
+
+    def widths_ps(self, n_codes: int) -> NDArray[np.float64]:
+        """The widths of the codes, as (pixel, code). Both axes repeat, so a ring needs eight columns."""
+        if self.table is None:
+            return np.full((1, 1), NOMINAL_CODE_PS)
+        if self.tap_widths is not None:
+            return self.tap_widths
+        widths = widths_between(self._rising(np.arange(len(self.table)), n_codes), self.exposure.order)
+        if widths is None:
+            raise KelpieError(
+                f"{self.frames.name}: the calibration's times are not the middles of its codes, so their "
+                "widths are unknown. Make it with calibrate_tdc."
+            )
+        return widths
+
+    def _rising(self, pixels: NDArray[np.int64], n_codes: int) -> NDArray[np.float64]:
         codes = np.arange(n_codes)
         if self.table is None:
-            return codes[None].astype(np.float64)
-        known = self.table[pixels, : len(codes)]
-        times = np.full((len(pixels), len(codes)), np.nan)
-        times[:, : known.shape[1]] = known
+            return np.maximum(codes[None] - 0.5, 0) * NOMINAL_CODE_PS
+        known = min(n_codes, self.table.shape[1])
+        if known == n_codes:
+            return self.table[pixels, :known]
+        times = np.full((len(pixels), n_codes), np.nan)
+        times[:, :known] = self.table[pixels]
         if self.model == "taps":
             # The ring goes on turning, so a slower clock only adds laps.
-            laps, tap = np.divmod(codes[known.shape[1] :] - 1, TAPS)
+            laps, tap = np.divmod(codes[known:] - 1, TAPS)
             first_lap = self.table[pixels, 1 : 2 + TAPS]
-            times[:, known.shape[1] :] = first_lap[:, tap] + laps * (first_lap[:, -1:] - first_lap[:, :1])
+            times[:, known:] = first_lap[:, tap] + laps * (first_lap[:, -1:] - first_lap[:, :1])
         return times
 
     def notes_on(self, pixels: NDArray[np.int64]) -> list[str]:
@@ -87,7 +137,7 @@ class CodeTimes:
 
     def clock_to_confirm(self, *, wrap: bool) -> tuple[float, str] | None:
         """The clock period that the result rests on, and whose it is, for `require_codes_fit_clock`."""
-        if GATED in self.frames.attrs:
+        if Provenance.of(self.frames.attrs).gates:  # the range of gated codes tells nothing
             return None
         if self.clock_period_s and self.model == "dense":
             return self.clock_period_s, "the clock of the dense calibration"
@@ -120,62 +170,23 @@ def code_times(calibration: xr.Dataset | None, frames: Sensor) -> CodeTimes:
         "calibration_order": calibration.order.item(),
         "clock_period_s": clock_period_s,
     }
-    notes = tuple(f"Calibration: {line}" for line in cautions_of(calibration))
+    notes = tuple(f"Calibration: {line}" for line in Provenance.of(calibration).cautions)
     undelayed = None
     if "delay" in calibration:
         delay = calibration.delay.transpose("row", "col").reset_coords(drop=True)
         undelayed = np.isnan(delay.reindex(row=frames.rows, col=frames.cols).values).ravel()
     table = table.reshape(-1, table.shape[-1])
-    return CodeTimes(frames, table, model, clock_period_s, parameters, notes, undelayed)
+    taps = None
+    if model == "taps":
+        tap_width = calibration.tap_width.transpose("row", "col", "tap").reset_coords(drop=True)
+        taps = tap_width.reindex(row=frames.rows, col=frames.cols, copy=False).values.reshape(-1, TAPS)
+    return CodeTimes(frames, table, model, clock_period_s, parameters, notes, undelayed, taps)
 
 
 def calibration_id(calibration: xr.Dataset) -> str:
     """Changes whenever a time of the table does."""
     times = np.ascontiguousarray(calibration.code_time.transpose("row", "col", "code"), np.float64)
     return hashlib.sha256(times.data).hexdigest()[:16]
-
-
-def centres_ps(times: CodeTimes, n_codes: int) -> NDArray[np.float64]:
-    """(pixel, code), NaN where there is no time. Uncalibrated, one row serves all pixels."""
-    if times.table is None:
-        return (np.arange(n_codes)[None] - 0.5) * NOMINAL_CODE_PS
-    return times.of(np.arange(len(times.table)), n_codes)
-
-
-def edges_ps(times: CodeTimes, calibration: xr.Dataset | None, n_codes: int) -> NDArray[np.float64]:
-    """Where each code starts and ends, as (2, pixel, code)."""
-    centres = centres_ps(times, n_codes)
-    if calibration is None:
-        return centres + NOMINAL_CODE_PS * np.array([-0.5, 0.5])[:, None, None]
-    calibration = as_result(calibration, "calibrate_tdc")
-    if times.model == "taps":
-        taps = calibration.tap_width.reindex(row=times.frames.rows, col=times.frames.cols)
-        widths = taps.transpose("row", "col", "tap").values.reshape(-1, TAPS)[:, np.arange(n_codes) % TAPS]
-    else:
-        widths = _widths_between(centres, calibration.order.item(), times.frames.name)
-    edges = np.array([centres - widths / 2, centres + widths / 2])
-    if times.clock_period_s:
-        # The clock's edge cuts a pixel's last code short. Code 0 marks the start of its period.
-        end = centres[:, :1] + times.clock_period_s * 1e12
-        edges[1] = np.where(edges[0] < end, np.minimum(edges[1], end), edges[1])
-    return edges
-
-
-def _widths_between(centres: NDArray[np.float64], order: str, name: str) -> NDArray[np.float64]:
-    """A dense table holds the middle of each code, so each end is the last end mirrored in it."""
-    codes = in_time_order(centres.shape[1], order)
-    codes = codes[codes < centres.shape[1]]
-    codes = codes[~np.isnan(centres[:, codes]).all(axis=0)]
-    signs = (-1) ** np.arange(len(codes))
-    ends = 2 * signs * np.cumsum(signs * (centres[:, codes] - centres[:, :1]), axis=1)
-    widths = np.full(centres.shape, np.nan)
-    widths[:, codes] = np.diff(ends, axis=1, prepend=0)
-    if (widths < -_ROUNDING_PS).any():
-        raise KelpieError(
-            f"{name}: the calibration's times are not the middles of its codes, so their widths are unknown. "
-            "Make it with calibrate_tdc."
-        )
-    return widths.clip(0)
 
 
 def folding_period_s(period_s: float | None, times: CodeTimes) -> float | None:

@@ -30,7 +30,7 @@ def flat():
 
 def test_dense_model_of_real_data_equals_dapkels_table(real, shipped_table):
     np.testing.assert_allclose(
-        calibrate(real, model="dense").code_time, np.load(shipped_table), rtol=0, atol=1e-6
+        calibrate(real, model="dense", order="reference").code_time, np.load(shipped_table), rtol=0, atol=1e-6
     )
 
 
@@ -41,13 +41,15 @@ def test_tap_model_of_real_data(real):
     widths = [75.7, 82.6, 68.8, 76.4, 74.9, 74.8, 76.5, 69.5]
     np.testing.assert_allclose(calibration.tap_width.mean(["row", "col"]), widths, atol=0.1)
     assert calibration.favoured_order == "linear"
-    assert "favours linear" in calibration.notes
+    assert calibration.order == "linear"
+    assert "favours linear" in calibrate(real, order="reference").notes
     assert not calibration.dead.any()
 
 
 def test_dapkels_table_reordered_equals_the_linear_dense_model(real, shipped_table):
     loaded = kx.load_calibration(shipped_table, order="linear")
     assert loaded.clock_period_s == PERIOD_S
+    assert loaded.favoured_order == "linear"
     np.testing.assert_allclose(
         loaded.code_time, calibrate(real, model="dense", order="linear").code_time, atol=1e-4
     )
@@ -58,14 +60,14 @@ def test_dapkels_table_reordered_equals_the_linear_dense_model(real, shipped_tab
 @pytest.mark.parametrize("period_s", [20e-9, 100e-9, 500e-9])
 def test_taps_recover_the_true_times_and_order(order, period_s):
     histogram, widths = code_density(int(period_s * 4e11), order=order, period_s=period_s)
-    calibration = calibrate(histogram, order=order, clock_period_s=period_s)
+    calibration = calibrate(histogram, clock_period_s=period_s)
     n_codes = calibration.sizes["code"]
     errors = calibration.code_time.values.reshape(36, -1) - [
         true_times(w, n_codes, order) for w in widths.reshape(-1, 8)
     ]
     assert np.sqrt((errors**2).mean()) < 25
     assert abs(errors.mean()) < 8
-    assert calibration.favoured_order == order
+    assert calibration.favoured_order == calibration.order == order
     assert calibration.notes == ""
 
 
@@ -108,8 +110,8 @@ def test_dense_times_dnl_and_inl_follow_their_formulas(flat):
     n = int(calibration.dnl.count())
     assert 0 < np.flatnonzero(counts).max() - n < 26
     dnl = counts[1 : n + 1] / counts[1 : n + 1].mean() - 1
-    np.testing.assert_allclose(calibration.dnl[1 : n + 1], dnl, atol=1e-12)
-    np.testing.assert_allclose(calibration.inl[1 : n + 1], dnl.cumsum(), atol=1e-9)
+    np.testing.assert_allclose(calibration.dnl_uncorrected[1 : n + 1], dnl, atol=1e-12)
+    np.testing.assert_allclose(calibration.inl_uncorrected[1 : n + 1], dnl.cumsum(), atol=1e-9)
 
 
 def test_bad_pixels_are_dead_and_named(flat):
@@ -153,7 +155,7 @@ def test_a_histogram_that_is_not_flat_is_refused(model, phases, cause):
 
 def test_taps_correct_a_slight_step_that_dense_refuses():
     histogram, widths = code_density(150_000, phases=lambda rng, n: rng.uniform(0, 60.5, n) % 1)
-    calibration = calibrate(histogram.assign_coords(shutter_s=6.05e-6))
+    calibration = calibrate(histogram)
     assert "a step" in calibration.notes
     np.testing.assert_allclose(calibration.lap, widths.sum(axis=-1), rtol=5e-4)
     with pytest.raises(kx.KelpieError, match="model='taps'"):

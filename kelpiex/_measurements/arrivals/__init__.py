@@ -1,0 +1,1 @@
+"""When photons arrive within a period: the histogram, and its fit."""

@@ -1,1 +1,0 @@
-"""When photons arrive, and how they bunch."""

@@ -21,6 +21,7 @@ from kelpiex._schema.spec import PARAMETERS
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.limits import require_memory
 
+_MOST_MIGRATED_BYTES = 2**28  # a larger file is validated with bounded reads alone
 _OF_THE_ROOT = ("format", "version", "created")
 _Result = xr.Dataset | xr.DataArray | xr.DataTree
 
@@ -159,10 +160,18 @@ def read_results(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str
             what = "a catalogue" if format.name.endswith("catalog") else f"a {format.name} file"
             raise KelpieError(f"{path} is {what}, not a results file. Read it with {remedy}.")
         root = valid_root(file, format, path)
-        return as_described(xr.Dataset(attrs=attrs_of(root))).attrs, _read_groups(root, path)
+        groups, left = _read_groups(root, path)
+        attrs = as_described(xr.Dataset(attrs=attrs_of(root))).attrs
+    if left:
+        warn(
+            f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
+            "Upgrade kelpiex, or read them with h5py."
+        )
+    return attrs, groups
 
 
-def _read_groups(root: Group, path: object) -> dict[str, xr.Dataset]:
+def _read_groups(root: Group, path: object) -> tuple[dict[str, xr.Dataset], list[str]]:
+    """With the paths of the datasets that no layout knows."""
     stored = root.descendants()
     kinds = {name: kind_in(group, name, RESULTS) for name, group in stored.items()}
     layouts = {name: kinds[name] or layout_in(group) for name, group in stored.items()}
@@ -172,15 +181,11 @@ def _read_groups(root: Group, path: object) -> dict[str, xr.Dataset]:
     }
     size = sum(found[name].nbytes for name in found.keys() & wanted)
     require_memory(size, f"Loading {path}", "Open it lazily with xr.open_datatree(path, engine='h5netcdf').")
-    if left := [name for name, array in found.items() if name not in wanted and array.has_values]:
-        warn(
-            f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
-            "Upgrade kelpiex, or read them with h5py."
-        )
-    return {
+    groups = {
         name: (read_group if kinds[name] else read_other)(group, layouts[name])
         for name, group in stored.items()
     }
+    return groups, [name for name, array in found.items() if name not in wanted and array.has_values]
 
 
 def validate(path: str | os.PathLike[str]) -> None:
@@ -201,4 +206,9 @@ def validate(path: str | os.PathLike[str]) -> None:
         None
     """
     with open_file(path, *FORMATS) as (file, format):
-        valid_root(file, format, path)
+        root = valid_root(file, format, path)
+        arrays = [array for group in root.descendants().values() for array in group.arrays.values()]
+        is_old = format is RESULTS and root.attr("version") < RESULTS.version
+        # Only its migration shows whether an old group still has all the sums that it needs.
+        if is_old and sum(array.nbytes for array in arrays) < _MOST_MIGRATED_BYTES:
+            in_todays_format(_read_groups(root, path)[0], root.attr("version"), path)

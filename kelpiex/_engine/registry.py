@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 
 from kelpiex._engine.kind import Kind
+from kelpiex._schema.spec import RESULT_KINDS
 
 _registered: dict[str, Kind] = {}
 
@@ -46,3 +47,4 @@ class _Kinds(Mapping[str, Kind]):
 
 
 KINDS = _Kinds()
+RESULT_KINDS.maps.append(KINDS)  # type: ignore[arg-type]

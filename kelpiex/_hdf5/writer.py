@@ -18,7 +18,7 @@ from kelpiex._hdf5.streams import fill, new_hdf5
 from kelpiex._hdf5.validator import problems_of
 from kelpiex._schema.attributes import storable_attrs
 from kelpiex._schema.described import as_json, describe
-from kelpiex._schema.spec import PARAMETER_VALUES, PARAMETERS, Field, Format, Layout, storable_text
+from kelpiex._schema.spec import DESCRIPTION, GROUP_VERSION, PARAMETER_VALUES, PARAMETERS, Field, Format, Layout, storable_text
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import stop_if_asked
 from kelpiex._util.version import __version__
@@ -46,6 +46,8 @@ def write_file(
                 kind, stored = stored_form(format, ds, failure)
                 group = file.create_group(name, track_order=not kind.fields)
                 _write_group(group, kind, stored, compress, failure)
+                if DESCRIPTION not in kind.attrs:
+                    write_attrs(group.id, {GROUP_VERSION: format.version})
         if problems := problems_of(partial, format):
             raise KelpieError(
                 f"Cannot save {path}: {'; '.join(problems)}. Save results as they were returned."

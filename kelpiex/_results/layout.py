@@ -3,6 +3,9 @@
 docs/results-format.md lists it, and a test compares the two. Raise the version only when a dataset
 is removed, renamed or changes meaning, and give the reason here and in that page. New datasets are
 optional.
+
+In version 2 a variable's plain name holds the best estimate. What version 1 stored under such a name is now
+`<name>_uncorrected`. Each kind's `migration` says how its old groups are read.
 """
 
 import xarray as xr
@@ -13,7 +16,7 @@ from kelpiex._engine.registry import KINDS
 from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._schema.spec import Format
 
-RESULTS = Format("kelpiex-results", version=1, kinds=KINDS)
+RESULTS = Format("kelpiex-results", version=2, kinds=KINDS)
 FORMATS = (RESULTS, CATALOG, ARCHIVE)
 
 

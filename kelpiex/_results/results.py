@@ -15,7 +15,7 @@ from kelpiex._hdf5.writer import stored_form, write_file
 from kelpiex._results.layout import FORMATS, RESULTS
 from kelpiex._schema.attributes import storable_attrs
 from kelpiex._schema.described import NUMBERS, as_described, require_name
-from kelpiex._schema.labelled import as_dataset
+from kelpiex._schema.labelled import as_dataset, migrated
 from kelpiex._schema.opened import results_in
 from kelpiex._schema.spec import PARAMETERS
 from kelpiex._util.errors import KelpieError, first_few, warn
@@ -132,7 +132,8 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
     Returns:
         A DataTree with one child for each result, which works wherever a fresh result does. Your
         own results load without the code that made them. A dataset that this release cannot
-        place is named in a warning.
+        place is named in a warning. In a file of format version 1, a stored value that is now
+        corrected is `<name>_uncorrected`, and the corrected one is derived from the stored sums, or NaN.
 
     Examples:
         >>> tree = kx.load("demo/results/pairs/SPDC_ORT.h5")
@@ -154,6 +155,23 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
 
 def read_results(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str, xr.Dataset]]:
     """The attributes of a valid results file, and its groups by their paths."""
+    attrs, groups = read_as_stored(path)
+    return attrs, in_todays_format(groups, attrs["version"], path)
+
+
+def in_todays_format(groups: Mapping[str, xr.Dataset], version: int, path: object) -> dict[str, xr.Dataset]:
+    groups = dict(groups)
+    for name, ds in groups.items():
+        if version < RESULTS.version and (kind := RESULTS.kind_of(ds.attrs)):
+            try:
+                groups[name] = migrated(kind, ds)
+            except ValueError as error:
+                raise KelpieError(f"{path} is damaged: in {name}, {error}. Make or copy it again.") from error
+    return groups
+
+
+def read_as_stored(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str, xr.Dataset]]:
+    """Like `read_results`, but the groups of an old file keep their stored names."""
     with open_file(path, *FORMATS) as (file, format):
         if format is not RESULTS:
             remedy = "kx.load_catalog" if format.name.endswith("catalog") else "kx.open_run"
@@ -174,6 +192,8 @@ def _read_groups(root: Group, path: object) -> tuple[dict[str, xr.Dataset], list
     """With the paths of the datasets that no layout knows."""
     stored = root.descendants()
     kinds = {name: kind_in(group, name, RESULTS) for name, group in stored.items()}
+    if root.attr("version") < RESULTS.version:
+        kinds = {name: kind and kind.in_version_1(stored[name].arrays) for name, kind in kinds.items()}
     layouts = {name: kinds[name] or layout_in(group) for name, group in stored.items()}
     wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
     found = root.arrays | {

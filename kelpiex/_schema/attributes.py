@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kelpiex._schema.spec import DESCRIPTION, PARAMETER_VALUES, is_name, storable_text
+from kelpiex._schema.spec import DESCRIPTION, GROUP_VERSION, PARAMETER_VALUES, is_name, storable_text
 
 OTHER_ATTRS = "kelpiex_attrs"
 # These belong to HDF5, to xarray or to our format, and are no part of a result in memory.
 OF_THE_FORMAT = {
-    *("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", PARAMETER_VALUES),
+    *("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", PARAMETER_VALUES, GROUP_VERSION),
     *("coordinates", "dtype", "flag_values", "flag_meanings"),
 }
 # A reader would act on these, and so change the values that it gets.

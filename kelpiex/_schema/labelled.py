@@ -1,4 +1,4 @@
-"""Builds a result whose types, labels and units are those of its layout."""
+"""Builds a result with the types, labels and units of its layout: from values, or from a stored group."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,9 @@ import xarray as xr
 
 from kelpiex._compat.xarray_datasets import dataset_of
 from kelpiex._schema.opened import from_opened, results_in
-from kelpiex._schema.provenance import built_on
-from kelpiex._schema.spec import MEASUREMENT_VERSION, Field, Layout, storable_text
-from kelpiex._util.errors import KelpieError
+from kelpiex._schema.provenance import Provenance, built_on
+from kelpiex._schema.spec import GROUP_VERSION, MEASUREMENT_VERSION, RESULT_KINDS, Field, Layout, storable_text
+from kelpiex._util.errors import KelpieError, first_few
 
 METHOD = "method"  # the attribute with those notes that only say how a result was made
 
@@ -45,6 +45,58 @@ def labelled(kind: Layout, values: Mapping[str, Any], attrs: Mapping[str, Any]) 
     return dataset_of(variables, coordinates, {**attrs, "analysis": kind.name})
 
 
+def migrated(kind: Layout, old: xr.Dataset) -> xr.Dataset:
+    """Today's form of a group of version 1, by the steps that `Migration` describes.
+
+    Raises:
+        ValueError: The group lacks a sum or a dimension that is needed.
+    """
+    fields, migration = kind.fields, kind.migration
+    variables = {}
+    for stored_name, found in old.variables.items():
+        name = migration.renamed.get(str(stored_name), str(stored_name))
+        variables[name] = found.copy(deep=False)
+        variables[name].attrs |= fields[name].labels if name in fields else {}
+    for name, field in fields.items():
+        if field.role == "parameter" and not field.optional:
+            variables.setdefault(name, variable(field, None))
+    coordinates = {name for name, f in fields.items() if f.role != "data"} | (set(old.coords) - set(fields))
+    attrs = old.attrs
+    if migration.derive:
+        try:
+            with np.errstate(all="ignore"):
+                derived = migration.derive(dataset_of(variables, coordinates, attrs))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"its corrected values cannot be derived: {error}") from error
+        for name, field in fields.items():
+            if name not in variables and name in derived:
+                variables[name] = variable(field, derived[name]).copy()
+        attrs = attrs | (derived.attrs if isinstance(derived, xr.Dataset) else {})
+    return dataset_of(_completed(kind, variables), coordinates, attrs)
+
+
+def _completed(kind: Layout, variables: dict[str, xr.Variable]) -> dict[str, xr.Variable]:
+    """With "not given" for each variable that is required, or whose optional set is begun."""
+    sizes = {dim: size for each in variables.values() for dim, size in each.sizes.items()}
+    begun = {None, *(field.optional for name, field in kind.fields.items() if name in variables)}
+    added = {}
+    for name, field in kind.fields.items():
+        if name not in variables and field.optional in begun:
+            if field.is_essential:
+                raise ValueError(f"{name} is missing")
+            dims = [dim for dim in (field.leading, *field.dims) if dim in sizes or dim in field.dims]
+            added[name] = variable(field, np.full([sizes.get(dim, 0) for dim in dims], field.not_given))
+    unknown = [name for name, each in added.items() if each.dtype.kind == "f" and not name.endswith("_error")]
+    if unknown and "nan_reason" in kind.fields:
+        earlier = variables["nan_reason"].values.item() if "nan_reason" in variables else ""
+        reason = (
+            f"stored: An earlier release stored this result, and its sums do not give {first_few(unknown)}. "
+            "Analyse the run again."
+        )
+        added["nan_reason"] = variable(kind.fields["nan_reason"], f"{earlier}\n{reason}".strip())
+    return variables | added
+
+
 def as_dataset(result: object, *kinds: str) -> xr.Dataset:
     """Any result, ours or the user's, however it was made or opened. `kinds` choose among a tree's."""
     if isinstance(result, xr.DataArray):
@@ -56,9 +108,24 @@ def as_dataset(result: object, *kinds: str) -> xr.Dataset:
         result = chosen[0] if len(chosen) == 1 and not result.data_vars else result
     if not isinstance(result, xr.Dataset | xr.DataTree):
         raise _unexpected(f"a plain {type(result).__name__}", kinds)
-    ds = from_opened(result)
+    ds = _in_todays_form(from_opened(result))
     # What is made of a tree's group inherits the verdict of the checks beside it.
     return ds.assign_attrs(built_on(result)) if kinds and isinstance(result, xr.DataTree) else ds
+
+
+def _in_todays_form(ds: xr.Dataset) -> xr.Dataset:
+    """Plain xarray opens a group as it was stored."""
+    if GROUP_VERSION not in ds.attrs:
+        return ds
+    ds = ds.copy()
+    version, kind = ds.attrs.pop(GROUP_VERSION), RESULT_KINDS.get(str(ds.attrs.get("analysis")))
+    try:
+        return migrated(kind, ds) if kind and version == 1 else ds
+    except ValueError as error:
+        raise KelpieError(
+            f"{Provenance.of(ds).name}: an earlier release stored this result, and {error}. "
+            "Read it with kx.load, and select from that."
+        ) from error
 
 
 def as_result(result: object, *kinds: str) -> xr.Dataset:

@@ -9,7 +9,7 @@ import xarray as xr
 from kelpiex._schema.attributes import restored_attrs
 from kelpiex._schema.described import as_described
 from kelpiex._schema.shared import FILES, PAIRS, PIXELS, SETTINGS
-from kelpiex._schema.spec import DESCRIPTION, PARAMETER_VALUES, PARAMETERS
+from kelpiex._schema.spec import DESCRIPTION, GROUP_VERSION, PARAMETER_VALUES, PARAMETERS
 from kelpiex._util.errors import KelpieError
 
 # xarray knows a coordinate only by a variable that uses it.
@@ -23,7 +23,7 @@ def results_in(tree: xr.DataTree) -> dict[str, xr.DataTree]:
 
 
 def from_opened(group: xr.Dataset | xr.DataTree) -> xr.Dataset:
-    """Any other Dataset is returned as it is."""
+    """Any other Dataset is returned as it is. A built-in result keeps the version in which it was stored."""
     ds, parameters = group if isinstance(group, xr.Dataset) else group.to_dataset(), {}
     if isinstance(group, xr.DataTree) and len(results_in(group)) < len(group.children):
         parameters = dict(group.children[PARAMETERS].to_dataset(inherit=False).variables)
@@ -52,7 +52,7 @@ def from_opened(group: xr.Dataset | xr.DataTree) -> xr.Dataset:
     )
     if DESCRIPTION in attrs:
         return as_described(ds)
-    ds.attrs = restored_attrs(ds.attrs)
+    ds.attrs = {GROUP_VERSION: 1} | restored_attrs(ds.attrs)
     for each in ds.variables.values():
         each.attrs = restored_attrs(each.attrs)
     return ds

@@ -1,7 +1,8 @@
 """The records that describe a format: its kinds of group, and their datasets."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,8 @@ PARAMETERS = "parameters"
 PARAMETER_VALUES = "parameter_values"
 # The attribute in which a Dataset of no known kind describes its variables.
 DESCRIPTION = "kelpiex_layout"
+# A group repeats its file's version in this attribute, for a reader who opens it alone. Version 1 did not.
+GROUP_VERSION = "kelpiex_format_version"
 # Only the results of users' measurements have this attribute.
 MEASUREMENT_VERSION = "measurement_version"
 
@@ -35,6 +38,11 @@ class Field:
     offsets: tuple[str, str] | None = None  # the dimensions of the records and of their flat rows
     adds: bool = False  # over runs, so that pooling sums it
     attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_essential(self) -> bool:
+        """Whether a group is useless without it, so that "not given" cannot stand in for it."""
+        return not self.optional and (self.adds or self.role == "coordinate")
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -87,6 +95,20 @@ class Layout:
     appended: bool = False
     attrs: Mapping[str, Any] = field(default_factory=dict)  # of the group
     migration: Migration = Migration()
+
+    def in_version_1(self, paths: Collection[str]) -> "Layout":
+        """The layout of an old group that holds these datasets: today's fields, under their stored names."""
+        fields = {}
+        for path in paths:
+            parent, _, name = path.rpartition("/")
+            if now := self.fields.get(self.migration.renamed.get(name, name)):
+                role: Any = "parameter" if parent else "data" if now.role == "parameter" else now.role
+                fields[name] = replace(now, role=role, optional=None)
+        return Layout(self.name, fields)
+
+
+# The kinds of result, by name. The measurements are a layer above this one, and their registry adds itself.
+RESULT_KINDS: ChainMap[str, Any] = ChainMap()
 
 
 @dataclass(frozen=True)

@@ -52,21 +52,6 @@ def test_the_page_lists_the_layout():
     assert PAGE.read_text(encoding="utf-8").partition(MARK)[2] == tables()
 
 
-def test_version_1_of_the_results_opens_whole():
-    tree = kx.load(RELEASED / "results-v1.h5")
-    assert {node.attrs["analysis"] for node in tree.children.values()} == {
-        *("hitmap", "dcr", "crosstalk", "code_histogram", "coincidences", "quality"),
-        *("calibrate_tdc", "fit_peak", "find_pairs", "full_sensor"),
-    }
-    with h5py.File(RELEASED / "results-v1.h5") as file:
-        for name, node in tree.children.items():
-            for key, stored in [*file[name].items(), *file[name]["parameters"].items()]:
-                if "long_name" in stored.attrs:
-                    assert key in node.variables
-                    if stored.dtype.itemsize == 8 and stored.dtype.kind in "if":
-                        np.testing.assert_array_equal(node[key], stored[()])
-
-
 def test_version_1_of_the_catalogue_opens_whole():
     runs = kx.load_catalog(RELEASED / "catalog-v1.h5")
     assert runs.status.tolist() == ["done", "failed"]

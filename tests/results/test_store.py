@@ -91,7 +91,7 @@ def test_one_result_goes_under_the_name_of_its_function(results, tmp_path):
 
 def test_the_conventions(saved):
     with h5py.File(saved) as file:
-        assert (file.attrs["format"], file.attrs["version"]) == ("kelpiex-results", 1)
+        assert (file.attrs["format"], file.attrs["version"]) == ("kelpiex-results", 2)
         assert file.attrs["kelpiex_version"] == kx.__version__
         assert datetime.fromisoformat(file.attrs["created"]).utcoffset().total_seconds() == 0
         assert file["dcr/dcr"].attrs["units"] == "1/s"
@@ -138,7 +138,7 @@ def replace(file, path, values):
         (lambda f: f["dcr/dcr"].attrs.modify("units", "kHz"), "units kHz"),
         (lambda f: f["dcr/hits"].write_direct(np.zeros((32, 32), "i8")), "dcr is hits /"),
         (lambda f: f["coincidences/counts"].write_direct(-f["coincidences/counts"][:]), "not negative"),
-        (lambda f: f.attrs.modify("version", 2), "unknown version 2"),
+        (lambda f: f.attrs.modify("version", 3), "unknown version 3"),
         (lambda f: f.attrs.modify("format", "other"), "not a kelpiex file"),
         (lambda f: f.attrs.pop("created"), "created is missing"),
         (lambda f: f.clear(), "no group"),

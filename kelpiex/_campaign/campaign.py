@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kelpiex._campaign.catalog import Catalog, has_raw_files
-from kelpiex._campaign.earlier_results import is_of_other_data, move, original_name, raw_files_of, set_aside
+from kelpiex._campaign.earlier_results import is_of_other_data, move, raw_files_of, set_aside
 from kelpiex._campaign.job import SIGNATURE, Job
+from kelpiex._campaign.messages import Messages
 from kelpiex._campaign.result_file import Result, examine, publish, require_ours
 from kelpiex._campaign.rows import at_todays_paths, done_row, failed_row
 from kelpiex._campaign.stored_sums import StoredSums, totals_path
 from kelpiex._campaign.work import MemoryBudget, Work
 from kelpiex._hdf5.publish import DiskFull
 from kelpiex._results.catalog import Row
+from kelpiex._results.catalog_layout import original_name
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, KelpieWarning
 
@@ -61,6 +63,8 @@ class Campaign:
         """With `keep_totals`, a run's totals stay in memory until `release`."""
         self.out, self.say, self.catalog = out, say, Catalog(out, say)
         self._force, self._keep_totals = force, keep_totals
+        # Whoever watches an acquisition needs the warnings of each run as it comes.
+        self._messages = Messages(say, for_each_run=keep_totals)
         self._budget = MemoryBudget()
         self._sums: dict[str, StoredSums] = {}
         self.provided: dict[str, dict[str, Any]] = {}  # by result: keywords that analyses gave others
@@ -185,13 +189,13 @@ class Campaign:
         self.catalog.add(row)
         errors = [f"The analysis {name} failed: {cause}" for name, cause in failed.items()]
         for line in row["notes"].splitlines():
-            self._tell("Error" if line in errors else "Warning", job, line)
+            self._messages.tell(job.result, line, is_error=line in errors)
         return Outcome("failed", row, skipped, list(failed))
 
     def _up_to_date(self, status: str, job: Job, row: Row, skipped: Sequence[str]) -> Outcome:
         self.catalog.add_up_to_date(job, row, skipped)
         for line in row["notes"].splitlines():
-            self._tell("Warning", job, line)
+            self._messages.tell(job.result, line)
         return Outcome(status, row, skipped)
 
     def _failed(self, job: Job, error: Exception) -> Outcome:
@@ -207,11 +211,8 @@ class Campaign:
         if os.path.exists(path) and str(path) not in text:
             text += f"\n{path} is left from before, and may be out of date."
         self.catalog.add(row := failed_row(job, text, time.time()))
-        self._tell("Error", job, text)
+        self._messages.tell(job.result, text, is_error=True)
         return Outcome("failed", row)
-
-    def _tell(self, level: str, job: Job, text: str) -> None:
-        self.say(f"{level}: {job.result.removesuffix('.h5')}: {text}")
 
     def release(self, result: str) -> None:
         """Frees the memory of the totals that belong to the result of this name."""
@@ -219,6 +220,7 @@ class Campaign:
             sums.release()
 
     def close(self) -> None:
+        self._messages.close()
         self._budget.close()
         self.catalog.write()
         for result in list(self._sums) if self._keep_totals else ():

@@ -10,14 +10,14 @@ from typing import Any
 
 from kelpiex._camera.names import on_disk
 from kelpiex._camera.reader import RawFile
-from kelpiex._campaign.earlier_results import original_name, raw_files_of
+from kelpiex._campaign.earlier_results import raw_files_of
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
 from kelpiex._campaign.result_file import read_result, require_ours
 from kelpiex._campaign.rows import done_row
 from kelpiex._hdf5.publish import FileInUse, publishing
 from kelpiex._results.catalog import Row, read_catalog, write_catalog
-from kelpiex._results.catalog_layout import CATALOG, FILENAME
+from kelpiex._results.catalog_layout import CATALOG, FILENAME, original_name
 from kelpiex._runs.identity import digest, identity_at, identity_of
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, first_few
@@ -100,8 +100,9 @@ class Catalog:
         return {name: row for name, row in self.rows.items() if name not in own}
 
     def complete(self, jobs: Sequence[Job]) -> None:
-        """Gives a row to every result in the folder that has none."""
-        known = self.rows.keys() | {storable_text(job.result) for job in jobs}
+        """Gives a row to every result in the folder that has none, or only that of an old catalogue."""
+        known = {name for name, row in self.rows.items() if not (row.is_migrated and row["status"] == "done")}
+        known |= {storable_text(job.result) for job in jobs}
         paths = _files_of(jobs)
         for path in _hdf5_files(self._out):
             name = storable_text(path.relative_to(self._out).as_posix())

@@ -17,7 +17,6 @@ from kelpiex._results.layout import RESULTS
 from kelpiex._runs.identity import Identity, identity_at
 from kelpiex._util.errors import KelpieError
 
-_KEPT = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
 _NO_ACCIDENT = 30  # pixels that differ from their neighbour
 
 
@@ -58,11 +57,6 @@ def _if_untouched(path: str, created_s: float) -> Identity | None:
     except OSError:
         return None
     return identity_at(path) if max(status.st_mtime, status.st_ctime) < created_s + 1 else None
-
-
-def original_name(result: str) -> str | None:
-    """The name that a result had before it was set aside, or None if it was not."""
-    return (match := _KEPT.fullmatch(result)) and f"{match['stem']}.h5"
 
 
 def is_of_other_data(

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from kelpiex._camera.names import parse_name
-from kelpiex._campaign.earlier_results import original_name
 from kelpiex._campaign.job import Job
-from kelpiex._campaign.result_file import Groups, Result
-from kelpiex._measurements.rates.dcr import coarseness
+from kelpiex._campaign.result_file import Result
 from kelpiex._results.catalog import Row
+from kelpiex._results.catalog_layout import original_name, superseded_note
 from kelpiex._results.headlines import as_columns
 from kelpiex._results.summary import summarise
 from kelpiex._schema.shared import SETTINGS
@@ -23,13 +22,9 @@ def done_row(name: str, result: Result, finished_s: float, job: Job | None = Non
     groups = result.groups
     summary = summarise(groups, result.scan)
     paths = groups["hitmap"].file_path.values.tolist()
-    kept = (
-        [f"It is of other data than {now}, and was kept when that run took its name."]
-        if (now := original_name(name))
-        else []
-    )
-    coarse = _coarse_median(groups) if summary.darkness else []
-    notes = [*kept, *summary.warnings, *(job.scan_notes if job else ()), *coarse]
+    notes = [*summary.warnings, *(job.scan_notes if job else ())]
+    if original_name(name):
+        summary, notes = replace(summary, values={}), [superseded_note(name), *notes]
     values, described = as_columns(summary.values)
     prefix = job.listing.prefix if job else parse_name(os.path.basename(paths[0])).prefix
     columns = _identity(name, prefix, finished_s) | {
@@ -39,25 +34,13 @@ def done_row(name: str, result: Result, finished_s: float, job: Job | None = Non
         "notes": "\n".join(dict.fromkeys(notes)),
         **summary.settings,
     }
-    hot = np.argwhere(groups["dcr"].hot.values).tolist() if "dcr" in groups else []
+    hot = np.argwhere(groups["dcr"].hot.values).tolist() if "hot_fraction" in summary.values else []
     row = Row(columns | values, paths, [(row, col) for row, col in hot], result.scan, described)
     return at_todays_paths(row, job) if job else row
 
 
 def at_todays_paths(row: Row, job: Job) -> Row:
     return replace(row, files=[file.path for file in job.run.files])
-
-
-def _coarse_median(groups: Groups) -> list[str]:
-    dcr = groups["dcr"]
-    hits = dcr.hits.values[dcr.n_frames.values > 0]
-    if not hits.any() or not coarseness(dcr):
-        return []
-    step = 1 / float(dcr.n_frames.max() * dcr.shutter_s)
-    return [
-        f"The median pixel has {np.median(hits):g} hits, so median_dcr is coarse: one hit is {step:,.3g} /s. "
-        "Use mean_dcr, or take more frames."
-    ]
 
 
 def failed_row(job: Job, error: str, finished_s: float) -> Row:

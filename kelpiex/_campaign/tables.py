@@ -1,15 +1,12 @@
 """The closing table and the plan, as text cells."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
-from kelpiex._camera.programs import SPAD_OF
 from kelpiex._campaign.campaign import Outcome
 from kelpiex._campaign.reprocess import Step
-from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import analyses
-from kelpiex._results.catalog import Row
+from kelpiex._results.headlines import PLAIN_RATES, Value, built_in_columns, from_columns
 from kelpiex._util.limits import readable_size
 
 OUTCOME_COLUMNS = ("result", "status", "checks", "files", "frames", "found")
@@ -27,31 +24,29 @@ def _found(outcome: Outcome) -> str:
     row = outcome.row
     if row["status"] == "failed":
         return str(row["error"].splitlines()[0])
-    kinds = [
-        kind
-        for name, kind in analyses().items()
-        if name in row["analyses"].split() and kind.display.headlines
-    ]
-    # A run with other figures is no dark run.
-    is_dark = row["program"] in SPAD_OF and row.scan.get("is_dark") != "no"
-    kinds = [kind for kind in kinds if kind.display.lighting != "dark"] or kinds * is_dark
-    figures = list(dict.fromkeys(figure for kind in kinds for figure in _figures(kind, row)))
+    kinds = [kind for name, kind in analyses().items() if name in row["analyses"].split()]
+    labels = built_in_columns()
+
+    def figures(names: Sequence[str]) -> list[str]:
+        """The first of a kind's headlines, and those that scans are drawn of."""
+        values = [from_columns(row.columns, name, labels[name]) for name in names]
+        chosen = [value for number, value in enumerate(values) if not number or value.column.scanned]
+        stated = [value for value in chosen if value.is_known or value.is_bound]
+        return [_figure(value) for value in stated or [each for each in chosen if each.reasons][:1]]
+
+    found: list[str] = []
+    for kind in kinds:
+        if kind.display.lighting != "dark" and (names := list(kind.display.headlines)):
+            found += figures(names) or [f"{labels[names[0]].heading} not found"]
+    # A run with other figures was not taken for its rate.
+    found = found or figures(list(PLAIN_RATES)) or figures([name for name, _, _ in PLAIN_RATES.values()])
     missing = [f"no {name}" for name in outcome.skipped] + [f"{name} failed" for name in outcome.failed]
-    return ", ".join((figures[:_MOST_FIGURES] or [f"{row['hits']:,} hits"]) + missing)
+    return ", ".join((list(dict.fromkeys(found))[:_MOST_FIGURES] or [f"{row['hits']:,} hits"]) + missing)
 
 
-def _figures(kind: Kind, row: Row) -> list[str]:
-    """Its first headline, and those that scans are drawn of."""
-    chosen = [
-        item for number, item in enumerate(kind.display.headlines.items()) if not number or item[1].scanned
-    ]
-    figures = []
-    for name, headline in chosen:
-        if math.isfinite(value := row[name]):
-            number = format(value, ".2%" if headline.percent else ",.0f" if abs(value) >= 100 else ".3g")
-            units = (kind.fields[headline.variable].units or "").removeprefix("1")
-            figures.append(f"{headline.heading} {number} {units}".strip())
-    return figures or [f"{chosen[0][1].heading} not found"]
+def _figure(value: Value) -> str:
+    remark = f" ({value.remark})" if value.remark and not value.is_bound else ""
+    return f"{value.column.heading} {value._replace(error=None).text_with_units}{remark}"
 
 
 def tally(outcomes: Sequence[Outcome]) -> str:

@@ -18,7 +18,16 @@ from kelpiex._hdf5.streams import fill, new_hdf5
 from kelpiex._hdf5.validator import problems_of
 from kelpiex._schema.attributes import storable_attrs
 from kelpiex._schema.described import as_json, describe
-from kelpiex._schema.spec import DESCRIPTION, GROUP_VERSION, PARAMETER_VALUES, PARAMETERS, Field, Format, Layout, storable_text
+from kelpiex._schema.spec import (
+    DESCRIPTION,
+    GROUP_VERSION,
+    PARAMETER_VALUES,
+    PARAMETERS,
+    Field,
+    Format,
+    Layout,
+    storable_text,
+)
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import stop_if_asked
 from kelpiex._util.version import __version__

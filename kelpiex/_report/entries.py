@@ -14,11 +14,12 @@ import xarray as xr
 from kelpiex._engine.kind import Kind
 from kelpiex._report.images import Picture, groups_of, pictures_of
 from kelpiex._results.catalog import Row
-from kelpiex._results.catalog_layout import COLUMNS
+from kelpiex._results.catalog_layout import COLUMNS, original_name, superseded_note
 from kelpiex._results.results import read_results
 from kelpiex._results.summary import Summary, summarise
 
 NOT_PROCESSED = "not processed"
+SUPERSEDED = "superseded"
 UNCHECKED = "unchecked"
 _LARGE_BYTES = 10_000_000
 
@@ -37,11 +38,14 @@ class Entry:
 
     @property
     def verdict(self) -> str:
+        if original_name(self.key):
+            return SUPERSEDED
         return (self.summary.verdict or UNCHECKED) if self.error is None else NOT_PROCESSED
 
     @property
     def notes(self) -> list[str]:
-        return [*self.remarks, *(note.text for note in self.summary.notes)]
+        reasons = (line.partition(": ")[2] or line for line in self.summary.reasons)
+        return [*self.remarks, *(note.text for note in self.summary.notes), *reasons]
 
     @property
     def name(self) -> str:
@@ -65,9 +69,14 @@ def read_entry(path: Path, key: str) -> Entry:
 def _entry(key: str, attrs: Mapping[Any, Any], results: Mapping[str, xr.Dataset]) -> Entry:
     scan = _scan(attrs.get("scan", ""))
     summary = summarise(results, scan)
+    if original_name(key):
+        return Entry(key, Summary(summary.runs, summary.settings), scan, remarks=(superseded_note(key),))
     shown = [group for group in groups_of(results) if group.name not in summary.not_dark]
     values = {
-        n: each for n, each in summary.values.items() if each.is_known and each.group not in summary.not_dark
+        name: each
+        for name, each in summary.values.items()
+        # The rate of a lit run answers no question about the sensor.
+        if each.is_worth_showing and not (each.needs_dark and summary.darkness == "lit")
     }
     pictures, undrawn = pictures_of(shown)
     return Entry(

@@ -18,7 +18,7 @@ import jinja2
 from kelpiex._hdf5.publish import publishing
 from kelpiex._hdf5.reader import open_file
 from kelpiex._report.across_runs import AcrossRuns
-from kelpiex._report.entries import NOT_PROCESSED, UNCHECKED, Entry, read_entry, with_catalogs
+from kelpiex._report.entries import NOT_PROCESSED, SUPERSEDED, UNCHECKED, Entry, read_entry, with_catalogs
 from kelpiex._report.images import HEIGHT, Picture
 from kelpiex._report.table import columns_of, conditions_of, headlines_of
 from kelpiex._report.topics import topics_of
@@ -107,7 +107,7 @@ class Report:
             ),
             "verdicts": {
                 name: verdicts[name]
-                for name in (NOT_PROCESSED, "fail", "warn", "pass", UNCHECKED)
+                for name in (NOT_PROCESSED, "fail", "warn", "pass", UNCHECKED, SUPERSEDED)
                 if verdicts[name]
             },
             "across": across,

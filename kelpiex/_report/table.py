@@ -13,6 +13,7 @@ class Cell(NamedTuple):
     text: str = ""
     number: float | None = None  # what it sorts by
     qualifier: str = ""
+    is_nan: bool = False
 
 
 class Column(NamedTuple):
@@ -21,7 +22,7 @@ class Column(NamedTuple):
 
     @property
     def is_numeric(self) -> bool:
-        return all(cell.number is not None for cell in self.cells if cell.text)
+        return all(cell.number is not None or cell.is_nan for cell in self.cells if cell.text)
 
 
 def _shutter(seconds: float) -> str:
@@ -77,7 +78,7 @@ def _result_columns(entries: Sequence[Entry], name: str) -> list[Column]:
         if value := entry.summary.values.get(name):
             heading = value.column.heading + (f" [{value.units}]" if value.units else "")
             cells = columns.setdefault(heading, [Cell()] * len(entries))
-            cells[row] = Cell(value.text, value.number, value.qualifier)
+            cells[row] = Cell(value.text, value.number, value.remark, not value.is_known)
     return [Column(*each) for each in columns.items()]
 
 

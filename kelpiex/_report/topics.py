@@ -16,8 +16,15 @@ class Answer(NamedTuple):
     values: list[Value]  # the main one first
 
     @property
+    def reasons(self) -> list[str]:
+        """Why some of its values are NaN or bounds."""
+        return list(dict.fromkeys(line.partition(": ")[2] for value in self.values for line in value.reasons))
+
+    @property
     def conditions(self) -> list[str]:
-        return conditions_of(self.entry) + [self.entry.summary.darkness] * self.values[0].needs_dark
+        return conditions_of(self.entry) + ["dark"] * (
+            self.values[0].needs_dark and self.entry.summary.darkness == "dark"
+        )
 
 
 class Topic(NamedTuple):
@@ -37,9 +44,10 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
         entry, main = answer.entry, answer.values[0]
         return (
             entry.verdict != "fail",
+            main.is_known,
+            main.is_bound,
             main.column.scanned,
             main.calibrated,
-            entry.summary.darkness == "dark",
             entry.verdict != "warn",
             biases[entry.summary.settings.get("bias_voltage_v")],
             abs(main.value) / main.error if main.number is not None and main.error and main.error > 0 else 0,
@@ -49,7 +57,7 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
     topics = []
     for title, names in columns.items():
         answers = [
-            Answer(entry, sorted(values, key=lambda value: not value.column.scanned))
+            Answer(entry, sorted(values, key=lambda value: (not value.is_known, not value.column.scanned)))
             for entry in entries
             if (values := [entry.summary.values[name] for name in names if name in entry.summary.values])
         ]

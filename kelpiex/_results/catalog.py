@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kelpiex._engine.registry import KINDS
 from kelpiex._hdf5.encoding import decode
 from kelpiex._hdf5.nodes import Group
 from kelpiex._hdf5.publish import publishing
@@ -17,8 +18,9 @@ from kelpiex._hdf5.reader import attrs_of, open_file, read_variables
 from kelpiex._hdf5.validator import valid_root
 from kelpiex._hdf5.writer import write_file
 from kelpiex._results.catalog_layout import CATALOG, COLUMNS, FILENAME, LIST_COLUMNS, RAGGED, RUNS
-from kelpiex._results.headlines import Column, built_in_columns, free_names
+from kelpiex._results.headlines import PLAIN_RATES, Column, as_plain_rate, built_in_columns, free_names
 from kelpiex._results.layout import FORMATS
+from kelpiex._results.summary import IS_DARK, darkness_of
 from kelpiex._schema.labelled import labelled
 from kelpiex._util.errors import KelpieError
 
@@ -33,6 +35,7 @@ class Row:
     hot_pixels: list[tuple[int, int]] = field(default_factory=list)
     scan: Scan = field(default_factory=dict)
     described: dict[str, Column] = field(default_factory=dict)  # the labels of the headline columns
+    is_migrated: bool = False  # from an old catalogue, so its results file can give a better row
 
     def __getitem__(self, name: str) -> Any:
         value = self.columns.get(name)
@@ -93,15 +96,17 @@ def read_catalog(path: Path) -> list[Row]:
         group = valid_root(file, format, path).children["runs"]
         runs = read_variables(group, RUNS)
         further = _read_further(group, len(runs["result"]))
+        is_old = file.attrs["version"] < CATALOG.version
 
     def lists(dim: str) -> list[list[Any]]:
         entries = list(zip(*(runs[name].values.tolist() for name in RAGGED[dim]), strict=True))
         return [entries[start:stop] for start, stop in pairwise(runs[f"{dim}_offsets"].values)]
 
-    columns = zip(*(runs[name].values for name in COLUMNS), strict=True)
+    names = [name for name in COLUMNS if name in runs]
+    columns = zip(*(runs[name].values for name in names), strict=True)
     rows = [
         Row(
-            dict(zip(COLUMNS, values, strict=True)),
+            dict(zip(names, values, strict=True)),
             [path for (path,) in files],
             hot_pixels,
             {name: text if np.isnan(number) else number for name, number, text in scan},
@@ -112,7 +117,46 @@ def read_catalog(path: Path) -> list[Row]:
         for row, value in zip(rows, its_values, strict=True):
             if pd.notna(value) and value != "":
                 row.columns[name], row.described[name] = value, column
+    if is_old:
+        labels = built_in_columns()
+        for row in rows:
+            _migrate(row, labels)
     return rows
+
+
+def _migrate(row: Row, labels: dict[str, Column]) -> None:
+    """Version 1 gave every run a dark count rate, and held figures that are now corrected."""
+    row.is_migrated = True
+    kinds = [KINDS[name] for name in row["analyses"].split() if name in KINDS]
+    folder = PureWindowsPath(row.files[0] if row.files else "").parent.name
+    is_lit = any(kind.display.lighting == "lit" for kind in kinds)
+    darkness = darkness_of(
+        f"{folder}/{row['prefix']}_", row["program"], row.scan.get(IS_DARK), analysed_for_light=is_lit
+    )
+    uncorrected = []
+    for kind in KINDS.values():
+        for stored, headline in kind.display.headlines.items():
+            if pd.isna(row[stored]):
+                continue
+            name, column = stored, labels[stored]
+            if darkness != "dark" and stored in PLAIN_RATES:
+                name, column = as_plain_rate(stored, column)
+            if headline.variable in kind.migration.renamed:
+                uncorrected.append(name)
+                name = f"{name}_uncorrected"
+                column = column._replace(
+                    long_name=f"uncorrected {column.long_name}", heading=f"{column.heading}, uncorrected"
+                )
+            for suffix, its in (("", column), ("_error", column.companion("error"))):
+                if name != stored and stored + suffix in row.columns:
+                    row.described.pop(stored + suffix, None)
+                    row.columns[name + suffix] = row.columns.pop(stored + suffix)
+                    row.described[name + suffix] = its
+    if uncorrected:
+        row.columns["nan_reason"] = (
+            f"{', '.join(uncorrected)}: stored: An earlier release wrote this catalogue, which holds the "
+            "uncorrected figures. Run kelpiex reprocess again."
+        )
 
 
 def _read_further(group: Group, n_runs: int) -> list[tuple[str, Column, Any]]:
@@ -137,6 +181,8 @@ def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
         One row a run, sorted by `result`, the path of its results file within the folder. It has
         the run's `status`, `error`, `verdict`, settings and headline figures, a column for each
         scan variable, and the lists `files` and `hot_pixels`. A number that is not given is missing.
+        Only a run that is known to be dark has `median_dcr` and `mean_dcr`; the others have `median_rate`
+        and `mean_rate`. `nan_reason` says why a figure is NaN, and `<name>_lower` or `_upper` is its bound.
         Each scalar of your own measurements is a column `<measurement>_<variable>`.
 
     Examples:
@@ -176,7 +222,9 @@ def headline_columns(runs: pd.DataFrame) -> dict[str, Column]:
     """The labels of the headline columns in a table from `load_catalog`, errors included."""
     columns = {name: column for name, column in built_in_columns().items() if name in COLUMNS}
     columns |= {
-        f"{name}_error": each.of_error for name, each in columns.items() if f"{name}_error" in COLUMNS
+        f"{name}_error": each.companion("error")
+        for name, each in columns.items()
+        if f"{name}_error" in COLUMNS
     }
     columns |= {name: Column(**labels) for name, labels in runs.attrs.get("headlines", {}).items()}
     return {name: column for name, column in columns.items() if name in runs}

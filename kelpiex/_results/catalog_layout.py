@@ -1,5 +1,11 @@
-"""The whole layout of `kelpiex-catalog`. docs/results-format.md lists it, and a test compares the two."""
+"""The whole layout of `kelpiex-catalog`, and the names in an output folder.
 
+docs/results-format.md lists it, and a test compares the two.
+
+In version 2 the headline figures are the corrected ones, and only a dark run has a dark count rate.
+"""
+
+import re
 from dataclasses import replace
 
 from kelpiex._schema.shared import SETTINGS, VERDICTS
@@ -8,6 +14,7 @@ from kelpiex._schema.spec import Field, Format, Layout
 RUN = ("run",)
 FILENAME = "catalog.h5"
 STATUSES = ("done", "failed")
+_SUPERSEDED = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
 
 # Every catalogue has these. Any further headline is a column that describes itself: see `Column`.
 COLUMNS = {
@@ -19,6 +26,7 @@ COLUMNS = {
     "verdict": Field(VERDICTS, RUN, "worst verdict of the checks"),
     "analyses": Field("text", RUN, "groups of the results file"),
     "notes": Field("text", RUN, "what was skipped, dropped or assumed"),
+    "nan_reason": Field("text", RUN, "why a headline figure is NaN or only a bound", optional="reasons"),
     "finished": Field("time", RUN, "when the run was processed (UTC)"),
     **{name: replace(field, dims=RUN, role="data") for name, field in SETTINGS.items()},
     "n_files": Field("int64", RUN, "files"),
@@ -69,4 +77,16 @@ RUNS = Layout(
 # No further column can have one of these names.
 RESERVED = {*RUNS.fields, *LIST_COLUMNS, *(dim for field in RUNS.fields.values() for dim in field.dims)}
 
-CATALOG = Format("kelpiex-catalog", version=1, kinds={"runs": RUNS})
+CATALOG = Format("kelpiex-catalog", version=2, kinds={"runs": RUNS})
+
+
+def original_name(result: str) -> str | None:
+    """The name that a results file had before a run of other data took it. None for any other file."""
+    return (match := _SUPERSEDED.fullmatch(result)) and f"{match['stem']}.h5"
+
+
+def superseded_note(result: str) -> str:
+    return (
+        f"This result is superseded: it is of other data than {original_name(result)}, and was kept when "
+        "that run took its name. Its figures are not quoted; read them with kx.load."
+    )

@@ -1,5 +1,7 @@
 """The headline values of results: the single numbers that the catalogue and the report show."""
 
+import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,14 +12,22 @@ import xarray as xr
 from kelpiex._engine.kind import Kind
 from kelpiex._results.catalog_layout import COLUMNS, RESERVED, RUN
 from kelpiex._results.layout import RESULTS, kind_of
+from kelpiex._schema.reasons import reasons_of
+from kelpiex._schema.shared import CHECKED
 from kelpiex._schema.spec import Field, Type, storable_text
 from kelpiex._style.style import capitalised, short, with_error
 
 _TYPES: dict[str, Type] = {**dict.fromkeys("biufm", "float64"), **dict.fromkeys("OUT", "text"), "M": "time"}
+_COMPANIONS = {"error": "error", "lower": "lower bound", "upper": "upper bound"}
+# What a dark count rate is called where the run is not known to be dark: its column, heading and long name.
+PLAIN_RATES = {
+    "median_dcr": ("median_rate", "Median rate", "median count rate"),
+    "mean_dcr": ("mean_rate", "Mean rate", "mean count rate"),
+}
 
 
 class Column(NamedTuple):
-    """How a headline value is labelled. Its error is a column of its own, named `<name>_error`."""
+    """How a headline value is labelled. Its error and bounds are `<name>_error`, `_lower` and `_upper`."""
 
     long_name: str
     units: str | None
@@ -33,9 +43,10 @@ class Column(NamedTuple):
         attrs = {"heading": self.heading, "type": str(self.type), **flags}
         return Field(self.type, RUN, self.long_name, self.units, optional="alone", attrs=attrs)
 
-    @property
-    def of_error(self) -> "Column":
-        return Column(f"error of the {self.long_name}", self.units, f"{self.heading} error", self.percent)
+    def companion(self, suffix: str) -> "Column":
+        """The labels of its error or of a bound."""
+        what = _COMPANIONS[suffix]
+        return Column(f"{what} of the {self.long_name}", self.units, f"{self.heading} {what}", self.percent)
 
     @classmethod
     def from_attrs(cls, attrs: Mapping[str, Any]) -> "Column":
@@ -55,10 +66,31 @@ class Value(NamedTuple):
     qualifier: str = ""
     calibrated: bool = False
     needs_dark: bool = False
+    # These three belong to a value that is NaN.
+    lower: float = math.nan
+    upper: float = math.nan
+    reasons: tuple[str, ...] = ()  # lines of the result's `nan_reason`
 
     @property
     def is_known(self) -> bool:
         return bool(pd.notna(self.value) and self.value != "")
+
+    @property
+    def is_bound(self) -> bool:
+        return math.isfinite(self.lower) or math.isfinite(self.upper)
+
+    @property
+    def is_worth_showing(self) -> bool:
+        """A NaN without a bound or a cause is a value that does not apply."""
+        return self.is_known or self.is_bound or bool(self.reasons)
+
+    @property
+    def remark(self) -> str:
+        """The few words that stand beside it: its qualifier, or the topics of the causes of a NaN."""
+        if self.is_known:
+            return self.qualifier
+        topics = (line.partition(":")[0].replace("_", " ") for line in self.reasons)
+        return ", ".join(dict.fromkeys(f"cause: {topic}" for topic in topics))
 
     @property
     def number(self) -> float | None:
@@ -72,6 +104,11 @@ class Value(NamedTuple):
 
     @property
     def text(self) -> str:
+        if not self.is_known:
+            lower, upper = (short(each * self._factor) for each in (self.lower, self.upper))
+            if math.isfinite(self.lower):
+                return f"{lower} to {upper}" if math.isfinite(self.upper) else f"at least {lower}"
+            return f"at most {upper}" if math.isfinite(self.upper) else "NaN"
         if self.number is None:
             return str(self.value)
         if self.error and self.error > 0:
@@ -81,6 +118,8 @@ class Value(NamedTuple):
 
     @property
     def text_with_units(self) -> str:
+        if not (self.is_known or self.is_bound):
+            return self.text
         return f"{self.text} {self.units.removeprefix('1') if self.units[:2] == '1/' else self.units}".strip()
 
     @property
@@ -99,8 +138,9 @@ def headlines(groups: Mapping[str, xr.Dataset]) -> dict[str, Value]:
         if kind := kind_of(result):
             offered = _of_kind(group, result, kind)
         else:
-            taken = {name + suffix for name in (*built_in_columns(), *found) for suffix in ("", "_error")}
-            offered = _of_own(group, result, RESERVED | taken)
+            names = {*built_in_columns(), *found}
+            companions = {f"{name}_{suffix}" for name in names for suffix in _COMPANIONS}
+            offered = _of_own(group, result, RESERVED | names | companions)
         for name, value in offered:
             found.setdefault(name, []).append(value)
     known = {name: [each for each in values if each.is_known] for name, values in found.items()}
@@ -111,20 +151,46 @@ def headlines(groups: Mapping[str, xr.Dataset]) -> dict[str, Value]:
     }
 
 
+def as_plain_rate(name: str, column: Column) -> tuple[str, Column]:
+    """The name and labels of one of the `PLAIN_RATES`, without the claim that the run was dark."""
+    plain_name, heading, long_name = PLAIN_RATES[name]
+    return plain_name, column._replace(heading=heading, long_name=long_name)
+
+
 def as_columns(values: Mapping[str, Value]) -> tuple[dict[str, Any], dict[str, Column]]:
-    """The cells of a catalogue's row, and their labels. An error has a column of its own."""
+    """The cells of a catalogue's row, and their labels. `from_columns` is the way back."""
     cells, columns = {}, {}
+    explained: dict[str, list[str]] = {}
     for name, value in values.items():
         cells[name], columns[name] = value.value, value.column
-        if value.error is not None:
-            cells[f"{name}_error"], columns[f"{name}_error"] = value.error, value.column.of_error
-    return cells, columns
+        companions = {"error": value.error} | {
+            side: bound for side in ("lower", "upper") if math.isfinite(bound := getattr(value, side))
+        }
+        for suffix, number in companions.items():
+            if number is not None:
+                cells[f"{name}_{suffix}"], columns[f"{name}_{suffix}"] = (
+                    number,
+                    value.column.companion(suffix),
+                )
+        for reason in value.reasons:
+            explained.setdefault(reason, []).append(name)
+    lines = (f"{', '.join(names)}: {reason}" for reason, names in explained.items())
+    return cells | {"nan_reason": "\n".join(lines)}, columns
+
+
+def from_columns(cells: Mapping[str, Any], name: str, column: Column) -> Value:
+    """One value of a catalogue's row, with its error, its bounds and the causes of a NaN."""
+    error, lower, upper = (float(cells.get(f"{name}_{suffix}", math.nan)) for suffix in _COMPANIONS)
+    lines = (line.partition(": ") for line in cells.get("nan_reason", "").splitlines())
+    reasons = tuple(reason for names, _, reason in lines if name in names.split(", "))
+    return Value(cells.get(name, math.nan), column, error=error, lower=lower, upper=upper, reasons=reasons)
 
 
 def built_in_columns() -> dict[str, Column]:
     """Of every kind, in the order of the kinds."""
     kinds = (kind for kind in RESULTS.kinds.values() if isinstance(kind, Kind))
-    return {name: _column(kind, name) for kind in kinds for name in kind.display.headlines}
+    columns = {name: _column(kind, name) for kind in kinds for name in kind.display.headlines}
+    return columns | dict(as_plain_rate(name, columns[name]) for name in PLAIN_RATES)
 
 
 def free_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]:
@@ -160,14 +226,26 @@ def _of_kind(group: str, result: xr.Dataset, kind: Kind) -> Iterator[tuple[str, 
                 calibrated=bool(_scalar(result, "calibration_id")),
                 needs_dark=kind.display.lighting == "dark",
             )
-            yield name, value
+            yield name, value if value.is_known else _with_cause(value, result, headline.variable)
+
+
+def _with_cause(value: Value, result: xr.Dataset, variable: str) -> Value:
+    """Of the result's reasons, those that name the variable count, or else all."""
+    reasons = reasons_of(result)
+    naming = [line for line in reasons if re.search(rf"\b{variable}\b", line)]
+    lower, upper = (_scalar(result, f"{variable}_{side}") for side in ("lower", "upper"))
+    return value._replace(
+        lower=math.nan if lower is None else lower,
+        upper=math.nan if upper is None else upper,
+        reasons=tuple(naming or reasons),
+    )
 
 
 def _of_own(group: str, result: xr.Dataset, taken: Collection[str]) -> Iterator[tuple[str, Value]]:
     scalars = {
         f"{group}_{name}".replace("/", "_"): values
         for name, values in result.data_vars.items()
-        if not values.ndim and values.dtype.kind in _TYPES
+        if not values.ndim and values.dtype.kind in _TYPES and name not in CHECKED
     }
     columns = {name: _own_column(name, values) for name, values in scalars.items()}
     errors = {
@@ -179,10 +257,8 @@ def _of_own(group: str, result: xr.Dataset, taken: Collection[str]) -> Iterator[
     names = free_names(scalars, taken)
     for name, values in scalars.items():
         if not (name.endswith("_error") and name.removesuffix("_error") in errors):
-            yield (
-                names[name],
-                Value(_plain(values.values), columns[name], group, errors.get(name), topic=group),
-            )
+            value = Value(_plain(values.values), columns[name], group, errors.get(name), topic=group)
+            yield names[name], value if value.is_known else value._replace(reasons=tuple(reasons_of(result)))
 
 
 def _own_column(name: str, values: xr.DataArray) -> Column:

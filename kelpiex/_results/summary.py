@@ -1,7 +1,9 @@
 """The summary of a run's results. The closing table, the catalogue and the report are all drawn from it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
@@ -9,15 +11,28 @@ import xarray as xr
 
 from kelpiex._camera.programs import SPAD_OF
 from kelpiex._measurements.quality.quality import FILE_CHECKS, worst
-from kelpiex._results.headlines import Value, headlines
+from kelpiex._results.headlines import PLAIN_RATES, Value, as_plain_rate, headlines
 from kelpiex._results.layout import kind_of
-from kelpiex._schema.provenance import OWN_RUN, Note, Provenance
+from kelpiex._schema.provenance import OWN_RUN, Input, Note, Provenance
+from kelpiex._schema.reasons import reasons_of
 from kelpiex._schema.shared import SETTINGS
 
 IS_DARK = "is_dark"  # the scan variable that the recipe's key of this name becomes
 INPUT_CHECK = "input"  # stands for the checks of another run, on which a result rests
-Darkness = Literal["dark", "assumed dark", ""]
+Darkness = Literal["dark", "unknown", "lit"]
 Groups = Mapping[str, xr.Dataset]
+
+_DARK_WORDS = re.compile("darks?|dcr|darkcounts?")
+_NEUTRAL_WORDS = re.compile("counts?|rates?|runs?|scans?|frames?|bias|[a-z]{1,2}")
+# With one of these in it, a name may speak of light, of the lack of darkness, or of another sense of "dark".
+_OTHER_WORDS = re.compile(
+    "(light|lamp|laser|illumin|bright|flat|source|fringe|port|field|room|box|open).*|.*light"
+    "|lit|leds?|spdc|no|non|not|vs|[munp]w"
+)
+_NOT_KNOWN_AS_DARK = (
+    "These are count rates, since nothing says that the run was dark. If it was, set is_dark = true in "
+    "the recipe."
+)
 
 
 class Check(NamedTuple):
@@ -33,10 +48,11 @@ class Summary:
     runs: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # and totals, by the catalogue's column names
     values: Mapping[str, Value] = field(default_factory=dict)  # the headlines, likewise
-    darkness: Darkness = ""
-    not_dark: tuple[str, ...] = ()  # the groups that are meant for a dark run, where this is none
+    darkness: Darkness | None = None  # None without a result that is meant for a dark run
+    not_dark: tuple[str, ...] = ()  # the groups of that sort whose run is not known to be dark
     checks: tuple[Check, ...] = ()
     notes: tuple[Note, ...] = ()
+    reasons: tuple[str, ...] = ()  # why values are NaN or only bounds
 
     @property
     def verdict(self) -> str:
@@ -64,31 +80,72 @@ class Summary:
 def summarise(groups: Groups, scan: Mapping[str, Any]) -> Summary:
     """Summarise the groups of one results file. `scan` has the recipe's scan variables for its run."""
     records = {name: Provenance.of(result) for name, result in groups.items()}
+    lit = {records[name].run for name, result in groups.items() if _lighting(result) == "lit"}
     darkness = {
-        name: darkness_of(result, groups, scan.get(IS_DARK))
+        name: darkness_of(run, result["program"].item(), scan.get(IS_DARK), analysed_for_light=run in lit)
         for name, result in groups.items()
         if _lighting(result) == "dark"
+        for run in [records[name].run]
     }
     return Summary(
         runs=tuple(dict.fromkeys(record.run for record in records.values() if record.run)),
         settings=_settings(groups),
-        values=headlines(groups),
-        darkness=max(darkness.values(), default=""),
-        not_dark=tuple(name for name, found in darkness.items() if not found),
+        values=dict(_truly_labelled(headlines(groups), darkness)),
+        darkness=min(darkness.values(), key=("dark", "unknown", "lit").index, default=None),
+        not_dark=tuple(name for name, found in darkness.items() if found != "dark"),
         checks=tuple(_checks(groups, records)),
         notes=Provenance.joined(records.values()).notes if records else (),
+        reasons=tuple(dict.fromkeys(line for result in groups.values() for line in reasons_of(result))),
     )
 
 
-def darkness_of(result: xr.Dataset, groups: Groups, stated: object) -> Darkness:
-    """The OR or the coincidence of SPADs has no rate of the sensor's, however dark it was."""
-    if stated == "no" or ((program := result["program"].item()) and program not in SPAD_OF):
-        return ""
+def darkness_of(run: str, program: str, stated: object, *, analysed_for_light: bool) -> Darkness:
+    """Whether a run's rate is the dark count rate of a SPAD.
+
+    The counts cannot tell, since a faint lamp looks like a warmer sensor. So it takes the user's word: the
+    recipe's `is_dark`, which is `stated`, or else the run's name. The OR or the coincidence of SPADs counts
+    as lit, however dark it was.
+    """
+    if stated == "no" or (program and program not in SPAD_OF):
+        return "lit"
     if stated == "yes":
         return "dark"
-    run = Provenance.of(result).run
-    is_lit = any(_lighting(other) == "lit" and Provenance.of(other).run == run for other in groups.values())
-    return "" if is_lit else "assumed dark"
+    if analysed_for_light:
+        return "lit"
+    return "dark" if all(map(_is_named_dark, run.split(", "))) else "unknown"
+
+
+def _is_named_dark(run: str) -> bool:
+    """Such as `DCR_19V_S0C` or `dark/data_S0C`. A folder holds many runs, so its name must say no more."""
+    path = PureWindowsPath(run)  # splits at both kinds of slash
+    stem, folder = (
+        [
+            word.lower()
+            for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", re.sub("(?<=[munp])W", "w", name))
+        ]
+        for name in (path.name, path.parent.name)
+    )
+    if any(map(_OTHER_WORDS.fullmatch, stem + folder)):
+        return False
+    telling = [word for word in folder if not _NEUTRAL_WORDS.fullmatch(word)]
+    return any(map(_DARK_WORDS.fullmatch, stem)) or (
+        bool(telling) and all(map(_DARK_WORDS.fullmatch, telling))
+    )
+
+
+def _truly_labelled(
+    values: Mapping[str, Value], darkness: Mapping[str, Darkness]
+) -> Iterator[tuple[str, Value]]:
+    """A rate is a dark count rate only in the dark, and a bright pixel of a lit run is not hot."""
+    for name, value in values.items():
+        found = darkness.get(value.group, "dark")
+        if found != "dark":
+            value = value._replace(topic="Count rates", meaning=_NOT_KNOWN_AS_DARK)
+        if found != "dark" and name in PLAIN_RATES:
+            plain_name, column = as_plain_rate(name, value.column)
+            yield plain_name, value._replace(column=column)
+        elif found != "lit":
+            yield name, value
 
 
 def _lighting(result: xr.Dataset) -> str:
@@ -106,10 +163,14 @@ def _checks(groups: Groups, records: Mapping[str, Provenance]) -> Iterator[Check
         )
     ]
     yield from (check for check in own if check.verdict)
+    resting: dict[Input, list[str]] = {}
     for name, record in sorted(records.items()):
         for each in record.inputs:
             if each.verdict and not (own and each.role == OWN_RUN):
-                yield Check(INPUT_CHECK, each.verdict, f"{name} rests on {each}.")
+                resting.setdefault(each, []).append(name)
+    for each, names in resting.items():
+        verb = "rests" if len(names) == 1 else "rest"
+        yield Check(INPUT_CHECK, each.verdict, f"{' and '.join(names)} {verb} on {each}.")
 
 
 def _settings(groups: Groups) -> dict[str, Any]:

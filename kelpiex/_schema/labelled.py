@@ -9,7 +9,14 @@ import xarray as xr
 from kelpiex._compat.xarray_datasets import dataset_of
 from kelpiex._schema.opened import from_opened, results_in
 from kelpiex._schema.provenance import Provenance, built_on
-from kelpiex._schema.spec import GROUP_VERSION, MEASUREMENT_VERSION, RESULT_KINDS, Field, Layout, storable_text
+from kelpiex._schema.spec import (
+    GROUP_VERSION,
+    MEASUREMENT_VERSION,
+    RESULT_KINDS,
+    Field,
+    Layout,
+    storable_text,
+)
 from kelpiex._util.errors import KelpieError, first_few
 
 METHOD = "method"  # the attribute with those notes that only say how a result was made

@@ -114,14 +114,17 @@ def reprocess(
 
 
 def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
+    from kelpiex._campaign.messages import Messages
     from kelpiex._campaign.reprocess import dry_run
     from kelpiex._campaign.tables import PLAN_COLUMNS, plan_cells
 
     steps = dry_run(jobs, out, force=force, say=say)
+    messages = Messages(say)
     for job, action, _ in steps:
         notes = [] if action == "fail" else [note.text for note in job.run.notes] + job.skipped
         for note in notes + job.scan_notes:
-            say(f"Warning: {job.result.removesuffix('.h5')}: {note}")
+            messages.tell(job.result, note)
+    messages.close()
     print_table(PLAN_COLUMNS, map(plan_cells, steps))
     return all(step.action != "fail" for step in steps)
 

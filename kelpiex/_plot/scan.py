@@ -10,6 +10,7 @@ import pandas as pd
 
 from kelpiex._results.catalog import headline_columns, scan_variables
 from kelpiex._results.catalog_layout import COLUMNS
+from kelpiex._results.headlines import PLAIN_RATES
 from kelpiex._style.style import COLOURS, GREY, Caption, capitalised, finish_chart, literal, log_y, say
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.units import format_seconds
@@ -108,6 +109,12 @@ def _columns(runs: pd.DataFrame, x: str | None, y: str | None, by: str | None) -
     _require_column(runs, "y", y)
     if not pd.api.types.is_numeric_dtype(runs[y]):
         raise KelpieError(f"y is {y!r}, which holds no numbers. Choose a column such as median_dcr.")
+    plain = PLAIN_RATES[y][0] if y in PLAIN_RATES else None
+    if plain in runs and runs[y].isna().all() and runs[plain].notna().any():
+        raise KelpieError(
+            f"None of these runs is known to be dark, so none has {y}. Plot y={plain!r}, or set "
+            "is_dark = true in the recipe and run kelpiex reprocess again."
+        )
     if x is None:
         x = next((name for name in scanned(runs[runs[y].notna()]) if name not in (y, by)), "bias_voltage_v")
     _require_column(runs, "x", x)

@@ -55,8 +55,9 @@ function sort(heading, order) {
   const sign = order === "ascending" ? 1 : -1;
   rows.sort((...pair) => {
     const [a, b] = pair.map((row) => row.cells[heading.cellIndex]);
-    // Empty cells come last in both directions.
-    if (!a.textContent || !b.textContent) return !a.textContent - !b.textContent;
+    // Empty cells, NaN and bounds come last in both directions.
+    const isEmpty = (cell) => !cell.textContent || (cell.classList.contains("number") && !cell.dataset.number);
+    if (isEmpty(a) || isEmpty(b)) return isEmpty(a) - isEmpty(b);
     if (a.dataset.number) return sign * (a.dataset.number - b.dataset.number);
     return sign * names.compare(a.textContent, b.textContent);
   });

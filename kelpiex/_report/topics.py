@@ -35,9 +35,13 @@ class Topic(NamedTuple):
 
 
 def topics_of(entries: Sequence[Entry]) -> list[Topic]:
-    columns: dict[str, list[str]] = {}
-    for name, value in headlines_of(entries).items():
-        columns.setdefault(value.topic, []).append(name)
+    by_topic: dict[str, dict[str, Answer]] = {}
+    for name in headlines_of(entries):
+        for entry in entries:
+            if value := entry.summary.values.get(name):
+                by_topic.setdefault(value.topic, {}).setdefault(entry.key, Answer(entry, [])).values.append(
+                    value
+                )
     biases = Counter(entry.summary.settings.get("bias_voltage_v") for entry in entries)
 
     def merit(answer: Answer) -> tuple[object, ...]:
@@ -55,12 +59,10 @@ def topics_of(entries: Sequence[Entry]) -> list[Topic]:
         )
 
     topics = []
-    for title, names in columns.items():
-        answers = [
-            Answer(entry, sorted(values, key=lambda value: (not value.is_known, not value.column.scanned)))
-            for entry in entries
-            if (values := [entry.summary.values[name] for name in names if name in entry.summary.values])
-        ]
+    for title, by_run in by_topic.items():
+        answers = list(by_run.values())
+        for answer in answers:
+            answer.values.sort(key=lambda value: (not value.is_known, not value.column.scanned))
         distinct: dict[object, Answer] = {}
         for answer in sorted(answers, key=merit, reverse=True):
             distinct.setdefault(

@@ -11,6 +11,7 @@ import kelpiex as kx
 from kelpiex._measurements.rates.dcr import hottest_pixels
 from kelpiex._report.page import write_report
 from kelpiex._schema.provenance import Input, Provenance
+from kelpiex._schema.reasons import withheld
 from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of
 
 MEDIAN = "Median DCR [1/s]"
@@ -46,7 +47,7 @@ def test_each_result_is_of_its_own_variable_and_has_its_error(campaign, dark, fi
 def test_the_summary_gives_units_errors_conditions_and_the_run(campaign, dark, fit):
     summary = summary_of(campaign[0])
     assert_states(summary["Dark counts"], dark.median_dcr, dark.median_dcr_error)
-    for words in (" /s Mean DCR", "scan/DCR_9V S0C, 9 V, shutter 8 us", "assumed dark", "Hot pixels"):
+    for words in (" /s Mean DCR", "scan/DCR_9V S0C, 9 V, shutter 8 us", ", dark", "Hot pixels"):
         assert words in summary["Dark counts"]
     assert_states(summary["Timing resolution"], fit.sigma, fit.sigma_error)
     for words in (" ps uncalibrated", "two pixels", LONG_NAME):
@@ -57,7 +58,7 @@ def test_the_summary_gives_units_errors_conditions_and_the_run(campaign, dark, f
 def test_only_a_dark_run_of_one_spad_has_a_dcr(dark, fit, tmp_path, undrawn):
     fit = fit.assign_attrs(run=dark.attrs["run"])
     for name, program, others, scan in (
-        ("unsaid", "S1T", {}, {}),
+        ("named", "S1T", {}, {}),
         ("with_a_peak", "S0C", {"fit_peak": fit}, {}),
         ("z_said_dark", "S0C", {"fit_peak": fit}, {"is_dark": "yes"}),
         ("said_lit", "S0C", {}, {"is_dark": "no"}),
@@ -65,10 +66,13 @@ def test_only_a_dark_run_of_one_spad_has_a_dcr(dark, fit, tmp_path, undrawn):
         ("coinc", "coincS0S1", {}, {}),
     ):
         save_scanned(tmp_path / f"{name}.h5", {"dcr": dark.assign_coords(program=program)} | others, **scan)
+    save_scanned(tmp_path / "unsaid.h5", dark.assign_attrs(run="raw/a_S0C"))
     page = write_report(tmp_path)
-    assert [name for name, row in runs_of(page).items() if row[MEDIAN]] == ["unsaid", "z_said_dark"]
+    assert [name for name, row in runs_of(page).items() if row["Median rate [1/s]"]] == ["unsaid"]
+    assert "DCR" not in summary_of(page)["Count rates"]
+    assert [name for name, row in runs_of(page).items() if row[MEDIAN]] == ["named", "z_said_dark"]
     assert captions_of(page).count("Dark count rate") == captions_of(page).count("Hottest pixels") == 2
-    assert re.search(r"% z_said_dark .*, dark S1T.*, assumed dark", summary_of(page)["Dark counts"])
+    assert "named" in summary_of(page)["Dark counts"]
 
 
 def test_a_coarse_median_is_marked(campaign):
@@ -88,7 +92,7 @@ def test_the_hottest_pixels_are_listed(campaign):
 
 def with_failed_input(result):
     return result.assign_attrs(
-        Provenance(run="dark", inputs=(Input("calibration", "flat", "fail", ("pile_up",)),)).attrs()
+        Provenance(run="DCR_S0C", inputs=(Input("calibration", "flat", "fail", ("pile_up",)),)).attrs()
     )
 
 
@@ -102,6 +106,25 @@ def test_a_failed_run_leads_the_summary_only_for_want_of_another(dark, tmp_path,
     summary = summary_of(write_report(tmp_path))["Dark counts"]
     assert summary.startswith("Median DCR")
     assert " b S0C" in summary
+
+
+def test_a_superseded_result_is_listed_but_never_quoted(dark, tmp_path, undrawn):
+    kx.save(tmp_path / "a.h5", dark)
+    earlier = dark.assign(median_dcr=777777.0, median_dcr_error=1.0).assign_coords(bias_voltage_v=3.0)
+    kx.save(tmp_path / "a.earlier-20250314T091500.h5", earlier)
+    page = write_report(tmp_path)
+    assert runs_of(page)["a.earlier-20250314T091500"]["Verdict"] == "superseded"
+    assert "777,777" not in page.read_text("utf-8")
+    assert not [caption for caption in captions_of(page) if "against" in caption]
+
+
+def test_a_nan_stands_with_its_cause_and_does_not_lead_the_summary(dark, tmp_path, undrawn):
+    kx.save(tmp_path / "a.h5", withheld(dark, ["saturation: The counters ran over. Shorten the shutter."]))
+    page = write_report(tmp_path)
+    assert runs_of(page)["a"][MEDIAN] == "NaN cause: saturation"
+    assert "The counters ran over. Shorten the shutter." in summary_of(page)["Dark counts"]
+    kx.save(tmp_path / "b.h5", dark)
+    assert re.match(r"Median DCR \d", summary_of(write_report(tmp_path))["Dark counts"])
 
 
 def axes_of(draw):

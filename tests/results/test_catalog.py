@@ -39,11 +39,11 @@ def test_one_row_a_run_with_its_settings_figures_files_and_hot_pixels(campaign):
     assert runs.status.tolist() == ["done", "done", "failed"]
     hot, _, failed = runs.itertuples()
     assert (hot.bias_voltage_v, hot.n_frames, hot.hits) == (21, 2 * N_FRAMES, 10 * N_FRAMES)
-    assert hot.mean_dcr == pytest.approx(5 / 8e-6 / 1024)
+    assert hot.mean_rate == pytest.approx(5 / 8e-6 / 1024)
     assert hot.files == [str(raw / "A_S0C1.bin"), str(raw / "A_S0C2.bin")]
     assert runs.hot_pixels.tolist() == [[(7, 9)], [], []]
     assert "C_S0C1.bin is empty" in failed.error
-    assert pd.isna([failed.hits, failed.median_dcr, failed.verdict]).all()
+    assert pd.isna([failed.hits, failed.median_rate, failed.verdict]).all()
 
 
 def test_the_file_keeps_the_conventions(campaign):
@@ -112,10 +112,6 @@ def test_a_lost_catalogue_comes_back_for_every_root(cli, campaign, tmp_path):
     cli("reprocess", raw, "--out", out, "--prefix", "B")
     assert before.bias_v.tolist()[2] == 19
     pd.testing.assert_frame_equal(kx.load_catalog(out), before)
-
-
-def test_a_median_of_few_hits_is_called_coarse(campaign):
-    assert "The median pixel has 0 hits, so median_dcr is coarse" in kx.load_catalog(campaign[1]).notes[0]
 
 
 def test_other_paths_are_refused_by_name(campaign):

@@ -5,9 +5,6 @@ Run as a module, this rewrites the tables of docs/results-format.md.
 
 from pathlib import Path
 
-import h5py
-import numpy as np
-
 import kelpiex as kx
 from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._results.layout import RESULTS

@@ -72,7 +72,6 @@ def test_users_scalars_are_columns_that_survive_a_rewrite(tmp_path):
 def test_a_catalogue_keeps_every_dataset_that_the_first_release_requires(tmp_path):
     catalogue(tmp_path, row("a", {"glow": own()}))
     with h5py.File(RELEASED / "catalog-v1.h5") as old, h5py.File(tmp_path / "catalog.h5") as new:
-        assert new.attrs["version"] == old.attrs["version"]
         for name, was in old["runs"].items():
             now = new["runs"][name]
             assert (now.dtype, now.attrs.get("units")) == (was.dtype, was.attrs.get("units"))

@@ -17,9 +17,12 @@ from matplotlib.figure import Figure
 import kelpiex as kx
 from kelpiex._engine import registry
 from kelpiex._plot.plot import named_views
+from kelpiex._report.page import write_report
 from kelpiex._results.layout import kind_of
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.spec import Field, Migration
+from tests.report.pages import runs_of
+from tests.support.campaigns import statuses
 from tests.support.marks import slow
 from tests.support.stored import FORMATS, version_1
 
@@ -159,3 +162,41 @@ def test_damage_is_still_rejected(old, tmp_path, damage, cause):
 
 def test_the_checksum_is_that_of_the_stored_numbers(old, cli):
     assert cli("check", old / "campaign-v1/pairs/SPDC_ORT.h5").exit_code == 0
+
+
+def test_the_catalogue_keeps_every_figure_under_a_true_name(old):
+    runs = kx.load_catalog(old / "campaign-v1")
+    with h5py.File(old / "campaign-v1/catalog.h5") as file:
+        assert file["runs/result"].asstr()[:].tolist() == runs.result.tolist()
+        stored = {name: each[()] for name, each in file["runs"].items() if each.dtype == float}
+    for name, values in stored.items():
+        for number, value in enumerate(values if not name.startswith("scan_") else ()):
+            figure, error = name.removesuffix("_error"), "_error" * name.endswith("_error")
+            figure = figure if runs.folder[number] == "dark" else figure.replace("dcr", "rate")
+            now = [runs.iloc[number].get(figure + suffix + error) for suffix in ("", "_uncorrected")]
+            assert np.isnan(value) or value in now, name
+    assert runs[runs.folder != "dark"].filter(like="dcr").isna().all(axis=None)
+
+
+@pytest.mark.slow
+def test_the_report_is_made(old, tmp_path):
+    page = write_report(old / "campaign-v1", out=tmp_path / "report.html")
+    assert "cannot be drawn" not in page.read_text("utf-8")
+    assert [name for name, row in runs_of(page).items() if row["Median DCR [1/s]"]] == [
+        "dark/a_S0C",
+        "dark/a_S0T",
+    ]
+
+
+@pytest.mark.slow
+def test_a_campaign_redoes_them_once_and_lists_the_others_anew(old, cli, tmp_path):
+    out = shutil.copytree(old / "campaign-v1", tmp_path / "out")
+    kx.simulate(
+        tmp_path / "raw/dark", program="S0C", prefix="a", median_dcr=5000, n_files=1, nframes=300, tail=False
+    )
+    for status in ("done", "skipped"):
+        assert statuses(cli("reprocess", tmp_path / "raw", "--out", out).stdout) == {"dark/a_S0C.h5": status}
+    assert kx.load(out / "dark/a_S0C.h5").attrs["version"] == 2
+    runs = kx.load_catalog(out).set_index("result")
+    assert len(runs) == 4
+    assert runs.median_dcr["dark/a_S0T.h5"] == kx.load(out / "dark/a_S0T.h5")["dcr"].median_dcr

@@ -42,7 +42,14 @@ def tables():
     }
     catalog = {f"The catalogue's group `{name}`": kind.fields for name, kind in CATALOG.kinds.items()}
     sections = {"Every result": common} | {f"`{name}`": fields for name, fields in own.items()} | catalog
-    return "".join(table(title, fields) for title, fields in sections.items())
+    return "".join(table(title, fields) for title, fields in sections.items()) + renamed()
+
+
+def renamed():
+    lines = ["\n## Renamed from version 1\n", "| group | stored as | appears as |", "|---|---|---|"]
+    for name, kind in RESULTS.kinds.items():
+        lines += [f"| `{name}` | `{old}` | `{new}` |" for old, new in kind.migration.renamed.items()]
+    return "\n".join(lines) + "\n"
 
 
 def test_the_page_lists_the_layout():

@@ -17,7 +17,7 @@ from kelpiex._hdf5.streams import HeapCheckingReader
 from kelpiex._hdf5.writer import stored_form, write_file
 from kelpiex._results.catalog import Scan
 from kelpiex._results.layout import FORMATS, RESULTS
-from kelpiex._results.results import read_results
+from kelpiex._results.results import in_todays_format, read_as_stored
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.interrupts import awaited
 
@@ -99,11 +99,12 @@ def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Result | None]:
 
 
 def read_result(path: Path) -> Result:
-    attrs, groups = read_results(path)
+    attrs, groups = read_as_stored(path)
     try:
         if attrs.get("checksum") != _checksum(groups):
             raise ValueError("its numbers do not match its checksum")
         said = {"scan": "{}", "skipped": "[]", "failed": "{}"}
+        groups = in_todays_format(groups, attrs["version"], path)
         return Result(groups, *(json.loads(attrs.get(key, nothing)) for key, nothing in said.items()))
     except (ValueError, TypeError) as error:
         raise KelpieError(f"{path} was changed or damaged: {error}. Make it again.") from error
@@ -113,7 +114,7 @@ def checksum_problems(path: str) -> list[str]:
     """Of a valid file of ours. Only the results of `reprocess` have a checksum."""
     with open_file(path, *FORMATS) as (file, _):
         stated = file.attrs.get("checksum")
-    if stated is None or stated == _checksum(read_results(path)[1]):
+    if stated is None or stated == _checksum(read_as_stored(path)[1]):
         return []
     return ["Its numbers do not match its checksum: it was changed or damaged. Run kelpiex reprocess again."]
 

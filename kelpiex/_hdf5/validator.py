@@ -2,10 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import h5py
 import numpy as np
+import xarray as xr
 
 from kelpiex._compat.xarray_datasets import unindexed
 from kelpiex._hdf5.encoding import stored_dtype
@@ -41,13 +44,35 @@ def _file_problems(root: Group, format: Format) -> list[str]:
     problems = [f"the attribute {key} is missing" for key in required if key not in root.attr_names]
     if not root.children:
         problems.append("it holds no group")
+    is_old = format.migrates and root.attr("version") < format.version
     for name, group in root.descendants().items():
         if kind := kind_in(group, name, format):
-            problems += [f"{name}/{problem}" for problem in _group_problems(group, kind)]
+            found = _group_problems(group, _old_layout(group, kind) if is_old else kind)
+            problems += [f"{name}/{problem}" for problem in found]
         elif DESCRIPTION in group.attr_names:
             layout = described_layout(group.attr(DESCRIPTION))
             problems += [f"{name}/{problem}" for problem in _shape_problems(group, layout, {})]
     return problems
+
+
+def _old_layout(group: Group, kind: Layout) -> Layout:
+    """What the group holds and what its migration needs, with the relations that it can be tested on."""
+    stored, renamed = kind.in_version_1(group.arrays).fields, kind.migration.renamed
+    names = {name: renamed.get(name, name) for name in stored}
+    needed = {
+        name: field
+        for name, field in kind.fields.items()
+        if field.is_essential and name not in names.values() and not kind.migration.derive
+    }
+
+    def holds(relation: Callable[[xr.Dataset], Any], old: xr.Dataset) -> Any:
+        try:
+            return relation(unindexed({names[str(n)]: each for n, each in old.variables.items()}, old.attrs))
+        except (AttributeError, KeyError):  # it is about a variable that was added since
+            return True
+
+    relations = {rule: partial(holds, relation) for rule, relation in kind.relations.items()}
+    return Layout(kind.name, {**needed, **stored}, relations)
 
 
 def _shape_problems(group: Group, layout: Layout, sizes: dict[str, int]) -> list[str]:

@@ -16,7 +16,7 @@ from kelpiex._engine.registry import KINDS
 from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._schema.spec import Format
 
-RESULTS = Format("kelpiex-results", version=2, kinds=KINDS)
+RESULTS = Format("kelpiex-results", version=2, kinds=KINDS, migrates=True)
 FORMATS = (RESULTS, CATALOG, ARCHIVE)
 
 

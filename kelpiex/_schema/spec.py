@@ -116,6 +116,7 @@ class Format:
     name: str
     version: int
     kinds: Mapping[str, Layout]
+    migrates: bool = False  # an old version is read by its kinds' migrations, and need not fit their fields
 
     def kind_of(self, attrs: Mapping[Any, Any]) -> Layout | None:
         """By a group's attributes. A user's measurement stays one if a later kind takes its name."""

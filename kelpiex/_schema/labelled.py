@@ -86,12 +86,17 @@ def _completed(kind: Layout, variables: dict[str, xr.Variable]) -> dict[str, xr.
     """With "not given" for each variable that is required, or whose optional set is begun."""
     sizes = {dim: size for each in variables.values() for dim, size in each.sizes.items()}
     begun = {None, *(field.optional for name, field in kind.fields.items() if name in variables)}
+    leading = {
+        f.leading
+        for name, f in kind.fields.items()
+        if name in variables and f.leading in variables[name].dims
+    }
     added = {}
     for name, field in kind.fields.items():
         if name not in variables and field.optional in begun:
             if field.is_essential:
                 raise ValueError(f"{name} is missing")
-            dims = [dim for dim in (field.leading, *field.dims) if dim in sizes or dim in field.dims]
+            dims = (field.leading, *field.dims) if field.leading in leading else field.dims
             added[name] = variable(field, np.full([sizes.get(dim, 0) for dim in dims], field.not_given))
     unknown = [name for name, each in added.items() if each.dtype.kind == "f" and not name.endswith("_error")]
     if unknown and "nan_reason" in kind.fields:

@@ -132,7 +132,7 @@ def _append(dataset: h5py.Dataset, values: NDArray[Any]) -> None:
 
 def _fields(stream: Stream, bins: _Bins | None, counts: Any, offsets: Any) -> dict[str, Any]:
     period_s, pixels = float(stream.frames.settings["frame_period_s"]), stream.pixels
-    fields = _FORMAT | {
+    fields: dict[str, Any] = _FORMAT | {
         "description": f"{stream.description} A timestamp counts frames, through all files without a gap.",
         "acquisition_duration": offsets[-1] * period_s,
         "photon_data/timestamps_specs/timestamps_unit": period_s,

@@ -23,7 +23,7 @@ from kelpiex._results.catalog import Scan
 from kelpiex._runs.identity import Identity, identity_of
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
-from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.provenance import attrs_from
 from kelpiex._util.errors import KelpieError
 
 # It starts every fingerprint, so that even the bytes of a damaged result show that reprocess wrote it.
@@ -76,12 +76,12 @@ class Job:
     def dataset(self) -> xr.Dataset:
         ds = chunked_dataset(self.run)
         mask, notes = self.inputs.mask(self.choices)
-        ds = ds.assign_attrs(notes=notes_with(ds, *notes))
+        ds = ds.assign_attrs(attrs_from(ds, *notes))
         ds = kx.mask_pixels(ds, mask) if mask.any() else ds
         most = self.choices.drop_bursts
         if most is True and self.program not in TIMESTAMP_PROGRAMS:
             note = "No bursts are left out: for counts, drop_bursts must give the most that a frame may have."
-            return ds.assign_attrs(notes=notes_with(ds, note))
+            return ds.assign_attrs(attrs_from(ds, note))
         return kx.drop_bursts(ds, max_hits=None if most is True else most) if most else ds
 
     def situation(self, given: Collection[str], *, named: bool) -> Situation:

@@ -14,6 +14,7 @@ from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
 from kelpiex._runs.source import find_listing
 from kelpiex._schema.labelled import variable
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import PIXELS, SETTINGS
 from kelpiex._util.errors import warn
 
@@ -77,7 +78,9 @@ def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields
     coords |= {name: lazy(name) for name in FRAME_LABELS}
     coords |= {name: variable(SETTINGS[name], value) for name, value in settings_of(run).items()}
     attrs = {f"{name}_source": source for name, source in sorted(run.sources.items())}
-    attrs |= {"run": run.name, "run_id": run.run_id, "notes": "\n".join(note.text for note in run.notes)}
+    attrs |= (
+        Provenance(run=run.name, run_ids=(run.run_id,)).noting(*(note.text for note in run.notes)).attrs()
+    )
     return xr.Dataset(
         {name: lazy(name) for name in fields}, coords, attrs | {"nframes": run.settings.nframes}
     )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import SIDE
 from kelpiex._dataset.arrays import CHUNK_FRAMES, DIMS, FRAME_LABELS
 from kelpiex._dataset.stand_in import StandIn
-from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.provenance import Provenance
 from kelpiex._tiles.arrays import Values, by_frame
 from kelpiex._tiles.tile import Filter
 from kelpiex._util.errors import KelpieError
@@ -36,9 +36,8 @@ def filtered(ds: xr.Dataset, field: str, by: Filter) -> xr.Dataset:
     apply = _Applied(by, ds["row"].values, ds["col"].values, field == "photon_counts", dtype)
     name = f"filtered-{tokenize(data.name, apply)}"
     values = data.map_blocks(apply, name=name, meta=np.empty((0, 0, 0), dtype))
-    done = "\n".join(filter(None, [ds.attrs.get("filters"), by.description]))
     result = ds.assign({field: xr.Variable(DIMS, values, original.attrs)})
-    return result.assign_attrs(notes=notes_with(ds, by.description), filters=done)
+    return result.assign_attrs(Provenance.of(ds).filtered(by.description).attrs())
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,8 @@ from kelpiex._camera.frame import SIDE
 from kelpiex._camera.masks import pixel_list, read_mask
 from kelpiex._dataset.dataset import run_in
 from kelpiex._dataset.provenance import joined_masks, with_mask_recorded
-from kelpiex._schema.labelled import notes_with, variable
+from kelpiex._schema.labelled import variable
+from kelpiex._schema.provenance import attrs_from
 from kelpiex._schema.shared import PIXELS
 from kelpiex._util.errors import KelpieError, warn
 
@@ -51,9 +52,7 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
         before = ds.variables["masked"]  # concat gives different masks a frame dimension
         masked = (masked | before.any(set(before.dims) - {"row", "col"}).compute()).copy()
         masked.attrs = PIXELS["masked"].labels
-    return (
-        with_mask_recorded(ds, sensor).assign_coords(masked=masked).assign_attrs(notes=notes_with(ds, *notes))
-    )
+    return with_mask_recorded(ds, sensor).assign_coords(masked=masked).assign_attrs(attrs_from(ds, *notes))
 
 
 def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:

@@ -20,7 +20,6 @@ from kelpiex._engine.tally import Tally, Totals
 from kelpiex._physics.bursts import frame_sizes
 from kelpiex._physics.clock import clock_contradiction
 from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_tdc
-from kelpiex._schema.provenance import Provenance
 from kelpiex._tiles.hits import Pixels
 from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import first_few
@@ -111,7 +110,7 @@ class Checks:
 
     @classmethod
     def of(cls, frames: Frames, settings: dict[str, Any], timed: Used, counted: Used) -> "Checks":
-        record = Provenance.of(frames.attrs)
+        record = frames.provenance
         if record.gates and not frames.is_compiled:
             timed = None  # the codes outside the gate are lost, and the rest would pass for a stuck TDC
         elif record.gates and timed is None:

@@ -7,11 +7,12 @@ import dask
 import numpy as np
 import pandas as pd
 import xarray as xr
+from dask.base import tokenize
 
 from kelpiex._engine.registry import KINDS
 from kelpiex._engine.settings import unlike
-from kelpiex._schema.labelled import as_result, notes_with
-from kelpiex._schema.provenance import built_on
+from kelpiex._schema.labelled import as_result
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import FILES, SETTINGS
 from kelpiex._util.errors import KelpieError, first_few
 
@@ -19,7 +20,7 @@ from kelpiex._util.errors import KelpieError, first_few
 def coincidence_histogram(coincidences: object) -> xr.Dataset:
     """A fresh or loaded result of `coincidences`, computed, with all its dimensions and even bins."""
     result = as_result(coincidences, "coincidences")
-    name = result.attrs.get("run", "The result")
+    name = Provenance.of(result).name
     if "pair" in result.coords and "pair" not in result.dims:
         fields = KINDS["coincidences"].fields
         of_pair = {
@@ -84,7 +85,7 @@ def computed(results: Sequence[xr.Dataset]) -> list[xr.Dataset]:
 
 
 def names_of(results: Sequence[xr.Dataset]) -> str:
-    return first_few([each.attrs.get("run", "a result") for each in results])
+    return first_few([Provenance.of(each).run or "a result" for each in results])
 
 
 def distinct(results: Sequence[xr.Dataset], parameter: str) -> list[Any]:
@@ -107,19 +108,11 @@ def joint_provenance(results: Sequence[xr.Dataset]) -> dict[str, Any]:
     return settings | files | {"file": np.arange(len(files["file"])), "start_time": min(starts, default=None)}
 
 
-def joint_attrs(results: Sequence[xr.Dataset], *notes: str) -> dict[str, str]:
-    first = results[0]
+def joint_attrs(results: Sequence[xr.Dataset], *notes: str) -> dict[str, Any]:
+    """The provenance of all, and the other attributes on which they agree. These may be of any type."""
     shared = {
-        key: text for key, text in first.attrs.items() if all(each.attrs.get(key) == text for each in results)
+        key: value
+        for key, value in results[0].attrs.items()
+        if all(key in each.attrs and tokenize(each.attrs[key]) == tokenize(value) for each in results[1:])
     }
-    return (
-        shared
-        | built_on(*results)
-        | {
-            "run": first_few(list(dict.fromkeys(each.attrs.get("run", "") for each in results))),
-            "run_id": " ".join(
-                dict.fromkeys(word for each in results for word in each.attrs.get("run_id", "").split())
-            ),
-            "notes": notes_with(first, *(each.attrs.get("notes", "") for each in results), *notes),
-        }
-    )
+    return Provenance.joined(map(Provenance.of, results)).noting(*notes).attrs(shared)

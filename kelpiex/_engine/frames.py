@@ -1,7 +1,7 @@
 """What every measurement needs to know about the Dataset that it was given."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,13 @@ from kelpiex._engine.files import FileTable
 from kelpiex._engine.graph import Reading
 from kelpiex._engine.kind import Situation
 from kelpiex._engine.settings import hidden_mix, stated_settings
-from kelpiex._schema.labelled import notes_with
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import MAP
 from kelpiex._tiles.files import FileSource
 from kelpiex._tiles.source import Source, as_array
 from kelpiex._tiles.tile import Grid
 from kelpiex._util.errors import KelpieError, first_few
 
-_KEPT_ATTRS = ("run", "run_id", "filters", "gated", "inputs")
 DERIVED = (
     "The frames were derived or loaded, so what was done to them is unknown. They are taken as single "
     "exposures with the stated settings."
@@ -49,11 +48,17 @@ class Frames:
     reading: Reading
     files: FileTable
     settings: dict[str, Any]  # None where not given
-    attrs: dict[str, str]
+    provenance: Provenance
+    sources: dict[str, str]  # where each setting came from, by the name of the attribute that says so
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """The attributes with which a result of these frames starts."""
+        return self.provenance.attrs(self.sources)
 
     @property
     def name(self) -> str:
-        return self.attrs.get("run", "The Dataset")
+        return self.provenance.run or "The Dataset"
 
     @property
     def is_timestamps(self) -> bool:
@@ -109,7 +114,8 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
             "run of a tree."
         )
     ds = run
-    name = str(ds.attrs.get("run", "The Dataset"))
+    record = Provenance.of(ds)
+    name = record.run or "The Dataset"
     settings = stated_settings(ds, name)
     field = _field(ds, settings["program"], name)
 
@@ -120,7 +126,7 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
     # The one place that chooses the compiled path. Whatever is not proved goes the general way.
     source: Source
     notes, places = [], np.arange(masked.size)
-    attrs = {key: text for key, text in ds.attrs.items() if key.endswith("_source") or key in _KEPT_ATTRS}
+    sources = {key: text for key, text in ds.attrs.items() if str(key).endswith("_source")}
     all_valid = (
         "valid" in ds and not ds["valid"].ndim and is_loaded(ds.variables["valid"]) and bool(ds["valid"])
     )
@@ -142,8 +148,8 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
     if files.runs and len({*files.runs, *(index.run for index in joined)}) > 1:  # attrs are the first run's
         notes += [note.text for run in files.runs for note in run.notes]
         if name not in (run.name for run in files.runs) and name in (index.run.name for index in joined):
-            attrs["run"] = files.runs[0].name
-        attrs["run_id"] = " ".join(dict.fromkeys(run.run_id for run in files.runs if run.run_id))
+            record = replace(record, run=files.runs[0].name)
+        record = replace(record, run_ids=tuple(dict.fromkeys(run.run_id for run in files.runs if run.run_id)))
     if files.n_of_lost_origin:
         notes.append(
             f"The paths, notes and masks of {files.n_of_lost_origin:,} files are unknown, since their frames "
@@ -151,11 +157,9 @@ def frames_of(ds: xr.Dataset | xr.DataArray | xr.DataTree) -> Frames:
         )
     if filters:  # attributes can be dropped
         notes += [each.description for each in filters]
-        attrs["filters"] = "\n".join(each.description for each in filters)
+        record = replace(record, filters=tuple(each.description for each in filters))
     reading = Reading(source, grid, len(files.ids))
-    return Frames(
-        ds, field, rows, cols, masked, reading, files, settings, attrs | {"notes": notes_with(ds, *notes)}
-    )
+    return Frames(ds, field, rows, cols, masked, reading, files, settings, record.noting(*notes), sources)
 
 
 def _masked(ds: xr.Dataset, rows: NDArray[np.int64], cols: NDArray[np.int64], name: str) -> xr.DataArray:

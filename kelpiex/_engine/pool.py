@@ -102,7 +102,7 @@ def _require_alike(results: list[xr.Dataset], kind: str) -> None:
     ]
     parameters = [name for name in parameters if all(name in result.variables for result in results)]
     require_same(results, parameters, "Pool runs that were taken and analysed alike.")
-    if len({result.attrs.get("filters", "") for result in results}) > 1:
+    if len({Provenance.of(result).filters for result in results}) > 1:
         raise KelpieError(
             f"{names_of(results)} do not go together: their frames were gated or filtered in different ways. "
             "Pool runs that were analysed alike."

@@ -95,7 +95,7 @@ class Measurement:
             raise KelpieError(
                 f"{self._name}: the dimension file must have one entry for each file. Rename it."
             )
-        record = Provenance.of(frames.attrs).using(result, **given)
+        record = frames.provenance.using(result, **given)
         for each in (result, *result.data_vars.values()):
             record = record.noting(*Provenance.of(each.attrs).cautions)
         attrs = record.attrs(frames.attrs)

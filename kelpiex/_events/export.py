@@ -14,7 +14,6 @@ from kelpiex._events.photon_hdf5 import write_photon_hdf5
 from kelpiex._events.stream import Stream
 from kelpiex._hdf5.publish import publishing
 from kelpiex._schema.described import as_json
-from kelpiex._schema.provenance import built_on
 from kelpiex._tiles.files import FileSource
 from kelpiex._tiles.tile import Tile
 from kelpiex._util.errors import KelpieError
@@ -74,7 +73,9 @@ def export_run(
                 yield tile
                 on_frames(tile.n_own)
 
-    stream = Stream(frames, table, table.batches(tiles(), _BATCH_HITS), built_on(ds, calibration=calibration))
+    stream = Stream(
+        frames, table, table.batches(tiles(), _BATCH_HITS), frames.provenance.using(calibration=calibration)
+    )
     assert isinstance(reading.source, FileSource), "an opened run"
     sources, out = [on_disk(span.file.path) for span in reading.source.spans], out.expanduser()
     mirror_folders(os.path.dirname(sources[0]), out.parent)

@@ -1,6 +1,6 @@
 """Describes an export, in any format: the hits, and what a reader must know about them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import SATURATED, SIDE
 from kelpiex._engine.frames import Frames
 from kelpiex._events.columns import Columns, Table
+from kelpiex._schema.provenance import Provenance
 from kelpiex._util.version import __version__
 
 _PHASE = (
@@ -24,7 +25,7 @@ class Stream(NamedTuple):
     frames: Frames
     table: Table
     batches: Iterator[Columns]
-    attrs: Mapping[str, str]
+    provenance: Provenance
 
     @property
     def pixels(self) -> NDArray[np.int64]:
@@ -42,10 +43,8 @@ class Stream(NamedTuple):
         return {
             "kelpiex_version": __version__,
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            **frames.attrs,
-            **self.attrs,
+            **self.provenance.noting(*self.table.notes, *notes).attrs(frames.attrs),
             "description": self.description,
-            "notes": "\n".join([*frames.attrs["notes"].splitlines(), *self.table.notes, *notes]),
             "settings": frames.settings,
             "calibration": self.table.calibration or None,
             "pixels": np.stack(np.divmod(self.pixels, SIDE), axis=1),

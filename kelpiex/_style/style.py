@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError
 
@@ -62,7 +63,7 @@ def literal(text: object, limit: int = 200) -> str:
 def run_name(result: object) -> str:
     """Without its folder."""
     attrs = result.attrs if isinstance(result, xr.Dataset) else {}
-    name = "full sensor" if attrs.get("analysis") == "full_sensor" else attrs.get("run", "")
+    name = "full sensor" if attrs.get("analysis") == "full_sensor" else Provenance.of(attrs).run
     return PureWindowsPath(str(name)).name  # splits at both kinds of slash
 
 
@@ -92,7 +93,7 @@ def with_error(value: float, error: float) -> str:
 def variable(result: xr.Dataset, name: str) -> xr.DataArray:
     if name not in result.variables:
         raise KelpieError(
-            f"{result.attrs.get('run', 'The result')} has no {name}, which this view draws. "
+            f"{Provenance.of(result).name} has no {name}, which this view draws. "
             "Keep that variable, or choose another view."
         )
     # Arithmetic would compare the settings and the list of files at every step.

@@ -1,10 +1,10 @@
-"""Doubt follows the number, and an analysis that cannot be done is skipped alone."""
+"""A result carries the verdicts of its inputs, and an analysis that cannot be done is skipped alone."""
 
 import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._schema.provenance import Input, as_attribute, inputs_of, verdict_of
+from kelpiex._schema.provenance import Input, Provenance
 from tests import naive
 from tests.support.campaigns import N_FRAMES, PAIR_FLAGS, add_run, statuses
 
@@ -26,9 +26,9 @@ def test_crosstalk_carries_the_verdict_of_its_partner(saturated_partner, raw, ou
     assert row.verdict == "fail"
     assert f"crosstalk rests on either: {raw / 'CT_ORS0S1'}, which failed" in row.notes
     tree = kx.load(out / "CT_coincS0S1.h5")
-    (partner,) = [each for each in inputs_of(tree["crosstalk"]) if each.role == "either"]
+    (partner,) = [each for each in Provenance.of(tree["crosstalk"]).inputs if each.role == "either"]
     assert (partner.verdict, "saturation" in partner.checks) == ("fail", True)
-    assert "either" not in [each.role for each in inputs_of(tree["dcr"])]
+    assert "either" not in [each.role for each in Provenance.of(tree["dcr"]).inputs]
 
 
 @pytest.mark.slow
@@ -43,23 +43,25 @@ def test_the_verdict_follows_into_what_is_made_in_python(saturated_partner, raw,
         kx.full_sensor([both["crosstalk"]]),
         kx.pool([clean, either["dcr"]]),
     ]
-    assert [verdict_of(result) for result in made] == ["fail"] * 4
-    assert verdict_of(clean) == ""
+    assert [Provenance.of(result).verdict for result in made] == ["fail"] * 4
+    assert Provenance.of(clean).verdict == ""
 
 
 @pytest.mark.slow
 def test_the_verdict_of_a_calibration_follows_into_the_fit(cli, raw, out, tmp_path):
     add_run(raw, "SPDC_ORT")
     np.save(tmp_path / "taps.npy", np.full((32, 32, 8), 75.0))
-    doubt = Input("run", "flat_ORT", "fail", ("pile_up",))
-    calibration = kx.load_calibration(tmp_path / "taps.npy").assign_attrs(as_attribute([doubt]))
+    failed = Input("run", "flat_ORT", "fail", ("pile_up",))
+    calibration = kx.load_calibration(tmp_path / "taps.npy").assign_attrs(
+        Provenance(inputs=(failed,)).attrs()
+    )
     kx.save(tmp_path / "calibration.h5", calibration)
     cli("reprocess", raw, "--out", out, *PAIR_FLAGS, "--calibration", tmp_path / "calibration.h5")
-    assert "fit_peak rests on calibration: flat_ORT" in kx.load_catalog(out).notes[0]
+    assert "fit_peak rest on calibration: flat_ORT" in kx.load_catalog(out).notes[0]
 
     fresh = kx.coincidences(kx.open_run(raw), [(3, 4)], [(20, 20)], calibration=calibration)
     for result in (fresh, kx.fit_peak(fresh), kx.rebin(fresh, bin_s=30e-12)):
-        assert inputs_of(result) == [doubt._replace(role="calibration")]
+        assert Provenance.of(result).inputs == (failed._replace(role="calibration"),)
 
 
 @pytest.mark.slow

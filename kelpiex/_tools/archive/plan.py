@@ -79,6 +79,7 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
         try:
             mirror_folders(root, out, target.parent.relative_to(out))
             remove_partials(target.parent, [target.name])
+            _require_readable(target)
             result.plans.append(make_plan())
         except KelpieError as error:
             result.errors.append(error)
@@ -98,6 +99,16 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
             target = out / os.path.relpath(folder, root) / OTHER_FILES
             add(target, files, partial(_plan_of_other_files, folder, files, target))
     return result
+
+
+def _require_readable(target: Path) -> None:
+    try:
+        if os.path.lexists(target):
+            index_of(str(target))
+    except KelpieError as error:
+        raise KelpieError(
+            f"{error} What it holds is unknown, so it is kept. Move it away to archive the files again."
+        ) from error
 
 
 def _targets_of(listings: Sequence[Listing], root: str, out: Path) -> list[Path]:
@@ -224,9 +235,12 @@ def keeping_all_of(index: Index, plan: Plan, checksums: Mapping[str, int]) -> Pl
     present = {item.name: item for item in plan.held}
     differing = [name for name, member in index.held.items() if checksums.get(name) != member.checksum]
     if lost := [name for name in differing if _is_part_of_run(name, index, plan)]:
+        remedy = "Choose another --out for the present data."
+        if all(name.lower() in FILENAMES for name in lost):
+            remedy = "Put the run's record back with `kelpiex restore`, or choose another --out."
         raise KelpieError(
             f"{plan.target} holds {first_few(lost, 3)}, since changed or removed in the raw data. "
-            "It may be the only copy, and is kept. Move it away, or choose another --out."
+            f"It may be the only copy, and is kept. {remedy}"
         )
     kept, notes, access = [], [], access_of([index.path], plan.target.parent)
     taken = {item.name for item in plan.items} | index.members.keys()

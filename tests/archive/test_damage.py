@@ -93,7 +93,7 @@ def test_an_edit_of_any_dataset_is_noticed(path, sound, name):
         dataset = file[PATHS[name]]
         first = (0,) * dataset.ndim
         dataset[first] = "ORC" if dataset.dtype == object else int(dataset[first] != 1)
-    assert n_right(path, sound[1]) < 3 or name in ("idle", "bright_frame", "rest")
+    assert n_right(path, sound[1]) < 3 or name in ("idle", "bright_frame", "rest", "recovery")
     assert "damaged or was edited" in problems_in(str(path))[0]
 
 

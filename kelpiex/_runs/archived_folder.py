@@ -187,12 +187,17 @@ def counted_once(listings: list[Listing]) -> list[Listing]:
                 for pair in shared[:1] + shared[-1:]
             ]
             if any(matches) and all(matches) and (own.keys() >= its.keys() or own.keys() <= its.keys()):
-                kept, left = (listing, other) if own.keys() >= its.keys() else (other, listing)
+                kept, left = sorted((listing, other), key=_preference)
                 kept.twins += [left, *left.twins]
                 dropped.add(id(left))
             elif any(matches):
                 _note_overlap(listing, other)
     return [listing for listing in listings if id(listing) not in dropped]
+
+
+def _preference(listing: Listing) -> tuple[int, int]:
+    """The form with more files goes first, and then the one with less damage."""
+    return -len(listing.entries), sum(bool(note.damage) for note in listing.notes)
 
 
 def _is_same(

@@ -190,6 +190,9 @@ def test_a_text_of_gigabytes_is_refused_unread(path):
 def test_a_cut_archive_fails_alone_in_every_command(cli, path, sound, tmp_path):
     shutil.copy(sound[0], path.with_name("y_ORT.kelpie.h5"))
     os.truncate(path, path.stat().st_size - 1)
+    assert kx.find_runs(tmp_path).error.tolist() == [""]  # of two copies, the sound one counts
+    assert cli("check", path.parent).exit_code == 1
+    os.truncate(path, 5000)
     assert [bool(error) for error in kx.find_runs(tmp_path).error] == [True, False]
     for arguments in (["ls"], ["check"], ["restore", "--out", tmp_path / "restored"]):
         result = cli(*arguments, path.parent)

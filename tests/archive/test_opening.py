@@ -85,15 +85,17 @@ def test_notes_and_errors_are_those_of_the_raw_folder(tmp_path):
     raw = tmp_path / "raw"
     naive.write_run(raw, "gap_ORT", (1, 2, 5))
     naive.write_run(raw, "two_ORT", range(1, 7))
+    naive.write_run(raw, "again_ORT", range(1, 7))
     naive.write_run(raw, "cut_S0C", (1, 2, 3))
     naive.write_run(raw, "data", (1,))
     os.truncate(raw / "cut_S0C2.bin", 5000)
     os.truncate(raw / "cut_S0C3.bin", 0)
     shutil.copy(raw / "gap_ORT1.bin", raw / "gap_ORT1 - Copy.bin")
     shutil.copy(raw / "gap_ORT1.bin", raw / "._gone_ORT1.bin")
-    rerun = naive.record("two", "ORT", 2, 40, start=3, shutter_s=1e-6, status="aborted")
+    rerun = naive.record("again", "ORT", 2, 40, start=3, shutter_s=1e-6, status="aborted")
+    two = [naive.record("two", "ORT", 3, 40, start=start, shutter_s=start * 1e-6) for start in (1, 4)]
     untagged = naive.record("data", None, 1, 40)
-    naive.write_metadata(raw, naive.record("two", "ORT", 6, 40), rerun, untagged, {"nframes": "many"})
+    naive.write_metadata(raw, *two, naive.record("again", "ORT", 6, 40), rerun, untagged, {"nframes": "many"})
     archive = archived(raw, tmp_path / "archive")
     for options in (
         {"prefix": "gap"},

@@ -133,7 +133,7 @@ def test_a_killed_convert_does_not_look_like_a_shorter_run(raw, tmp_path, cli):
         "from kelpiex._runs import source\n"
         "options = settings.Options()\n"
         "for _ in convert.convert_run(source.find_listing(sys.argv[1], options), options, "
-        "convert.Path(sys.argv[2]), None): os._exit(9)"
+        "os.path.realpath(sys.argv[1]), convert.Path(sys.argv[2]), None): os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", killed, raw, out], check=False).returncode == 9
     with pytest.raises(kx.KelpieError, match="copy that was not finished"):

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     clock_period_s: float | None = None
     bias_voltage_v: float | None = None
     run_number: int | None = None
+    time_reversed: bool | None = None  # no file records it; only True is ever given
 
     def given(self) -> dict[str, float]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -97,6 +98,7 @@ class Options:
         shutter_s: float | None = None,
         frame_period_s: float | None = None,
         clock_period_s: float | None = None,
+        time_reversed: bool = False,
         header: bool | None = None,
         errors: str = "raise",
         salvage: bool = False,
@@ -107,11 +109,17 @@ class Options:
             raise KelpieError(f"errors is {errors!r}. Use 'raise' or 'salvage'.")
         if header not in (None, True, False):
             raise KelpieError(f"header is {header!r}. Use None (detect), True (require) or False.")
+        if time_reversed not in (None, True, False):
+            raise KelpieError(
+                f"time_reversed is {time_reversed!r}. Use True if a larger code is an earlier photon."
+            )
         return cls(
             program=None if program is None else require_program("program", program),
             prefix=prefix,
             read_as=None if read_as is None else require_program("read_as", read_as),
-            settings=Settings(nframes, shutter_s, frame_period_s, clock_period_s).checked(),
+            settings=Settings(
+                nframes, shutter_s, frame_period_s, clock_period_s, time_reversed=bool(time_reversed) or None
+            ).checked(),
             header=None if header is None else bool(header),
             salvage=bool(salvage) or errors == "salvage",
             growing=bool(growing),

@@ -80,6 +80,11 @@ def run_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
+def direction_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For the commands that turn codes into times."""
+    return click.option("--time-reversed", is_flag=True, help="A larger code is an earlier photon.")(command)
+
+
 def salvage_option(command: Callable[..., Any]) -> Callable[..., Any]:
     return click.option(
         "--salvage",

@@ -10,7 +10,8 @@ from kelpiex._runs.listing import Listing, list_tree
 from kelpiex._runs.run import resolve
 from kelpiex._util.errors import KelpieError
 
-_STATED = ("program", *Settings._fields)
+_RECORDED = [name for name in Settings._fields if name != "time_reversed"]
+_STATED = ("program", *_RECORDED)
 _COLUMNS = (
     "folder",
     "prefix",
@@ -19,7 +20,7 @@ _COLUMNS = (
     "n_files",
     "n_frames",
     "size_bytes",
-    *Settings._fields,
+    *_RECORDED,
     "start_time",
     "run_id",
     *(f"{name}_source" for name in _STATED),
@@ -50,7 +51,7 @@ def find_runs(root: str | os.PathLike[str]) -> pd.DataFrame:
     """
     rows = [_row(listing) for listing in list_tree(os.fspath(root), Options())]
     whole = dict.fromkeys(("n_frames", "nframes", "run_number", "chip_config"), "Int64")
-    real = {name: "float64" for name in Settings._fields if name not in whole}
+    real = {name: "float64" for name in _RECORDED if name not in whole}
     table = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object)
     return table.astype(whole | real | dict.fromkeys(("first_index", "n_files", "size_bytes"), "int64"))
 

@@ -23,6 +23,7 @@ def open_run(
     shutter_s: float | None = None,
     frame_period_s: float | None = None,
     clock_period_s: float | None = None,
+    time_reversed: bool = False,
     header: bool | None = None,
     raw_fields: bool = False,
     errors: str = "raise",
@@ -43,6 +44,7 @@ def open_run(
         shutter_s: Open shutter time of a frame.
         frame_period_s: Time from one frame to the next.
         clock_period_s: Period of the TDC's reference clock.
+        time_reversed: True if a larger code is an earlier photon. Every time, delay and sign follows it.
         header: None detects a file header, True requires one, False reads the files as plain frames.
         raw_fields: Adds the variables `coarse` and `fine`.
         errors: `"salvage"` is the same as `salvage=True`.
@@ -69,6 +71,7 @@ def open_run(
         shutter_s=shutter_s,
         frame_period_s=frame_period_s,
         clock_period_s=clock_period_s,
+        time_reversed=time_reversed,
         header=header,
         errors=errors,
         salvage=salvage,

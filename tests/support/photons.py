@@ -166,6 +166,7 @@ def record(
     uneven_taps=False,
     shutter_s=800e-9,
     clock_period_s=100e-9,
+    time_reversed=False,
     seed=0,
     sensor_seed=0,
 ):
@@ -180,6 +181,7 @@ def record(
     jitter_s, tail_s: each hit is late by a Gaussian of this rms plus an exponential of this mean.
     delay_s: the rms of the pixels' fixed delays. `uneven_taps` gives each pixel a ring like a real one.
         Both follow `sensor_seed`, so runs of different `seed` share a sensor.
+    time_reversed: a code counts the time to the clock's next edge. The Dataset does not say so.
     """
     rng, sensor = np.random.default_rng([seed, 1]), np.random.default_rng([sensor_seed, 2])
     delays = delay_s * sensor.standard_normal((32, 32))[: shape[0], : shape[1]]
@@ -204,7 +206,7 @@ def record(
     late = delays.ravel()[pixel] + rng.normal(0, jitter_s, len(time)) + rng.exponential(tail_s, len(time))
     codes = np.zeros((n_pixels, n_frames), np.int16)
     rings = taps[: shape[0], : shape[1]].reshape(-1, 8)
-    codes[pixel, frame] = _codes((time + late) % clock_period_s, pixel, rings)
+    codes[pixel, frame] = _codes((time + late) * (-1 if time_reversed else 1) % clock_period_s, pixel, rings)
     codes = codes.reshape(*shape, n_frames)
     burst_frames = np.sort(rng.choice(n_frames, bursts, replace=False))
     for burst in burst_frames:

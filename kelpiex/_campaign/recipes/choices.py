@@ -145,6 +145,7 @@ class Choices(_Table):
     clock: Annotated[
         float | None, _checked(partial(_time, limits=SECONDS_RANGE["clock_period_s"], period=True))
     ] = None
+    time_reversed: bool = False
     header: bool | None = None
     salvage: bool = False
     drop_idle: bool = False
@@ -184,6 +185,7 @@ class Choices(_Table):
             shutter_s=self.shutter,
             frame_period_s=self.frame_period,
             clock_period_s=self.clock,
+            time_reversed=self.time_reversed,
             header=self.header,
             errors="salvage" if self.salvage else "raise",
         )

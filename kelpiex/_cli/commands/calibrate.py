@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from kelpiex._cli.options import parse_pixels, run_options, salvage_option, usage_errors
+from kelpiex._cli.options import direction_option, parse_pixels, run_options, salvage_option, usage_errors
 from kelpiex._cli.table import print_table, printable
 from kelpiex._util.errors import warn
 
-_OF_BOTH_RUNS = ("clock_period_s", "header", "errors")
+_OF_BOTH_RUNS = ("clock_period_s", "time_reversed", "header", "errors")
 
 
 @click.command()
@@ -33,6 +33,7 @@ _OF_BOTH_RUNS = ("clock_period_s", "header", "errors")
 )
 @click.option("--crosstalk", is_flag=True, help="Take delays from neighbours' cross-talk in FLAT.")
 @run_options
+@direction_option
 @salvage_option
 @click.option("--overwrite", is_flag=True, help="Replace the file if it is there.")
 def calibrate(
@@ -50,8 +51,8 @@ def calibrate(
 ) -> None:
     """Calibrate the TDCs from FLAT, a run under dim, steady light, for `reprocess --calibration`.
 
-    FLAT and RUN are folders of one run, or patterns such as "raw/laser_ORT*.bin". --clock, --header and
-    --salvage hold for both; the other settings are those of FLAT.
+    FLAT and RUN are folders of one run, or patterns such as "raw/laser_ORT*.bin". --clock, --header,
+    --time-reversed and --salvage hold for both; the other settings are those of FLAT.
 
     \b
     Example:

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from kelpiex._cli.options import parse_pixels, run_options, salvage_option, usage_errors
+from kelpiex._cli.options import direction_option, parse_pixels, run_options, salvage_option, usage_errors
 from kelpiex._util.errors import KelpieError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -27,6 +27,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--mask", "masks", multiple=True, type=_FILE, help="A JSON mask of pixels to leave out.")
 @click.option("--calibration", type=_FILE, help="A TDC calibration, for the times.")
 @run_options
+@direction_option
 @salvage_option
 @click.option("--compress", is_flag=True, help="Make the file smaller, which takes longer.")
 @click.option("--overwrite", is_flag=True, help="Replace a file that is there.")

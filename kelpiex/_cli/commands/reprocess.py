@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kelpiex._cli.options import Seconds, parse_pixels, run_options, salvage_option, usage_errors
+from kelpiex._cli.options import (
+    Seconds,
+    direction_option,
+    parse_pixels,
+    run_options,
+    salvage_option,
+    usage_errors,
+)
 from kelpiex._cli.table import print_table
 from kelpiex._cli.workers import say, worker_options, workers_of
 
@@ -34,6 +41,7 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
 @click.option("--csv", type=click.Path(dir_okay=False, path_type=Path), help="Export the catalogue here.")
 @click.option("--compress", is_flag=True, help="Compress the results; histograms shrink a great deal.")
 @run_options
+@direction_option
 @salvage_option
 @click.option("--drop-idle", is_flag=True, help="Leave idle frames out of the live time.")
 @click.option("--mask", type=_FILE, multiple=True, help="The acquisition program's JSON mask. Masks add up.")

@@ -136,3 +136,86 @@ def test_counts_hold_no_times(laser, call):
     counts = laser[0].ds.rename(time_series="photon_counts").clip(max=3).assign_coords(program="ORC")
     with pytest.raises(kx.KelpieError, match=r"holds photon counts, and .* needs timestamps"):
         call(counts)
+
+
+def summed(result, name):
+    return result[name].sum(["row", "col"], skipna=False).values
+
+
+@pytest.mark.parametrize(
+    ("shutter_ns", "period_ns"),
+    [(100, 1e3 / 76), (60, 1e3 / 76), (100, None), (250, None), (110, 25), (800, 25)],
+)
+def test_steady_light_is_flat_whatever_the_shutter_and_the_pile_up(shutter_ns, period_ns):
+    options = {"period_s": period_ns and period_ns * 1e-9, "bin_s": (period_ns or 100) * 1e-10}
+    for photons, name in ((0.01, "counts"), (1.5, "photons")):
+        n_frames = 200_000 if name == "counts" else 3000
+        run = record(
+            shape=(4, 4), photons=photons, shutter_s=shutter_ns * 1e-9, n_frames=n_frames, jitter_s=0
+        )
+        each = summed(kx.arrival_histogram(run.ds, **options).compute(), name)
+        np.testing.assert_allclose(each, 16 * n_frames * photons / 10, rtol=0.06)
+
+
+def test_uneven_exposure_keeps_the_bare_hits():
+    run = record(photons=0.05, shutter_s=150e-9).ds
+    result = kx.arrival_histogram(run, bin_s=50e-9).compute()
+    hits = [
+        int(((run.time_series > low) & (run.time_series <= high)).sum())
+        for low, high in ((0, 668), (668, 1400))
+    ]
+    np.testing.assert_allclose(summed(result, "counts_uncorrected"), hits, atol=3)
+    np.testing.assert_allclose(summed(result, "counts"), summed(result, "counts_uncorrected") * [0.75, 1.5])
+
+
+@pytest.mark.parametrize("shutter_ns", [100, 250, 800])
+def test_photons_in_a_gate_include_those_that_the_others_hid(tmp_path, shutter_ns):
+    made = record(shape=(6, 6), photons=1.0, shutter_s=shutter_ns * 1e-9, n_frames=3000)
+    run = kx.open_run(made.write(tmp_path), clock_period_s=100e-9).isel(row=slice(6), col=slice(6))
+    whole, gated = (
+        kx.arrival_histogram(each, bin_s=10e-9).compute() for each in (run, kx.gate(run, 70e-9, 90e-9))
+    )
+    np.testing.assert_allclose(summed(gated, "photons")[7:9], 36 * 3000 / 10, rtol=0.04)
+    assert summed(gated, "photons")[:6].sum() == 0
+    np.testing.assert_allclose(gated.pile_up, whole.pile_up)
+
+
+def test_a_loaded_gated_run_has_no_corrected_photons(laser):
+    result = kx.arrival_histogram(
+        kx.gate(laser[1], 0, 50e-9).isel(frame=slice(200)).compute(), bin_s=1e-9
+    ).compute()
+    assert result.counts.sum() > 0
+    assert result.photons.count() == result.pile_up.count() == 0
+    assert "Gate the lazy run" in result.nan_reason.item()
+
+
+def test_all_gates_are_open_equally_often():
+    """7.6 laser periods in the shutter would open an early gate 8 times, and a late one 7."""
+    run = record(shape=(8, 8), photons=0.02, shutter_s=100e-9, n_frames=100_000).ds
+    early, late = (
+        int((kx.gate(run, start, start + 4e-9, period_s=1 / 76e6).time_series > 0).sum())
+        for start in (0, 9e-9)
+    )
+    assert early / late == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("analysis", [kx.code_histogram, kx.arrival_histogram])
+def test_runs_with_different_masks_pool(laser, analysis):
+    run = laser[1].isel(row=slice(2), col=slice(3))
+    first, second = run.isel(frame=slice(3000)), run.isel(frame=slice(3000, None))
+    pooled = kx.pool([analysis(kx.mask_pixels(first, [(0, 1)])), analysis(kx.mask_pixels(second, [(1, 1)]))])
+    np.testing.assert_array_equal(pooled.n_frames, [[6000, 3000, 6000]] * 2)
+    for name in {"code_counts", "counts", "photons", "live_frames"} & set(pooled):
+        np.testing.assert_allclose(pooled[name][0, 1], analysis(second)[name][0, 1])
+
+
+def test_events_gates_and_histograms_tell_one_time(laser):
+    run = laser[1].isel(row=slice(2), col=slice(3))
+    for calibration in (None, laser[2]):
+        times = kx.events(run, calibration).time_ps.compute()
+        profile = kx.arrival_histogram(run, calibration=calibration).counts.sum(["row", "col"]).compute()
+        profile = profile.sel(time=slice(3000, 28_000))
+        mean = float((profile * profile.time).sum() / profile.sum())
+        assert times[times.between(3000, 28_000)].mean() == pytest.approx(mean, abs=3)
+        gated = kx.gate(run, 7.05e-9, 8.05e-9, calibration=calibration)
+        assert len(kx.events(gated)) == times.between(7050, 8050).sum()

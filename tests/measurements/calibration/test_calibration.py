@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from tests.support.photons import record
 from tests.support.timing_data import PERIOD_S, code_density, reloaded, run_of, true_times
 
 
@@ -282,3 +283,46 @@ def test_average_is_the_mean_of_the_living(tmp_path, flat, model):
     assert "1 pixels are dead in some" in mean.attrs["notes"]
     with pytest.raises(kx.KelpieError, match="order is"):
         kx.average_calibrations([one, calibrate(other, model=model, order="linear")])
+
+
+@pytest.mark.parametrize("model", ["taps", "dense"])
+def test_dnl_and_inl_are_those_of_the_taps_and_not_of_the_counting(model):
+    histogram, widths = code_density(10_000)
+    calibration = calibrate(histogram, model=model).sel(code=slice(1, 1200))
+    true = (widths / widths.mean(axis=-1, keepdims=True) - 1)[..., np.arange(1, 1201) % 8]
+    assert 0.8 < float(((calibration.dnl - true) / calibration.dnl_error).std()) < 1.2
+    assert float(calibration.dnl.std()) == pytest.approx(true.std(), rel=0.1)
+    assert float(calibration.inl.std()) == pytest.approx(true.cumsum(axis=-1).std(), rel=0.1)
+    assert calibration.inl_uncorrected.std() > 3
+
+
+def test_a_code_that_is_truly_wide_shows_in_the_dnl(flat):
+    histogram = flat[0].copy(deep=True)
+    histogram.code_counts[2, 2, 500] += 70
+    assert calibrate(histogram).dnl[2, 2, 500] > 2.5
+
+
+def lamp(shutter_s, photons, time_reversed=False):
+    camera = {"shape": (3, 3), "uneven_taps": True, "clock_period_s": 20e-9, "n_frames": 60_000}
+    made = record(photons=photons, shutter_s=shutter_s, time_reversed=time_reversed, **camera)
+    return kx.code_histogram(made.ds).compute(), made.tap_widths_ps[:3, :3].reshape(-1, 8)
+
+
+@pytest.mark.parametrize("model", ["taps", "dense"])
+@pytest.mark.parametrize(("shutter_s", "photons"), [(20e-9, 1.0), (30e-9, 0.5), (86e-9, 1.5)])
+def test_pile_up_and_the_shutters_step_are_corrected(model, shutter_s, photons):
+    histogram, widths = lamp(shutter_s, photons)
+    calibration = kx.calibrate_tdc(histogram, model=model, order="reference")
+    misses = calibration.code_time.values.reshape(9, -1)[:, :255] - [true_times(w, 255) for w in widths]
+    assert abs(misses.mean()) < (10 if model == "taps" else 40)
+    assert (abs(misses).max(axis=1) < 4 * calibration.code_time_error.values.ravel()).all()
+
+
+def test_pile_up_shows_the_direction_of_the_codes():
+    histogram, widths = lamp(20e-9, 1.0, time_reversed=True)
+    with pytest.warns(kx.KelpieWarning, match="time_reversed=True"):
+        calibration = kx.calibrate_tdc(histogram)
+    np.testing.assert_allclose(calibration.lap.values.ravel(), widths.sum(axis=1), rtol=3e-3)
+    stated = kx.calibrate_tdc(histogram.assign_coords(time_reversed=True))
+    xr.testing.assert_allclose(stated.lap.variable, calibration.lap.variable)
+    assert "time_reversed" not in stated.notes

@@ -54,3 +54,13 @@ def test_padding_changes_no_time(tmp_path, padding, order):
     found = loaded(tmp_path, np.pad(table, [(0, 0), (0, 0), (0, 50)], constant_values=padding), order=order)
     np.testing.assert_allclose(found.code_time, clean.code_time.sel(code=found.code), atol=1e-6)
     assert (found.clock_period_s, found.sizes["code"]) == (20e-9, 275)
+
+
+def test_equal_taps_among_measured_ones_are_no_measurement(tmp_path):
+    table = np.full((32, 32, 8), 71.58)
+    assert not loaded(tmp_path, table).dead.any()
+    table[:3] = np.random.default_rng(0).normal(75, 3, (3, 32, 8))
+    calibration = loaded(tmp_path, table)
+    assert calibration.dead[3:].all()
+    assert not calibration.dead[:3].any()
+    assert "928 pixels have eight equal taps" in calibration.notes

@@ -95,3 +95,13 @@ def test_what_cannot_give_delays_is_refused(taps):
     for message, data in refused.items():
         with pytest.raises(kx.KelpieError, match=message):
             kx.calibrate_delays(data, taps)
+
+
+def test_dim_decays_give_delays_with_honest_errors(taps):
+    run = record(Pulsed(decay_s=2.5e-9), shape=(12, 12), photons=0.1, n_frames=7000, **SENSOR)
+    rms_ps, pull_width = misses(
+        kx.calibrate_delays(kx.arrival_histogram(run.ds, calibration=taps), taps), run
+    )
+    print(f"{rms_ps:.1f} ps rms, pull width {pull_width:.2f}")
+    assert rms_ps < 25
+    assert 0.8 < pull_width < 1.2

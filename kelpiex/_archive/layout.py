@@ -25,6 +25,9 @@ GIVEN = {
     "header": parameter("int64", "1 for --header, 0 for --no-header"),
 }
 
+# An archive holds codes and no times, so their direction is stated when it is opened.
+RECORDED = {name: field for name, field in SETTINGS.items() if name != "time_reversed"}
+
 PHOTONS = Layout(
     "photons",
     {
@@ -34,7 +37,7 @@ PHOTONS = Layout(
         "idle": Field("bool", ("frame",), "idle frame"),
         "bright_frame": Field("int64", ("bright",), "number of a frame whose hits are not listed"),
         "bright_bytes": Field("uint8", ("bright", "frame_byte"), "that frame as the camera wrote it"),
-        **SETTINGS,
+        **RECORDED,
     },
 )
 FILES = Layout(

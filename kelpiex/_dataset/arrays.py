@@ -37,7 +37,7 @@ _SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one 
 def settings_digest(program: object, settings: Mapping[str, Any]) -> int:
     """The low bits of a file's id. They show frames of mixed settings where nothing else is left to."""
     numbers = [f"{float(settings[name] or 0):.6g}" for name in _DECISIVE]
-    numbers += ["reversed"] if settings["time_reversed"] else []
+    numbers += ["reversed"] if settings.get("time_reversed") else []
     return zlib.crc32(ascii((str(program), numbers)).encode()) & SETTINGS_MASK
 
 

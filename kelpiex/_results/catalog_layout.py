@@ -28,7 +28,10 @@ COLUMNS = {
     "notes": Field("text", RUN, "what was skipped, dropped or assumed"),
     "nan_reason": Field("text", RUN, "why a headline figure is NaN or only a bound", optional="reasons"),
     "finished": Field("time", RUN, "when the run was processed (UTC)"),
-    **{name: replace(field, dims=RUN, role="data") for name, field in SETTINGS.items()},
+    **{
+        name: replace(field, dims=RUN, role="data", optional="direction" if name == "time_reversed" else None)
+        for name, field in SETTINGS.items()
+    },
     "n_files": Field("int64", RUN, "files"),
     "n_frames": Field("int64", RUN, "frames"),
     "hits": Field("int64", RUN, "hits"),

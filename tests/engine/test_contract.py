@@ -35,6 +35,7 @@ RUNS = {
         "spot_a": [A],
         "spot_b": [B],
     },
+    "dye": {"program": "ORT", "light": 0.5 * np.eye(32), "pulse_period_s": 100e-9, "decay_s": 2e-9},
     "beam": {"program": "ORT", "pair_field": "far", "pairs_per_frame": 8, "efficiency": 0.6},
     "dark": {"program": "S0C", "light": np.where(np.eye(32), 4, 0.25)},
     "counts/both": {"program": "coincS0S1", "light": 0.3, "crosstalk": 0.05},
@@ -97,6 +98,14 @@ def check_arrivals(result, codes, **_):
     below = result.counts.sel(time=slice(50e3)).sum()
     assert (
         hits(codes * (codes < 667)).sum() <= below <= hits(codes * (codes < 670)).sum() + (codes > 1334).sum()
+    )
+
+
+def check_lifetimes(result, codes, **_):
+    """The rms of an exponential decay is its lifetime."""
+    lit = [each[(each > 0) & (each < 400)] for each in codes[np.eye(32, dtype=bool)]]
+    assert float(result.mean_lifetime) == pytest.approx(
+        74.9 * np.mean([each.std() for each in lit]), rel=0.04
     )
 
 
@@ -187,7 +196,18 @@ CASES = {
     ),
     "quality": Case("dark", check_quality, pools="never"),
     "code_histogram": Case("spots", check_code_histogram),
-    "arrival_histogram": Case("spots", check_arrivals, {"bin_s": 1e-9}),
+    "arrival_histogram": Case("dye", check_arrivals, {"bin_s": 1e-10}, pools="closely"),
+    "fit_arrivals": Case(
+        "dye",
+        check_lifetimes,
+        {"model": "decay"},
+        {
+            "mean_lifetime": ("mean_lifetime", "Mean lifetime [ps]"),
+            "response_fwhm": ("mean_fwhm", "Response FWHM [ps]"),
+            "delay_spread": ("delay_spread", "Delay spread [ps]"),
+        },
+        pools="never",
+    ),
     "multiplicity": Case("spots", check_multiplicity, {}, {"fano": ("fano", "Fano factor")}),
     "coincidences": Case("spots", check_coincidences, GROUPS),
     "g2": Case("spots", check_g2, GROUPS, {"g2_zero": ("g2_zero", "g2(0)")}),
@@ -375,7 +395,9 @@ def recipe():
             f"analyses = {list(cases) or ['hitmap']}",
         ]
         lines += [
-            f"options.{name}.{key} = {value}" for name in cases for key, value in cases[name].options.items()
+            f"options.{name}.{key} = {value!r}"
+            for name in cases
+            for key, value in cases[name].options.items()
         ]
     return "\n".join(lines)
 

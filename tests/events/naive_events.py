@@ -14,5 +14,7 @@ def naive_events(values, name="code", *, rows=range(32), cols=range(32), frames=
     table.insert(0, "file", [files.index(each // N_FRAMES) for each in table.frame])
     table = table.assign(frame=table.frame % N_FRAMES).astype("int32")
     if name == "code":
-        table["time_ps"] = 74.9 * table.code if times is None else times[table.row, table.col, table.code]
+        table["time_ps"] = (
+            74.9 * (table.code - 0.5) if times is None else times[table.row, table.col, table.code]
+        )
     return table.sort_values(["file", "frame", "row", "col"], ignore_index=True)

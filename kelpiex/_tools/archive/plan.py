@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kelpiex._archive.index import Index, index_of, stored_options
-from kelpiex._archive.layout import OTHER_FILES
+from kelpiex._archive.layout import OTHER_FILES, RECORDED
 from kelpiex._archive.reader import ArchivedFile, archived_file, content_of
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.metadata import FILENAMES
@@ -32,7 +32,6 @@ from kelpiex._hdf5.publish import remove_partials
 from kelpiex._runs.archived_folder import runs_in_archives
 from kelpiex._runs.listing import Listing, list_folder
 from kelpiex._runs.run import resolve
-from kelpiex._schema.shared import SETTINGS
 from kelpiex._tools.archive.other_files import LeftOut, other_files
 from kelpiex._tools.archive.records import supersedes
 from kelpiex._tools.archive.writer import Item
@@ -46,7 +45,7 @@ class Plan:
     target: Path
     source: str
     items: list[Item]
-    settings: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(SETTINGS))
+    settings: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(RECORDED))
     given: Options = field(default_factory=Options)
     notes: list[str] = field(default_factory=list)
     recorded: set[str] = field(default_factory=set)  # the files that metadata.json describes
@@ -160,10 +159,11 @@ def _plan_of_run(listing: Listing, options: Options, target: Path) -> Plan:
     """Damaged files are archived as they are, and so open with the same errors and notes."""
     if os.path.lexists(target):
         listing, options = _with_stored_options(listing, options, index_of(str(target)).given)
-    frames, settings, notes = {}, dict.fromkeys(SETTINGS), []
+    frames, settings, notes = {}, dict.fromkeys(RECORDED), []
     if any(entry.file.slots and not entry.unreadable for entry in listing.entries):
         run = resolve(listing, replace(options, salvage=True))
-        frames, settings = {file.path: file for file in run.files}, settings_of(run)
+        frames = {file.path: file for file in run.files}
+        settings = {name: value for name, value in settings_of(run).items() if name in RECORDED}
         notes = [note.damage or note.text for note in run.notes if note.topic != "strays"]
         if not run.program:
             notes.append(

@@ -15,12 +15,13 @@ from kelpiex._hdf5.writer import stored_form, write_file
 from kelpiex._results.layout import FORMATS, RESULTS
 from kelpiex._schema.attributes import storable_attrs
 from kelpiex._schema.described import NUMBERS, as_described, require_name
-from kelpiex._schema.labelled import as_dataset
+from kelpiex._schema.labelled import as_dataset, migrated
 from kelpiex._schema.opened import results_in
 from kelpiex._schema.spec import PARAMETERS
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.limits import require_memory
 
+_MOST_MIGRATED_BYTES = 2**28  # a larger file is validated with bounded reads alone
 _OF_THE_ROOT = ("format", "version", "created")
 _Result = xr.Dataset | xr.DataArray | xr.DataTree
 
@@ -131,7 +132,8 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
     Returns:
         A DataTree with one child for each result, which works wherever a fresh result does. Your
         own results load without the code that made them. A dataset that this release cannot
-        place is named in a warning.
+        place is named in a warning. In a file of format version 1, a stored value that is now
+        corrected is `<name>_uncorrected`, and the corrected one is derived from the stored sums, or NaN.
 
     Examples:
         >>> tree = kx.load("demo/results/pairs/SPDC_ORT.h5")
@@ -153,18 +155,45 @@ def load(path: str | os.PathLike[str]) -> xr.DataTree:
 
 def read_results(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str, xr.Dataset]]:
     """The attributes of a valid results file, and its groups by their paths."""
+    attrs, groups = read_as_stored(path)
+    return attrs, in_todays_format(groups, attrs["version"], path)
+
+
+def in_todays_format(groups: Mapping[str, xr.Dataset], version: int, path: object) -> dict[str, xr.Dataset]:
+    groups = dict(groups)
+    for name, ds in groups.items():
+        if version < RESULTS.version and (kind := RESULTS.kind_of(ds.attrs)):
+            try:
+                groups[name] = migrated(kind, ds)
+            except ValueError as error:
+                raise KelpieError(f"{path} is damaged: in {name}, {error}. Make or copy it again.") from error
+    return groups
+
+
+def read_as_stored(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str, xr.Dataset]]:
+    """Like `read_results`, but the groups of an old file keep their stored names."""
     with open_file(path, *FORMATS) as (file, format):
         if format is not RESULTS:
             remedy = "kx.load_catalog" if format.name.endswith("catalog") else "kx.open_run"
             what = "a catalogue" if format.name.endswith("catalog") else f"a {format.name} file"
             raise KelpieError(f"{path} is {what}, not a results file. Read it with {remedy}.")
         root = valid_root(file, format, path)
-        return as_described(xr.Dataset(attrs=attrs_of(root))).attrs, _read_groups(root, path)
+        groups, left = _read_groups(root, path)
+        attrs = as_described(xr.Dataset(attrs=attrs_of(root))).attrs
+    if left:
+        warn(
+            f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
+            "Upgrade kelpiex, or read them with h5py."
+        )
+    return attrs, groups
 
 
-def _read_groups(root: Group, path: object) -> dict[str, xr.Dataset]:
+def _read_groups(root: Group, path: object) -> tuple[dict[str, xr.Dataset], list[str]]:
+    """With the paths of the datasets that no layout knows."""
     stored = root.descendants()
     kinds = {name: kind_in(group, name, RESULTS) for name, group in stored.items()}
+    if root.attr("version") < RESULTS.version:
+        kinds = {name: kind and kind.in_version_1(stored[name].arrays) for name, kind in kinds.items()}
     layouts = {name: kinds[name] or layout_in(group) for name, group in stored.items()}
     wanted = {f"{name}/{f.path(key)}" for name, each in layouts.items() for key, f in each.fields.items()}
     found = root.arrays | {
@@ -172,15 +201,11 @@ def _read_groups(root: Group, path: object) -> dict[str, xr.Dataset]:
     }
     size = sum(found[name].nbytes for name in found.keys() & wanted)
     require_memory(size, f"Loading {path}", "Open it lazily with xr.open_datatree(path, engine='h5netcdf').")
-    if left := [name for name, array in found.items() if name not in wanted and array.has_values]:
-        warn(
-            f"{path} also holds {first_few(left, 10)}, which this kelpiex does not know and leaves out. "
-            "Upgrade kelpiex, or read them with h5py."
-        )
-    return {
+    groups = {
         name: (read_group if kinds[name] else read_other)(group, layouts[name])
         for name, group in stored.items()
     }
+    return groups, [name for name, array in found.items() if name not in wanted and array.has_values]
 
 
 def validate(path: str | os.PathLike[str]) -> None:
@@ -201,4 +226,9 @@ def validate(path: str | os.PathLike[str]) -> None:
         None
     """
     with open_file(path, *FORMATS) as (file, format):
-        valid_root(file, format, path)
+        root = valid_root(file, format, path)
+        arrays = [array for group in root.descendants().values() for array in group.arrays.values()]
+        is_old = format is RESULTS and root.attr("version") < RESULTS.version
+        # Only its migration shows whether an old group still has all the sums that it needs.
+        if is_old and sum(array.nbytes for array in arrays) < _MOST_MIGRATED_BYTES:
+            in_todays_format(_read_groups(root, path)[0], root.attr("version"), path)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kelpiex._archive.index import Index, index_of, stored_options
-from kelpiex._archive.layout import OTHER_FILES
+from kelpiex._archive.layout import OTHER_FILES, RECORDED
 from kelpiex._archive.reader import ArchivedFile, archived_file, content_of
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.metadata import FILENAMES
@@ -32,7 +32,6 @@ from kelpiex._hdf5.publish import remove_partials
 from kelpiex._runs.archived_folder import runs_in_archives
 from kelpiex._runs.listing import Listing, list_folder
 from kelpiex._runs.run import resolve
-from kelpiex._schema.shared import SETTINGS
 from kelpiex._tools.archive.other_files import LeftOut, other_files
 from kelpiex._tools.archive.records import supersedes
 from kelpiex._tools.archive.writer import Item
@@ -46,7 +45,7 @@ class Plan:
     target: Path
     source: str
     items: list[Item]
-    settings: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(SETTINGS))
+    settings: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(RECORDED))
     given: Options = field(default_factory=Options)
     notes: list[str] = field(default_factory=list)
     recorded: set[str] = field(default_factory=set)  # the files that metadata.json describes
@@ -79,6 +78,7 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
         try:
             mirror_folders(root, out, target.parent.relative_to(out))
             remove_partials(target.parent, [target.name])
+            _require_readable(target)
             result.plans.append(make_plan())
         except KelpieError as error:
             result.errors.append(error)
@@ -98,6 +98,16 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
             target = out / os.path.relpath(folder, root) / OTHER_FILES
             add(target, files, partial(_plan_of_other_files, folder, files, target))
     return result
+
+
+def _require_readable(target: Path) -> None:
+    try:
+        if os.path.lexists(target):
+            index_of(str(target))
+    except KelpieError as error:
+        raise KelpieError(
+            f"{error} What it holds is unknown, so it is kept. Move it away to archive the files again."
+        ) from error
 
 
 def _targets_of(listings: Sequence[Listing], root: str, out: Path) -> list[Path]:
@@ -149,10 +159,11 @@ def _plan_of_run(listing: Listing, options: Options, target: Path) -> Plan:
     """Damaged files are archived as they are, and so open with the same errors and notes."""
     if os.path.lexists(target):
         listing, options = _with_stored_options(listing, options, index_of(str(target)).given)
-    frames, settings, notes = {}, dict.fromkeys(SETTINGS), []
+    frames, settings, notes = {}, dict.fromkeys(RECORDED), []
     if any(entry.file.slots and not entry.unreadable for entry in listing.entries):
         run = resolve(listing, replace(options, salvage=True))
-        frames, settings = {file.path: file for file in run.files}, settings_of(run)
+        frames = {file.path: file for file in run.files}
+        settings = {name: value for name, value in settings_of(run).items() if name in RECORDED}
         notes = [note.damage or note.text for note in run.notes if note.topic != "strays"]
         if not run.program:
             notes.append(
@@ -224,9 +235,12 @@ def keeping_all_of(index: Index, plan: Plan, checksums: Mapping[str, int]) -> Pl
     present = {item.name: item for item in plan.held}
     differing = [name for name, member in index.held.items() if checksums.get(name) != member.checksum]
     if lost := [name for name in differing if _is_part_of_run(name, index, plan)]:
+        remedy = "Choose another --out for the present data."
+        if all(name.lower() in FILENAMES for name in lost):
+            remedy = "Put the run's record back with `kelpiex restore`, or choose another --out."
         raise KelpieError(
             f"{plan.target} holds {first_few(lost, 3)}, since changed or removed in the raw data. "
-            "It may be the only copy, and is kept. Move it away, or choose another --out."
+            f"It may be the only copy, and is kept. {remedy}"
         )
     kept, notes, access = [], [], access_of([index.path], plan.target.parent)
     taken = {item.name for item in plan.items} | index.members.keys()

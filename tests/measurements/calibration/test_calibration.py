@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from tests.support.photons import record
 from tests.support.timing_data import PERIOD_S, code_density, reloaded, run_of, true_times
 
 
@@ -30,7 +31,7 @@ def flat():
 
 def test_dense_model_of_real_data_equals_dapkels_table(real, shipped_table):
     np.testing.assert_allclose(
-        calibrate(real, model="dense").code_time, np.load(shipped_table), rtol=0, atol=1e-6
+        calibrate(real, model="dense", order="reference").code_time, np.load(shipped_table), rtol=0, atol=1e-6
     )
 
 
@@ -41,13 +42,15 @@ def test_tap_model_of_real_data(real):
     widths = [75.7, 82.6, 68.8, 76.4, 74.9, 74.8, 76.5, 69.5]
     np.testing.assert_allclose(calibration.tap_width.mean(["row", "col"]), widths, atol=0.1)
     assert calibration.favoured_order == "linear"
-    assert "favours linear" in calibration.notes
+    assert calibration.order == "linear"
+    assert "favours linear" in calibrate(real, order="reference").notes
     assert not calibration.dead.any()
 
 
 def test_dapkels_table_reordered_equals_the_linear_dense_model(real, shipped_table):
     loaded = kx.load_calibration(shipped_table, order="linear")
     assert loaded.clock_period_s == PERIOD_S
+    assert loaded.favoured_order == "linear"
     np.testing.assert_allclose(
         loaded.code_time, calibrate(real, model="dense", order="linear").code_time, atol=1e-4
     )
@@ -58,14 +61,14 @@ def test_dapkels_table_reordered_equals_the_linear_dense_model(real, shipped_tab
 @pytest.mark.parametrize("period_s", [20e-9, 100e-9, 500e-9])
 def test_taps_recover_the_true_times_and_order(order, period_s):
     histogram, widths = code_density(int(period_s * 4e11), order=order, period_s=period_s)
-    calibration = calibrate(histogram, order=order, clock_period_s=period_s)
+    calibration = calibrate(histogram, clock_period_s=period_s)
     n_codes = calibration.sizes["code"]
     errors = calibration.code_time.values.reshape(36, -1) - [
         true_times(w, n_codes, order) for w in widths.reshape(-1, 8)
     ]
     assert np.sqrt((errors**2).mean()) < 25
     assert abs(errors.mean()) < 8
-    assert calibration.favoured_order == order
+    assert calibration.favoured_order == calibration.order == order
     assert calibration.notes == ""
 
 
@@ -108,8 +111,8 @@ def test_dense_times_dnl_and_inl_follow_their_formulas(flat):
     n = int(calibration.dnl.count())
     assert 0 < np.flatnonzero(counts).max() - n < 26
     dnl = counts[1 : n + 1] / counts[1 : n + 1].mean() - 1
-    np.testing.assert_allclose(calibration.dnl[1 : n + 1], dnl, atol=1e-12)
-    np.testing.assert_allclose(calibration.inl[1 : n + 1], dnl.cumsum(), atol=1e-9)
+    np.testing.assert_allclose(calibration.dnl_uncorrected[1 : n + 1], dnl, atol=1e-12)
+    np.testing.assert_allclose(calibration.inl_uncorrected[1 : n + 1], dnl.cumsum(), atol=1e-9)
 
 
 def test_bad_pixels_are_dead_and_named(flat):
@@ -153,7 +156,7 @@ def test_a_histogram_that_is_not_flat_is_refused(model, phases, cause):
 
 def test_taps_correct_a_slight_step_that_dense_refuses():
     histogram, widths = code_density(150_000, phases=lambda rng, n: rng.uniform(0, 60.5, n) % 1)
-    calibration = calibrate(histogram.assign_coords(shutter_s=6.05e-6))
+    calibration = calibrate(histogram)
     assert "a step" in calibration.notes
     np.testing.assert_allclose(calibration.lap, widths.sum(axis=-1), rtol=5e-4)
     with pytest.raises(kx.KelpieError, match="model='taps'"):
@@ -280,3 +283,46 @@ def test_average_is_the_mean_of_the_living(tmp_path, flat, model):
     assert "1 pixels are dead in some" in mean.attrs["notes"]
     with pytest.raises(kx.KelpieError, match="order is"):
         kx.average_calibrations([one, calibrate(other, model=model, order="linear")])
+
+
+@pytest.mark.parametrize("model", ["taps", "dense"])
+def test_dnl_and_inl_are_those_of_the_taps_and_not_of_the_counting(model):
+    histogram, widths = code_density(10_000)
+    calibration = calibrate(histogram, model=model).sel(code=slice(1, 1200))
+    true = (widths / widths.mean(axis=-1, keepdims=True) - 1)[..., np.arange(1, 1201) % 8]
+    assert 0.8 < float(((calibration.dnl - true) / calibration.dnl_error).std()) < 1.2
+    assert float(calibration.dnl.std()) == pytest.approx(true.std(), rel=0.1)
+    assert float(calibration.inl.std()) == pytest.approx(true.cumsum(axis=-1).std(), rel=0.1)
+    assert calibration.inl_uncorrected.std() > 3
+
+
+def test_a_code_that_is_truly_wide_shows_in_the_dnl(flat):
+    histogram = flat[0].copy(deep=True)
+    histogram.code_counts[2, 2, 500] += 70
+    assert calibrate(histogram).dnl[2, 2, 500] > 2.5
+
+
+def lamp(shutter_s, photons, time_reversed=False):
+    camera = {"shape": (3, 3), "uneven_taps": True, "clock_period_s": 20e-9, "n_frames": 60_000}
+    made = record(photons=photons, shutter_s=shutter_s, time_reversed=time_reversed, **camera)
+    return kx.code_histogram(made.ds).compute(), made.tap_widths_ps[:3, :3].reshape(-1, 8)
+
+
+@pytest.mark.parametrize("model", ["taps", "dense"])
+@pytest.mark.parametrize(("shutter_s", "photons"), [(20e-9, 1.0), (30e-9, 0.5), (86e-9, 1.5)])
+def test_pile_up_and_the_shutters_step_are_corrected(model, shutter_s, photons):
+    histogram, widths = lamp(shutter_s, photons)
+    calibration = kx.calibrate_tdc(histogram, model=model, order="reference")
+    misses = calibration.code_time.values.reshape(9, -1)[:, :255] - [true_times(w, 255) for w in widths]
+    assert abs(misses.mean()) < (10 if model == "taps" else 40)
+    assert (abs(misses).max(axis=1) < 4 * calibration.code_time_error.values.ravel()).all()
+
+
+def test_pile_up_shows_the_direction_of_the_codes():
+    histogram, widths = lamp(20e-9, 1.0, time_reversed=True)
+    with pytest.warns(kx.KelpieWarning, match="time_reversed=True"):
+        calibration = kx.calibrate_tdc(histogram)
+    np.testing.assert_allclose(calibration.lap.values.ravel(), widths.sum(axis=1), rtol=3e-3)
+    stated = kx.calibrate_tdc(histogram.assign_coords(time_reversed=True))
+    xr.testing.assert_allclose(stated.lap.variable, calibration.lap.variable)
+    assert "time_reversed" not in stated.notes

@@ -151,7 +151,7 @@ class Blocks:
 
 
 class Original:
-    """The bytes of one file, as a stream."""
+    """Rebuilds the bytes of one archived file, and gives them as a stream."""
 
     def __init__(self, blocks: Blocks, member: Member) -> None:
         self._blocks, self._member, self._index = blocks, member, blocks.index
@@ -170,7 +170,7 @@ class Original:
         return len(into)
 
     def checked_chunks(self) -> Iterator[Bytes]:
-        """The whole file, each chunk valid until the next. It tests all that the archive says of the file."""
+        """Yields the whole file and tests all that the archive says of it. Each chunk reuses one buffer."""
         digest, room = xxh3_64(), np.empty(MAX_BLOCK_BYTES, np.uint8)
         for own, block in enumerate(range(self._member.first_block, self._member.stop_block)):
             chunk = room[: self._edges[own + 1] - self._edges[own]]

@@ -1,4 +1,4 @@
-"""Stretches of archived files, whose hits are listed already."""
+"""Reads tiles from an archive's list of hits, without rebuilding the frames."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -11,7 +11,7 @@ import pytest
 import kelpiex as kx
 from kelpiex._camera import metadata
 from kelpiex._runs import listing
-from kelpiex._tools.archive import other_files
+from kelpiex._tools.archive import archiving, other_files
 from tests import naive
 from tests.support.archives import LONG_AGO, archived, contents
 
@@ -92,6 +92,14 @@ def test_links_are_named_and_a_broken_one_to_raw_data_fails(cli, raw, out):
     assert "latest.bin is not archived: it is a link to a_ORT2.bin" in result.stderr
     (raw / "b_ORT1 (1).bin").symlink_to("gone")
     assert cli("archive", raw, "--out", out).exit_code == 1
+
+
+def test_a_file_that_the_camera_writes_meanwhile_is_named(cli, raw, out, monkeypatch):
+    join = archiving.join_pieces
+    monkeypatch.setattr(archiving, "join_pieces", lambda *e: (naive.write_run(raw, "a_ORT", (3,)), join(*e)))
+    result = cli("archive", raw, "--out", out)
+    assert result.exit_code == 1
+    assert "a_ORT3.bin is not archived: it appeared while the command ran" in result.stderr
 
 
 def test_runs_that_were_not_chosen_are_named_and_the_output_is_not(cli, raw):

@@ -41,8 +41,10 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     from kelpiex._campaign.recipes.recipe import read_recipe
     from kelpiex._runs.source import find_listings
     from kelpiex._tools.archive.archiving import archive_all
+    from kelpiex._tools.archive.other_files import late_files
     from kelpiex._tools.archive.plan import plan_all
     from kelpiex._util.limits import readable_size
+    from kelpiex._util.paths import absolute
     from kelpiex._util.permissions import mirror_folders
 
     out = out.expanduser()
@@ -68,14 +70,13 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
             if failure:
                 say(f"Error: {failure if isinstance(failure, KelpieError) else repr(failure)}")
             statuses[target] = status
+        left_out = planned.left_out + (late_files(absolute(src), out, planned.known) if src.is_dir() else [])
 
     rows = []
     for target, sizes in planned.sizes.items():
         archived = "" if statuses[target] == "failed" else readable_size(target.stat().st_size)
         rows.append((target, statuses[target], len(sizes), readable_size(sum(sizes)), archived))
     print_table(("archive", "status", "files", "raw", "archived"), rows)
-    for path, reason, may_be_raw_data in planned.left_out:
+    for path, reason, may_be_raw_data in left_out:
         say(f"{'Error' if may_be_raw_data else 'Warning'}: {path} is not archived: {reason}.")
-    raise SystemExit(
-        int("failed" in statuses.values() or any(each.may_be_raw_data for each in planned.left_out))
-    )
+    raise SystemExit(int("failed" in statuses.values() or any(each.may_be_raw_data for each in left_out)))

@@ -1,4 +1,4 @@
-"""Makes archives on the workers of a campaign: packs each file, joins the pieces, verifies, publishes."""
+"""Makes archives on the workers: packs each file, joins the pieces, verifies the result and publishes it."""
 
 import os
 import shutil

@@ -1,6 +1,7 @@
 """Accounts for every file below a source that belongs to no archived run: it is held, or it is named."""
 
 import os
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from kelpiex._camera.names import is_archive_name, is_raw_name
 from kelpiex._camera.reader import RawFile
 from kelpiex._campaign.output import LOCK
 from kelpiex._tools.archive.pieces import PIECES_ENDING
-from kelpiex._util.errors import first_few
+from kelpiex._util.errors import KelpieWarning, first_few
 from kelpiex._util.limits import readable_size
 from kelpiex._util.paths import folders_under
 
@@ -36,10 +37,7 @@ def other_files(root: str, out: Path, in_runs: Collection[str], *, all_runs: boo
     searched = {os.path.realpath(folder) for folder, _ in folders}
     for path, filenames in folders:
         folder, small = Folder(path, filenames), []
-        is_output = Path(path).resolve().is_relative_to(out.resolve())
-        for name in sorted(filenames):
-            if folder.path_of(name) in in_runs or (is_output and (is_archive_name(name) or name == LOCK)):
-                continue
+        for name in _unaccounted(folder, out, in_runs):
             if left_out := _why_not(folder, name, all_runs=all_runs):
                 result.left_out.append(left_out)
             else:
@@ -58,6 +56,25 @@ def other_files(root: str, out: Path, in_runs: Collection[str], *, all_runs: boo
             if os.path.realpath(each) not in searched:
                 result.left_out.extend(_unsearched(each))
     return result
+
+
+def late_files(root: str, out: Path, known: Collection[str]) -> list[LeftOut]:
+    """The files that have appeared since the plan was made, as when the camera is still writing."""
+    with warnings.catch_warnings(action="ignore", category=KelpieWarning):  # planning has given them
+        folders = [Folder(*each) for each in folders_under(root)]
+    reason = "it appeared while the command ran. Run the command again"
+    return [
+        LeftOut(folder.path_of(name), reason, is_raw_name(name))
+        for folder in folders
+        for name in _unaccounted(folder, out, known)
+    ]
+
+
+def _unaccounted(folder: Folder, out: Path, known: Collection[str]) -> list[str]:
+    """The names of the files that are neither `known` nor the command's own output."""
+    is_output = Path(folder.path).resolve().is_relative_to(out.resolve())
+    names = (name for name in sorted(folder.filenames) if folder.path_of(name) not in known)
+    return [name for name in names if not (is_output and (is_archive_name(name) or name == LOCK))]
 
 
 def _why_not(folder: Folder, name: str, *, all_runs: bool) -> LeftOut | None:

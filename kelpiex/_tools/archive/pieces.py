@@ -54,7 +54,7 @@ def piece_name(file: RawFile, counts: bool) -> str:
 
 
 def write_piece(file: RawFile, counts: bool, path: Path, access: Access) -> None:
-    """The `nframes` of `file` may be 0, and it need not be a raw file at all."""
+    """Packs any file. Its first `nframes` frames are listed, and all its other bytes are compressed."""
     partial = path.with_name(f"{path.name}.{uuid4().hex[:12]}")
     packer, rows = _Packer(counts), []
     access.create(partial)
@@ -106,7 +106,7 @@ class _Packer:
         self._compressor = zstandard.ZstdCompressor(level=1)
 
     def blocks(self, file: RawFile) -> Iterator[Block]:
-        """Each is valid until the next."""
+        """Yields the file's blocks. They share buffers, so each must be used before the next is taken."""
         end = file.offset + file.nframes * FRAME_BYTES
         with open_slots(file) as reader:
             confirmed = contradiction(reader, file.nframes) is None

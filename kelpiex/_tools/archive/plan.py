@@ -68,6 +68,7 @@ class Plans:
     errors: list[KelpieError] = field(default_factory=list)  # of the archives that have no plan
     sizes: dict[Path, list[int]] = field(default_factory=dict)  # of the files for each archive
     left_out: list[LeftOut] = field(default_factory=list)
+    known: set[str] = field(default_factory=set)  # the paths of all files that were below the source
 
 
 def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Options) -> Plans:
@@ -95,6 +96,8 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
         in_runs |= {os.path.join(each.folder, name) for each in listings for name in FILENAMES}
         all_runs = options.prefix is None and options.program is None
         held, result.left_out = other_files(root, out, in_runs, all_runs=all_runs)
+        result.known = in_runs | {each.path for each in result.left_out}
+        result.known |= {file.path for files in held.values() for file in files}
         for folder, files in held.items():
             target = out / os.path.relpath(folder, root) / OTHER_FILES
             add(target, files, partial(_plan_of_other_files, folder, files, target))

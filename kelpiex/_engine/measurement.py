@@ -224,7 +224,7 @@ def lazy_result(
     arrays = task(kind.name, partial(_arrays, kind.name, plan.collect, known), inputs, (plan.collect, known))
     for name, spec in _data_fields(kind, plan).items():
         dims = (spec.leading, *spec.dims) if spec.leading and spec.leading == plan.leading else spec.dims
-        shape = tuple(plan.sizes.get(dim) or len(values[dim]) for dim in dims)
+        shape = tuple({"reason": 1, **plan.sizes}.get(dim) or len(values[dim]) for dim in dims)
         values[name] = array_in(arrays, name, shape, spec.dtype)
     return labelled(kind, values, attrs)
 
@@ -234,10 +234,9 @@ def _without_files(coords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
-    given = (None, *plan.optional, *(spec.optional for spec in CHECKED.values()))
-    return {
-        name: spec for name, spec in kind.fields.items() if spec.role == "data" and spec.optional in given
-    }
+    """Those that only the frames can give."""
+    data = {name: spec for name, spec in kind.fields.items() if spec.role == "data"}
+    return {name: spec for name, spec in data.items() if spec.optional in (None, *plan.optional)} | CHECKED
 
 
 class Derived(NamedTuple):

@@ -1,8 +1,8 @@
-"""Reads and writes `nan_reason`, the variable in which a result says why it withholds a number.
+"""Reads and writes `nan_reason`, the coordinate in which a result says why it withholds a number.
 
-It is a variable and no attribute, because a lazy result learns the reason only when it is computed. Each
-line is "topic: sentence". The topics in `FAULTS` concern the frames themselves, so they pass on to whatever
-is pooled or made from the result. All other lines are found anew by each derivation.
+It is no attribute, because a lazy result learns the reason only when it is computed. It holds one text, and
+each line is "topic: sentence". The topics in `FAULTS` concern the frames themselves, so they pass on to
+whatever is pooled or made from the result. All other lines are found anew by each derivation.
 """
 
 from collections.abc import Collection, Iterable
@@ -60,4 +60,4 @@ def inheriting(result: xr.Dataset, source: xr.Dataset, /, **others: Any) -> xr.D
 
 def _stating(result: xr.Dataset, lines: list[str]) -> xr.Dataset:
     text = "\n".join(dict.fromkeys([*reasons_of(result), *lines]))
-    return result.assign(nan_reason=variable(CHECKED["nan_reason"], text))
+    return result.assign_coords(nan_reason=variable(CHECKED["nan_reason"], text))

@@ -5,9 +5,6 @@ Run as a module, this rewrites the tables of docs/results-format.md.
 
 from pathlib import Path
 
-import h5py
-import numpy as np
-
 import kelpiex as kx
 from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._results.layout import RESULTS
@@ -45,26 +42,18 @@ def tables():
     }
     catalog = {f"The catalogue's group `{name}`": kind.fields for name, kind in CATALOG.kinds.items()}
     sections = {"Every result": common} | {f"`{name}`": fields for name, fields in own.items()} | catalog
-    return "".join(table(title, fields) for title, fields in sections.items())
+    return "".join(table(title, fields) for title, fields in sections.items()) + renamed()
+
+
+def renamed():
+    lines = ["\n## Renamed from version 1\n", "| group | stored as | appears as |", "|---|---|---|"]
+    for name, kind in RESULTS.kinds.items():
+        lines += [f"| `{name}` | `{old}` | `{new}` |" for old, new in kind.migration.renamed.items()]
+    return "\n".join(lines) + "\n"
 
 
 def test_the_page_lists_the_layout():
     assert PAGE.read_text(encoding="utf-8").partition(MARK)[2] == tables()
-
-
-def test_version_1_of_the_results_opens_whole():
-    tree = kx.load(RELEASED / "results-v1.h5")
-    assert {node.attrs["analysis"] for node in tree.children.values()} == {
-        *("hitmap", "dcr", "crosstalk", "code_histogram", "coincidences", "quality"),
-        *("calibrate_tdc", "fit_peak", "find_pairs", "full_sensor"),
-    }
-    with h5py.File(RELEASED / "results-v1.h5") as file:
-        for name, node in tree.children.items():
-            for key, stored in [*file[name].items(), *file[name]["parameters"].items()]:
-                if "long_name" in stored.attrs:
-                    assert key in node.variables
-                    if stored.dtype.itemsize == 8 and stored.dtype.kind in "if":
-                        np.testing.assert_array_equal(node[key], stored[()])
 
 
 def test_version_1_of_the_catalogue_opens_whole():

@@ -19,6 +19,8 @@ from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings,
 FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
 MAX_BYTES = 100_000_000
 READOUT_S = 9e-6
+# That figure is nominal. The firmware's own counter read 9.70 to 9.77 us, which is this much more.
+OVERHEAD_S, OVERHEAD_ERROR_S = 0.735e-6, 0.035e-6
 _ANY_INDEX = 10**9
 
 
@@ -237,3 +239,10 @@ class Metadata:
 
     def _note(self, text: str) -> None:
         self.notes.append(Note("metadata", f"{text} Give the settings yourself."))
+
+
+def frame_overhead_s(frame_period_s: float | None, shutter_s: float | None, source: str | None) -> float:
+    """What a frame takes beyond `frame_period_s`, which is nothing unless that is the recorded, nominal one."""
+    nominal = (READOUT_S, READOUT_S + (shutter_s or 0))
+    is_nominal = source in ("metadata.json", "header") and any(is_close(frame_period_s, s) for s in nominal)
+    return OVERHEAD_S if is_nominal else 0.0

@@ -14,7 +14,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kelpiex._measurements.rates.crosstalk_views import by_direction
+from kelpiex._measurements.rates.views import by_direction
 from kelpiex._plot.scan import scan
 from kelpiex._plot.variables import MOST_VALUES, is_drawable, variable_views, without_large
 from kelpiex._results.layout import kind_of

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,13 +15,10 @@ from kelpiex._style.style import (
     flags,
     label_log_axis,
     label_of,
-    number,
     say,
-    short,
     variable,
     whole_ticks,
     with_dims,
-    with_error,
 )
 from kelpiex._util.errors import KelpieError
 
@@ -31,7 +27,6 @@ if TYPE_CHECKING:
     from matplotlib.colors import Normalize
 
 _LARGEST_SIDE = 1024
-_FILES_AT_ONCE = 128
 # Beyond this many times the median, a linear scale would show the hot pixels and nothing else.
 _LINEAR_RANGE = 10
 _EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
@@ -132,66 +127,5 @@ def array_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None) -> Cap
     return Caption(capitalised(label_of(values).partition(" [")[0]))
 
 
-def blocks_of_files(result: xr.Dataset) -> list[xr.Dataset]:
-    """Arithmetic on all files of a long run at once would need its memory several times over."""
-    starts = range(0, result.sizes.get("file", 0), _FILES_AT_ONCE)
-    return [result.isel(file=slice(start, start + _FILES_AT_ONCE)) for start in starts] or [result]
-
-
-def total_hits(result: xr.Dataset) -> xr.DataArray:
-    if "file" not in variable(result, "hits").dims:
-        return observed(result, "hits")
-    summed = partial(xr.DataArray.sum, dim="file", min_count=1, keep_attrs=True)
-    sums = [summed(observed(block, "hits")) for block in blocks_of_files(result)]
-    return summed(xr.concat(sums, "file", coords="minimal", compat="override", join="exact"))
-
-
-def hitmap(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    hits = total_hits(result)
-    draw_map(ax, hits, log=log)
-    frames = variable(result, "n_frames")
-    frames = (frames.sum("file") if "file" in frames.dims else frames).fillna(0)
-    return Caption("Hitmap", f"{float(hits.sum()):,.0f} hits in {float(frames.max()):,.0f} frames")
-
-
-def dcr_summary(rates: xr.DataArray, hot: xr.DataArray) -> str:
-    """Of the pixels that are drawn, which after a selection are not those of `median_dcr`."""
-    seen = np.isfinite(rates)
-    if not seen.any():
-        return ""
-    share = float((hot & seen).sum() / seen.sum())
-    return f"median {short(float(rates.median()))} /s, mean {short(float(rates.mean()))} /s, {share:.1%} hot"
-
-
-def dcr_map(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    rates = observed(result, "dcr")
-    draw_map(ax, rates, log=log is not False)
-    return Caption("Dark count rate", dcr_summary(rates, flags(result, "hot")) if "hot" in result else "")
-
-
 def in_percent(values: xr.DataArray) -> xr.DataArray:
     return (100 * values).rename(values.name).assign_attrs(values.attrs, units="%")
-
-
-def _is_mostly_noise(result: xr.Dataset) -> bool:
-    """Whether the errors explain over half of the variance between the pixels that are not hot."""
-    if "crosstalk_error" not in result:
-        return False
-    values, errors = (observed(result, name) for name in ("crosstalk", "crosstalk_error"))
-    used = np.isfinite(values + errors)
-    if "hot" in result:
-        used = used & ~flags(result, "hot")
-    return int(used.sum()) > 1 and bool((errors.where(used) ** 2).mean() > values.where(used).var() / 2)
-
-
-def crosstalk_map(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
-    draw_map(ax, in_percent(observed(result, "crosstalk")), log=bool(log), clip=True)
-    if _is_mostly_noise(result):
-        counts = float(observed(result, "both_hits").median()) if "both_hits" in result else np.nan
-        say(
-            ax,
-            "This pattern is mostly counting noise"
-            + f"\n(median count of a pixel: {short(counts)})" * (counts >= 0),
-        )
-    pooled, error = (100 * number(result, name) for name in ("pooled_crosstalk", "pooled_crosstalk_error"))
-    return Caption("Cross-talk", f"{with_error(pooled, error)} % without hot pixels" if pooled >= 0 else "")

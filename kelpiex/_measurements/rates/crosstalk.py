@@ -16,12 +16,12 @@ from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, V
 from kelpiex._engine.lazy import task
 from kelpiex._engine.measurement import Plan, lazy_result
 from kelpiex._engine.registry import register
-from kelpiex._measurements.rates.crosstalk_views import by_direction
-from kelpiex._measurements.rates.dcr import is_hot
-from kelpiex._measurements.rates.hitmap import HITMAP, NO_RATE, hitmap
-from kelpiex._schema.labelled import notes_with, variable
-from kelpiex._schema.provenance import built_on
-from kelpiex._schema.reasons import faults_of
+from kelpiex._measurements.rates.hitmap import HITMAP, hitmap, with_saturation_explained
+from kelpiex._measurements.rates.views import by_direction, crosstalk_map
+from kelpiex._physics.rates import is_hot
+from kelpiex._schema.labelled import variable
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import explained, faults_of
 from kelpiex._schema.shared import (
     CHECKED,
     FILES,
@@ -31,27 +31,32 @@ from kelpiex._schema.shared import (
     PROVENANCE,
     SETTINGS,
 )
-from kelpiex._schema.spec import Field, close, parameter
-from kelpiex._style import maps
+from kelpiex._schema.spec import Field, Migration, close, parameter
 from kelpiex._util.errors import KelpieError
 
 _TAKEN = ("hits", "n_frames", "saturated_frames", *CHECKED)
 
 
 def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) -> xr.Dataset:
-    """Divide the rate at which both SPADs fired by the rate at which either did.
+    """Measure the chance that one SPAD of a macropixel fires the other.
 
-    Each run is normalised by its own exposure: frames times shutter, or frames alone when neither
-    shutter is known. The ratio includes accidental coincidences, which grow with the dark rate.
+    It is the rate at which both SPADs fired, less the accidental coincidences, over the rate at which
+    either did. Each run is normalised by its own exposure: frames times shutter, or frames alone when
+    neither shutter is known.
+
+    Two SPADs that share the rate r of "either" meet by chance at up to (r / 2)^2 * shutter, which they
+    reach if the chip's coincidence window is the whole shutter. That window is not known, so half of this is
+    taken off, and the other half is part of the error. A short shutter makes it small.
 
     Args:
         both: A `coincS0S1`, `coincS0S2` or `coincS0S3` run, or its hitmap.
         either: The `ORS0S1`, `ORS0S2` or `ORS0S3` run of the same direction, or its hitmap.
-        drop_idle: Leaves idle frames out of the exposures. Most dark "both" frames may look idle.
+        drop_idle: Leaves every frame that looks idle out of the exposures. Most dark "both" frames may.
 
     Returns:
         A lazy result with `crosstalk` and `crosstalk_error` (NaN without "either" counts), `hot`,
-        and `pooled_crosstalk` over the pixels that are not hot, with its error.
+        and `pooled_crosstalk` over the pixels that are not hot, with its error. The bare ratios are
+        `crosstalk_uncorrected` and `pooled_crosstalk_uncorrected`.
 
     Raises:
         KelpieError: The runs are no pair, or only one of their shutters is known.
@@ -71,14 +76,11 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
     files = {name: np.concatenate([top[name].values, bottom[name].values]) for name in FILES}
     provenance = {name: top[name] for name in SETTINGS} | files | {"file": np.arange(len(files["file"]))}
 
-    notes = notes_with(top, bottom.attrs["notes"]).splitlines()
-    notes = [note for note in notes if note != NO_RATE]
+    record = Provenance.of(top).using(either=bottom).noting(*Provenance.of(bottom).cautions)
     if np.isnan(shutters[0]):
-        notes.append("Neither shutter is known, so they are assumed to be equal.")
-    attrs = top.attrs | built_on(top, either=bottom) | {"notes": "\n".join(notes)}
-    return lazy_result(
-        CROSSTALK, Plan([], coords, _collect), [_gathered(top), _gathered(bottom)], provenance, attrs
-    )
+        record = record.noting("Neither shutter is known, so they are assumed to be equal.")
+    plan, attrs = Plan([], coords, _collect, optional=["counts"]), record.attrs(top.attrs)
+    return lazy_result(CROSSTALK, plan, [_gathered(top), _gathered(bottom)], provenance, attrs)
 
 
 def _gathered(hitmap: xr.Dataset) -> Delayed:
@@ -97,11 +99,11 @@ def _collect(both: xr.Dataset, either: xr.Dataset) -> dict[str, Any]:
     values: dict[str, Any] = {
         f"{role}_{name}": each[source].copy()
         for role, each in (("both", both), ("either", either))
-        for name, source in (("hits", "hits"), ("frames", "n_frames"), ("saturated", "saturated_frames"))
-        if name != "saturated"
+        for name, source in (("hits", "hits"), ("frames", "n_frames"))
     }
-    left_out = {name: both.get(name, 0) + either.get(name, 0) for name in CHECKED if CHECKED[name].adds}
-    return values | left_out | {"nan_reason": "\n".join(faults_of(both, either))}
+    of_both = ["saturated_frames", *(name for name, field in CHECKED.items() if field.adds)]
+    values |= {name: both.get(name, 0) + either.get(name, 0) for name in of_both}
+    return values | {"nan_reason": "\n".join(faults_of(both, either))}
 
 
 def _hitmap_of(data: xr.Dataset, drop_idle: bool) -> xr.Dataset:
@@ -138,39 +140,50 @@ def _require_pair(both: xr.Dataset, either: xr.Dataset) -> None:
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    values = {
-        name: r[name].variable * ~r.masked.variable
-        for name, f in CROSSTALK.fields.items()
-        if f.adds and f.dims
-    }
-    shutters_s = float(r.shutter_s), float(r.either_shutter_s)
-    both, either = values["both_hits"], values["either_hits"]
-    observed = (values["both_frames"] > 0) & (values["either_frames"] > 0)
+    maps = [name for name, field in CROSSTALK.fields.items() if field.adds and field.dims and name in r]
+    r = r.assign({name: r[name].variable * ~r.masked.variable for name in maps})
+    both, either = r.both_hits.variable, r.either_hits.variable
+    observed = (r.both_frames.variable > 0) & (r.either_frames.variable > 0)
+    shutters_s = np.nan_to_num([float(r.shutter_s), float(r.either_shutter_s)], nan=1)
     both_exposure, either_exposure = (
-        values[f"{role}_frames"].where(observed) * (1 if np.isnan(shutter_s) else shutter_s)
+        r[f"{role}_frames"].variable.where(observed) * shutter_s
         for role, shutter_s in zip(("both", "either"), shutters_s, strict=True)
     )
     both_rate, either_rate = both / both_exposure, either / either_exposure
-    both_variance, either_variance = both_rate / both_exposure, either_rate / either_exposure
-    hot = is_hot(either_rate, either_exposure)
-
-    def ratio(top: Any, top_variance: Any, bottom: Any, bottom_variance: Any) -> tuple[Any, Any]:
-        bottom = bottom.where(bottom > 0)
-        return top / bottom, np.sqrt(top_variance + (top / bottom) ** 2 * bottom_variance) / bottom
-
-    # Where the "both" count is zero, the error is that of one count.
-    one_count = 1 / both_exposure**2
-    each, each_error = ratio(both_rate, np.maximum(both_variance, one_count), either_rate, either_variance)
-    total = [term.where(~hot).sum() for term in (both_rate, both_variance, either_rate, either_variance)]
-    total[1] = np.maximum(total[1], one_count.fillna(0).max())
-    pooled, pooled_error = ratio(*total)
-    return r.assign(values).assign(
+    hot, usable = is_hot(either_rate, either_exposure), observed
+    if "saturated_frames" in r:
+        usable = usable & (r.saturated_frames.variable == 0)
+        r = with_saturation_explained(r, "their counts, and no crosstalk")
+    # H (H - 1) estimates the square of a Poisson mean without bias.
+    by_chance = either_rate * (either - 1) / either_exposure * shutters_s[0] / 4
+    terms = both_rate, both_rate / both_exposure, by_chance, either_rate, either_rate / either_exposure
+    one_count = 1 / both_exposure.where(usable)
+    each, each_error = _chance(*(term.where(usable) for term in terms), one_count)
+    totals = [term.where(usable & ~hot).sum() for term in terms]
+    pooled, pooled_error = _chance(*totals, one_count.fillna(0).max())
+    if np.isnan(pooled) and usable.any():
+        r = explained(r, "few_hits", "The 'either' run has no count, so there is no pooled_crosstalk.")
+    all_both, all_either = (rate.where(~hot).sum() for rate in (both_rate, either_rate))
+    return r.assign(
         crosstalk=each,
         crosstalk_error=each_error,
+        crosstalk_uncorrected=both_rate / either_rate.where(either > 0),
         pooled_crosstalk=pooled,
         pooled_crosstalk_error=pooled_error,
+        pooled_crosstalk_uncorrected=all_both / all_either.where(all_either > 0),
         hot=hot,
     )
+
+
+def _chance(
+    both: Any, both_variance: Any, by_chance: Any, either: Any, either_variance: Any, one: Any
+) -> Any:
+    """The cross-talk and its error, from rates. `one` is the rate of one "both" count."""
+    either, both_variance = either.where(either > 0), np.maximum(both_variance, one**2)
+    # The rates of a hot macropixel's SPADs are far from equal, and its "both" counts show it.
+    half_range = np.minimum(by_chance, both + 2 * np.sqrt(both_variance)) / 2
+    chance = (both - half_range) / either
+    return chance, np.sqrt(both_variance + half_range**2 + chance**2 * either_variance) / either
 
 
 def _of_hitmap(both: xr.Dataset, *, either: xr.Dataset) -> xr.Dataset:
@@ -186,6 +199,13 @@ CROSSTALK = register(
             "crosstalk_error": Field("float64", MAP, "error of the cross-talk probability"),
             "pooled_crosstalk": Field("float64", (), "cross-talk probability without hot pixels"),
             "pooled_crosstalk_error": Field("float64", (), "error of the pooled probability"),
+            "crosstalk_uncorrected": Field("float64", MAP, "rate of both SPADs over the rate of either"),
+            "pooled_crosstalk_uncorrected": Field("float64", (), "that ratio without hot pixels"),
+            "crosstalk_error_uncorrected": Field("float64", MAP, "error of the ratio", optional="format_1"),
+            "pooled_crosstalk_error_uncorrected": Field(
+                "float64", (), "error of the pooled ratio", optional="format_1"
+            ),
+            "saturated_frames": HITS["saturated_frames"],
             "hot": Field("bool", MAP, "hot pixel"),
             "both_hits": Field("int64", MAP, "counts of both SPADs", adds=True),
             "both_frames": Field("int64", MAP, "frames of the 'both' run", adds=True),
@@ -197,13 +217,22 @@ CROSSTALK = register(
         | PIXELS
         | PROVENANCE,
         relations={
-            "crosstalk is the ratio of the two rates": lambda r: close(
-                r.crosstalk,
+            "crosstalk_uncorrected is the ratio of the two rates": lambda r: close(
+                r.crosstalk_uncorrected,
                 (r.both_hits / r.both_frames / r.shutter_s.fillna(1))
                 / (r.either_hits / r.either_frames / r.either_shutter_s.fillna(1)),
             )
         },
+        migration=Migration(
+            renamed={
+                f"{pooled}crosstalk{error}": f"{pooled}crosstalk{error}_uncorrected"
+                for pooled in ("", "pooled_")
+                for error in ("", "_error")
+            },
+            derive=_derive,
+        ),
         computation=Computation(
+            version=2,
             follows="hitmap",
             make=_of_hitmap,
             derive=_derive,
@@ -217,7 +246,7 @@ CROSSTALK = register(
             partner=("either", EITHER_OF_BOTH),
         ),
         display=Display(
-            views={"map": View(maps.crosstalk_map, "Cross-talk")},
+            views={"map": View(crosstalk_map, "Cross-talk")},
             together=View(by_direction, "Cross-talk by direction"),
             title="Cross-talk in a macropixel",
             headlines={
@@ -226,7 +255,7 @@ CROSSTALK = register(
                     "Cross-talk",
                     percent=True,
                     scanned=True,
-                    meaning="Cross-talk leaves out hot pixels, and includes accidentals.",
+                    meaning="Cross-talk leaves out hot pixels. Its error covers the unknown share of accidentals.",
                 )
             },
         ),

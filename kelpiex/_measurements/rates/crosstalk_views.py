@@ -2,59 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import xarray as xr
 from scipy import special
 
 from kelpiex._style.maps import draw_map, in_percent
 from kelpiex._style.style import (
-    BLUE,
     Caption,
-    finish_chart,
-    headroom,
-    literal,
-    number,
-    run_name,
     variable,
     with_dims,
-    with_error,
 )
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_DIRECTIONS = {"coincS0S1": "horizontal\nS0S1", "coincS0S3": "vertical\nS0S3", "coincS0S2": "diagonal\nS0S2"}
 _CERTAIN_SIGMAS = 3
 _LEAST_REACH = 3
 _LARGEST_LABELLED_SIDE = 9
-
-
-def by_direction(ax: Axes, results: Sequence[xr.Dataset]) -> Caption:
-    programs = [str(variable(result, "program").item()) for result in results]
-    order = sorted(range(len(results)), key=lambda i: [*_DIRECTIONS, programs[i]].index(programs[i]))
-    labels = [_DIRECTIONS.get(programs[i], "unknown") for i in order]
-    if len(set(labels)) < len(labels):
-        labels = [
-            f"{label}\n{literal(run_name(results[i]), 20)}" for label, i in zip(labels, order, strict=True)
-        ]
-    values, errors = (
-        np.array([100 * number(results[i], name) for i in order])
-        for name in ("pooled_crosstalk", "pooled_crosstalk_error")
-    )
-    places = np.arange(len(results))
-    ax.bar(places, np.nan_to_num(values), 0.6, color=BLUE, alpha=0.85)
-    ax.errorbar(places, values, errors, fmt="none", color="black", capsize=4)
-    for place, value, error in zip(places, values, errors, strict=True):
-        text, top = (with_error(value, error), value + error) if value >= 0 else ("no data", 0)
-        ax.annotate(text, (place, top), (0, 4), textcoords="offset points", ha="center", fontsize="small")
-    ax.set_xticks(places, labels)
-    ax.set_ylim(bottom=0)
-    headroom(ax, 0.08)
-    finish_chart(ax, "", "cross-talk probability [%]")
-    return Caption("Cross-talk by direction", "pooled without hot pixels; includes accidentals")
 
 
 def by_offset(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:

@@ -1,53 +1,64 @@
 """Measures each pixel's dark count rate, and sums the sensor up in a few numbers."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
-from scipy import special
 
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
+from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.rates import views as rates
-from kelpiex._measurements.rates.hitmap import HITMAP
-from kelpiex._schema.shared import (
-    HITS,
-    MAP,
-    PIXELS,
-    PROVENANCE,
+from kelpiex._measurements.rates.hitmap import (
+    HITMAP,
+    counted_idle_frames_as_live,
+    named_pixels,
+    with_saturation_explained,
 )
-from kelpiex._schema.spec import Field, close
-from kelpiex._style import maps
+from kelpiex._physics.rates import (
+    Estimate,
+    Floats,
+    Summary,
+    counted,
+    first_photons,
+    is_hot,
+    mean_rate,
+    median_rate,
+)
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import explained
+from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE
+from kelpiex._schema.spec import Field, Migration, close
 from kelpiex._style.style import with_error
 
-HOT_FACTOR = 10
 NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."
-_MANY = 1000
-RESOLVED_HITS = 5  # a median of fewer is coarse
+MAPS = ("dcr", "dcr_error", "dcr_lower", "dcr_upper")  # in the order of an Estimate
 _N_HOTTEST = 10
-_RATES = {"dcr": "Rate [1/s]", "dcr_corrected": "Without pile-up [1/s]"}
-_ONE_SIGMA_TAIL = 0.15865525393145707
 
 
 def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
-    """Measure each pixel's dark count rate: hits over `n_frames * shutter_s`.
+    """Measure each pixel's dark count rate, per second of open shutter.
+
+    For counts it is H / (N * shutter), with H the hits in N frames. A timestamp program sees only a frame's
+    first photon, so there it is -ln(1 - H / N) / shutter. After a gate it is the rate of the photons that
+    came in the gate, whether or not an earlier one hid them.
 
     Args:
         ds: A dark run whose `shutter_s` is known.
-        drop_idle: Leaves idle frames out of the live time. A truly dark frame may look idle too,
-            and then this inflates the rate.
+        drop_idle: Leaves every frame that looks idle out of the live time. A truly dark frame may look so
+            too, and then this inflates the rate. The idle frames that are no data are left out in any case.
 
     Returns:
         A lazy result with `dcr`, `dcr_error`, the exact 68 % interval `dcr_lower` to `dcr_upper`,
         `hot` (above ten times the median), `median_dcr`, `mean_dcr` and `hot_fraction`, each of
-        these three with its `_error`. The median moves in steps of one hit, so it is coarse where
-        most pixels have few. Timestamps add `dcr_corrected`, which allows for the one photon that a
-        frame can hold.
+        these three with its `_error`. A pixel whose counter saturated, or that fired in every frame, has
+        only `dcr_lower`, and `nan_reason` names it. `dcr_uncorrected` is H / (N * shutter).
 
     Raises:
         KelpieError: `shutter_s` is unknown or 0.
@@ -65,167 +76,158 @@ def _needs(run: Situation) -> str | None:
 
 
 def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
-    return Plan(
-        [hit_sum(frames, drop_idle=drop_idle)],
-        frames.pixels | {"drop_idle": drop_idle},
-        optional=["timestamps" if frames.is_timestamps else "counts", "errors"],
-    )
+    sums: list[Any] = [hit_sum(frames, drop_idle=drop_idle)]
+    coords = frames.pixels | {"drop_idle": drop_idle}
+    optional = [] if frames.is_timestamps else ["counts"]
+    if gates := gate_correction(frames):
+        return Plan([*sums, gates.sum], coords, partial(_with_gated_photons, gates), [*optional, "gated"])
+    return Plan(sums, coords, optional=optional)
+
+
+def _with_gated_photons(gates: GateCorrection, maps: xr.Dataset, codes: xr.Dataset) -> xr.Dataset:
+    return maps.assign(gated_photons=maps.hits / gates.live_share(codes))
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    # As Variables, they need no aligning at each step, which would take as long as reading ten files.
-    hits, shutter_s = r.hits.variable, float(r.shutter_s)
-    n_frames = r.n_frames.variable.where(r.n_frames.variable > 0)
-    live_s = n_frames * shutter_s
-    rate = corrected = hits / live_s
+    hits, n_frames = (r[name].variable.transpose(*MAP).values for name in ("hits", "n_frames"))
+    n_frames = np.where(n_frames > 0, n_frames, np.nan)
+    live_s, withheld = n_frames * float(r.shutter_s), "dcr and mean_dcr"
     if "saturated_frames" in r:
-        # Counts have Poisson errors and the Garwood interval.
-        error = np.sqrt(hits) / live_s
-        lower = special.gammaincinv(hits, _ONE_SIGMA_TAIL)
-        upper = special.gammaincinv(hits + 1, 1 - _ONE_SIGMA_TAIL)
+        photons = counted(hits).bounded(r.saturated_frames.variable.transpose(*MAP).values > 0)
+        r = with_saturation_explained(r, withheld)
+    elif "gated_photons" in r:
+        gated = r.gated_photons.variable.transpose(*MAP).values
+        photons = counted(hits).times(np.where(gated > 0, gated / hits, 1)).bounded(np.isnan(gated))
+        if np.isnan(gated[live_s > 0]).any():
+            cause = "The photons that hid those in the gate are unknown, which leaves no more than a bound on"
+            remedy = "Gate the lazy run and analyse it as it is, state its clock, or dim the light."
+            r = explained(r, "gate", f"{cause} {withheld}. {remedy}")
     else:
-        # A frame holds one timestamp or none: binomial errors and the Clopper-Pearson interval.
-        misses = n_frames - hits
-        error = np.sqrt(hits * misses / n_frames) / live_s
-        lower = hits.copy(data=_binomial_lower_limit(hits.values, n_frames.values))
-        upper = n_frames - _binomial_lower_limit(misses.values, n_frames.values)
-        survival = (misses / n_frames).where(misses > 0)
-        corrected = abs(np.log(survival)) / shutter_s
-        r = r.assign(dcr_corrected=corrected, dcr_corrected_error=error / survival)
+        photons = first_photons(hits, n_frames)
+        if names := named_pixels(r, hits == n_frames):
+            cause = f"Every frame has a hit in {names}, which leaves no more than a bound on {withheld}."
+            r = explained(r, "pile_up", f"{cause} Shorten the shutter, or mask those pixels.")
+    rate = photons.times(1 / live_s)
+    r = r.assign({name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)})
+    return summarised(r.assign(dcr_uncorrected=(MAP, hits / live_s)), live_s)
 
-    hot = is_hot(corrected.fillna(rate * np.inf), live_s)
+
+def summarised(r: xr.Dataset, live_s: Floats) -> xr.Dataset:
+    """Add `hot` and the figures of the whole sensor to maps of rates (row, col)."""
+    rate = Estimate(*(r.variables[name].values for name in MAPS))
+    hot, seen = is_hot(np.fmax(rate.value, rate.lower), live_s), ~np.isnan(rate.lower)
+    median, mean, share, bare = Summary(), Summary(), Summary(), np.array([np.nan])
+    if n_seen := int(seen.sum()):
+        rate, bare = Estimate(*(each[seen] for each in rate)), r.variables["dcr_uncorrected"].values[seen]
+        median, mean = median_rate(rate, live_s[seen]), mean_rate(rate, live_s[seen])
+        if np.isnan(median.lower):
+            fraction = hot.sum() / n_seen
+            share = Summary(fraction, np.sqrt(max(fraction * (1 - fraction), 1 / n_seen) / n_seen))
+    if median.upper > 0:
+        r = explained(r, "few_hits", "The pixels have too few hits for median_dcr. Record more frames.")
     return r.assign(
-        dcr=rate,
-        dcr_error=error,
-        dcr_lower=lower.where(hits > 0, 0) / live_s,
-        dcr_upper=upper / live_s,
-        hot=hot,
-    ).assign(summarised(rate, error, live_s, hot))
-
-
-def _binomial_lower_limit(successes: NDArray[Any], trials: NDArray[Any]) -> NDArray[np.float64]:
-    """Clopper and Pearson's, in counts. It is slow at many, where Wilson's is within 0.001 sigma of it."""
-    shifted = successes - 0.5
-    limit = (successes - np.sqrt(shifted * (1 - shifted / trials) + 0.25)) / (1 + 1 / trials)
-    few = np.minimum(successes, trials - successes) < _MANY
-    limit[few] = trials[few] * special.betaincinv(
-        successes[few], (trials - successes)[few] + 1, _ONE_SIGMA_TAIL
+        hot=(MAP, hot),
+        median_dcr=median.value,
+        median_dcr_error=median.error,
+        median_dcr_lower=median.lower,
+        median_dcr_upper=median.upper,
+        median_dcr_uncorrected=np.median(bare),
+        mean_dcr=mean.value,
+        mean_dcr_error=mean.error,
+        mean_dcr_lower=mean.lower,
+        mean_dcr_uncorrected=bare.mean(),
+        hot_fraction=share.value,
+        hot_fraction_error=share.error,
     )
-    return np.where(successes > 0, limit, 0)
 
 
-def is_hot(rate: xr.Variable, exposure: xr.Variable) -> xr.Variable:
-    """Above ten times the median. Where that is under one count, a few counts are not yet hot."""
-    observed = rate.values[~np.isnan(rate.values)]
-    median = np.median(observed) if observed.size else np.nan
-    return (rate > HOT_FACTOR * median) & (rate * exposure > HOT_FACTOR)
-
-
-def summarised(rate: Any, error: Any, live_s: Any, hot: Any) -> dict[str, float]:
-    """Of the pixels whose rate is not NaN. The errors of the rates are those of counting on this sensor."""
-    seen = ~np.isnan(np.asarray(rate))
-    if not seen.any():
-        names = ("median_dcr", "mean_dcr", "hot_fraction")
-        return {name + suffix: np.nan for name in names for suffix in ("", "_error")}
-    rate, error, live_s = (np.asarray(each)[seen] for each in (rate, error, live_s))
-    one_hit, share = 1 / np.median(live_s), np.sum(np.asarray(hot)) / rate.size
-    return {
-        "median_dcr": float(np.median(rate)),
-        "median_dcr_error": _error_of_median(rate, error, one_hit),
-        "mean_dcr": rate.sum() / rate.size,
-        # No hit at all is not a certain zero: it gets the error of one.
-        "mean_dcr_error": max(np.sqrt((error**2).sum()), one_hit) / rate.size,
-        "hot_fraction": share,
-        "hot_fraction_error": np.sqrt(max(share * (1 - share), 1 / rate.size) / rate.size),
-    }
-
-
-def _error_of_median(rate: NDArray[np.float64], error: NDArray[np.float64], one_hit: float) -> float:
-    """The root of the number of pixels that noise takes across the median, over their density there."""
-    distance = rate - np.median(rate)
-    noise = max(error[np.argmin(abs(distance))], one_hit)
-    spread = np.sqrt(special.ndtr(-abs(distance) / noise).sum())
-    width = max(noise / 2, one_hit)
-    density = np.exp(-((distance / width) ** 2) / 2).sum() / np.sqrt(2 * np.pi) * noise / width
-    # The median is never noisier than its own pixel. Its steps of one hit add a third of a hit.
-    return float(np.hypot(noise * (spread / density if spread < density else 1), one_hit / 3))
-
-
-def coarseness(result: xr.Dataset) -> str:
-    hits = result["hits"].values[result["n_frames"].values > 0]
-    return "coarse" if hits.size and np.median(hits) < RESOLVED_HITS else ""
+def _from_version_1(old: xr.Dataset) -> Any:
+    """Its sums give no rate after a gate, nor if idle frames were taken for live time."""
+    return {} if Provenance.of(old).gates or counted_idle_frames_as_live(old) else _derive(old)
 
 
 def hottest_pixels(result: xr.Dataset) -> pd.DataFrame:
-    rates = {name: heading for name, heading in _RATES.items() if name in result}
-    names = [*rates, *(f"{name}_error" for name in rates), "hot"]
-    pixels = result[names].reset_coords(drop=True).to_dataframe(["row", "col"])
-    hottest = pixels[pixels["dcr"] > 0].nlargest(_N_HOTTEST, "dcr").reset_index()
-    return pd.DataFrame(
-        {
-            "Row": hottest["row"],
-            "Column": hottest["col"],
-            **{
-                heading: list(map(_rate_text, hottest[name], hottest[f"{name}_error"]))
-                for name, heading in rates.items()
-            },
-            "Hot": np.where(hottest["hot"], "yes", "no"),
-        }
+    pixels = result[[*MAPS, "hot"]].reset_coords(drop=True).to_dataframe(["row", "col"])
+    pixels["known"] = pixels["dcr"].fillna(pixels["dcr_lower"])
+    hottest = pixels[pixels["known"] > 0].nlargest(_N_HOTTEST, "known").reset_index()
+    texts = [
+        f"over {known:,.0f}" if np.isnan(error) else with_error(known, error)
+        for known, error in zip(hottest["known"], hottest["dcr_error"], strict=True)
+    ]
+    hot = np.where(hottest["hot"], "yes", "no")
+    return pd.DataFrame({"Row": hottest["row"], "Column": hottest["col"], "Rate [1/s]": texts, "Hot": hot})
+
+
+def _rate(dims: tuple[str, ...], long_name: str, optional: str | None = None) -> Field:
+    return Field("float64", dims, long_name, "1/s", optional=optional)
+
+
+RATES = {
+    "dcr": _rate(MAP, "dark count rate"),
+    "dcr_error": _rate(MAP, "error of the dark count rate"),
+    "dcr_lower": _rate(MAP, "lower end of the 68 % interval"),
+    "dcr_upper": _rate(MAP, "upper end of the 68 % interval"),
+    "dcr_uncorrected": _rate(MAP, "hits over the live time"),
+    "hot": Field("bool", MAP, "hot pixel"),
+    "median_dcr": _rate((), "median dark count rate"),
+    "median_dcr_error": _rate((), "error of the median rate"),
+    "median_dcr_lower": _rate((), "lower bound on a median rate that is NaN"),
+    "median_dcr_upper": _rate((), "upper bound on a median rate that is NaN"),
+    "median_dcr_uncorrected": _rate((), "median of dcr_uncorrected"),
+    "mean_dcr": _rate((), "mean dark count rate"),
+    "mean_dcr_error": _rate((), "error of the mean rate"),
+    "mean_dcr_lower": _rate((), "lower bound on a mean rate that is NaN"),
+    "mean_dcr_uncorrected": _rate((), "mean of dcr_uncorrected"),
+    "hot_fraction": Field("float64", (), "share of hot pixels"),
+    "hot_fraction_error": Field("float64", (), "error of the share of hot pixels"),
+}
+RENAMED = {name: f"{name}_uncorrected" for name in (*MAPS, "median_dcr", "mean_dcr")}
+# Only a result that was stored in format 1 has these.
+STORED_ONLY = {
+    f"{name}_uncorrected": replace(
+        RATES[name], long_name=f"uncorrected {RATES[name].long_name}", optional="format_1"
     )
-
-
-def _rate_text(rate: float, error: float) -> str:
-    return "fires in every frame" if np.isnan(rate) else with_error(rate, error)
-
+    for name in MAPS[1:]
+} | {
+    "dcr_corrected": _rate(MAP, "dark count rate without pile-up", "format_1_timestamps"),
+    "dcr_corrected_error": _rate(MAP, "error of the corrected rate", "format_1_timestamps"),
+}
+_STORED_ERRORS = {
+    f"{name}_error_uncorrected": _rate((), f"error of {name}_uncorrected", "format_1_errors")
+    for name in ("median_dcr", "mean_dcr")
+}
 
 DCR = register(
     Kind(
         name="dcr",
         rank=10,
         fields=HITS
-        | {
-            "dcr": Field("float64", MAP, "dark count rate", "1/s"),
-            "dcr_error": Field("float64", MAP, "error of the dark count rate", "1/s"),
-            "dcr_lower": Field("float64", MAP, "lower end of the 68 % interval", "1/s"),
-            "dcr_upper": Field("float64", MAP, "upper end of the 68 % interval", "1/s"),
-            "dcr_corrected": Field(
-                "float64", MAP, "dark count rate without pile-up", "1/s", optional="timestamps"
-            ),
-            "dcr_corrected_error": Field(
-                "float64", MAP, "error of the corrected rate", "1/s", optional="timestamps"
-            ),
-            "hot": Field("bool", MAP, "hot pixel"),
-            "median_dcr": Field("float64", (), "median dark count rate", "1/s"),
-            "mean_dcr": Field("float64", (), "mean dark count rate", "1/s"),
-            "hot_fraction": Field("float64", (), "share of hot pixels"),
-            "median_dcr_error": Field("float64", (), "error of the median rate", "1/s", optional="errors"),
-            "mean_dcr_error": Field("float64", (), "error of the mean rate", "1/s", optional="errors"),
-            "hot_fraction_error": Field("float64", (), "error of the share of hot pixels", optional="errors"),
-        }
+        | RATES
+        | {"gated_photons": Field("float64", MAP, "photons in the gates", optional="gated", adds=True)}
+        | STORED_ONLY
+        | _STORED_ERRORS
         | PIXELS
         | PROVENANCE,
         relations={
             "hits and n_frames are not negative": HITMAP.relations["hits and n_frames are not negative"],
-            "dcr is hits / (n_frames * shutter_s)": lambda r: close(
-                r.dcr, r.hits / (r.n_frames * r.shutter_s)
+            "dcr_uncorrected is hits / (n_frames * shutter_s)": lambda r: close(
+                r.dcr_uncorrected, r.hits / (r.n_frames * r.shutter_s)
             ),
             "dcr lies in its interval": lambda r: not ((r.dcr < r.dcr_lower) | (r.dcr > r.dcr_upper)).any(),
         },
-        computation=Computation(plan=_plan, derive=_derive, needs=_needs),
+        computation=Computation(version=2, plan=_plan, derive=_derive, needs=_needs),
+        migration=Migration(
+            renamed=RENAMED | {name.removesuffix("_uncorrected"): name for name in _STORED_ERRORS},
+            derive=_from_version_1,
+        ),
         choice=Choice(by_default=always, recipe_keys={"drop_idle": "drop_idle"}),
         display=Display(
             views={
-                "map": View(maps.dcr_map, "Dark count rate"),
+                "map": View(rates.dcr_map, "Dark count rate"),
                 "distribution": View(rates.dcr_distribution, "Dark count rate, sorted"),
             },
             headlines={
-                "median_dcr": Headline(
-                    "median_dcr",
-                    "Median DCR",
-                    scanned=True,
-                    meaning=f"A median of under {RESOLVED_HITS} hits a pixel is marked as coarse.",
-                    qualifier=coarseness,
-                ),
+                "median_dcr": Headline("median_dcr", "Median DCR", scanned=True),
                 "mean_dcr": Headline("mean_dcr", "Mean DCR"),
                 "hot_fraction": Headline("hot_fraction", "Hot pixels", percent=True),
             },

@@ -14,18 +14,26 @@ from kelpiex._engine.finished import computed, distinct, joint_attrs, joint_prov
 from kelpiex._engine.kind import Display, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.rates.crosstalk import CROSSTALK
-from kelpiex._measurements.rates.dcr import DCR, is_hot
-from kelpiex._measurements.rates.hitmap import HITMAP
+from kelpiex._measurements.rates.dcr import DCR, MAPS, RATES, RENAMED, STORED_ONLY, summarised
+from kelpiex._measurements.rates.hitmap import HITMAP, stored_overhead_s
 from kelpiex._schema.labelled import labelled
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import faults_of, reasons_of, withheld
 from kelpiex._schema.shared import (
+    CHECKED,
     MAP,
     PIXELS,
     PROVENANCE,
 )
-from kelpiex._schema.spec import coordinate, parameter
+from kelpiex._schema.spec import Migration, coordinate, parameter
 from kelpiex._util.errors import KelpieError
 
 _PARTNER_OF = {program: int(program[-1]) for program in EITHER_OF_BOTH}
+_MAPS = {
+    "hitmap": ("hits", "n_frames", "hits_per_frame", "rate", "rate_error", "rate_uncorrected"),
+    "dcr": (*MAPS, "dcr_uncorrected"),
+    "crosstalk": ("crosstalk", "crosstalk_error", "crosstalk_uncorrected"),
+}
 
 
 def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset:
@@ -55,6 +63,8 @@ def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.
     same = ["bias_voltage_v", "drop_idle", *(["shutter_s"] if quantity == "hitmap" else [])]
     require_same(each, same, "Use runs that were taken and analysed alike.")
     by_spad = dict(zip(spads, computed(each), strict=True))
+    if quantity == "dcr":
+        by_spad = {spad: r.assign(live_s=r.n_frames * float(r.shutter_s)) for spad, r in by_spad.items()}
 
     def interleaved(name: str, elsewhere: Any = np.nan) -> NDArray[Any]:
         sensor = np.full((2 * SIDE, 2 * SIDE), elsewhere)
@@ -64,19 +74,13 @@ def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.
             )
         return sensor
 
-    values: dict[str, Any] = {
-        name: interleaved(name)
-        for name, field in FULL_SENSOR.fields.items()
-        if field.dims
-        and field.type == "float64"
-        and str(field.optional).startswith(quantity)
-        and name in each[0]
-    }
+    values: dict[Any, Any] = {name: interleaved(name) for name in _MAPS[quantity] if name in each[0]}
     values["masked"] = interleaved("masked", False)
-    if quantity == "dcr":
-        values |= _dcr_summary(values, interleaved("hits"))
+    reasons = [line for result in by_spad.values() for line in reasons_of(result) if "few_hits" not in line]
+    values["nan_reason"] = "\n".join(dict.fromkeys(reasons))
     if quantity == "crosstalk":
         _fill_first_spad(values["crosstalk"], values["crosstalk_error"])
+        _fill_first_spad(values["crosstalk_uncorrected"], values["crosstalk_error"].copy())
     values["spad"] = np.zeros((2 * SIDE, 2 * SIDE), np.int64)
     for spad in range(4):
         _cells(values["spad"], spad)[:] = spad
@@ -86,7 +90,13 @@ def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.
     if len(distinct(each, "shutter_s")) > 1:
         notes.append("The runs have different shutters; each is normalised by its own.")
     values |= {"row": np.arange(2 * SIDE), "col": np.arange(2 * SIDE), "quantity": quantity}
-    return labelled(FULL_SENSOR, values | joint_provenance(each), joint_attrs(each, *notes))
+    for name in (name for name, field in CHECKED.items() if field.adds):
+        if all(name in result for result in each):
+            values[name] = sum(int(result[name]) for result in by_spad.values())
+    sensor = labelled(FULL_SENSOR, values | joint_provenance(each), joint_attrs(each, *notes))
+    if quantity == "dcr":
+        sensor = labelled(FULL_SENSOR, summarised(sensor, interleaved("live_s")).variables, sensor.attrs)
+    return withheld(sensor, faults_of(sensor))
 
 
 def _cells(sensor: NDArray[Any], spad: int) -> NDArray[Any]:
@@ -118,24 +128,31 @@ def _spads(results: list[xr.Dataset], quantity: str) -> list[int]:
     return spads
 
 
-def _dcr_summary(maps: dict[str, Any], hits: NDArray[np.float64]) -> dict[str, Any]:
-    rate = maps["dcr"]
-    observed = rate[~np.isnan(rate)]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        corrected = maps.get("dcr_corrected", rate)
-        # A pixel that fired in every frame has no corrected rate, and is hot.
-        corrected, live_s = np.where(np.isnan(corrected), rate * np.inf, corrected), hits / rate
-        hot = is_hot(xr.Variable(("row", "col"), corrected), xr.Variable(("row", "col"), live_s))
-    median, mean = (np.median(observed), observed.mean()) if observed.size else (np.nan, np.nan)
-    return {"hot": hot, "median_dcr": median, "mean_dcr": mean}
-
-
 def _fill_first_spad(crosstalk: NDArray[np.float64], error: NDArray[np.float64]) -> None:
     values, errors = (np.stack([_cells(sensor, spad) for spad in (1, 2, 3)]) for sensor in (crosstalk, error))
     n_directions = (~np.isnan(values)).sum(axis=0)
     n_directions = np.where(n_directions > 0, n_directions, np.nan)
     _cells(crosstalk, 0)[:] = np.nansum(values, axis=0) / n_directions
     _cells(error, 0)[:] = np.sqrt(np.nansum(errors**2, axis=0)) / n_directions
+
+
+def _from_version_1(old: xr.Dataset) -> Any:
+    """Only maps were stored. They give the rates, but not the accidentals of a cross-talk."""
+    if "rate_uncorrected" in old:
+        stated_s = float(old.frame_period_s)
+        factor = stated_s / (stated_s + stored_overhead_s(old))
+        return {"rate": old.rate_uncorrected * factor}
+    if "dcr_uncorrected" not in old or Provenance.of(old).gates:
+        return {}
+    stored = {name: old[f"{name}_uncorrected"].variable for name in MAPS}
+    if "dcr_corrected" in old:
+        shutter_s = float(old.shutter_s)
+        stored = {name: -np.log1p(-rate * shutter_s) / shutter_s for name, rate in stored.items()}
+        stored |= {"dcr": old.dcr_corrected.variable, "dcr_error": old.dcr_corrected_error.variable}
+    # The error of a count is its root, so the maps give the live time. A pixel without hits has the usual one.
+    live_s = (old.dcr_uncorrected / old.dcr_error_uncorrected**2).values
+    usual_s = np.nanmedian(live_s) if np.isfinite(live_s).any() else np.nan
+    return summarised(old.assign(stored), np.where(np.isfinite(live_s), live_s, usual_s))
 
 
 def _draw_map(ax: Any, result: xr.Dataset, *, log: bool | None = None) -> Any:
@@ -150,20 +167,25 @@ FULL_SENSOR = register(
         fields={
             name: replace(kind.fields[name], type="float64", leading=None, adds=False, optional=label)
             for label, kind, names in (
-                ("hitmap", HITMAP, ("hits", "n_frames", "hits_per_frame", "rate")),
-                ("dcr", DCR, ("dcr", "dcr_error", "dcr_lower", "dcr_upper")),
-                ("dcr_timestamps", DCR, ("dcr_corrected", "dcr_corrected_error")),
-                ("crosstalk", CROSSTALK, ("crosstalk", "crosstalk_error")),
+                ("hitmap", HITMAP, _MAPS["hitmap"]),
+                ("dcr", DCR, tuple(RATES)),
+                ("crosstalk", CROSSTALK, _MAPS["crosstalk"]),
+                ("format_1_crosstalk", CROSSTALK, ("crosstalk_error_uncorrected",)),
             )
             for name in names
         }
-        | {name: replace(DCR.fields[name], optional="dcr") for name in ("hot", "median_dcr", "mean_dcr")}
+        | STORED_ONLY
         | {
             "spad": coordinate("int64", MAP, "number of the SPAD in its macropixel"),
             "quantity": parameter(("hitmap", "dcr", "crosstalk"), "analysis that the map is made of"),
         }
         | PIXELS
         | PROVENANCE,
+        migration=Migration(
+            renamed=RENAMED
+            | {name: f"{name}_uncorrected" for name in ("rate", "crosstalk", "crosstalk_error")},
+            derive=_from_version_1,
+        ),
         display=Display(
             views={
                 "map": View(_draw_map, "Full sensor"),

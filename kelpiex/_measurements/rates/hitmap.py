@@ -1,26 +1,30 @@
-"""Hits in each pixel."""
+"""Sums the hits of each pixel."""
 
 from dataclasses import replace
 
+import numpy as np
 import xarray as xr
 
+from kelpiex._camera.frame import SATURATED
+from kelpiex._camera.metadata import OVERHEAD_ERROR_S, frame_overhead_s
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.rates import views as rates
+from kelpiex._physics.rates import explained_idle_frames
+from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import (
     HITS,
     MAP,
     PIXELS,
     PROVENANCE,
 )
-from kelpiex._schema.spec import Field, close
-from kelpiex._style import maps
+from kelpiex._schema.spec import Field, Migration, close, parameter
+from kelpiex._util.errors import first_few
 
-NO_RATE = "frame_period_s is unknown, so rate is NaN."
-MAX_DRIFT_FILES = 1000  # 40 kB each
+MAX_DRIFT_FILES = 1000  # 64 kB each
 
 
 def hitmap(ds: xr.Dataset, *, by_file: bool = False, drop_idle: bool = False) -> xr.Dataset:
@@ -29,12 +33,13 @@ def hitmap(ds: xr.Dataset, *, by_file: bool = False, drop_idle: bool = False) ->
     Args:
         ds: A run, or any selection of one.
         by_file: Keeps a `file` dimension, which shows drift and blinking pixels.
-        drop_idle: Leaves idle frames out of `n_frames`. A truly dark frame may look idle too.
+        drop_idle: Leaves every frame that looks idle out of `n_frames`, though a truly dark frame may
+            look so too. The idle frames that are no data are left out in any case.
 
     Returns:
-        A lazy result with `hits`, `n_frames`, `hits_per_frame`, `idle_frames` and `rate` (per
-        second of camera time; NaN without `frame_period_s`). Timestamps add `occupancy`, and
-        counts `saturated_frames`.
+        A lazy result with `hits`, `n_frames`, `hits_per_frame`, `idle_frames`, and `rate` with its
+        `rate_error`. The rate is per second of camera time, and NaN without `frame_period_s`. Timestamps
+        add `occupancy`. Counts add `saturated_frames`; a pixel that has any gets only `rate_lower`.
 
     Examples:
         >>> result = kx.hitmap(kx.open_run("demo/raw/dark", program="S0C")).compute()
@@ -45,18 +50,69 @@ def hitmap(ds: xr.Dataset, *, by_file: bool = False, drop_idle: bool = False) ->
 
 
 def _plan(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -> Plan:
+    settings, source = frames.settings, frames.attrs.get("frame_period_s_source")
+    overhead_s = frame_overhead_s(settings["frame_period_s"], settings["shutter_s"], source)
     return Plan(
         [hit_sum(frames, by_file=by_file, drop_idle=drop_idle)],
-        frames.pixels | {"drop_idle": drop_idle},
+        frames.pixels | {"drop_idle": drop_idle, "frame_overhead_s": overhead_s},
         optional=["timestamps" if frames.is_timestamps else "counts"],
         leading="file" if by_file else None,
-        notes=[] if frames.settings["frame_period_s"] else [NO_RATE],
     )
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    per_frame = r.hits.variable / r.n_frames.variable
-    return r.assign(hits_per_frame=per_frame, occupancy=per_frame, rate=per_frame / r.frame_period_s.variable)
+    hits, n_frames = r.hits.variable, r.n_frames.variable
+    per_frame, overhead_s = hits / n_frames, float(r.frame_overhead_s)
+    period_s = float(r.frame_period_s) + overhead_s
+    variance = per_frame if "saturated_frames" in r else per_frame * (1 - per_frame)
+    of_period = per_frame * (OVERHEAD_ERROR_S / period_s if overhead_s else 0)
+    rate, error = per_frame / period_s, np.sqrt(variance / n_frames + of_period**2) / period_s
+    if np.isnan(period_s):
+        r = explained(r, "frame_period", "rate needs frame_period_s, which is unknown. Open the run with it.")
+    if "saturated_frames" in r:
+        saturated = r.saturated_frames.variable > 0
+        r = with_saturation_explained(r, "rate").assign(rate_lower=rate.where(saturated))
+        rate, error = rate.where(~saturated), error.where(~saturated)
+    return r.assign(
+        hits_per_frame=per_frame,
+        occupancy=per_frame,
+        rate=rate,
+        rate_error=error,
+        rate_uncorrected=per_frame / float(r.frame_period_s),
+    )
+
+
+def named_pixels(r: xr.Dataset, flagged: np.ndarray) -> str:
+    """The first few of the pixels that are flagged in a map (row, col)."""
+    rows, cols = np.nonzero(flagged)
+    return first_few(list(zip(r["row"].values[rows].tolist(), r["col"].values[cols].tolist(), strict=True)))
+
+
+def with_saturation_explained(r: xr.Dataset, withheld: str) -> xr.Dataset:
+    saturated = r.saturated_frames.variable.transpose(..., *MAP).values > 0
+    if not saturated.any():
+        return r
+    names = named_pixels(r, saturated.reshape(-1, *saturated.shape[-2:]).any(axis=0))
+    cause = f"The counter reached {SATURATED} in {names}, which leaves no more than a bound on {withheld}."
+    return explained(r, "saturated_pixels", f"{cause} Shorten the shutter, or mask those pixels.")
+
+
+def counted_idle_frames_as_live(old: xr.Dataset) -> bool:
+    """Whether a result of format 1 has more idle frames in its live time than its hits explain."""
+    hits, n_frames, idle = (old[name].variable for name in ("hits", "n_frames", "idle_frames"))
+    if "file" in hits.dims:
+        hits, n_frames, idle = (each.sum("file") for each in (hits, n_frames, idle))
+    return not bool(old.drop_idle) and int(idle) > explained_idle_frames(hits.values, n_frames.values)[1]
+
+
+def stored_overhead_s(old: xr.Dataset) -> float:
+    source = old.attrs.get("frame_period_s_source")
+    return frame_overhead_s(float(old.frame_period_s), float(old.shutter_s), source)
+
+
+def _from_version_1(old: xr.Dataset) -> xr.Dataset:
+    old = old.assign(frame_overhead_s=stored_overhead_s(old))
+    return old if counted_idle_frames_as_live(old) else _derive(old)
 
 
 def _by_file(fields: dict[str, Field]) -> dict[str, Field]:
@@ -84,6 +140,12 @@ HITMAP = register(
             HITS
             | {
                 "rate": Field("float64", MAP, "hit rate in camera time", "1/s"),
+                "rate_error": Field("float64", MAP, "error of the hit rate", "1/s"),
+                "rate_lower": Field(
+                    "float64", MAP, "lower bound on the rate of a saturated pixel", "1/s", optional="counts"
+                ),
+                "rate_uncorrected": Field("float64", MAP, "hit rate by the stated frame period", "1/s"),
+                "frame_overhead_s": parameter("float64", "time that a frame takes beyond its period", "s"),
                 "hits_per_frame": Field("float64", MAP, "hits per frame"),
                 "occupancy": Field("float64", MAP, "occupancy", optional="timestamps"),
             }
@@ -93,16 +155,17 @@ HITMAP = register(
         relations={
             "hits and n_frames are not negative": lambda r: (r.hits >= 0).all() and (r.n_frames >= 0).all(),
             "hits_per_frame is hits / n_frames": lambda r: close(r.hits_per_frame, r.hits / r.n_frames),
-            "rate is hits / (n_frames * frame_period_s)": lambda r: close(
-                r.rate, r.hits / (r.n_frames * r.frame_period_s)
+            "rate_uncorrected is hits / (n_frames * frame_period_s)": lambda r: close(
+                r.rate_uncorrected, r.hits / (r.n_frames * r.frame_period_s)
             ),
         },
-        computation=Computation(plan=_plan, derive=_derive),
+        computation=Computation(version=2, plan=_plan, derive=_derive),
+        migration=Migration(renamed={"rate": "rate_uncorrected"}, derive=_from_version_1),
         choice=Choice(by_default=always, required=True, recipe_keys={"drop_idle": "drop_idle"}),
         display=Display(
             views={
                 "drift": View(rates.drift, "Drift", _is_by_file),
-                "map": View(maps.hitmap, "Hitmap", unless=("dcr", "map")),
+                "map": View(rates.hit_map, "Hitmap", unless=("dcr", "map")),
                 "blinking": View(rates.blinking, suits=_is_by_file),
             }
         ),

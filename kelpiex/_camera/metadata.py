@@ -242,7 +242,7 @@ class Metadata:
 
 
 def frame_overhead_s(frame_period_s: float | None, shutter_s: float | None, source: str | None) -> float:
-    """What a frame takes beyond `frame_period_s`, which is nothing unless that is the recorded, nominal one."""
+    """What a frame takes beyond `frame_period_s`, which is 0 unless that is the recorded, nominal one."""
     nominal = (READOUT_S, READOUT_S + (shutter_s or 0))
     is_nominal = source in ("metadata.json", "header") and any(is_close(frame_period_s, s) for s in nominal)
     return OVERHEAD_S if is_nominal else 0.0

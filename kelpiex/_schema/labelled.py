@@ -30,7 +30,6 @@ def variable(field: Field, value: Any) -> xr.Variable:
         value = field.not_given
     data = value if hasattr(value, "dask") else np.asarray(value, field.dtype)
     if field.type == "text" and isinstance(data, np.ndarray):
-        data = np.array(data, ndmin=len(field.dims))
         data = np.array(data, ndmin=len(field.dims))  # one text stands for a list of one
         data = np.array([storable_text(text) for text in data.flat], object).reshape(data.shape)
     dims = (field.leading, *field.dims) if data.ndim > len(field.dims) else field.dims

@@ -20,6 +20,7 @@ SETTINGS = {
     "run_number": parameter("int64", "run number"),
     "start_time": parameter("time", "start of the run (UTC)"),
     "readout_mode": parameter(("full_frame", "windowed"), "readout mode"),
+    "time_reversed": parameter("bool", "a larger code is an earlier photon"),
 }
 FILES = {
     "file": coordinate("int64", FILE, "file"),

@@ -58,7 +58,8 @@ def test_a_mask_on_one_crosstalk_run_masks_the_ratio(tmp_path):
     masked = kx.crosstalk(both=kx.mask_pixels(both, BAD), either=either).compute()
     assert np.argwhere(masked.crosstalk.isnull().values).tolist() == [list(pixel) for pixel in BAD]
     kept = whole.where(~masked.masked).sum()
-    assert float(masked.pooled_crosstalk) == pytest.approx(float(kept.both_hits / kept.either_hits))
+    ratio = float(kept.both_hits / kept.either_hits)
+    assert float(masked.pooled_crosstalk_uncorrected) == pytest.approx(ratio)
 
 
 def test_a_64x64_list_is_not_guessed_at(dark, tmp_path):

@@ -26,7 +26,7 @@ def test_hitmap_rate_is_per_second_of_camera_time(tmp_path):
     np.testing.assert_allclose(result.rate, truth.hits / (4000 * 9.7e-6))
     unknown = kx.hitmap(ds.assign_coords(frame_period_s=np.nan))
     assert unknown.rate.isnull().all()
-    assert "frame_period_s is unknown" in unknown.attrs["notes"]
+    assert "frame_period_s, which is unknown" in unknown.nan_reason.values.item()
 
 
 @pytest.mark.parametrize("shutter_s", [None, 0])
@@ -53,12 +53,13 @@ def test_dcr_of_counts(tmp_path):
 def test_dcr_of_timestamps_is_corrected_for_pile_up(tmp_path):
     ds, truth = simulated(tmp_path, program="S0T", light=0.7, nframes=500)
     result = kx.dcr(ds).compute()
-    assert (result.dcr / truth.rate).mean() < 0.75
-    pulls = (result.dcr_corrected - truth.rate) / result.dcr_corrected_error
+    assert (result.dcr_uncorrected / truth.rate).mean() < 0.75
+    pulls = (result.dcr - truth.rate) / result.dcr_error
     assert abs(pulls.mean()) < 0.15
     assert pulls.std() == pytest.approx(1, abs=0.1)
     interval = stats.binomtest(int(truth.hits[0, 0]), 1000).proportion_ci(1 - 2 * stats.norm.cdf(-1))
-    assert (result.dcr_lower[0, 0] * 8e-6, result.dcr_upper[0, 0] * 8e-6) == pytest.approx(tuple(interval))
+    ends = [float(each[0, 0]) * 8e-6 for each in (result.dcr_lower, result.dcr_upper)]
+    assert ends == pytest.approx(-np.log(1 - np.array(interval)))
 
 
 def test_the_interval_of_timestamps_is_clopper_and_pearsons_at_any_count():
@@ -66,7 +67,7 @@ def test_the_interval_of_timestamps_is_clopper_and_pearsons_at_any_count():
     fired = (np.arange(20_000) < hits[:, None]).astype(np.int16)
     result = kx.dcr(xr.Dataset({"time_series": (("row", "col", "frame"), fired[None])}, {"shutter_s": 1.0}))
     exact = np.array([stats.binomtest(k, 20_000).proportion_ci(1 - 2 * stats.norm.cdf(-1)) for k in hits])
-    ours = np.stack([result.dcr_lower[0], result.dcr_upper[0]], axis=1)
+    ours = 1 - np.exp(-np.stack([result.dcr_lower[0], result.dcr_upper[0].fillna(np.inf)], axis=1))
     assert (abs(ours - exact) < 0.001 * np.diff(exact) / 2).all()
 
 
@@ -129,10 +130,10 @@ def test_crosstalk_normalises_each_run_by_its_own_exposure(crosstalk_runs):
     result = kx.crosstalk(both=both, either=either).compute()
     exposures = (6000 * 8e-6) / (18_000 * 4e-6)
     expected = both_truth.hits / either_truth.hits.where(either_truth.hits > 0) * exposures
-    np.testing.assert_allclose(result.crosstalk, expected)
+    np.testing.assert_allclose(result.crosstalk_uncorrected, expected)
     good = either_truth.hits <= 10 * either_truth.hits.median()
     pooled = both_truth.hits.where(good).sum() / either_truth.hits.where(good).sum() * exposures
-    assert float(result.pooled_crosstalk) == pytest.approx(float(pooled))
+    assert float(result.pooled_crosstalk_uncorrected) == pytest.approx(float(pooled))
     assert abs(result.pooled_crosstalk - 0.05) < 3 * result.pooled_crosstalk_error
     assert result.sizes["file"] == 4
 
@@ -140,7 +141,8 @@ def test_crosstalk_normalises_each_run_by_its_own_exposure(crosstalk_runs):
 def test_crosstalk_without_shutters_uses_frames_and_says_so(crosstalk_runs):
     (both, _), (either, _), _ = crosstalk_runs
     result = kx.crosstalk(both=both.assign_coords(shutter_s=np.nan), either=either.assign_coords(shutter_s=0))
-    np.testing.assert_allclose(result.crosstalk * 2, kx.crosstalk(both=both, either=either).crosstalk)
+    known = kx.crosstalk(both=both, either=either)
+    np.testing.assert_allclose(result.crosstalk_uncorrected * 2, known.crosstalk_uncorrected)
     assert "Neither shutter" in result.attrs["notes"]
 
 

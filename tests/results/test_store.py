@@ -128,7 +128,7 @@ def replace(file, path, values):
     [
         (lambda f: f.pop("hitmap/hits"), "hitmap/hits is missing"),
         (lambda f: f.pop("dcr/parameters/shutter_s"), "shutter_s is missing"),
-        (lambda f: f.pop("dcr/dcr_corrected"), "dcr_corrected is missing"),
+        (lambda f: f.pop("dcr/garbage_frames"), "garbage_frames is missing"),
         (lambda f: replace(f, "hitmap/hits", np.zeros((32, 32), "f8")), "dtype float64"),
         (lambda f: replace(f, "hitmap/hits", np.zeros((32, 32), "i4")), "dtype int32"),
         (lambda f: replace(f, "quality/verdict", f["quality/verdict"][:].astype("i8")), "not an enum"),

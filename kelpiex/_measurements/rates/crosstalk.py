@@ -86,7 +86,7 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
 def _gathered(hitmap: xr.Dataset) -> Delayed:
     """The sums of a lazy or computed hitmap, as one task."""
     sums = {name: hitmap.variables[name] for name in _TAKEN if name in hitmap}
-    arrays = [da.asarray(each.transpose(*MAP, missing_dims="ignore").data) for each in sums.values()]
+    arrays = [da.asarray(each.transpose(*MAP, ..., missing_dims="ignore").data) for each in sums.values()]
     chunks = [array.rechunk(-1).to_delayed(optimize_graph=False).item() for array in arrays]
     return task("gather", partial(_dataset, list(sums)), chunks, list(sums))
 
@@ -255,7 +255,7 @@ CROSSTALK = register(
                     "Cross-talk",
                     percent=True,
                     scanned=True,
-                    meaning="Cross-talk leaves out hot pixels. Its error covers the unknown share of accidentals.",
+                    meaning="Cross-talk leaves out hot pixels. Its error covers the accidentals.",
                 )
             },
         ),

@@ -149,7 +149,7 @@ def _from_version_1(old: xr.Dataset) -> Any:
         shutter_s = float(old.shutter_s)
         stored = {name: -np.log1p(-rate * shutter_s) / shutter_s for name, rate in stored.items()}
         stored |= {"dcr": old.dcr_corrected.variable, "dcr_error": old.dcr_corrected_error.variable}
-    # The error of a count is its root, so the maps give the live time. A pixel without hits has the usual one.
+    # The error of a count is its root, so the maps give the live time. Without hits, take the usual one.
     live_s = (old.dcr_uncorrected / old.dcr_error_uncorrected**2).values
     usual_s = np.nanmedian(live_s) if np.isfinite(live_s).any() else np.nan
     return summarised(old.assign(stored), np.where(np.isfinite(live_s), live_s, usual_s))
@@ -165,7 +165,13 @@ FULL_SENSOR = register(
     Kind(
         name="full_sensor",
         fields={
-            name: replace(kind.fields[name], type="float64", leading=None, adds=False, optional=label)
+            name: replace(
+                kind.fields[name],
+                type="bool" if name == "hot" else "float64",
+                leading=None,
+                adds=False,
+                optional=label,
+            )
             for label, kind, names in (
                 ("hitmap", HITMAP, _MAPS["hitmap"]),
                 ("dcr", DCR, tuple(RATES)),

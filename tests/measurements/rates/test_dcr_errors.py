@@ -18,7 +18,16 @@ def measured(hits):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("hits", "spread", "side"),
-    [(1.5, 0.5, 32), (10, 0.5, 32), (100, 0.5, 32), (1e4, 0.5, 32), (1e4, 0, 32), (1e6, 1, 8), (100, 0, 1)],
+    [
+        (0.4, 0.5, 32),
+        (1.5, 0.5, 32),
+        (10, 0.5, 32),
+        (100, 0.5, 32),
+        (1e4, 0.5, 32),
+        (1e4, 0, 32),
+        (1e6, 1, 8),
+        (100, 0, 1),
+    ],
 )
 def test_the_errors_are_the_scatter_around_the_sensors_own_rates(hits, spread, side):
     rng, pulls = np.random.default_rng(0), []
@@ -34,5 +43,7 @@ def test_the_errors_are_the_scatter_around_the_sensors_own_rates(hits, spread, s
 
 def test_no_hit_is_no_certain_zero():
     result = measured(np.zeros((32, 32), int))
-    assert result.median_dcr == result.mean_dcr == result.hot_fraction == 0
-    assert min(result.median_dcr_error, result.mean_dcr_error, result.hot_fraction_error) > 0
+    assert result.mean_dcr == result.hot_fraction == 0
+    assert np.isnan(result.median_dcr)
+    assert "too few hits" in result.nan_reason.item()
+    assert min(result.median_dcr_upper, result.mean_dcr_error, result.hot_fraction_error) > 0

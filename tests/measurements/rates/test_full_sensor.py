@@ -32,7 +32,7 @@ def test_spads_interleave_clockwise_in_any_order(camera, tmp_path):
     xr.testing.assert_identical(reloaded(sensor, tmp_path).to_dataset(), sensor)
 
 
-@pytest.mark.parametrize(("analysis", "name"), [("hitmap", "hits"), ("dcr", "dcr_error")])
+@pytest.mark.parametrize(("analysis", "name"), [("hitmap", "hits"), ("dcr", "dcr_lower")])
 def test_a_missing_spad_or_row_is_nan(camera, tmp_path, analysis, name):
     runs, _ = camera
     first, second = (
@@ -52,7 +52,10 @@ def test_crosstalk_sits_in_the_partners_cell_and_s0_holds_the_mean(camera, tmp_p
     sensor = reloaded(kx.full_sensor(results), tmp_path)
     ratios = [hits[f"coincS0S{n}"] / hits[f"ORS0S{n}"] for n in (1, 3)]
     for spad, expected in ((1, ratios[0]), (3, ratios[1]), (0, np.mean(ratios, axis=0)), (2, np.nan)):
-        np.testing.assert_allclose(cells(sensor["crosstalk"], spad), expected)
+        np.testing.assert_allclose(cells(sensor["crosstalk_uncorrected"], spad), expected)
+    np.testing.assert_allclose(
+        cells(sensor["crosstalk"], 0), (results[0].crosstalk + results[1].crosstalk) / 2
+    )
     errors = [result.crosstalk_error.values for result in results]
     np.testing.assert_allclose(cells(sensor["crosstalk_error"], 0), np.hypot(*errors) / 2)
 

@@ -35,14 +35,10 @@ def assert_within(fit, name, truth, sigmas=3.5):
 
 
 @pytest.mark.parametrize(
-    ("model", "light"),
-    [
-        ("pulse", Pulsed()),
-        *slow(("decay", Pulsed(decay_s=2.5e-9)), ("decay", Pulsed(12.5e-9, decay_s=2.5e-9))),
-    ],
-    ids=str,
+    "light", [Pulsed(), *slow(Pulsed(decay_s=2.5e-9), Pulsed(12.5e-9, decay_s=2.5e-9))], ids=str
 )
-def test_pulls_have_unit_width_at_100_photons_a_pixel(taps, model, light):
+def test_pulls_have_unit_width_at_100_photons_a_pixel(taps, light):
+    model = "decay" if light.decay_s else "pulse"
     fit, run = fitted(light, taps, model, n_frames=1000, side=24, dark=0.01)
     truths = {"centre": 5000 + run.delay_ps}
     truths |= {"lifetime": 2500} if model == "decay" else {"fwhm": FWHM_PS, "signal": 100}

@@ -488,7 +488,11 @@ def _estimates(data: _Data, p: Floats, free: list[int]) -> tuple[Floats, Floats]
 
 
 def _skew_lifetimes(data: _Data, p: Floats, error: Floats) -> tuple[Floats, Floats]:
-    """The mean and rms of the lifetime under its profile likelihood, with a flat prior on the rate."""
+    """The mean and rms of the lifetime under its profile likelihood.
+
+    The mean has a flat prior on the rate, which leaves the least bias. The rms has one on the logarithm, so
+    that the error covers the long side.
+    """
     steps = np.linspace(-4, 4, 17)[:, None] * np.minimum(error / p[:, TAU], 0.4)
     taus, values, p = p[:, TAU] * np.exp(steps), [], p.copy()
     for tau in taus:
@@ -502,8 +506,8 @@ def _skew_lifetimes(data: _Data, p: Floats, error: Floats) -> tuple[Floats, Floa
             score, curvature = ((data.counts * each).sum(axis=1, keepdims=True) for each in (slope, slope**2))
             share = np.clip(share + score / (curvature + 1e-9), share / 3, 1 - (1 - share) / 5)
         values.append((data.counts * np.log(floor + share * (decay - floor))).sum(axis=1))
-    weights = special.softmax(np.array(values) - steps, axis=0)
-    mean = (weights * taus).sum(axis=0)
+    mean = (special.softmax(np.array(values) - steps, axis=0) * taus).sum(axis=0)
+    weights = special.softmax(np.array(values), axis=0)
     return mean, np.sqrt((weights * (taus - mean) ** 2).sum(axis=0))
 
 

@@ -20,6 +20,7 @@ _STRAY_REACH = 0.05  # of the period; hits further past the edge are not part of
 _VOTE_LIMIT = 6  # sigmas, so that no few pixels decide the order
 _DECIDED = 5
 _FEWEST_PIXELS = 8  # from which the spread of the taps over a sensor can be told
+_ACROSS_THE_EDGE_PS = 25  # how far a hit with 60 ps of jitter is carried past an edge, on average
 _TELLING = 25  # a gain in flatness, in about the units of chi-square
 
 # Limits on the largest error that a dense table would have: a share of the period, or ps if that is more.
@@ -143,6 +144,7 @@ class Flattened(NamedTuple):
     """A histogram (pixel, code from 0) with the hits that even exposure and no pile-up would have given."""
 
     counts: NDArray[Any]
+    error_ps: Any = 0.0  # of each pixel's times, since jitter carries hits across the period's edge
     is_notable: bool = False
     against_direction: bool = False  # it was flatter with time running the other way than is stated
 
@@ -181,14 +183,19 @@ def flattened(counts: NDArray[np.int64], fired: Any, n_frames: Any, exposure: Ex
     def gain(photons: NDArray[np.float64], over: NDArray[Any] = counts) -> float:
         return float(np.nansum(np.clip(unevenness(over) - unevenness(photons), -2 * _TELLING, 2 * _TELLING)))
 
+    def with_error(photons: NDArray[np.float64], is_notable: bool) -> Flattened:
+        factors = np.where(counts > 0, photons / counts, np.nan)
+        contrast = np.fmax.reduce(factors, axis=1) / np.fmin.reduce(factors, axis=1)
+        return Flattened(photons, _ACROSS_THE_EDGE_PS * (contrast - 1), is_notable)
+
     stated = corrected(exposure)
     stated_gain = gain(stated)
     if not rest and stated_gain > -_TELLING / 2:
-        return Flattened(stated, stated_gain > _TELLING)
+        return with_error(stated, stated_gain > _TELLING)
     other = corrected(exposure._replace(time_reversed=not exposure.time_reversed))
     if min(gain(other), gain(other, stated)) > _TELLING:
-        return Flattened(other, is_notable=True, against_direction=True)
-    return Flattened(stated, stated_gain > _TELLING) if stated_gain > 0 else Flattened(counts)
+        return with_error(other, True)._replace(against_direction=True)
+    return with_error(stated, stated_gain > _TELLING) if stated_gain > 0 else Flattened(counts)
 
 
 def without_noise(

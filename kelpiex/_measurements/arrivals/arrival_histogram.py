@@ -1,8 +1,9 @@
 """When each pixel's photons arrive within a period of the clock or of a laser."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import dask
@@ -18,17 +19,17 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, lazy_result, measure
 from kelpiex._engine.registry import register
-from kelpiex._engine.tally import Tally, Totals, packed
 from kelpiex._measurements.arrivals import views
 from kelpiex._measurements.calibration.code_histogram import CodeSum, last_code, reached_codes
 from kelpiex._measurements.common.code_times import UNCALIBRATED, Sensor, code_times, folding_period_s
 from kelpiex._measurements.common.gates import GATE_IS_LOST, GateCorrection, gate_correction
 from kelpiex._physics.clock import require_codes_fit_clock
+from kelpiex._physics.faults import stuck_tdc
 from kelpiex._physics.pile_up import Exposure, passes, survival, whole_and_rest
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance, attrs_from
-from kelpiex._schema.reasons import explained, withheld
-from kelpiex._schema.shared import CALIBRATION_USED, FILES, HITS, MAP, PIXELS, PROVENANCE, SETTINGS
+from kelpiex._schema.reasons import explained, faults_of
+from kelpiex._schema.shared import CALIBRATION_USED, CHECKED, FILES, HITS, MAP, PIXELS, PROVENANCE, SETTINGS
 from kelpiex._schema.spec import Field, Migration, coordinate, parameter
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import require_memory, seconds
@@ -80,8 +81,8 @@ def arrival_histogram(
     sensor = _OfResult(name, codes["row"].values, codes["col"].values, settings, codes.attrs)
     lost = GateCorrection(Exposure(None, None), None, 1.0) if Provenance.of(codes).gates else None
     plan = _on_sensor(sensor, variables_of(codes, PIXELS), lost, **options)
-    sums = codes.transpose("code", *MAP, ...)
-    totals = dask.delayed(_totals_in, pure=True)(sums.code_counts.data, sums.outside.data, sums.n_frames.data)
+    plan = replace(plan, collect=partial(_from_code_histogram, plan.collect, is_gated=bool(lost)))
+    totals = dask.delayed(xr.Dataset.transpose, pure=True)(codes, "code", *MAP, ...)
     attrs = attrs_from(codes, *plan.notes, calibration=calibration)
     return lazy_result(ARRIVAL_HISTOGRAM, plan, [totals], settings | variables_of(codes, FILES), attrs)
 
@@ -94,9 +95,13 @@ class _OfResult(NamedTuple):
     attrs: dict[str, str]
 
 
-def _totals_in(code_counts: Array, outside: Array, n_frames: Array) -> Totals:
-    maps = {"outside": Tally.of(outside, *MAP), "n_frames": Tally.of(n_frames, *MAP)}
-    return packed(maps | {"code_counts": Tally.of(code_counts, "code", *MAP)})
+def _from_code_histogram(collect: Callable[..., Any], codes: xr.Dataset, *, is_gated: bool) -> dict[str, Any]:
+    """Hands on what the read of the frames found, and tests the TDCs, which a code histogram does not."""
+    left_out = {name: codes.get(name, 0) for name, field in CHECKED.items() if field.adds}
+    faults = faults_of(codes)
+    if not is_gated and stuck_tdc(reached_codes(codes).T).everywhere:
+        faults.append("tdc_stuck: A handful of codes hold nearly all hits. Check the reference clock.")
+    return {**collect(codes), **left_out, "nan_reason": "\n".join(faults)}
 
 
 def _plan(
@@ -150,8 +155,10 @@ def _on_sensor(
     bins = _Bins(first, n_bins, width_ps, weights)
     clock = times.clock_to_confirm(wrap=True)
     collect = _Collect(sensor.name, centres, widths, times.calibrated, bins, exposure, gates, clock)
-    optional = ["reasons", *(["uneven"] if weights is not None else [])]
-    return Plan([gates.sum if gates else CodeSum()], coords, collect, optional, notes=notes)
+    optional = ["uneven"] if weights is not None else []
+    return Plan(
+        [gates.sum if gates else CodeSum()], coords, collect, optional, notes=notes, timed=slice(None)
+    )
 
 
 def _to_even_exposure(n_bins: int, shutter_s: float | None, period_s: float | None) -> Array | None:
@@ -284,14 +291,14 @@ def _share(
 def _derive(r: xr.Dataset) -> xr.Dataset:
     occupancy = (r.frames_fired / r.n_frames).clip(max=1)
     share_of_shutter = (r.period_s / r.shutter_s.where(r.shutter_s > 0)).clip(max=1)
-    r = withheld(r.assign(pile_up=-np.expm1(np.log1p(-occupancy) * share_of_shutter)), [])
+    r = r.assign(pile_up=-np.expm1(np.log1p(-occupancy) * share_of_shutter))
     if r.frames_fired.isnull().any():
         return explained(r, "gate", GATE_IS_LOST)
     if n_unknown := int(r.photons.isel(time=0).isnull().sum()):
         cause = "fired in every frame. Dim the light"
         if not (r.shutter_s > 0 and r.clock_period_s > 0):
             cause = "are too bright to do without the shutter and the clock. State both"
-        return explained(r, "pile_up", f"Pile-up is not corrected in {n_unknown:,} pixels, which {cause}.")
+        return explained(r, "pile_up", f"photons is NaN in {n_unknown:,} pixels, which {cause}.")
     return r
 
 

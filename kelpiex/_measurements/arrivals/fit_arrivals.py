@@ -190,15 +190,15 @@ def _maps(
             values["fwhm"] = values["fwhm_error"] = np.nan * fit.fwhm
             reasons["laps"] = (
                 "Without a calibration, the pulses of one clock period do not fold onto each other, so their "
-                "width is only a bound. Give arrival_histogram a calibration."
+                "fwhm is only a bound. Give arrival_histogram a calibration."
             )
     if "laps" not in reasons and (fit.found & np.isfinite(fit.centre) & np.isnan(fit.fwhm)).any():
         reasons["width"] = (
-            "Some pulses are too narrow for the bins or the codes, or too wide for the period. "
+            "There is no fwhm where pulses are narrow beside the bins or codes, or wide beside the period. "
             "For the first, use a smaller bin_s."
         )
     if (fit.found & np.isnan(fit.centre)).any():
-        reasons["rise"] = "A gate or the shutter hides the rise of the decay, so only its lifetime is known."
+        reasons["rise"] = "A gate or the shutter hides the rise of the decay, and with it centre and fwhm."
     if model == "decay" and (n_vague := int((fit.found & np.isnan(fit.lifetime)).sum())):
         reasons["lifetime"] = (
             f"In {n_vague:,} pixels, the photons are too few for a lifetime, or it is far shorter than the "
@@ -215,7 +215,7 @@ def _laps_may_widen(fit: Fit, clock_ps: float, spacing_ps: float) -> bool:
         return False
     own = np.isfinite(fit.fwhm) & ~fit.common_width
     if own.sum() >= max(8, len(variance) / 2):  # the laps would also make the pixels' widths differ
-        noise = np.mean((2 * fit.fwhm[own] * fit.fwhm_error[own]) ** 2)
+        noise = np.mean((2 * fit.fwhm[own] * np.minimum(fit.fwhm_error[own], 0.15 * fit.fwhm[own])) ** 2)
         smear = min(
             smear, math.sqrt(max(np.var(fit.fwhm[own] ** 2) - 1.5 * noise, 0) / 2) / FWHM_PER_SIGMA**2
         )
@@ -268,6 +268,8 @@ def _summary(values: dict[str, Any], fit: Fit, arrivals: xr.Dataset, spacing_ps:
 
 def _profile(fit: Fit, bin_ps: float, spacing_ps: float) -> dict[str, Any]:
     """The aligned sums for the plot, with the pulse a fifth of a period from the start."""
+    if not fit.pooled.size:
+        return {"time": [0.0], "pooled_counts": [0.0], "pooled_model": [0.0]}
     before = round((0.8 if fit.mirrored else 0.2) * spacing_ps / bin_ps)
     counts, model = np.roll(fit.pooled, before, axis=1)[:, : round(spacing_ps / bin_ps)]
     return {

@@ -109,7 +109,7 @@ def calibrate_tdc(
         dnl = np.where(safe, counts / level[:, None] - 1, np.nan)
         bare = {"dnl_uncorrected": dnl, "inl_uncorrected": running_sum(np.nan_to_num(dnl), chosen) + 0 * dnl}
         each_pixel = bare | code_density.nonlinearity(dnl, level, chosen)
-        each_pixel |= {"hits": hits, "code_time_error": keep[:, 0] * noise_ps}
+        each_pixel |= {"hits": hits, "code_time_error": keep[:, 0] * np.hypot(noise_ps, flat.error_ps)}
         values |= {name: each.reshape(*shape[:2], *each.shape[1:]) for name, each in each_pixel.items()}
 
     if flat.is_notable:

@@ -54,7 +54,7 @@ def test_the_light_of_a_dense_calibration_is_flat_in_it(order):
     counts = np.pad(rng.poisson(20 * widths, (1, 2, 1336)), [(0, 0), (0, 0), (1, 0)])
     histogram = kx.code_histogram(record(n_frames=10).ds).compute()
     histogram.code_counts[..., :1337] = counts
-    histogram["n_frames"] += 10**9
+    histogram["n_frames"] += 10**12
     calibration = kx.calibrate_tdc(histogram, model="dense", order=order)
     result = kx.arrival_histogram(histogram, calibration=calibration, bin_s=20e-12).compute()
     np.testing.assert_allclose(result.counts / result.counts.mean("time"), 1, atol=1e-5)

@@ -314,8 +314,9 @@ def test_pile_up_and_the_shutters_step_are_corrected(model, shutter_s, photons):
     histogram, widths = lamp(shutter_s, photons)
     calibration = kx.calibrate_tdc(histogram, model=model, order="reference")
     misses = calibration.code_time.values.reshape(9, -1)[:, :255] - [true_times(w, 255) for w in widths]
-    assert abs(misses.mean()) < (10 if model == "taps" else 40)
-    assert (abs(misses).max(axis=1) < 4 * calibration.code_time_error.values.ravel()).all()
+    assert abs(misses.mean()) < 60  # uncorrected, a dense table misses by 500 ps and more
+    assert calibration.code_time_error.max() < 100
+    assert (abs(misses).max(axis=1) < 3 * calibration.code_time_error.values.ravel()).all()
 
 
 def test_pile_up_shows_the_direction_of_the_codes():

@@ -121,7 +121,9 @@ def _speckle(rng, photons, lasts, n_frames, side, shutter_s):
     grains = rng.uniform(0, side, (n_frames // lasts + 1, 12, 2))
     frame = rng.integers(0, n_frames, rng.poisson(photons * n_frames))
     place = grains[frame // lasts, rng.integers(0, 12, len(frame))] + rng.normal(0, 1.2, (len(frame), 2))
-    return frame, *(place % side).astype(int).T, shutter_s * rng.random(len(frame)), np.full(len(frame), -1)
+    on_sensor = ((place >= 0) & (place < side)).all(axis=1)
+    frame, place = frame[on_sensor], place[on_sensor].astype(int)
+    return frame, *place.T, shutter_s * rng.random(len(frame)), np.full(len(frame), -1)
 
 
 def _recorded(hits, side, counts):

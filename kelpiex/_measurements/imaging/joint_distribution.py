@@ -122,11 +122,10 @@ def _measured_crosstalk(other: xr.Dataset, frames: Frames, own: dict[str, Any]) 
 def _derive(r: xr.Dataset) -> xr.Dataset:
     sums = PairSums(r, imaging=True)
     window, found = sums.in_window, sums.in_frame if sums.needs_whole_frames else sums.in_window
-    ready = sums.ready(found.recorded)
-    correction, avalanches = sums.correction(ready, found.recorded), sums.avalanches(ready)
+    avalanches, correction = losses = sums.losses(found, found.recorded)
     excess, error = (symmetric(each * correction, np.nan) for each in (found.recorded, found.variance**0.5))
 
-    own = own_crosstalk(sums, found, ready, correction, RADIUS)
+    own = own_crosstalk(sums, found, losses, RADIUS)
     speckle_radius = _speckle_radius(sums, found) if own.is_seen else 0
     measured = Crosstalk(*np.nan * np.array(own.crosstalk)) if speckle_radius else own.crosstalk
     is_given = "crosstalk" in r

@@ -32,7 +32,7 @@ _ENOUGH_SHIFTED = 1000
 _LEAST_CONTROL = 0.05  # of the arc that it is to judge
 _EXACT = 100  # a template without noise counts as this many shifted frames
 _ARC_TOLERANCE = 1.03  # the time bins blur the edges of the arcs
-_DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 5.5
+_DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 4.5
 _LEAST_HERALDED = 1e-3  # pairs a frame
 
 
@@ -65,6 +65,13 @@ class Delayed(NamedTuple):
 
     numbers: Numbers
     log_p: Floats  # the chance of so high a peak in one of three arcs
+
+
+class Losses(NamedTuple):
+    """What pixels would record that are always ready, and are observed in all frames."""
+
+    avalanches: Floats  # by pixel; NaN if it fired in every frame
+    correction: Floats  # by pair: the factor for its recorded excess
 
 
 class PairSums:
@@ -249,7 +256,9 @@ class PairSums:
             height = (peak - 1.1 * flicker * under) / noise
             if onto == "minus":  # speckle has its peak at zero
                 height[np.hypot(cells.rows[:, None], cells.cols) <= 3 * RADIUS] = 0
-            if height.max() > _RIDGE_SIGMAS:
+            # Light that varies makes the cells scatter by more than their counts.
+            scatter = np.diff(np.percentile(np.r_[0, height[under > 1]], [16, 50]))[0]
+            if height.max() > _RIDGE_SIGMAS * max(1, scatter):
                 return True
         return False
 
@@ -284,41 +293,36 @@ class PairSums:
             variance[lacking] = self.in_frame.variance[numbers[lacking]]
         return excess, variance
 
-    def _flicker_loss(self, recorded: Floats) -> Floats | float:
-        """For each pixel: how many more photons its frame holds, on average, when another pixel fires."""
+    def _flicker(self, recorded: Floats) -> Floats:
+        """For each pixel: how many more photons than usual it gets in the frames that hold a pair.
+
+        That is its light times the light's relative variance, which the accidentals show.
+        """
         both = self.close + self.r.far_counts.values
-        surplus = both - recorded / self._displacing - self.independent
-        if not np.nansum(surplus) > 3 * np.sqrt(both.sum()):
-            return 0.0
-        others = self.hits.sum() - self.hits
-        return np.asarray((sums_by_pixel(surplus) / np.maximum(others, 1)).clip(0))
+        surplus = sums_by_pixel(both - recorded / self._displacing - self.independent)
+        if not surplus.sum() > 6 * np.sqrt(both.sum()):
+            return np.zeros(len(surplus))
+        # Dark counts do not flicker, so the pixels with the most surplus say how much each hit brings.
+        per_hit = (surplus**2 - sums_by_pixel(both)).sum() / (surplus.clip(0) @ self.hits)
+        return np.asarray(surplus.clip(0) * max(per_hit / surplus.sum(), 1 / self.hits.sum()))
 
-    def ready(self, recorded: Floats) -> Floats:
-        """For each pixel: the share of its photons that came before it had fired. NaN if it always fired."""
-        if self.times is None:
-            return np.ones(len(self.hits))
-        occupancy = np.where(self.occupancy < 1, self.occupancy, np.nan)
-        ready = special.exprel(np.log1p(-occupancy))
-        if "gated_photons" in self.r:
-            photons = self.r.gated_photons.transpose("row", "col").values.ravel()
-            ready = np.where(self.hits > 0, self.hits / photons, 1)
-        return np.asarray(ready * np.exp(-self._flicker_loss(recorded) / 2))
-
-    def avalanches(self, ready: Floats) -> Floats:
-        """Each pixel's, had it always been ready and observed in all frames."""
-        return np.asarray(self.occupancy / ready * self.n_frames.max())
-
-    def correction(self, ready: Floats, recorded: Floats) -> Floats:
-        """The factor from a pair's recorded excess to that of two pixels which are always ready.
+    def losses(self, found: Excess, recorded: Floats) -> Losses:
+        """Correct for the pixels' dead time after their first photon, and for masks.
 
         With L the photons that either pixel gets in a frame, a pair of photons is the first of both with
         the chance (1 - exp(-L)) / L. That is the product of the two pixels' own chances, but for a term in
         the product of their photons. A pair that was masked in some runs is scaled to all frames.
         """
-        exposure = self.n_frames.max() / self.frames
+        n_frames = self.n_frames.max()
         if self.times is None:
-            return np.asarray(exposure)
-        ahead = -2 * np.log(ready) * (1 - np.log(ready) / 3)  # inverts `ready` to second order
+            return Losses(self.occupancy * n_frames, n_frames / self.frames)
+        ready = special.exprel(np.log1p(-np.where(self.occupancy < 1, self.occupancy, np.nan)))
+        if "gated_photons" in self.r:
+            photons = self.r.gated_photons.transpose("row", "col").values.ravel()
+            ready = np.where(self.hits > 0, self.hits / photons, 1)
+        flicker = self._flicker(recorded)
+        ready = ready * np.exp(-flicker / 2)
+        ahead = -2 * np.log(ready) * (1 - np.log(ready) / 3)  # inverts the chance to second order
         gain = 1 / (products(ready) * (1 + products(ahead) / 12))
         # A pair of photons adds to both pixels' photons, and only once to L.
         heralded = np.flatnonzero(recorded > _LEAST_HERALDED * self.frames)
@@ -326,7 +330,9 @@ class PairSums:
         steady, rate = gain[heralded] * special.exprel(-photons), recorded[heralded] / self.frames[heralded]
         for _ in range(3):
             gain[heralded] = steady / special.exprel(-(photons - rate * gain[heralded]).clip(0))
-        return np.asarray(gain * exposure)
+        if flicker.any():  # bright frames also hold more accidentals to be displaced
+            gain *= products(np.exp(flicker / 2)) ** np.nan_to_num((found.gain - 1) / (self._displacing - 1))
+        return Losses(self.occupancy / ready * n_frames, gain * n_frames / self.frames)
 
 
 def notes_on_light(n_common: float, uneven_sidebands: bool, whole_frames: bool) -> list[str]:

@@ -141,16 +141,15 @@ def _corrected(r: xr.Dataset, sums: PairSums, listed: NDArray[np.int64], notes: 
     recorded, variance = found.recorded.copy(), found.variance[listed]
     if outside := sums.at_any_delay(listed):
         recorded[listed], variance = outside
-    ready, common = sums.ready(recorded), sums.in_window.common
-    correction = sums.correction(ready, recorded)
-    own = own_crosstalk(sums, found, ready, correction, _MAX_OFFSET, listed)
+    losses, common = sums.losses(found, recorded), sums.in_window.common
+    own = own_crosstalk(sums, found, losses, _MAX_OFFSET, listed)
 
-    excess = (recorded * correction)[listed]
+    excess = (recorded * losses.correction)[listed]
     # Where common light was not fitted, its error is the share that it may have in the excess.
     share = 0 if np.any(common.counts) else common.error / max(recorded[listed].sum(), common.error, 1)
     values: dict[str, Any] = {
         "excess": excess if common.separable else np.nan * excess,
-        "excess_error": np.hypot(np.sqrt(variance) * correction[listed], share * excess),
+        "excess_error": np.hypot(np.sqrt(variance) * losses.correction[listed], share * excess),
         "excess_upper": np.nan * excess if common.separable else excess,
         "crosstalk": own.crosstalk.chance,
         "crosstalk_error": own.crosstalk.error,

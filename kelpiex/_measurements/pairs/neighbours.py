@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import SIDE
 from kelpiex._compat.numba_internals import Array, kernel, trailing_zeros
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._measurements.pairs.excess import Excess, PairSums
+from kelpiex._measurements.pairs.excess import Excess, Losses, PairSums
 from kelpiex._measurements.pairs.kernels import NO_PHASE
 from kelpiex._physics.accidentals import accidentals
 from kelpiex._physics.crosstalk import RADIUS, Crosstalk, crosstalk_by_offset, excess_per_hit
@@ -101,7 +101,7 @@ class OwnCrosstalk(NamedTuple):
 
 
 def own_crosstalk(
-    sums: PairSums, found: Excess, ready: Floats, correction: Floats, radius: int, left_out: Any = ()
+    sums: PairSums, found: Excess, losses: Losses, radius: int, left_out: Any = ()
 ) -> OwnCrosstalk:
     """Measure the cross-talk up to `radius`, without the pairs `left_out` and without pairs of photons.
 
@@ -109,7 +109,7 @@ def own_crosstalk(
     through neighbours, these are left out. Where it lies on all of them, as in a near field, the fitted
     ridge is taken off.
     """
-    pairs, avalanches = sums.geometry.by_offset(radius), sums.avalanches(ready)
+    pairs, (avalanches, correction) = sums.geometry.by_offset(radius), losses
     is_near = pairs.distance <= RADIUS
     # A pair is weighted by the share of its coincidences that was recorded.
     causes = (avalanches[pairs.a] + avalanches[pairs.b]) / correction[pairs.number]

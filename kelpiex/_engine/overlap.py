@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -55,7 +55,7 @@ def require_other_frames(results: Sequence[xr.Dataset]) -> list[str]:
         if _is_copy(one.path, other.path, found):
             raise _shared(one, other)
     if len(present) < len(stretches):  # moved, archived or deleted, so only the records can tell
-        unknown = []
+        unknown: list[str] = []
         for one, other in _overlapping(stretches, [(each.name, each.run_ids) for each in stretches]):
             if not (found[one.path] and found[other.path]):
                 if one.run_ids and one.start_time == other.start_time:
@@ -71,7 +71,7 @@ def require_other_frames(results: Sequence[xr.Dataset]) -> list[str]:
 
 def _stretches(results: Sequence[xr.Dataset]) -> Iterator[_Stretch]:
     for number, result in enumerate(results):
-        run = Provenance.of(result).run_ids, result["start_time"].values[()]
+        run: tuple[Any, Any] = Provenance.of(result).run_ids, result["start_time"].values[()]
         columns = ("file_path", "file_first_frame", "file_last_frame")
         for path, first, last in zip(*(result[name].values.tolist() for name in columns), strict=True):
             yield _Stretch(number, path, first, last, *run)

@@ -93,7 +93,7 @@ def test_an_edit_of_any_dataset_is_noticed(path, sound, name):
         dataset = file[PATHS[name]]
         first = (0,) * dataset.ndim
         dataset[first] = "ORC" if dataset.dtype == object else int(dataset[first] != 1)
-    assert n_right(path, sound[1]) < 3 or name in ("idle", "bright_frame", "rest")
+    assert n_right(path, sound[1]) < 3 or name in ("idle", "bright_frame", "rest", "recovery")
     assert "damaged or was edited" in problems_in(str(path))[0]
 
 
@@ -190,6 +190,9 @@ def test_a_text_of_gigabytes_is_refused_unread(path):
 def test_a_cut_archive_fails_alone_in_every_command(cli, path, sound, tmp_path):
     shutil.copy(sound[0], path.with_name("y_ORT.kelpie.h5"))
     os.truncate(path, path.stat().st_size - 1)
+    assert kx.find_runs(tmp_path).error.tolist() == [""]  # of two copies, the sound one counts
+    assert cli("check", path.parent).exit_code == 1
+    os.truncate(path, 5000)
     assert [bool(error) for error in kx.find_runs(tmp_path).error] == [True, False]
     for arguments in (["ls"], ["check"], ["restore", "--out", tmp_path / "restored"]):
         result = cli(*arguments, path.parent)

@@ -22,8 +22,8 @@ from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.interrupts import awaited
 
 Groups = Mapping[str, xr.Dataset]
-# What is left of a result that has lost its signature: HDF5's signature, or a dataset of our layout.
-_TRACES = (b"\x89HDF\r\n\x1a\n", b"file_first_frame")
+# What is left of a result that has lost its signature: that of HDF5, or a label of our layout.
+_TRACES = (b"\x89HDF\r\n\x1a\n", b"first frame used")
 _HEAD_BYTES = 2**16
 
 

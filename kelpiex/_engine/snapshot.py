@@ -7,6 +7,7 @@ and only the code of installed packages is referred to by name.
 
 import builtins
 import dis
+import glob
 import hashlib
 import io
 import marshal
@@ -33,6 +34,8 @@ from dask.base import tokenize
 from kelpiex._compat.pickling import class_by_value, numba_parts, numba_rebuilt
 from kelpiex._util.errors import KelpieError
 
+# These are never the user's code, even where they run from a clone.
+_LIBRARIES = {"cloudpickle", "dask", "distributed", "numba", "numpy", "pandas", "scipy", "xarray"}
 _CACHED_FUNCTION = type(lru_cache(print))
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _IMMUTABLE_TYPE = 1 << 8  # the flag of types that are written in C
@@ -70,9 +73,11 @@ def is_users_file(path: str) -> bool:
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     libraries.append(str(Path(__file__).parents[1]))
     file = Path(path).resolve()
+    top_levels = file, *file.parents  # one of them is its package, if pip has put that in another folder
     return (
         file.suffix == ".py"
         and {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+        and not any(any(each.parent.glob(f"{glob.escape(each.stem)}-*.dist-info")) for each in top_levels)
         and not any(
             file.is_relative_to(Path(folder).resolve())
             for folder in libraries
@@ -120,6 +125,8 @@ class _Copier(cloudpickle.Pickler):
         name = str(namespace.get("__name__"))
         if name == "__main__" or name.partition(".")[0] in self.own_packages:
             return True
+        if name.partition(".")[0] in _LIBRARIES:
+            return False
         if file := namespace.get("__file__"):
             return is_users_file(file)
         if folders := namespace.get("__path__"):  # a package without an __init__.py

@@ -37,7 +37,7 @@ def eager(ds):
     global CUT
     called("eager", ds)
     found = []
-    for CUT in (0, 2):
+    for CUT in (0, 1):
         found.append(int(kx.sum_tiles(ds, lambda tile: (tile.value > CUT).sum(), coords={})))
     return xr.Dataset({"above": ("cut", found)})
 """
@@ -72,7 +72,7 @@ def test_a_function_is_called_once_for_each_run(cook, calls, raw, out, flags):
 
     tree, counts = kx.load(out / "LED_S0C.h5"), naive.counts_of(lit)
     assert (tree["lazy"].hits, tree["lazy"].dark) == (counts.sum(), naive.counts_of(dark).sum())
-    assert tree["eager"].above.values.tolist() == [(counts > cut).sum() for cut in (0, 2)]
+    assert tree["eager"].above.values.tolist() == [(counts > cut).sum() for cut in (0, 1)]
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ import xarray as xr
 import kelpiex as kx
 import weights
 
-CUT = {cut}
+CUT = 100 * {cut}
 
 def counter(first_pixel):
     def count(tile, region):
@@ -106,7 +106,7 @@ def counter(first_pixel):
         return weights.weighted(chosen.sum())
     return count
 
-count = counter({first_pixel})
+count = counter(10 * {first_pixel})
 
 @kx.measurement(version=1)
 def spot(ds, *, region: str = "", load_at_once: bool = False):
@@ -115,18 +115,20 @@ def spot(ds, *, region: str = "", load_at_once: bool = False):
         return count(tile, np.load(region) if loaded is None else loaded)
     return xr.Dataset({{"hits": kx.sum_tiles(ds, in_region, coords={{}})}})
 """
-START = {"cut": 1, "first_pixel": 1, "weight": 1, "last_pixel": 1000}
+START = {"cut": 1, "first_pixel": 1, "weight": 1, "last_pixel": 10}
 CHANGES = st.tuples(st.sampled_from(list(START)), st.integers(2, 9))
 
 
 def write(state):
     Path("spots.py").write_text(MODULE.format(**state))
     Path("weights.py").write_text(f"WEIGHT = {state['weight']}\ndef weighted(n):\n    return WEIGHT * n\n")
-    np.save("region.npy", np.arange(1024) <= state["last_pixel"])
+    np.save("region.npy", np.arange(1024) <= 100 * state["last_pixel"])
 
 
 def expected(data, cut, first_pixel, weight, last_pixel):
-    return weight * (naive.counts_of(data).reshape(1024, -1)[first_pixel : last_pixel + 1] > cut).sum()
+    codes = naive.codes_of(data).reshape(1024, -1)[10 * first_pixel : 100 * last_pixel + 1]
+    assert (n_hits := (codes > 100 * cut).sum())
+    return weight * n_hits
 
 
 @pytest.mark.slow
@@ -139,8 +141,8 @@ def test_a_number_is_that_of_the_code_and_files_as_they_were_when_it_was_asked_f
 
     def campaign():
         done = cli("reprocess", "raw", "--out", "out", "--recipe", "recipe.toml")
-        assert kx.load("out/A_S0C.h5")["spot"].hits == expected(data, **state), done.stderr
-        return statuses(done.stdout)["A_S0C.h5"]
+        assert kx.load("out/A_ORT.h5")["spot"].hits == expected(data, **state), done.stderr
+        return statuses(done.stdout)["A_ORT.h5"]
 
     def asked_and_then_changed():
         with mock.patch.multiple(sys, path=[str(Path.cwd()), *sys.path], dont_write_bytecode=True):
@@ -155,7 +157,7 @@ def test_a_number_is_that_of_the_code_and_files_as_they_were_when_it_was_asked_f
         Path("recipe.toml").write_text(
             '[defaults]\nanalyses = ["spots:spot"]\noptions.spot.region = "region.npy"'
         )
-        state, lazy, data = dict(START), [], add_run(Path("raw"), "A_S0C")
+        state, lazy, data = dict(START), [], add_run(Path("raw"), "A_ORT")
         write(state)
         assert campaign() == "done"
         for number, (change, grows) in enumerate(steps, start=2):
@@ -163,6 +165,6 @@ def test_a_number_is_that_of_the_code_and_files_as_they_were_when_it_was_asked_f
             before, state = state, state | dict([change] if change else [])
             write(state)
             if grows:
-                data += add_run(Path("raw"), "A_S0C", (len(data) // (N_FRAMES * 2048) + 1,), seed=number)
+                data += add_run(Path("raw"), "A_ORT", (len(data) // (N_FRAMES * 2048) + 1,), seed=number)
             assert campaign() == ("done" if grows or state != before else "skipped")
         assert [int(result.hits) for result, _ in lazy] == [number for _, number in lazy]

@@ -127,7 +127,8 @@ def write(state):
 
 def expected(data, cut, first_pixel, weight, last_pixel):
     codes = naive.codes_of(data).reshape(1024, -1)[10 * first_pixel : 100 * last_pixel + 1]
-    assert (n_hits := (codes > 100 * cut).sum())
+    n_hits = (codes > 100 * cut).sum()
+    assert n_hits > 0
     return weight * n_hits
 
 

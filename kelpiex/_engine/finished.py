@@ -1,4 +1,4 @@
-"""What the functions that work on finished results share."""
+"""Checks and combines finished results, for `pool` and the measurements that start from a result."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -52,7 +52,7 @@ def variables_of(result: xr.Dataset, *tables: Any) -> dict[str, xr.Variable]:
 
 
 def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
-    """A list, mapping or DataTree of results of one kind."""
+    """The whole results of one kind in a list, mapping or DataTree. Anything else is refused."""
     if isinstance(results, xr.DataTree):
         results = results.children
     if isinstance(results, xr.Dataset | xr.DataArray | str) or not isinstance(results, Iterable):
@@ -79,7 +79,7 @@ def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
 
 
 def computed(results: Sequence[xr.Dataset]) -> list[xr.Dataset]:
-    """All in one go, so that lazy results are read side by side."""
+    """Compute the results together, so that lazy ones are read side by side."""
     return list(dask.compute(*results))
 
 

@@ -1,6 +1,7 @@
 """Describes a kind of result by its datasets and three records.
 
-The engine reads `Computation`, a campaign reads `Choice`, and plots and reports read `Display`.
+The engine reads `Computation`, campaigns read `Choice` (as `analyse` does for its defaults), and plots and
+reports read `Display`.
 """
 
 import inspect

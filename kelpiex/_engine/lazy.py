@@ -1,4 +1,4 @@
-"""Lazy arrays that come out of one task."""
+"""Builds the Dask task that finishes a result, and the lazy arrays that come out of it."""
 
 from collections.abc import Callable, Sequence
 from operator import call, getitem
@@ -14,12 +14,12 @@ LARGE_BYTES = 1_000_000
 
 
 def graph_with(name: str, layer: Any, inputs: Sequence[Any]) -> HighLevelGraph:
-    """One more layer, whose tasks use these Dask collections."""
+    """The graph of these Dask collections, with one more layer whose tasks use them."""
     return HighLevelGraph.from_collections(name, layer, inputs)
 
 
 def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], token: object) -> Delayed:
-    """`token` stands for the function in the key."""
+    """One task that calls `function` on `inputs`. Its key is made from `token` and theirs."""
     key = f"{name}-{tokenize(token, [each.key for each in inputs])}"
     # As a second input, the function keeps Dask from fusing this with the last merge and holding its parts.
     layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
@@ -27,7 +27,7 @@ def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], tok
 
 
 def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
-    """The task gives a dict of arrays that it has made anew."""
+    """One lazy array out of a task that returns a dict of newly made arrays."""
     label = f"{name}-{arrays.key}"
     layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
     graph = graph_with(label, layer, [arrays])

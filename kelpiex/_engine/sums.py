@@ -1,4 +1,4 @@
-"""What a sum over frames is."""
+"""Defines the interface of a sum over frames, which every measurement starts from."""
 
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ class Sum(Protocol):
 
     @property
     def lookahead(self) -> int:
-        """The largest lag. A tile may look further ahead, for another sum."""
+        """The largest lag that it needs. A tile may hold more frames than that, for another sum."""
 
     def start(self, grid: Grid, n_files: int) -> Any:
         """The counters of one task, which has far fewer than 2**32 frames."""

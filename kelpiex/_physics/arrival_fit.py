@@ -610,7 +610,7 @@ def _in_users_terms(p: Floats, errors: Floats, axis: _Axis, is_decay: bool) -> d
         top, fwhm, slope = _top_and_fwhm(sigma, p[0, TAU], p[0, SHARE])
     too_narrow = (sigma < _RESOLVED * axis.code) | (p[:, SIGMA] < _RESOLVED * axis.bin)
     unknown = np.where(too_narrow | (p[:, SIGMA] >= axis.widest), np.nan, 1)
-    known = np.where(is_decay & (errors[:, TAU] < p[:, TAU] / 2) & (p[:, TAU] > p[:, SIGMA] / 3), 1, np.nan)
+    known = np.where(is_decay & (errors[:, TAU] < p[:, TAU]) & (p[:, TAU] > p[:, SIGMA] / 3), 1, np.nan)
     limit = np.maximum(fwhm, FWHM_PER_SIGMA * max(axis.code, axis.bin) / 2)
     return {
         "centre": p[:, CENTRE] + top,

@@ -20,6 +20,7 @@ SETTINGS = {
     "run_number": parameter("int64", "run number"),
     "start_time": parameter("time", "start of the run (UTC)"),
     "readout_mode": parameter(("full_frame", "windowed"), "readout mode"),
+    "time_reversed": parameter("bool", "a larger code is an earlier photon"),
 }
 FILES = {
     "file": coordinate("int64", FILE, "file"),
@@ -60,7 +61,9 @@ HITS = {
 }
 # What the read of the frames found. A result of format 1 has none of it.
 CHECKED = {
-    "nan_reason": Field("text", (), "why a value is NaN or only a bound", optional="reasons"),
+    # As a data variable, text would break arithmetic on a result. As a scalar coordinate, it would go with
+    # each variable, and xarray would read two lazy results to compare it. So it has a dimension of length 1.
+    "nan_reason": coordinate("text", ("reason",), "why a value is NaN or only a bound", optional="reasons"),
     "idle_frames_left_out": Field(
         "int64", (), "idle frames left out at the ends of files", optional="checked", adds=True
     ),

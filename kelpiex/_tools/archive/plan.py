@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from kelpiex._archive.index import Index, index_of, stored_options
-from kelpiex._archive.layout import OTHER_FILES
+from kelpiex._archive.layout import OTHER_FILES, RECORDED
 from kelpiex._archive.reader import ArchivedFile, archived_file, content_of
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.metadata import FILENAMES
@@ -32,7 +32,6 @@ from kelpiex._hdf5.publish import remove_partials
 from kelpiex._runs.archived_folder import runs_in_archives
 from kelpiex._runs.listing import Listing, list_folder
 from kelpiex._runs.run import resolve
-from kelpiex._schema.shared import SETTINGS
 from kelpiex._tools.archive.other_files import LeftOut, other_files
 from kelpiex._tools.archive.records import supersedes
 from kelpiex._tools.archive.writer import Item
@@ -46,7 +45,7 @@ class Plan:
     target: Path
     source: str
     items: list[Item]
-    settings: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(SETTINGS))
+    settings: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(RECORDED))
     given: Options = field(default_factory=Options)
     notes: list[str] = field(default_factory=list)
     recorded: set[str] = field(default_factory=set)  # the files that metadata.json describes
@@ -68,6 +67,7 @@ class Plans:
     errors: list[KelpieError] = field(default_factory=list)  # of the archives that have no plan
     sizes: dict[Path, list[int]] = field(default_factory=dict)  # of the files for each archive
     left_out: list[LeftOut] = field(default_factory=list)
+    known: set[str] = field(default_factory=set)  # the paths of all files that were below the source
 
 
 def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Options) -> Plans:
@@ -95,6 +95,8 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
         in_runs |= {os.path.join(each.folder, name) for each in listings for name in FILENAMES}
         all_runs = options.prefix is None and options.program is None
         held, result.left_out = other_files(root, out, in_runs, all_runs=all_runs)
+        result.known = in_runs | {each.path for each in result.left_out}
+        result.known |= {file.path for files in held.values() for file in files}
         for folder, files in held.items():
             target = out / os.path.relpath(folder, root) / OTHER_FILES
             add(target, files, partial(_plan_of_other_files, folder, files, target))
@@ -160,10 +162,11 @@ def _plan_of_run(listing: Listing, options: Options, target: Path) -> Plan:
     """Damaged files are archived as they are, and so open with the same errors and notes."""
     if os.path.lexists(target):
         listing, options = _with_stored_options(listing, options, index_of(str(target)).given)
-    frames, settings, notes = {}, dict.fromkeys(SETTINGS), []
+    frames, settings, notes = {}, dict.fromkeys(RECORDED), []
     if any(entry.file.slots and not entry.unreadable for entry in listing.entries):
         run = resolve(listing, replace(options, salvage=True))
-        frames, settings = {file.path: file for file in run.files}, settings_of(run)
+        frames = {file.path: file for file in run.files}
+        settings = {name: value for name, value in settings_of(run).items() if name in RECORDED}
         notes = [note.damage or note.text for note in run.notes if note.topic != "strays"]
         if not run.program:
             notes.append(

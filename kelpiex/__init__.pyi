@@ -38,6 +38,8 @@ from ._results.results import load as load
 from ._results.results import save as save
 from ._results.results import validate as validate
 from ._runs.unpack import unpack as unpack
+from ._scans.fit_scan import fit_scan as fit_scan
+from ._scans.load_scan import load_scan as load_scan
 from ._simulator.simulate import simulate as simulate
 from ._util.errors import KelpieError as KelpieError
 from ._util.errors import KelpieWarning as KelpieWarning

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kelpiex._camera.programs import PROGRAMS, known_program
@@ -77,3 +78,13 @@ def _parse_stem(stem: str) -> Name:
     assert match, "_UNTAGGED matches any text"
     program = known_program(match.groupdict().get("program", ""))
     return Name(match["prefix"] or "", program, int(match["index"] or NO_INDEX))
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the name of a run, such as `bias_scan/DCR_19V_S0C`, fits a pattern with * and ?.
+
+    Brackets are literal and case is ignored. Without a slash, the run may lie in any folder.
+    """
+    pattern = fold_case(pattern).replace("\\", "/").replace("[", "[[]")
+    subject = name if "/" in pattern else name.rpartition("/")[2]
+    return fnmatchcase(fold_case(subject), pattern.removeprefix("./"))

@@ -9,13 +9,13 @@ from functools import cache, reduce
 from operator import attrgetter
 from pathlib import Path
 
-from kelpiex._camera.names import NO_INDEX, Name, fold_case
+from kelpiex._camera.names import NO_INDEX, Name, fold_case, matches
 from kelpiex._camera.settings import Options, is_close
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.recipes.analyses import option_problems, takes_run
 from kelpiex._campaign.recipes.choices import Choices, Recipe
-from kelpiex._campaign.recipes.patterns import matches, scan_in
+from kelpiex._campaign.recipes.patterns import scan_in
 from kelpiex._results.catalog_layout import FILENAME
 from kelpiex._runs.listing import Listing, list_folder, list_tree
 from kelpiex._runs.source import pick

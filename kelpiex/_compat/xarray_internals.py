@@ -66,6 +66,12 @@ def lazily_indexed(dims: tuple[str, ...], array: Any, *labels: Any) -> xr.Variab
     return BackendVariable(dims, indexing.LazilyIndexedArray(OuterIndexed(array)), *labels)
 
 
+def read_once(dims: tuple[str, ...], array: Any, attrs: dict[Any, Any]) -> xr.Variable:
+    """A variable as `xr.open_dataset` gives it: indexing is lazy, and values that were read are kept."""
+    lazy = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(OuterIndexed(array)))
+    return xr.Variable(dims, indexing.MemoryCachedArray(lazy), attrs)
+
+
 def unloaded(variable: xr.Variable) -> Any:
     """`variable.data` would read the frames of an unchunked variable."""
     return variable._data

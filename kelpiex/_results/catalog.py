@@ -214,7 +214,7 @@ def load_catalog(path: str | os.PathLike[str]) -> pd.DataFrame:
     table["files"] = pd.Series([row.files for row in rows], dtype=object)
     table["hot_pixels"] = pd.Series([row.hot_pixels for row in rows], dtype=object)
     runs = pd.DataFrame(table)
-    runs.attrs["headlines"] = labels
+    runs.attrs = {"headlines": labels, "folder": str((file if file.is_dir() else file.parent).absolute())}
     return runs
 
 

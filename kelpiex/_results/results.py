@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import h5py
 import xarray as xr
 from dask.base import is_dask_collection
 
@@ -22,6 +23,7 @@ from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.limits import require_memory
 
 _MOST_MIGRATED_BYTES = 2**28  # a larger file is validated with bounded reads alone
+_LAZILY = "Open it lazily with xr.open_datatree(path, engine='h5netcdf')."
 _OF_THE_ROOT = ("format", "version", "created")
 _Result = xr.Dataset | xr.DataArray | xr.DataTree
 
@@ -159,6 +161,16 @@ def read_results(path: str | os.PathLike[str]) -> tuple[dict[Any, Any], dict[str
     return attrs, in_todays_format(groups, attrs["version"], path)
 
 
+def read_one_result(file: h5py.File, name: str, path: object) -> xr.Dataset:
+    """One group of an open results file, in today's format. The file is not validated."""
+    group, version = Group(file[name].id, depth=1), int(file.attrs["version"])
+    require_memory(sum(each.nbytes for each in group.arrays.values()), f"Loading {name} of {path}", _LAZILY)
+    if not (kind := kind_in(group, name, RESULTS)):
+        return read_other(group, layout_in(group))
+    stored = read_group(group, kind.in_version_1(group.arrays) if version < RESULTS.version else kind)
+    return in_todays_format({name: stored}, version, path)[name]
+
+
 def in_todays_format(groups: Mapping[str, xr.Dataset], version: int, path: object) -> dict[str, xr.Dataset]:
     groups = dict(groups)
     for name, ds in groups.items():
@@ -200,7 +212,7 @@ def _read_groups(root: Group, path: object) -> tuple[dict[str, xr.Dataset], list
         f"{name}/{key}": array for name, group in stored.items() for key, array in group.arrays.items()
     }
     size = sum(found[name].nbytes for name in found.keys() & wanted)
-    require_memory(size, f"Loading {path}", "Open it lazily with xr.open_datatree(path, engine='h5netcdf').")
+    require_memory(size, f"Loading {path}", _LAZILY)
     groups = {
         name: (read_group if kinds[name] else read_other)(group, layouts[name])
         for name, group in stored.items()

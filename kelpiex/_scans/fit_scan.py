@@ -90,13 +90,18 @@ def fit_scan(
         if key not in ("nan_reason", "result_file")
     }
     names = [key + end for key in chosen.parameters for end in ("", "_error")]
-    if taken := [key for key in names if key in (*_OF_EVERY_FIT, *values.dims, along) or names.count(key) > 1]:
+    if taken := [
+        key for key in names if key in (*_OF_EVERY_FIT, *values.dims, along) or names.count(key) > 1
+    ]:
         raise KelpieError(f"The fit has a variable {taken[0]} already. Give that parameter another name.")
 
     require_memory(120 * values.size, f"Fitting {variable}", "Select some of its pixels or bins first.")
     points, method, labels = _points(ds, variable, values, dim, as_rate=model == "dead_time")
     fits = fit_curves(chosen, x, points, held, errors_known=method != "scatter")
-    units = {"x": coords[along].attrs.get("units", "") if along in coords else "", "y": labels.get("units", "")}
+    units = {
+        "x": coords[along].attrs.get("units", "") if along in coords else "",
+        "y": labels.get("units", ""),
+    }
     variables = _labelled(fits, points, method, chosen, values, labels, units)
     for key in ("data", "data_error", "model", "residual"):
         variables[key] = variables[key].transpose(*ds[variable].dims)
@@ -104,7 +109,11 @@ def fit_scan(
     record = Provenance.of(ds.attrs).noting(_METHODS[method], kind="method")
     record = record.noting(*(f"{key} is held at {value:g}." for key, value in held.items()), kind="method")
     if n_missing := int((~points.known)[points.known.any(axis=1) | ~points.known.any()].sum()):
-        causes = {str(text).partition("\n")[0] for text in ds["nan_reason"].values.flat} if "nan_reason" in ds else set()
+        causes = (
+            {str(text).partition("\n")[0] for text in ds["nan_reason"].values.flat}
+            if "nan_reason" in ds
+            else set()
+        )
         cause = f" The scan's nan_reason has: {first_few(sorted(causes - {''}), 2, ' ')}" * any(causes)
         record = record.noting(f"{n_missing:,} points have no value or no error, and are left out.{cause}")
     if n_widened := int((fits.error_scale > 1).sum()):
@@ -115,7 +124,9 @@ def fit_scan(
     attrs = record.attrs() | {"analysis": FIT, "variable": variable, "along": along}
     attrs |= {"fit_model" if isinstance(model, str) else "fit_function": name}
     attrs |= {"fit_parameters": " ".join(chosen.parameters)}
-    return dataset_of(coords | variables, {*coords, "nan_reason"} - (variables.keys() - {"nan_reason"}), attrs)
+    return dataset_of(
+        coords | variables, {*coords, "nan_reason"} - (variables.keys() - {"nan_reason"}), attrs
+    )
 
 
 def model_x(model: str, along: str, places: Floats) -> Floats:
@@ -129,7 +140,9 @@ def model_x(model: str, along: str, places: Floats) -> Floats:
         )
     kelvin = places + constants.zero_Celsius * along.lower().endswith("_c")
     if kelvin.min() <= 0:
-        raise KelpieError(f"{along} reaches {places.min():g}, which is not above absolute zero. Check its unit.")
+        raise KelpieError(
+            f"{along} reaches {places.min():g}, which is not above absolute zero. Check its unit."
+        )
     return kelvin
 
 
@@ -152,7 +165,9 @@ def _axis(ds: xr.Dataset, values: xr.Variable, along: str) -> tuple[Any, Floats]
     found = ds.coords.get(along) if isinstance(along, str) else None
     if found is None or found.ndim != 1 or found.dims[0] not in values.dims:
         choices = ", ".join(str(dim) for dim in values.dims if dim in ds.coords) or "none"
-        raise KelpieError(f"along is {along!r}, which is no labelled dimension of the variable. It has {choices}.")
+        raise KelpieError(
+            f"along is {along!r}, which is no labelled dimension of the variable. It has {choices}."
+        )
     if found.dtype.kind not in "iuf" or not np.isfinite(found.values).all():
         shown = first_few(found.values.tolist())
         raise KelpieError(f"{along} is {shown}, and a fit needs numbers. Assign a coordinate of numbers.")
@@ -161,7 +176,9 @@ def _axis(ds: xr.Dataset, values: xr.Variable, along: str) -> tuple[Any, Floats]
 
 def _held(model: Model, fixed: Mapping[str, Any]) -> dict[str, float]:
     is_valid = isinstance(fixed, Mapping) and fixed.keys() < model.parameters.keys()
-    if not is_valid or not all(isinstance(each, Real) and np.isfinite(float(each)) for each in fixed.values()):
+    if not is_valid or not all(
+        isinstance(each, Real) and np.isfinite(float(each)) for each in fixed.values()
+    ):
         raise KelpieError(
             f"fixed is {fixed!r}. Give numbers for some, but not all, of {', '.join(model.parameters)}."
         )
@@ -179,7 +196,9 @@ def _points(
 
     y, stated = curves(ds[name]), ds.get(f"{name}_error")
     error = curves(stated) if stated is not None and set(stated.dims) <= set(values.dims) else None
-    labels = {"long_name": name} | {key: values.attrs[key] for key in ("long_name", "units") if key in values.attrs}
+    labels = {"long_name": name} | {
+        key: values.attrs[key] for key in ("long_name", "units") if key in values.attrs
+    }
     kind = kind_behind(ds)
     field = kind.fields.get(name) if kind else None
     # Averaged repeats have no counts of their own.
@@ -190,7 +209,9 @@ def _points(
             counting = Counting(*map(curves, field.counting(ds.reset_coords())))
             per_open_second = counting.per_open_second
     if counting is None or (y < -counting.step * (counting.background + 1e-6)).any():
-        counting = _recognised_counts(y, error, is_whole=values.dtype.kind in "iu" or bool(field and field.adds))
+        counting = _recognised_counts(
+            y, error, is_whole=values.dtype.kind in "iu" or bool(field and field.adds)
+        )
     if (field and field.adds) or (not field and counting and np.allclose(counting.step, 1)):
         _require_equal_runs(ds, name, curves, y)
 
@@ -260,7 +281,9 @@ def _labelled(
     def labelled(array: Any, long_name: str, its_units: str = "") -> xr.Variable:
         n_dims = values.ndim - (array.ndim == 1)
         attrs = {"long_name": long_name} | ({"units": its_units} if its_units else {})
-        return xr.Variable(values.dims[:n_dims], array.reshape(values.shape[:n_dims]).copy(), attrs, fastpath=True)
+        return xr.Variable(
+            values.dims[:n_dims], array.reshape(values.shape[:n_dims]).copy(), attrs, fastpath=True
+        )
 
     variables = {}
     for column, (name, (long_name, template)) in enumerate(model.parameters.items()):
@@ -269,14 +292,18 @@ def _labelled(
         variables[name] = labelled(fits.values[:, column], long_name, unit)
         variables[f"{name}_error"] = labelled(fits.errors[:, column], f"error of the {long_name}", unit)
         if name in model.bounded:
-            variables[f"{name}_upper"] = labelled(fits.upper[:, column], f"upper bound of the {long_name}", unit)
+            variables[f"{name}_upper"] = labelled(
+                fits.upper[:, column], f"upper bound of the {long_name}", unit
+            )
     with np.errstate(all="ignore"):
         own = np.nan if method == "scatter" else np.sqrt(points.variance(points.values))
     return variables | {
         "reduced_chi2": labelled(fits.reduced_chi2, "reduced chi-square"),
         "error_scale": labelled(fits.error_scale, "factor by which the errors were widened"),
         "data": labelled(points.values, labels["long_name"], units["y"]),
-        "data_error": labelled(np.where(np.isnan(fits.sigma), own, fits.sigma), "noise of the data", units["y"]),
+        "data_error": labelled(
+            np.where(np.isnan(fits.sigma), own, fits.sigma), "noise of the data", units["y"]
+        ),
         "model": labelled(fits.model, "fitted curve", units["y"]),
         "residual": labelled((points.values - fits.model) / fits.sigma, "residual in standard deviations"),
         "nan_reason": labelled(fits.reason, "why a fit is NaN"),

@@ -78,9 +78,13 @@ def load_scan(
     example, shape = chosen.examples[0], tuple(map(len, axes.values()))
     kind = kind_of(example)
     if taken := set(names) & {*example.dims, *example.data_vars}:
-        raise KelpieError(f"{result} has a variable {taken.pop()} itself. Give the scan variable another name.")
+        raise KelpieError(
+            f"{result} has a variable {taken.pop()} itself. Give the scan variable another name."
+        )
 
-    usable = {place: [run.stored for run in runs if run.stored and not run.problems] for place, runs in at.items()}
+    usable = {
+        place: [run.stored for run in runs if run.stored and not run.problems] for place, runs in at.items()
+    }
     points = _Points({place: its for place, its in usable.items() if its}, shape, kind, example.nbytes)
     stored = [run.stored for run in chosen.runs if run.stored]
     uneven = _uneven_dims(chosen, kind, points.has_repeats)
@@ -97,7 +101,9 @@ def load_scan(
         elif name in stored[0].parameters:
             variables[name] = _parameter(str(name), found, at, names, shape)
         else:
-            stack = _Stack(points, str(name), found.shape, np.result_type(*(np.asarray(each).dtype for each in forms)))
+            stack = _Stack(
+                points, str(name), found.shape, np.result_type(*(np.asarray(each).dtype for each in forms))
+            )
             variables[name] = read_once((*names, *map(str, found.dims)), stack, dict(found.attrs))
     record = {name: each for name, each in _record(at, points, names, shape) if name not in variables}
 
@@ -107,10 +113,21 @@ def load_scan(
         remarks.append(f"Repeats are averaged by their frames, since {result} is no sum.")
     for line in cautions + (chosen.notes if patterns else []):
         warn(f"{chosen.folder}: {line}")
-    joined = Provenance.joined(each.provenance for its in points.stored.values() for each in its) if points.stored else Provenance()
-    provenance = replace(joined, run=", ".join(patterns) or chosen.folder.name, run_ids=(), notes=joined.notes[:_MOST_NOTES])
+    joined = (
+        Provenance.joined(each.provenance for its in points.stored.values() for each in its)
+        if points.stored
+        else Provenance()
+    )
+    provenance = replace(
+        joined, run=", ".join(patterns) or chosen.folder.name, run_ids=(), notes=joined.notes[:_MOST_NOTES]
+    )
     attrs = provenance.noting(*cautions).noting(*remarks, kind="method").attrs()
-    attrs |= {"analysis": SCAN, "scan_of": result, "scan_kind": kind.name if kind else "", "by": "\n".join(names)}
+    attrs |= {
+        "analysis": SCAN,
+        "scan_of": result,
+        "scan_kind": kind.name if kind else "",
+        "by": "\n".join(names),
+    }
     return dataset_of(variables | record, {*names, *example.coords, *record} - set(example.data_vars), attrs)
 
 
@@ -169,7 +186,11 @@ def _uneven_dims(chosen: Selection, kind: Kind | None, has_repeats: bool) -> set
         for name, values in first.axes.items():
             if name in other.axes and not _are_equal(values, other.axes[name]):
                 if name in given:
-                    remedy = "the same pixel groups, as by a and b or groups_from" if name in PAIRS else "the same options"
+                    remedy = (
+                        "the same pixel groups, as by a and b or groups_from"
+                        if name in PAIRS
+                        else "the same options"
+                    )
                     raise KelpieError(
                         f"{first.path} and {other.path} are not one scan: they differ in {name}. "
                         f"Analyse all runs with {remedy}, or choose runs with match."
@@ -187,7 +208,10 @@ def _parameter(
 ) -> xr.Variable:
     """A scalar if the runs agree on it, or else that of each point's first run."""
     values = {
-        place: run.stored.parameters.get(name) for place, runs in at.items() for run in runs[::-1] if run.stored
+        place: run.stored.parameters.get(name)
+        for place, runs in at.items()
+        for run in runs[::-1]
+        if run.stored
     }
     if len(set(map(str, values.values()))) == 1:
         return example
@@ -228,7 +252,9 @@ def _record(
         yield name, xr.Variable(by, values, {"long_name": long_name}, fastpath=True)
 
 
-def _cautions(chosen: Selection, at: Mapping[Place, list[Run]], points: "_Points", dropped: list[str]) -> Iterator[str]:
+def _cautions(
+    chosen: Selection, at: Mapping[Place, list[Run]], points: "_Points", dropped: list[str]
+) -> Iterator[str]:
     """What the values themselves do not show."""
     if beside := [run for place in points.stored for run in at[place] if run.problems]:
         cause = beside[0].problems[0].partition(" ")[2]
@@ -305,5 +331,7 @@ class _Stack:
             place = tuple(int(each[i]) for each, i in zip(positions, index, strict=False))
             if place in self._points.stored:
                 is_plain = self.dtype.kind in "biufc"
-                values[(*index, ...)] = self._points.read(place, self._name, positions[n_by:], is_plain=is_plain)
+                values[(*index, ...)] = self._points.read(
+                    place, self._name, positions[n_by:], is_plain=is_plain
+                )
         return values.reshape([len(each) for each in picked if each.ndim])

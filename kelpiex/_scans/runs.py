@@ -15,8 +15,8 @@ import xarray as xr
 
 from kelpiex._camera.names import matches
 from kelpiex._camera.settings import is_close
-from kelpiex._results.catalog import load_catalog, original_name, scan_variables
-from kelpiex._results.catalog_layout import FILENAME, LIST_COLUMNS
+from kelpiex._results.catalog import load_catalog, scan_variables
+from kelpiex._results.catalog_layout import FILENAME, LIST_COLUMNS, original_name
 from kelpiex._scans.stored import NoSuchResult, StoredResult
 from kelpiex._schema.provenance import OWN_RUN
 from kelpiex._schema.reasons import FAULTS
@@ -89,7 +89,8 @@ def select_runs(
     gaps = [
         run
         for run in placed
-        if not run.stored and all(is_close(same.get(k, v), v) for k, v in run.conditions.items() if v is not None)
+        if not run.stored
+        and all(is_close(same.get(k, v), v) for k, v in run.conditions.items() if v is not None)
     ]
     forms = dict.fromkeys(run.stored.form for run in found if run.stored)
     return Selection(folder, found + gaps, [examples[form] for form in forms], notes)
@@ -163,7 +164,9 @@ def _open(runs: Sequence[Run], folder: Path, result: str, by: Sequence[str]) -> 
             run.problems = [f"checks: {run.name}: {line}" for line in stored.failures]
             run.problems += [line for line in stored.reasons if line.partition(":")[0] in FAULTS]
     if runs and not examples:
-        cause = f"They hold {first_few(list(others), 20)}." if others else runs[0].problems[0].partition(" ")[2]
+        cause = (
+            f"They hold {first_few(list(others), 20)}." if others else runs[0].problems[0].partition(" ")[2]
+        )
         raise KelpieError(f"{folder}: no run with {' and '.join(by)} has a result {result!r}. {cause}")
     return examples
 

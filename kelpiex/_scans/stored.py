@@ -62,7 +62,9 @@ class StoredResult:
             lines = (str(line).partition(" = ") for line in np.atleast_1d(stated))
             self.parameters = {key: json.loads(text) for key, _, text in lines}
             texts = read("nan_reason").flat if "nan_reason" in members else ()
-            self.reasons = [line for text in texts if isinstance(text, bytes) for line in text.decode().splitlines()]
+            self.reasons = [
+                line for text in texts if isinstance(text, bytes) for line in text.decode().splitlines()
+            ]
             self.failures = list(_failed_checks(file)) if may_fail else []
         if whole is not None and self._is_old:
             self.reasons = reasons_of(whole)
@@ -73,7 +75,9 @@ class StoredResult:
             }
         self.provenance = Provenance.of(self.attrs)
         if not self.failures:
-            self.failures = [f"It rests on {each}." for each in self.provenance.inputs if each.verdict == "fail"]
+            self.failures = [
+                f"It rests on {each}." for each in self.provenance.inputs if each.verdict == "fail"
+            ]
 
     def whole(self) -> xr.Dataset:
         with self._opened() as file:
@@ -106,6 +110,8 @@ def _status(path: Path) -> tuple[int, int] | None:
 def _failed_checks(file: h5py.File) -> Iterator[str]:
     if "quality" in file and Node(file["quality"].id).text("analysis") == "quality":
         quality = read_one_result(file, "quality", file.filename)
-        for check, verdict, message in zip(*(quality[key].values for key in ("check", "verdict", "message")), strict=True):
+        for check, verdict, message in zip(
+            *(quality[key].values for key in ("check", "verdict", "message")), strict=True
+        ):
             if verdict == "fail":
                 yield f"The run failed the check {check}. {' '.join(message.split())}"

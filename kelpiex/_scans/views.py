@@ -53,8 +53,14 @@ def scan_views(result: xr.Dataset) -> dict[str, Callable[..., Caption]]:
         return {"curves": _fitted_curves, **views} if has_room else {**views, "curves": _fitted_curves}
     by = set(_scanned(result)) if result.attrs.get("analysis") == SCAN else set()
     fields = kind.fields if (kind := kind_behind(result)) else {}
-    names = [str(name) for name, each in result.data_vars.items() if each.dtype.kind in "biuf" and by & set(each.dims)]
-    names.sort(key=lambda name: (f"{name}_error" not in result, not (name in fields and fields[name].counting)))
+    names = [
+        str(name)
+        for name, each in result.data_vars.items()
+        if each.dtype.kind in "biuf" and by & set(each.dims)
+    ]
+    names.sort(
+        key=lambda name: (f"{name}_error" not in result, not (name in fields and fields[name].counting))
+    )
     return {name: partial(_variable, name=name) for name in names}
 
 
@@ -90,7 +96,9 @@ def _phrase(axis: xr.DataArray, position: int) -> str:
 
 def _legend(ax: Axes, n_curves: int) -> None:
     if 1 < n_curves <= MOST_CURVES:
-        ax.legend(frameon=False, fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1), handletextpad=0.2)
+        ax.legend(
+            frameon=False, fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1), handletextpad=0.2
+        )
 
 
 def _median(values: xr.DataArray, dims: list[Any]) -> xr.DataArray:
@@ -125,7 +133,9 @@ def _title(values: xr.DataArray) -> str:
     return capitalised(label_of(values).partition(" [")[0])
 
 
-def _variable(ax: Axes, scan: xr.Dataset, name: str, *, x: str | None = None, log: bool | None = None) -> Caption:
+def _variable(
+    ax: Axes, scan: xr.Dataset, name: str, *, x: str | None = None, log: bool | None = None
+) -> Caption:
     dims = [dim for dim in _scanned(scan) if dim in scan[name].dims]
     if x is not None and x not in dims:
         raise KelpieError(f"x is {x!r}, which is not scanned here. Choose from {', '.join(dims)}.")
@@ -140,7 +150,9 @@ def _parameter(ax: Axes, fit: xr.Dataset, name: str, *, log: bool | None = None)
         draw_map(ax, _median(values, further) if further else values, log=bool(log), clip=True)
         said = f"median over {literal(', '.join(map(str, further)))}" * bool(further)
     else:
-        said = _against(ax, fit, name, sorted(values.dims, key=lambda dim: -fit.sizes[dim]), bool(log)).summary
+        said = _against(
+            ax, fit, name, sorted(values.dims, key=lambda dim: -fit.sizes[dim]), bool(log)
+        ).summary
     n_lacking = int(values.isnull().sum())
     lacking = f"{n_lacking:,} of {values.size:,} have no fit" * bool(n_lacking)
     return Caption(_title(values), "; ".join(filter(None, (said, lacking))))
@@ -200,7 +212,9 @@ def _units(values: xr.DataArray) -> str:
 
 
 def _stated(curve: xr.Dataset, name: str) -> str:
-    value, error, upper = (curve[name + end].item() if name + end in curve else np.nan for end in ("", "_error", "_upper"))
+    value, error, upper = (
+        curve[name + end].item() if name + end in curve else np.nan for end in ("", "_error", "_upper")
+    )
     if np.isnan(value):
         return "" if np.isnan(upper) else f"< {short(upper)}"
     return with_error(value, error)

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -24,6 +24,20 @@ MEASUREMENT_VERSION = "measurement_version"
 _NOT_GIVEN = {"i": -1, "u": 0, "f": np.nan, "c": np.nan, "b": False, "M": np.datetime64("NaT", "ns"), "O": ""}
 
 
+class Counting(NamedTuple):
+    """How a variable rests on counts: it is `step * (n - background)`, and n has Poisson noise.
+
+    A fit needs this to know the noise at a value that was not measured. Each entry is a number or a
+    DataArray. Where the noise is not quite Poisson, `step` is the variance over the value.
+    """
+
+    step: Any
+    background: Any = 0.0  # the counts that were taken off
+    background_variance: Any = 0.0
+    # The factor that makes the variable a counter's rate in the open shutter. NaN if there is none.
+    per_open_second: Any = np.nan
+
+
 @dataclass(frozen=True)
 class Field:
     """One dataset."""
@@ -37,6 +51,8 @@ class Field:
     leading: str | None = None  # a dimension that may stand before `dims`
     offsets: tuple[str, str] | None = None  # the dimensions of the records and of their flat rows
     adds: bool = False  # over runs, so that pooling sums it
+    # It gets a result, or a scan of results, so it must use labelled arithmetic.
+    counting: Callable[[xr.Dataset], Counting] | None = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kelpiex as kx
+from kelpiex._camera.names import matches
 from kelpiex._campaign.recipes.choices import Recipe, Rule
-from kelpiex._campaign.recipes.patterns import matches, scan_in, values_in
+from kelpiex._campaign.recipes.patterns import scan_in, values_in
 from kelpiex._campaign.recipes.recipe import read_recipe
 from kelpiex._parallel.batch_jobs import BatchJobs
 from tests import naive

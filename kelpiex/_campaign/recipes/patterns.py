@@ -2,9 +2,7 @@
 
 import re
 import unicodedata
-from fnmatch import fnmatchcase
 
-from kelpiex._camera.names import fold_case
 from kelpiex._util.errors import KelpieError
 
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
@@ -15,13 +13,6 @@ _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _NUMBER_BEFORE = re.compile(r"(?<![^/_ ])[+-]?[0-9]{1,3}[_ ]$")
 _DIGITS_BEFORE = re.compile(r"[0-9]+[_ ]$")
 _DECIMALS_AFTER = re.compile(r"[_ ](?:[0-9]{1,3}(?![^/_ ])|[0-9](?![0-9]))")
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Brackets are literal and case is ignored. Without a slash, the run may lie in any folder."""
-    pattern = fold_case(pattern).replace("\\", "/").replace("[", "[[]")
-    subject = name if "/" in pattern else name.rpartition("/")[2]
-    return fnmatchcase(fold_case(subject), pattern.removeprefix("./"))
 
 
 def placeholders(template: str) -> list[str]:

@@ -120,6 +120,10 @@ class Job:
         inputs = (other.job.data_identity for other in self.others)
         return Identity.of(self._described(self.wanted), self.data_identity, *inputs)
 
+    def identity_of(self, other: Other) -> Identity:
+        """Of the result that this job takes from another run."""
+        return Identity.of(self._described(other), other.job.data_identity)
+
     @property
     def fingerprint(self) -> str:
         """The identity as a result stores it."""

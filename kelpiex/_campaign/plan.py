@@ -13,7 +13,7 @@ from kelpiex._camera.names import NO_INDEX, Name, fold_case, matches
 from kelpiex._camera.settings import Options, is_close
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.job import Job
-from kelpiex._campaign.recipes.analyses import option_problems, takes_run
+from kelpiex._campaign.recipes.analyses import GROUPS_FROM, option_problems, takes_run
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.recipes.patterns import scan_in
 from kelpiex._results.catalog_layout import FILENAME
@@ -114,7 +114,9 @@ def _require_groups(jobs: list[Job]) -> None:
     problems = []
     for job in jobs:
         a, b = job.choices.a, job.choices.b
-        if (a is None) != (b is None):
+        if job.choices.groups_from and (a or b):
+            problems.append("The pixel groups are given twice. Give either a and b, or groups_from.")
+        elif (a is None) != (b is None):
             problems.append("Coincidences need both groups of pixels. Give a and b (--a and --b).")
         elif a and b and job.choices.pairing == "all" and (shared := set(a) & set(b)):
             problems.append(f"Both a and b hold {first_few(sorted(shared))}. Leave each out of one group.")
@@ -167,17 +169,21 @@ def _find_named_runs(jobs: list[Job], *, growing: bool) -> None:
     """Of several runs that a name matches, those in the job's own folder count."""
     matching = cache(lambda pattern: [job for job in jobs if matches(pattern, job.name)])
     for job in jobs:
-        for name, options in job.choices.options.items():
-            for keyword, pattern in options.items():
-                if pattern and takes_run(job.inputs.kinds[name], keyword):
-                    if not (found := matching(pattern)) and not growing:
-                        like = first_few(get_close_matches(pattern, [each.name for each in jobs], 3, 0))
-                        raise RecipeError(
-                            f"[options.{name}], {keyword}: {pattern!r} matches no run. "
-                            f"Runs have names like {like}."
-                        )
-                    beside = [each for each in found if each.folder == job.folder]
-                    job.candidates[name, keyword] = beside or found
+        named = {GROUPS_FROM: job.choices.groups_from} | {
+            (name, keyword): pattern
+            for name, options in job.choices.options.items()
+            for keyword, pattern in options.items()
+            if takes_run(job.inputs.kinds[name], keyword)
+        }
+        for (name, keyword), pattern in named.items():
+            if not pattern:
+                continue
+            if not (found := matching(pattern)) and not growing:
+                like = first_few(get_close_matches(pattern, [each.name for each in jobs], 3, 0))
+                place = f"[options.{name}], {keyword}" if name else keyword
+                raise RecipeError(f"{place}: {pattern!r} matches no run. Runs have names like {like}.")
+            beside = [each for each in found if each.folder == job.folder]
+            job.candidates[name, keyword] = beside or found
 
 
 def _require_options_used(recipe: Recipe, flags: Choices, jobs: list[Job], inputs: Inputs) -> None:

@@ -29,6 +29,9 @@ from kelpiex._util.errors import KelpieError
 
 _CODE_SUMS_BYTES = 70_000_000  # the checks of any timestamp run count its codes
 MEMORY_BUDGET = 600_000_000
+# The pixel groups of `groups_from`, by the identity of their search. A process does each search once.
+_FOUND_GROUPS: dict[str, dict[str, Any]] = {}
+_SEARCHING = threading.Lock()
 
 
 class MemoryBudget:
@@ -168,6 +171,19 @@ class Work:
             return self._job.inputs.calibration(value)[0]
         if not isinstance(value, Other):
             return value
+        return self._found_in(value)[value.keyword] if value.keyword else self._result_of(value)
+
+    def _found_in(self, other: Other) -> dict[str, Any]:
+        provides = other.wanted[str(other.analysis)].kind.choice.provides
+        assert provides
+        with _SEARCHING:
+            if (key := str(self._job.identity_of(other))) not in _FOUND_GROUPS:
+                found = provides[1](self._result_of(other))
+                _FOUND_GROUPS[key] = dict(zip(provides[0], found, strict=True))
+        self.provided |= _FOUND_GROUPS[key]
+        return _FOUND_GROUPS[key]
+
+    def _result_of(self, value: Other) -> xr.Dataset:
         work = Work(value.job, value.wanted, self._sums_of)
         with _reading():
             work._for_later = self._all_sums_of(value.job)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # These keywords mean the same in every analysis that has them.
 _COMMON_KEYS = ("calibration", "drop_idle")
+GROUPS_FROM = ("", "groups_from")  # among a job's `candidates`, where it belongs to no one analysis
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Other:
     job: "Job"
     analysis: str | None
     wanted: dict[str, Wanted]  # for that result, and for the checks whose verdict comes with it
+    keyword: str = ""  # if only this is wanted, of the keywords that the result provides
 
 
 def wanted_for(job: "Job") -> dict[str, Wanted]:
@@ -50,7 +52,8 @@ def wanted_for(job: "Job") -> dict[str, Wanted]:
     wanted: dict[str, Wanted] = {}
     for name, kind in _in_order(kinds):
         options = _options(kind, job.choices)
-        provider, provided = _provider(kind, options, wanted)
+        search = _search_elsewhere(job, kind, options)
+        provider, provided = ("", _provided_by(search)) if search else _provider(kind, options, wanted)
         partner = [kind.choice.partner[0]] if kind.choice.partner else []
         run = job.situation([*options, *provided, *partner], named=name in named)
         followed = wanted.get(kind.follows or "")
@@ -64,7 +67,7 @@ def wanted_for(job: "Job") -> dict[str, Wanted]:
                     wanted[name] = Wanted(kind, {}, obstacle=followed.obstacle)
                 continue
             try:
-                options = _with_others(job, kind, options)
+                options = _with_others(job, kind, options) | (_groups_from(job, search) if search else {})
                 run = run._replace(given=[*options, *provided])
                 wanted[name] = Wanted(
                     kind, options, provider, kind.obstacle(run) or _lacking(kind, run.given)
@@ -89,8 +92,12 @@ def _in_order(kinds: dict[str, Kind]) -> Iterator[tuple[str, Kind]]:
 
 
 def _can_provide(provider: Kind, kind: Kind) -> bool:
-    provides = provider.choice.provides
-    return provides is not None and set(provides[0]) <= kind.choice.recipe_keys.keys()
+    keywords = _provided_by(provider)
+    return bool(keywords) and set(keywords) <= kind.choice.recipe_keys.keys()
+
+
+def _provided_by(kind: Kind) -> tuple[str, ...]:
+    return kind.choice.provides[0] if kind.choice.provides else ()
 
 
 def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
@@ -107,11 +114,29 @@ def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
 
 def _provider(kind: Kind, options: dict[str, Any], earlier: dict[str, Wanted]) -> tuple[str, tuple[str, ...]]:
     for name, each in earlier.items():
-        if each.kind.choice.provides and _can_provide(each.kind, kind) and not each.obstacle:
-            keywords = each.kind.choice.provides[0]
-            if options.keys().isdisjoint(keywords):
-                return name, keywords
+        keywords = _provided_by(each.kind)
+        if _can_provide(each.kind, kind) and not each.obstacle and options.keys().isdisjoint(keywords):
+            return name, keywords
     return "", ()
+
+
+def _search_elsewhere(job: "Job", kind: Kind, options: dict[str, Any]) -> Kind | None:
+    """The analysis that finds this kind's pixel groups in the run that `groups_from` names."""
+    searches = job.inputs.kinds.values() if job.choices.groups_from else ()
+    suited = (each for each in searches if _can_provide(each, kind))
+    return next((each for each in suited if options.keys().isdisjoint(_provided_by(each))), None)
+
+
+def _groups_from(job: "Job", search: Kind) -> dict[str, Other]:
+    """The search has the options of the run that is searched, so that every taker gets the same groups."""
+    found, named = job.candidates[GROUPS_FROM], job.choices.groups_from
+    if not found:
+        raise KelpieError(f"there is no run {named!r} for groups_from.")
+    if len(found) > 1:
+        names = first_few([each.result for each in found])
+        raise KelpieError(f"groups_from = {named!r} could be any of {names}. Name one of them.")
+    other = _other(found[0], found[0], search.analysis)
+    return {keyword: replace(other, keyword=keyword) for keyword in _provided_by(search)}
 
 
 def _lacking(kind: Kind, given: Any) -> str:

@@ -158,6 +158,7 @@ class Choices(_Table):
     a: _Pixels | None = None
     b: _Pixels | None = None
     find_pairs: bool = False
+    groups_from: str = ""
     calibration: Annotated[Path | None, _checked(_path)] = None
     pairing: Literal["all", "one_to_one"] = "all"
     max_lag: Annotated[int, Field(ge=0, le=MAX_LAG)] = 8
@@ -172,6 +173,10 @@ class Choices(_Table):
     def overridden_by(self, other: "Choices") -> Self:
         """Scan variables and options add up; any other key that `other` gives replaces this one's."""
         given = {key: getattr(other, key) for key in other.model_fields_set & Choices.model_fields.keys()}
+        if given.get("groups_from"):  # the two ways to give the groups replace each other
+            given = {"a": None, "b": None} | given
+        elif given.get("a") or given.get("b"):
+            given["groups_from"] = ""
         options = self.options | {
             name: self.options.get(name, {}) | its for name, its in other.options.items()
         }

@@ -78,6 +78,7 @@ class Job:
         mask, notes = self.inputs.mask(self.choices)
         ds = ds.assign_attrs(attrs_from(ds, *notes))
         ds = kx.mask_pixels(ds, mask) if mask.any() else ds
+        ds = ds.assign_coords(valid=True) if self.choices.keep_all_frames else ds
         most = self.choices.drop_bursts
         if most is True and self.program not in TIMESTAMP_PROGRAMS:
             note = "No bursts are left out: for counts, drop_bursts must give the most that a frame may have."
@@ -112,7 +113,8 @@ class Job:
     def data_identity(self) -> Identity:
         """Of the run as its analyses see it, without the masked pixels and the dropped frames."""
         mask, _ = self.inputs.mask(self.choices)
-        return Identity.of([np.flatnonzero(mask).tolist(), self.choices.drop_bursts], self.run.identity)
+        frames = [self.choices.keep_all_frames, self.choices.drop_bursts]
+        return Identity.of([np.flatnonzero(mask).tolist(), *frames], self.run.identity)
 
     @cached_property
     def identity(self) -> Identity:

@@ -110,6 +110,7 @@ class Checks:
 
     @classmethod
     def of(cls, frames: Frames, settings: dict[str, Any], timed: Used, counted: Used) -> "Checks":
+        """`settings` are the run's, with those that a calibration supplies."""
         record = frames.provenance
         if record.gates and not frames.is_compiled:
             timed = None  # the codes outside the gate are lost, and the rest would pass for a stuck TDC

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, PIXELS, SIDE
+from kelpiex._camera.metadata import frame_overhead_s
 from kelpiex._events.columns import Columns
 from kelpiex._events.stream import Stream
 from kelpiex._hdf5.streams import new_hdf5
@@ -131,7 +132,9 @@ def _append(dataset: h5py.Dataset, values: NDArray[Any]) -> None:
 
 
 def _fields(stream: Stream, bins: _Bins | None, counts: Any, offsets: Any) -> dict[str, Any]:
-    period_s, pixels = float(stream.frames.settings["frame_period_s"]), stream.pixels
+    settings, source = stream.frames.settings, stream.frames.attrs.get("frame_period_s_source")
+    period_s, pixels = float(settings["frame_period_s"]), stream.pixels
+    period_s += frame_overhead_s(period_s, settings["shutter_s"], source)
     fields: dict[str, Any] = _FORMAT | {
         "description": f"{stream.description} A timestamp counts frames, through all files without a gap.",
         "acquisition_duration": offsets[-1] * period_s,

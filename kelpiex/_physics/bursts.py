@@ -9,6 +9,7 @@ from kelpiex._camera.frame import SATURATED, SIDE, TAPS
 from kelpiex._compat.numba_internals import Array, kernel
 
 FEWEST_EQUAL = 48  # hits of one value that can make a frame garbage
+SAME_CODE_HITS = 24  # so few are likely garbage too, but are left out only on request
 EQUAL_SHARE = 0.6  # of the frame's hits
 # So many of them must lie in rows 4 and 5 of every 8. A glance at that quarter then clears most frames.
 FEWEST_WATCHED = 10

@@ -89,7 +89,9 @@ def test_files_of_two_lengths_under_one_name(tmp_path, problems):
 
 def test_idle_frames(tmp_path, problems):
     simulate(tmp_path, program="S0T", nframes=800, idle_frames=152)
-    assert problems()["idle_frames"].startswith("warn: 1")
+    assert problems() == {}
+    edit(tmp_path / "SIM_S0T1.bin", lambda pixels: pixels[..., 500:650].fill(0))
+    assert problems()["idle_frames"].startswith("warn: 152 idle frames at the ends of files are no data")
 
 
 def test_dropping_frames_that_were_only_dark_is_warned_about(tmp_path):
@@ -106,9 +108,13 @@ def test_saturated_counters(tmp_path, problems):
     assert "fail: The counter reached 511 in 1 of 1024 pixels: (4, 7)" in problems()["saturation"]
 
 
-def test_pile_up(tmp_path, problems):
-    simulate(tmp_path, program="S0T", light=0.4, nframes=300)
-    assert list(problems()) == ["pile_up"]
+def test_pile_up_fails_only_where_it_cannot_be_corrected(tmp_path, problems):
+    simulate(tmp_path / "flat", program="S0T", light=1.5, nframes=300)
+    assert problems(path=tmp_path / "flat") == {}
+    edit(tmp_path / "flat/SIM_S0T1.bin", lambda pixels: np.copyto(pixels[3, 4], 32 + 8 * np.arange(300)))
+    assert problems(path=tmp_path / "flat")["pile_up"].startswith("warn: Every frame has a hit in 1 of 1024")
+    simulate(tmp_path / "blinded", program="S0T", light=12, nframes=50)
+    assert problems(path=tmp_path / "blinded")["pile_up"].startswith("fail")
 
 
 def test_counts_that_are_not_poisson(tmp_path, problems):
@@ -117,7 +123,7 @@ def test_counts_that_are_not_poisson(tmp_path, problems):
     assert "warn" in problems()["poisson"]
     assert "(2, 2)" in problems()["poisson"]
     edit(tmp_path / "SIM_S0C1.bin", lambda pixels: pixels[1:, :, :500].fill(0))
-    assert problems()["poisson"].startswith("fail")
+    assert problems()["poisson"].startswith("warn")  # the rates are still right
 
 
 def test_a_tdc_that_never_stopped_in_one_pixel(tmp_path, problems):

@@ -148,6 +148,7 @@ class Choices(_Table):
     time_reversed: bool = False
     header: bool | None = None
     salvage: bool = False
+    keep_all_frames: bool = False
     drop_idle: bool = False
     drop_bursts: Annotated[bool | int, _checked(_bursts)] = False
     mask: Annotated[list[Path | list[tuple[int, int]]], _checked(_mask)] = []

@@ -1,4 +1,4 @@
-"""Garbage frames: how they are known, and a run without them."""
+"""Leaves out more frames than are left out by default: small garbage, and frames above a size."""
 
 from dataclasses import dataclass
 
@@ -9,19 +9,17 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import PIXELS, SATURATED
 from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
-from kelpiex._physics.bursts import frame_sizes, of_one_value
+from kelpiex._physics.bursts import SAME_CODE_HITS, frame_sizes, of_one_value
 from kelpiex._tiles.hits import Hits
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import whole_number
 
-SAME_CODE_HITS = 24
-
 
 def drop_bursts(ds: xr.Dataset, *, max_hits: int | None = None) -> xr.Dataset:
-    """Leave out garbage frames, such as those that the `bursts` check names.
+    """Leave out the bursts that the check `bursts` names, whether they are garbage or light.
 
-    A frame of timestamps is garbage if most of its hits, and at least 24, have the very same code.
-    Light cannot do that, since its hits jitter into the codes nearby.
+    Every analysis already leaves out the frames that are certainly garbage. This also drops a frame of
+    timestamps in which most hits, and as few as 24, have the very same code, and frames above a size.
 
     Args:
         ds: A run. Call this before selecting pixels, since it judges a frame by those that are left.
@@ -33,8 +31,8 @@ def drop_bursts(ds: xr.Dataset, *, max_hits: int | None = None) -> xr.Dataset:
         is lower by the frames left out, and their `notes` state the rule.
 
     Examples:
-        >>> _ = kx.simulate("bursts", n_files=1, nframes=500, tail=False, bursts=3)
-        >>> int(kx.hitmap(kx.drop_bursts(kx.open_run("bursts"))).n_frames.max())
+        >>> _ = kx.simulate("bursts", program="ORC", n_files=1, nframes=500, tail=False, bursts=3)
+        >>> int(kx.hitmap(kx.drop_bursts(kx.open_run("bursts"), max_hits=200)).n_frames.max())
         497
     """
     frames = frames_of(ds)
@@ -68,7 +66,8 @@ class _NoBursts:
         if self.judged is not None:
             hits = hits.where(self.judged[hits.pixel])
         kept = np.ones(len(hits.starts) - 1, bool)
-        kept[of_one_value(*hits, self.counts, SAME_CODE_HITS, 0)[:, 0]] = False
+        if not self.counts:
+            kept[of_one_value(*hits, False, SAME_CODE_HITS, 0)[:, 0]] = False
         if self.max_hits is not None:
             kept &= frame_sizes(hits.starts, hits.value, counts=self.counts) <= self.max_hits
         return kept

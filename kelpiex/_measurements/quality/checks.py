@@ -1,4 +1,7 @@
-"""Small named checks on the sums of one read. Each gives a verdict and says what it found."""
+"""Small named checks on the sums of one read. Each gives a verdict and says what it found.
+
+A check fails only where the numbers of a run cannot be made right. What the measurements correct passes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,28 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import SATURATED, TAPS
+from kelpiex._engine.checks import wrong_program
 from kelpiex._measurements.quality.steadiness import Steadiness
 from kelpiex._physics.clock import LONGEST_PERIOD_S, clock_contradiction, code_span_s
+from kelpiex._physics.faults import StuckTdc, look_like_counts, look_like_timestamps, stuck_tdc
 from kelpiex._physics.pulses import (
     MIN_HITS,
     PIXEL_HITS,
     Pulses,
-    has_flanks,
     in_a_handful,
     locked_pulses,
-    stuck_pixels,
 )
+from kelpiex._physics.rates import explained_idle_frames
 from kelpiex._util.errors import first_few
 
-PILE_UP_OCCUPANCY = 0.1  # a pixel then misses one photon in twenty
-_NEARLY_ALL = 0.9
 _SIGMAS = 5
 _INFLATION = 0.01
 _FLICKER = 0.05  # rms; it raises accidentals by a quarter of a per cent
 _FEWEST_FRAMES = 100
 
 Finding = tuple[str, str]
-_GATED = "A gate has cut the codes. Check the run without it."
+_GATED = "The codes outside the gate were lost when the frames were loaded. Check the lazy run."
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class Sums:
     clock_period_s: float | None
     hits: NDArray[np.int64]
     n_frames: NDArray[np.int64]
-    idle_frames: int
+    idle_frames: int  # among the frames that are data
+    left_out: tuple[int, int]  # idle and garbage frames
     drop_idle: bool
-    gated: bool
+    gated: bool  # and the codes outside the gate are lost
     saturated: NDArray[np.int64] | None  # counts only
     squares: NDArray[np.int64] | None
     codes: NDArray[np.int64] | None  # timestamps only: (pixel, code), up to the largest code seen
@@ -65,15 +68,13 @@ class Sums:
         )
 
     @cached_property
-    def stuck(self) -> NDArray[np.bool_]:
+    def stuck(self) -> StuckTdc:
         assert self.codes is not None
-        return stuck_pixels(self.codes) & (not self.gated)
+        return stuck_tdc(0 * self.codes if self.gated else self.codes)
 
-    @cached_property
+    @property
     def pooled(self) -> NDArray[np.int64]:
-        """A few stuck pixels fire in every frame and can outnumber the rest, so they are left out."""
-        assert self.codes is not None
-        return np.asarray(self.codes[~self.stuck].sum(axis=0))
+        return self.stuck.others
 
     @cached_property
     def pulses(self) -> Pulses | None:
@@ -101,17 +102,23 @@ def hits(sums: Sums) -> Finding:
 
 def idle_frames(sums: Sums) -> Finding:
     recorded = sums.n_frames + sums.idle_frames * sums.drop_idle
-    n_frames = int(recorded.max())
     # An empty frame may look idle, so as many as the hit rate explains are no problem.
-    expected = n_frames * np.exp(-(sums.hits / recorded).sum())
-    found = f"{sums.idle_frames:,} of {n_frames:,} frames look idle; the hit rate explains {expected:,.0f}."
+    expected, allowed = explained_idle_frames(sums.hits, recorded)
+    found = (
+        f"{sums.idle_frames:,} of {recorded.max():,} frames look idle; the hit rate explains {expected:,.0f}."
+    )
+    if n_left_out := sums.left_out[0]:
+        found = f"{n_left_out:,} idle frames at the ends of files are no data, and are left out. Then {found}"
     if sums.drop_idle:
         if (truly_dark := min(expected, sums.idle_frames)) > _INFLATION * sums.n_frames.max():
             inflation = 1 + truly_dark / sums.n_frames.max()
             return "warn", f"{found} Dropping those as well inflates every rate {inflation:.3g} times."
         return "pass", f"{found} They are left out."
-    if sums.idle_frames > 1.05 * expected + _SIGMAS * np.sqrt(expected):
-        return "warn", f"{found} They count as live time; drop_idle=True leaves them out. Check nframes too."
+    if sums.idle_frames > allowed:
+        return "warn", (
+            f"{found} They lie between frames with hits, as under light that comes in flashes, and count as "
+            "live time. If the light was steady, drop_idle=True leaves them out."
+        )
     return "pass", found
 
 
@@ -122,7 +129,7 @@ def saturation(sums: Sums) -> Finding:
         where = sums.names(sums.saturated > 0)
         return (
             "fail",
-            f"The counter reached {SATURATED} in {where}. Their counts are too low; shorten the shutter.",
+            f"The counter reached {SATURATED} in {where}. They have no rate. Shorten the shutter, or mask them.",
         )
     return "pass", "No counter saturated."
 
@@ -130,16 +137,13 @@ def saturation(sums: Sums) -> Finding:
 def pile_up(sums: Sums) -> Finding:
     if sums.codes is None:
         return "skip", "Counts do not pile up."
-    occupancy = sums.hits / sums.n_frames
-    busy = occupancy > PILE_UP_OCCUPANCY
-    # A few hot pixels are normal, and so is a bright spot; they are named but do not fail the run.
-    verdict = "fail" if occupancy.mean() > PILE_UP_OCCUPANCY else "warn" if occupancy.max() > 0.5 else "pass"
-    if busy.any():
-        return verdict, (
-            f"Occupancy is above {PILE_UP_OCCUPANCY:.0%}, up to {occupancy.max():.0%}, "
-            f"in {sums.names(busy)}. They miss later photons; use dcr_corrected or a shorter shutter."
+    always = (sums.hits == sums.n_frames) & (sums.n_frames >= PIXEL_HITS)
+    if always.any():
+        return "fail" if always.mean() > 0.5 else "warn", (
+            f"Every frame has a hit in {sums.names(always)}. Their rates cannot be corrected for the photons "
+            "that they missed. Shorten the shutter, or mask them."
         )
-    return verdict, f"Occupancy is at most {occupancy.max():.1%}."
+    return "pass", f"Occupancy is at most {(sums.hits / sums.n_frames).max():.1%}, which can be corrected."
 
 
 def poisson(sums: Sums) -> Finding:
@@ -153,9 +157,8 @@ def poisson(sums: Sums) -> Finding:
     odd = judged & (abs(sums.dispersion - 1) > slack)
     found = f"The median variance over mean is {np.median(sums.dispersion[judged]):.2f}, and 1 is Poisson."
     if odd.any():
-        verdict = "fail" if odd.sum() > judged.sum() / 2 else "warn"
         return (
-            verdict,
+            "warn",
             f"{found} It is far off in {sums.names(odd)}. Look for blinking, unsteady light or idle frames.",
         )
     return "pass", found
@@ -166,12 +169,11 @@ def tdc_stuck(sums: Sums) -> Finding:
         return "skip", reason
     cause = "The TDC never stopped: a handful of codes hold nearly all hits"
     rest = sums.pooled
-    narrow = rest.sum() >= MIN_HITS and in_a_handful(rest)
-    if sums.stuck.mean() > 0.5 or (narrow and not has_flanks(rest, int(rest.argmax()))):
+    if sums.stuck.everywhere:
         return "fail", f"{cause} of the run. Its times mean nothing; check the reference clock."
-    if sums.stuck.any():
-        return "fail", f"{cause} in {sums.names(sums.stuck)}. Mask them."
-    if narrow and np.count_nonzero(rest) < 2 * TAPS:
+    if sums.stuck.pixels.any():
+        return "fail", f"{cause} in {sums.names(sums.stuck.pixels)}. Mask them."
+    if rest.sum() >= MIN_HITS and in_a_handful(rest) and np.count_nonzero(rest) < 2 * TAPS:
         return "warn", (
             "A handful of codes hold all hits. They have the shape of pulsed light, but no dark count lies "
             "elsewhere to show that the TDC runs. Check it with a dark run."
@@ -220,36 +222,32 @@ def program(sums: Sums) -> Finding:
     if sums.hits.sum() < MIN_HITS:
         return "skip", "Too few hits to tell."
     if sums.codes is not None:
-        # A count of n, read as a time, is code 16 n - 8, give or take its five low bits.
-        like_counts = np.maximum(sums.codes[:, 8::16].sum(axis=1), sums.codes[:, :48].sum(axis=1))
-        lit = sums.hits > 0
-        wrong, other = bool(np.median(like_counts[lit] / sums.hits[lit]) > _NEARLY_ALL), "counts"
-        # A laser pulse early in the period has such small codes too.
-        wrong &= not sums.pulses
+        wrong, other = look_like_counts(sums.codes), "counts"
     else:
-        # A time, read as a count, is a sixteenth of its code: rare and large.
-        lit = sums.hits > 0
-        wrong, other = bool(np.median(sums.dispersion[lit]) > 5), "timestamps"
-    if wrong:
-        return (
-            "fail",
-            f"The data looks like {other}, which {sums.program} does not record. Check, and use read_as=.",
+        frame_variance = sums.steadiness.mean_and_variance[1]
+        wrong, other = (
+            look_like_timestamps(sums.hits, sums.squares, sums.n_frames, frame_variance),
+            "timestamps",
         )
+    if wrong:
+        return "fail", "T" + wrong_program(other, sums.program)[1:]
     return "pass", f"The data looks like that of {sums.program}."
 
 
 def bursts(sums: Sums) -> Finding:
     run = sums.steadiness
     if not run.n_bursts:
+        if n_garbage := sums.left_out[1]:
+            return "pass", f"{n_garbage:,} frames are garbage, and are left out. No other frame stands out."
         return "pass", "No frame stands out by its number of hits or by their equal codes."
     named = [run.name_of(each) for each in run.bursts[:5]]
     named += [f"{run.n_bursts - len(named):,} more"] if len(named) < run.n_bursts else []
     by_size = f", max_hits={run.max_hits}" if run.n_too_large else ""
     key = run.max_hits if run.n_too_large else "true"
     return "warn", (
-        f"{run.n_bursts:,} of {run.n_frames:,} frames are bursts, which can make false peaks: "
-        f"{', '.join(named)}. Leave them out with kx.drop_bursts(ds{by_size}), or drop_bursts = {key} "
-        "in a recipe."
+        f"{run.n_bursts:,} of {run.n_frames:,} frames are bursts: {', '.join(named)}. They may be light, so "
+        f"they count. If they are not, leave them out with kx.drop_bursts(ds{by_size}), or "
+        f"drop_bursts = {key} in a recipe."
     )
 
 

@@ -10,15 +10,16 @@ import xarray as xr
 
 from kelpiex._camera.frame import TAPS
 from kelpiex._camera.settings import Note
+from kelpiex._engine.checks import LeftOut
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, always
 from kelpiex._engine.measurement import Plan
 from kelpiex._engine.registry import register
 from kelpiex._measurements.calibration.code_histogram import CodeSum
-from kelpiex._measurements.common.code_times import GATED
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
 from kelpiex._measurements.quality.steadiness import FrameSums, SquaredCounts, Steadiness
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import (
     MAP,
     PIXELS,
@@ -66,14 +67,16 @@ def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     if not frames.files.runs or frames.files.n_of_lost_origin:
         unknown = ("skip", "It is not known which files these frames are of.")
         findings = {check: unknown if found[0] == "pass" else found for check, found in findings.items()}
-    settings = frames.settings | {"drop_idle": drop_idle, "gated": GATED in frames.attrs}
+    gated = bool(Provenance.of(frames.attrs).gates)
+    settings = frames.settings | {"drop_idle": drop_idle, "gated": gated and not frames.is_compiled}
     paths = frames.files.coords["file_path"]
     finish = partial(_finish, findings=findings, pixels=frames.pixels, settings=settings, paths=paths)
     return Plan(
         [
             hit_sum(frames, drop_idle=drop_idle),
-            CodeSum() if frames.is_timestamps else SquaredCounts(),
+            CodeSum(ungated=gated) if frames.is_timestamps else SquaredCounts(),
             FrameSums(),
+            LeftOut(),
         ],
         frames.pixels | {"check": [*FILE_CHECKS, *DATA_CHECKS]},
         finish,
@@ -85,6 +88,7 @@ def _finish(
     maps: xr.Dataset,
     second: xr.Dataset,
     by_frame: xr.Dataset,
+    left_out: xr.Dataset,
     *,
     findings: dict[str, Finding],
     pixels: dict[str, Any],
@@ -106,6 +110,7 @@ def _finish(
         hits=maps["hits"].values[observed],
         n_frames=maps["n_frames"].values[observed],
         idle_frames=int(maps["idle_frames"]),
+        left_out=tuple(left_out["frames"].values.tolist()[:2]),
         drop_idle=settings["drop_idle"],
         gated=settings["gated"],
         saturated=maps["saturated_frames"].values[observed] if codes is None else None,
@@ -118,8 +123,8 @@ def _finish(
         name: check(sums) if observed.any() else nothing for name, check in DATA_CHECKS.items()
     }
     stuck = np.zeros(observed.shape, bool)
-    if codes is not None:
-        stuck[observed] = sums.stuck
+    if codes is not None and observed.any():
+        stuck[observed] = sums.stuck.pixels
     verdicts, messages = zip(*findings.values(), strict=True)
     return {"verdict": verdicts, "message": messages, "stuck": stuck}
 
@@ -164,7 +169,7 @@ QUALITY = register(
         }
         | PIXELS
         | PROVENANCE,
-        computation=Computation(version=3, plan=_plan),
+        computation=Computation(version=4, plan=_plan),
         choice=Choice(by_default=always, required=True, recipe_keys={"drop_idle": "drop_idle"}),
         display=Display(views={"verdicts": View(_draw)}),
     )

@@ -1,4 +1,4 @@
-"""Whether the frames of a run are alike: bursts stand out from it, and flicker runs through it."""
+"""Sums over whole frames, which show whether a run has bursts or flickers."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from kelpiex._camera.frame import SATURATED
 from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
-from kelpiex._physics.bursts import frame_sizes
+from kelpiex._physics.bursts import SAME_CODE_HITS, frame_sizes, of_one_value
 from kelpiex._tiles.tile import Grid, Tile
 
 FEWEST_HITS = 32  # above the usual frame, for a burst that is known by its size
@@ -73,6 +73,8 @@ class FrameSums:
         hits, counts = tile.hits(), tile.grid.counts
         size = frame_sizes(hits.starts, hits.value, counts=counts)
         one_code = np.zeros(len(size), bool)
+        if not counts:
+            one_code[of_one_value(*hits, counts, SAME_CODE_HITS, 0)[:, 0]] = True
         observed = observed_frames(tile, slice(None))
         odd = _add(hits.starts, hits.value, size, one_code, observed, tile.n_own, counts, *state[:3])
         if len(odd):
@@ -210,15 +212,20 @@ class Steadiness:
         """Where many lie close together, not all are known by name."""
         return [each for each in self.suspects if each.one_code or each.hits > self.max_hits]
 
+    @cached_property
+    def mean_and_variance(self) -> tuple[float, float]:
+        """Of the hits in a frame."""
+        n, size = max(self.frames.sum(), 1), np.arange(len(self.frames))
+        mean = self.frames @ size / n
+        return mean, self.frames @ (size - mean) ** 2 / n
+
     def flicker(self, own_variance: float, exclusion: float) -> float:
         """The rms over the mean of a frame's brightness, or 0 if it is not significant.
 
         `own_variance` is that of a frame's hits if pixels were independent. `exclusion` is the negative
         correlation of two stripes, between which a pixel's one hit has to choose.
         """
-        n, size = self.frames.sum(), np.arange(len(self.frames))
-        mean = self.frames @ size / n
-        variance = self.frames @ (size - mean) ** 2 / n
+        n, (mean, variance) = self.frames.sum(), self.mean_and_variance
         excess = max(variance - own_variance, 0)
         in_all = excess / mean**2
         noise = _SIGMAS * math.sqrt((2 * own_variance**2 + mean) / n)

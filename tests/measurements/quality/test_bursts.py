@@ -25,7 +25,9 @@ def garbage(tmp_path_factory):
 
 def test_check_names_bursts_by_file_and_frame(garbage, cli):
     made, folder = garbage
-    found = problems(kx.open_run(folder, nframes=1500))
+    run = kx.open_run(folder, nframes=1500)
+    assert findings(run)["bursts"].startswith("pass: 3 frames are garbage, and are left out")
+    found = problems(run.assign_coords(valid=True))
     assert list(found) == ["bursts"]
     named = [
         (int(file), int(frame))
@@ -39,7 +41,7 @@ def test_check_names_bursts_by_file_and_frame(garbage, cli):
 
 def test_dropped_bursts_are_gone_from_hits_frames_and_lags(garbage):
     made, folder = garbage
-    clean = kx.drop_bursts(kx.open_run(folder, nframes=1500, clock_period_s=1e-7))
+    clean = kx.drop_bursts(kx.open_run(folder, nframes=1500, clock_period_s=1e-7).assign_coords(valid=True))
     assert frames_of(clean).is_compiled
     assert problems(clean) == {}
     without = made.ds.drop_isel(frame=made.burst_frames)

@@ -1,0 +1,186 @@
+"""Frames that are no data reach no sum, on any path, and frames of light or of true darkness all do."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import kelpiex as kx
+from kelpiex._camera import blocks
+from kelpiex._engine.frames import frames_of
+from kelpiex._physics.bursts import surplus_idle
+from tests.support import recordings
+from tests.support.archives import archived
+
+N, LEADING, TRAILING, GARBAGE = 600, 40, 130, [40, 233, 234, 469]
+IS_DATA = np.isin(np.arange(N), np.arange(LEADING, N - TRAILING)) & ~np.isin(np.arange(N), GARBAGE)
+
+
+def opened(folder, program, *files, **options):
+    return kx.open_run(recordings.write(folder, program, *files, **options))
+
+
+def left_out(result):
+    return int(result.idle_frames_left_out), int(result.garbage_frames)
+
+
+@pytest.fixture(scope="module", params=["ORT", "ORC"])
+def spoilt(request, tmp_path_factory):
+    rng, folder = np.random.default_rng(1), tmp_path_factory.mktemp("spoilt")
+    draw, value = (recordings.codes, 3) if request.param == "ORT" else (recordings.counts, 43)
+    files = [recordings.spoil(rng, draw(rng, N, 0.02), GARBAGE, value) for _ in range(2)]
+    for values in files:
+        values[:LEADING] = values[-TRAILING:] = 0
+    run = opened(folder / "raw", request.param, *files, idle=range(LEADING))
+    archived(folder / "raw", folder / "archive")
+    values = np.concatenate(files).reshape(-1, 32, 32)
+    return run, kx.open_run(folder / "archive"), values > 0 if request.param == "ORT" else values
+
+
+WAYS = {
+    "raw": lambda run, archive: run,
+    "archive": lambda run, archive: archive,
+    "loaded": lambda run, archive: run.compute(),
+    "loaded from the archive": lambda run, archive: archive.compute(),
+    "changed": lambda run, archive: run.where(run.row >= 0).chunk(frame=77),
+    "without valid": lambda run, archive: run.drop_vars("valid"),
+    "loaded without valid": lambda run, archive: run.compute().drop_vars("valid").chunk(frame=250),
+    "loaded without idle": lambda run, archive: run.compute().drop_vars("idle"),
+    "loaded without either": lambda run, archive: run.compute().drop_vars(["idle", "valid"]).chunk(frame=77),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_path_leaves_out_the_same_frames(spoilt, way):
+    run, archive, values = spoilt
+    ds = WAYS[way](run, archive)
+    with mock.patch.object(blocks, "TILE", 100):
+        result = kx.hitmap(ds).compute()
+        pairs = kx.sum_tiles(ds, lambda t: min(t.n_own, len(t.starts) - 2), coords={}, max_lag=1)
+        assert pairs == 2 * (IS_DATA[1:] & IS_DATA[:-1]).sum()
+    np.testing.assert_array_equal(result.hits, values[np.tile(IS_DATA, 2)].sum(axis=0))
+    assert (result.n_frames == 2 * IS_DATA.sum()).all()
+    assert left_out(result) == (2 * (LEADING + TRAILING), 2 * len(GARBAGE))
+
+
+def test_a_selection_is_judged_by_the_whole_sensor_and_file(spoilt):
+    run, archive, _ = spoilt
+    np.testing.assert_array_equal(run.valid, np.tile(IS_DATA, 2))
+    chosen = {"row": [8], "col": [8, 9], "frame": slice(30, 45)}
+    for ds in (run.isel(chosen), archive.isel(chosen), run.isel(chosen).compute()):
+        result = kx.hitmap(ds).compute()
+        assert left_out(result) == (10, 1)
+        assert (result.n_frames == 4).all()
+    nothing = kx.dcr(run.isel(frame=slice(30))).compute()
+    assert np.isnan(nothing.mean_dcr)
+    assert nothing.nan_reason.item().startswith("no_data")
+
+
+def test_the_choice_can_be_overridden_and_the_result_says_so(spoilt):
+    run, _, values = spoilt
+    everything = run.assign_coords(valid=True)
+    assert frames_of(everything).is_compiled
+    for ds in (everything, everything.compute()):
+        result = kx.hitmap(ds).compute()
+        np.testing.assert_array_equal(result.hits, values.sum(axis=0))
+        assert left_out(result) == (0, 0)
+        assert "valid is True" in result.attrs["notes"]
+    own = run.assign_coords(valid=("frame", np.arange(2 * N) < 100))
+    assert (kx.hitmap(own).n_frames == 100).all()
+    with pytest.raises(kx.KelpieError, match="valid must be True or False"):
+        kx.hitmap(run.assign_coords(valid="yes"))
+
+
+@pytest.mark.slow
+def test_a_recipe_can_keep_all_frames(spoilt, cli, tmp_path):
+    raw = kx.hitmap(spoilt[0]).file_path.values[0].rpartition("a_OR")[0]
+    for keeps, n_frames in (("false", 2 * IS_DATA.sum()), ("true", 2 * N)):
+        (tmp_path / "recipe.toml").write_text(f"[defaults]\nkeep_all_frames = {keeps}\n")
+        cli("reprocess", raw, "--out", tmp_path / "out", "--recipe", tmp_path / "recipe.toml")
+        assert (kx.load(next(tmp_path.glob("out/a_OR?.h5")))["dcr"].n_frames == n_frames).all()
+
+
+def test_the_record_is_saved_and_pooled(spoilt, tmp_path):
+    parts = [kx.dcr(spoilt[0].isel(frame=frames)) for frames in (slice(30), slice(30, None))]
+    kx.save(tmp_path / "part.h5", parts[0])
+    pooled = kx.pool([kx.load(tmp_path / "part.h5")["dcr"], parts[1]])
+    assert left_out(pooled) == (2 * (LEADING + TRAILING), 2 * len(GARBAGE))
+    assert pooled.nan_reason.item() == ""
+
+
+def test_a_dark_run_keeps_its_empty_frames_and_files(tmp_path):
+    rng = np.random.default_rng(2)
+    for name, empty in (("short shutter", 0.96), ("very short", 0.999)):
+        files = [recordings.counts(rng, 500, -np.log(empty) / 1024) for _ in range(8)]
+        assert (kx.hitmap(opened(tmp_path / name, "S0C", *files)).n_frames == 4000).all()
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_an_unwritten_file_of_a_bright_run_is_no_live_time(tmp_path, place):
+    files = [recordings.counts(np.random.default_rng(seed), 100, 0.01) for seed in range(2)]
+    files.insert(place, 0 * files[0])
+    run = opened(tmp_path, "S0C", *files)
+    for ds in (run, run.compute()):
+        assert kx.hitmap(ds, by_file=True).n_frames.max(["row", "col"]).values.tolist() == [
+            100 * each.any() for each in files
+        ]
+
+
+@pytest.mark.parametrize("empty", [0.01, 0.5, 0.9, 0.99])
+def test_chance_is_not_taken_for_an_idle_stretch_and_a_real_one_leaves_no_bias(empty):
+    rng = np.random.default_rng(3)
+    idle = rng.random((400, 3000)) < empty
+    assert np.count_nonzero([surplus_idle(each) for each in idle]) <= 1
+    found = [surplus_idle(np.append(np.ones(5000, bool), each)) for each in idle]
+    assert np.mean(found) == pytest.approx(5000, abs=0.5 + 0.2 / (1 - empty))
+
+
+def test_reading_only_as_far_as_needed_gives_the_same_answer():
+    rng = np.random.default_rng(4)
+    for _ in range(300):
+        idle = np.append(
+            np.ones(rng.integers(0, 40), bool), rng.random(1500) < rng.choice([0, 0.01, 0.5, 0.9])
+        )
+        early = (surplus_idle(idle[:stop], complete=False) for stop in (0, 10, 64, 192, 576))
+        assert set(early) <= {None, surplus_idle(idle)}
+
+
+def flash(rng, kind):
+    """A frame of bright light."""
+    lit = rng.random(1024) < 0.6
+    return {
+        "a laser pulse": lit * (rng.normal(20e-9, 40e-12, 1024) // recordings.CODE_S + 1),
+        "a long flash": recordings.codes(rng, 1, 2)[0],
+        "a flash in counts": rng.poisson(3, 1024),
+        "a pulse in counts": lit * 1,
+        "a blinding flash in counts": np.full(1024, 511),
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["a laser pulse", "a long flash", "a flash in counts", "a pulse in counts", "a blinding flash in counts"],
+)
+def test_a_burst_of_light_stays(tmp_path, kind):
+    rng, in_counts = np.random.default_rng(5), "counts" in kind
+    values = (recordings.counts if in_counts else recordings.codes)(rng, 300, 0.004)
+    values[[0, 100, 101, 299]] = [flash(rng, kind) for _ in range(4)]
+    result = kx.hitmap(opened(tmp_path, "ORC" if in_counts else "ORT", values)).compute()
+    assert left_out(result) == (0, 0)
+    assert "program" not in result.nan_reason.item()
+
+
+def test_a_value_that_most_frames_have_is_no_garbage(tmp_path):
+    run = opened(tmp_path, "ORC", np.full((40, 1024), 7))
+    for ds in (run, xr.Dataset({"photon_counts": (("row", "col", "frame"), run.photon_counts.values)})):
+        assert (kx.hitmap(ds).hits == 280).all()
+
+
+@pytest.mark.parametrize("occupancy", [0.001, 0.05, 0.4])
+def test_garbage_is_found_at_any_code_and_in_bright_light(tmp_path, occupancy):
+    rng = np.random.default_rng(6)
+    values = recordings.codes(rng, 200, occupancy)
+    for frame, code in enumerate([*range(1, 18), 700, 1335, 8180]):
+        recordings.spoil(rng, values, [10 * frame + 1], code)
+    assert np.flatnonzero(~opened(tmp_path, "ORT", values).valid).tolist() == list(range(1, 200, 10))

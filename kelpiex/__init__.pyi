@@ -31,6 +31,7 @@ from ._measurements.rates.dcr import dcr as dcr
 from ._measurements.rates.full_sensor import full_sensor as full_sensor
 from ._measurements.rates.hitmap import hitmap as hitmap
 from ._plot.plot import plot as plot
+from ._report.page import report as report
 from ._results.catalog import load_catalog as load_catalog
 from ._results.load_calibration import load_calibration as load_calibration
 from ._results.masks import save_mask as save_mask

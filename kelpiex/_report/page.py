@@ -46,16 +46,29 @@ class Live(NamedTuple):
     reload_s: float = 2
 
 
-def write_report(results_dir: Path, *, out: Path | None = None) -> Path:
-    """Writes `out`, by default report.html in the folder. Each file that is left out gives a warning."""
-    report = Report(results_dir, out=out)
-    if not _find(report.folder)[0]:
+def report(results: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:
+    """Write one HTML page on a folder of results. The page needs no network and no other file.
+
+    Args:
+        results: The folder. Every results file below it is shown, those of `save` too. A file that
+            cannot be read is named on the page and in a warning.
+        out: The page to write, by default `report.html` in the folder. Only an earlier report is replaced.
+
+    Returns:
+        The path of the page.
+
+    Examples:
+        >>> kx.report("demo/results").name
+        'report.html'
+    """
+    page = Report(Path(results), out=None if out is None else Path(out))
+    if not _find(page.folder)[0]:
         raise KelpieError(
-            f"{report.folder} holds no .h5 file. Make results with `kelpiex reprocess` or kx.save first."
+            f"{page.folder} holds no .h5 file. Make results with `kelpiex reprocess` or kx.save first."
         )
-    for problem in report.refresh(progress=True).values():
+    for problem in page.refresh(progress=True).values():
         warn(f"Left out of the report: {problem}")
-    return report.write()
+    return page.write()
 
 
 class Report:
@@ -182,7 +195,7 @@ def _is_ours(path: Path) -> bool:
             if stream.read(len(_OUR_START)) == _OUR_START:
                 return True
     raise KelpieError(
-        f"{path} is not a kelpiex report, and is left alone. Move it, or choose a path with --out."
+        f"{path} is not a kelpiex report, and is left alone. Move it, or choose another with out= or --out."
     )
 
 

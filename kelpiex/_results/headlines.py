@@ -209,7 +209,8 @@ def _column(kind: Kind, name: str) -> Column:
     headline = kind.display.headlines[name]
     field = kind.fields[headline.variable]
     long_name = COLUMNS.get(name, field).long_name
-    return Column(long_name, field.units, headline.heading, headline.percent, headline.scanned)
+    type = "text" if field.type == "text" or isinstance(field.type, tuple) else "float64"
+    return Column(long_name, field.units, headline.heading, headline.percent, headline.scanned, type)
 
 
 def _of_kind(group: str, result: xr.Dataset, kind: Kind) -> Iterator[tuple[str, Value]]:

@@ -14,7 +14,6 @@ import kelpiex as kx
 from kelpiex._engine import registry
 from kelpiex._engine.frames import frames_of
 from kelpiex._report import images
-from kelpiex._report.page import write_report
 from tests import naive
 from tests.report.pages import runs_of
 from tests.support.archives import archived
@@ -421,7 +420,7 @@ def test_reprocess_stores_it_and_catalogue_and_report_quote_it(bench, cli, tmp_p
     out = tmp_path / "out"
     done = cli("reprocess", bench.raw, "--out", out, "--recipe", tmp_path / "recipe.toml")
     assert done.exit_code == 0, done.output
-    catalogue, report = kx.load_catalog(out).set_index("result"), runs_of(write_report(out))
+    catalogue, report = kx.load_catalog(out).set_index("result"), runs_of(kx.report(out))
     load = cache(kx.load)
     for name, case in CASES.items():
         run = f"{FOLDER[case.run]}/SIM_{RUNS[case.run]['program']}"

@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 
 import kelpiex as kx
 from kelpiex._plot.plot import named_views
-from kelpiex._report.page import write_report
 from kelpiex._results.layout import RESULTS
 from kelpiex._style.style import NO_DATA
 from tests.plot.axes import drawn, line
@@ -392,7 +391,7 @@ def test_xarray_labels_a_frame_of_a_run(raw):
 def test_the_report_draws_every_kind(results, tmp_path):
     kx.save(tmp_path / "all.h5", results)
     kx.save(tmp_path / "hitmap.h5", results["hitmap"])  # beside a DCR map it is left out
-    page = write_report(tmp_path).read_text("utf-8")
+    page = kx.report(tmp_path).read_text("utf-8")
     assert "cannot be drawn" not in page
     assert set(re.findall("<figcaption>(.*?)</figcaption>", page)) >= {
         *("Hitmap", "Drift", "Cross-talk", "Code histogram", "DNL", "Coincidence peak"),

@@ -2,7 +2,6 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._report import images
-from kelpiex._report.page import write_report
 from tests.report.pages import make_campaign
 
 
@@ -11,7 +10,7 @@ def campaign(tmp_path_factory):
     """The page, and the simulator's truth for each bias."""
     out, truths = make_campaign(tmp_path_factory.mktemp("campaign"))
     with pytest.warns(kx.KelpieWarning, match="cut.h5|foreign.h5"):
-        return write_report(out), truths
+        return kx.report(out), truths
 
 
 @pytest.fixture

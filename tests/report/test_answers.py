@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 
 import kelpiex as kx
 from kelpiex._measurements.rates.dcr import hottest_pixels
-from kelpiex._report.page import write_report
 from kelpiex._schema.provenance import Input, Provenance
 from kelpiex._schema.reasons import withheld
 from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of
@@ -67,7 +66,7 @@ def test_only_a_dark_run_of_one_spad_has_a_dcr(dark, fit, tmp_path, undrawn):
     ):
         save_scanned(tmp_path / f"{name}.h5", {"dcr": dark.assign_coords(program=program)} | others, **scan)
     save_scanned(tmp_path / "unsaid.h5", dark.assign_attrs(run="raw/a_S0C"))
-    page = write_report(tmp_path)
+    page = kx.report(tmp_path)
     assert [name for name, row in runs_of(page).items() if row["Median rate [1/s]"]] == ["unsaid"]
     assert "DCR" not in summary_of(page)["Count rates"]
     assert [name for name, row in runs_of(page).items() if row[MEDIAN]] == ["named", "z_said_dark"]
@@ -98,12 +97,12 @@ def with_failed_input(result):
 
 def test_a_failed_run_leads_the_summary_only_for_want_of_another(dark, tmp_path, undrawn):
     kx.save(tmp_path / "a.h5", with_failed_input(dark))
-    page = write_report(tmp_path)
+    page = kx.report(tmp_path)
     assert runs_of(page)["a"]["Verdict"] == "fail"
     assert "flat, which failed the checks (pile_up)" in page.read_text("utf-8")
     assert summary_of(page)["Dark counts"].startswith("Unreliable")
     kx.save(tmp_path / "b.h5", dark)
-    summary = summary_of(write_report(tmp_path))["Dark counts"]
+    summary = summary_of(kx.report(tmp_path))["Dark counts"]
     assert summary.startswith("Median DCR")
     assert " b S0C" in summary
 
@@ -112,7 +111,7 @@ def test_a_superseded_result_is_listed_but_never_quoted(dark, tmp_path, undrawn)
     kx.save(tmp_path / "a.h5", dark)
     earlier = dark.assign(median_dcr=777777.0, median_dcr_error=1.0).assign_coords(bias_voltage_v=3.0)
     kx.save(tmp_path / "a.earlier-20250314T091500.h5", earlier)
-    page = write_report(tmp_path)
+    page = kx.report(tmp_path)
     assert runs_of(page)["a.earlier-20250314T091500"]["Verdict"] == "superseded"
     assert "777,777" not in page.read_text("utf-8")
     assert not [caption for caption in captions_of(page) if "against" in caption]
@@ -120,11 +119,11 @@ def test_a_superseded_result_is_listed_but_never_quoted(dark, tmp_path, undrawn)
 
 def test_a_nan_stands_with_its_cause_and_does_not_lead_the_summary(dark, tmp_path, undrawn):
     kx.save(tmp_path / "a.h5", withheld(dark, ["saturation: The counters ran over. Shorten the shutter."]))
-    page = write_report(tmp_path)
+    page = kx.report(tmp_path)
     assert runs_of(page)["a"][MEDIAN] == "NaN cause: saturation"
     assert "The counters ran over. Shorten the shutter." in summary_of(page)["Dark counts"]
     kx.save(tmp_path / "b.h5", dark)
-    assert re.match(r"Median DCR \d", summary_of(write_report(tmp_path))["Dark counts"])
+    assert re.match(r"Median DCR \d", summary_of(kx.report(tmp_path))["Dark counts"])
 
 
 def axes_of(draw):
@@ -137,7 +136,7 @@ def test_a_scan_has_the_points_of_every_folder_and_their_errors(dark, tmp_path, 
         result = dark.assign(median_dcr=10.0 * volts).assign_coords(bias_voltage_v=float(volts))
         result = with_failed_input(result.assign(median_dcr=5e6)) if volts == 22 else result
         save_scanned(tmp_path / f"{name}.h5", result, **({"bias_v": volts} if volts != 21 else {}))
-    scans = [caption for caption in captions_of(write_report(tmp_path)) if "against" in caption]
+    scans = [caption for caption in captions_of(kx.report(tmp_path)) if "against" in caption]
     assert scans == ["Median dark count rate against bias voltage"]
     ax = axes_of(undrawn[scans[0]])
     (curve,) = ax.containers
@@ -151,7 +150,7 @@ def test_a_run_at_other_settings_makes_no_scan_of_those(dark, tmp_path, undrawn)
     for celsius in (0, 10, 20):
         save_scanned(tmp_path / f"{celsius}.h5", dark, celsius=celsius)
     save_scanned(tmp_path / "other.h5", dark.assign_coords(bias_voltage_v=12.0))
-    scans = [caption for caption in captions_of(write_report(tmp_path)) if "against" in caption]
+    scans = [caption for caption in captions_of(kx.report(tmp_path)) if "against" in caption]
     assert scans == ["Median dark count rate against celsius"]
     assert axes_of(undrawn[scans[0]]).texts[-1].get_text().endswith("3 runs; 1 more lack a value")
 
@@ -161,7 +160,7 @@ def test_calibrated_and_uncalibrated_widths_are_kept_apart(fit, tmp_path, undraw
         for name, table in (("a_raw", ""), ("b_calibrated", "1234")):
             result = fit.assign_coords(calibration_id=table)
             save_scanned(tmp_path / f"{name}{power}.h5", result, power_mw=power)
-    page = write_report(tmp_path)
+    page = kx.report(tmp_path)
     curves = axes_of(undrawn["Width of the coincidence peak against power_mw"]).containers
     assert [curve.get_label() for curve in curves] == ["calibrated", "uncalibrated"]
     assert " ps calibrated" in summary_of(page)["Timing resolution"].partition("CAR")[0]

@@ -16,7 +16,7 @@ from kelpiex._engine import registry
 from kelpiex._engine.kind import Display, Headline, View
 from kelpiex._report import entries
 from kelpiex._report.images import picture
-from kelpiex._report.page import Report, write_report
+from kelpiex._report.page import Report
 from kelpiex._results.catalog import Row, write_catalog
 from kelpiex._results.results import read_results
 from tests.report.pages import LONG_NAME, SCRIPT, captions_of, runs_of
@@ -82,7 +82,7 @@ def test_figures_and_columns_come_from_the_registry(one_result, monkeypatch):
     monkeypatch.setitem(
         registry._registered, "dcr", replace(dcr, display=replace(dcr.display, views={}, listings={}))
     )
-    page = write_report(one_result)
+    page = kx.report(one_result)
     assert captions_of(page) == ["A new view"]
     assert runs_of(page)["DCR_9V"]["Idle"] == "0"
 
@@ -92,7 +92,7 @@ def test_a_view_that_raises_costs_only_its_figure(campaign, tmp_path, monkeypatc
     dcr, views = registry.KINDS["dcr"], {"map": View(lambda ax, result: result["absent"], "Broken")}
     broken = replace(dcr, display=replace(dcr.display, views=views))
     monkeypatch.setitem(registry._registered, "dcr", broken)
-    page = write_report(tmp_path)
+    page = kx.report(tmp_path)
     assert "cannot be drawn" in page.read_text("utf-8")
     assert runs_of(page)["DCR_9V"]["Median DCR [1/s]"]
 
@@ -156,7 +156,7 @@ def test_the_catalogue_tells_of_missing_and_outdated_results(one_result):
     ]
     write_catalog(one_result / "catalog.h5", [Row(row) for row in rows])
     with pytest.warns(kx.KelpieWarning, match="gone.h5, but it is not there"):
-        page = write_report(one_result)
+        page = kx.report(one_result)
     assert runs_of(page)["DCR_9V"]["Verdict"] == "not processed"
     assert "those of an earlier result" in page.read_text("utf-8")
 
@@ -164,7 +164,7 @@ def test_the_catalogue_tells_of_missing_and_outdated_results(one_result):
 def test_a_file_of_several_runs_shows_no_value_of_only_one(campaign, tmp_path, undrawn):
     runs = {f"at_{v}": kx.load(campaign[0].parent / f"scan/DCR_{v}V.h5")["dcr"] for v in (9, 10)}
     kx.save(tmp_path / "two.h5", runs)
-    row = runs_of(write_report(tmp_path))["two"]
+    row = runs_of(kx.report(tmp_path))["two"]
     assert row["Program"] == "S0C"
     assert not row.keys() & {"Bias [V]", "Median DCR [1/s]", "Hits"}
 

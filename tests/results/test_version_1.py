@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 import kelpiex as kx
 from kelpiex._engine import registry
 from kelpiex._plot.plot import named_views
-from kelpiex._report.page import write_report
 from kelpiex._results.layout import kind_of
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.spec import Field, Migration
@@ -179,7 +178,7 @@ def test_the_catalogue_keeps_every_figure_under_a_true_name(old):
 
 @pytest.mark.slow
 def test_the_report_is_made(old, tmp_path):
-    page = write_report(old / "campaign-v1", out=tmp_path / "report.html")
+    page = kx.report(old / "campaign-v1", out=tmp_path / "report.html")
     assert "cannot be drawn" not in page.read_text("utf-8")
     assert [name for name, row in runs_of(page).items() if row["Median DCR [1/s]"]] == [
         "dark/a_S0C",

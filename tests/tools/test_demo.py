@@ -82,7 +82,7 @@ def test_the_demo_can_run_again_and_its_recipes_command_gives_its_calibration(
     made, cli, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(made[0])
-    monkeypatch.setattr("kelpiex._report.page.write_report", lambda folder: folder)
+    monkeypatch.setattr("kelpiex.report", lambda folder: folder)
     assert set(statuses(cli("demo", made[0]).stdout).values()) == {"skipped"}
 
     command = re.search(r"kelpiex (calibrate.*\n.*)", demo.RECIPE)[1].replace("#", "")

@@ -17,7 +17,7 @@ def demo(folder: Path) -> None:
     Example:
       kelpiex demo demo
     """
-    from kelpiex._report.page import write_report
+    import kelpiex as kx
     from kelpiex._tools.demo import make_campaign
 
     folder = folder.expanduser()
@@ -28,4 +28,4 @@ def demo(folder: Path) -> None:
     arguments = [f"--out={results}", f"--recipe={folder / 'recipe.toml'}", "--", str(raw)]
     with reprocess.make_context("kelpiex reprocess", arguments) as context:
         reprocess.invoke(context)
-    click.echo(f"Open the report on this simulated campaign: {click.format_filename(write_report(results))}")
+    click.echo(f"Open the report on this simulated campaign: {click.format_filename(kx.report(results))}")

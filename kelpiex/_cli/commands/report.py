@@ -25,10 +25,10 @@ def report(folder: Path, out: Path | None) -> None:
     Example:
       kelpiex report demo/results
     """
-    from kelpiex._report.page import write_report
+    import kelpiex as kx
 
     with warnings.catch_warnings(record=True) as caught:
-        path = write_report(folder, out=out)
+        path = kx.report(folder, out=out)
     for each in caught:
         warnings.showwarning(each.message, each.category, each.filename, each.lineno)
     click.echo(path)

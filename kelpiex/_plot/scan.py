@@ -1,8 +1,9 @@
-"""Draws a column of the catalogue against a setting, with a curve for each value of the other settings."""
+"""Draws a column of a table of runs against a setting, with a curve for each value of the others."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,6 @@ from kelpiex._util.units import format_seconds
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-QUALIFIER = "(qualifier)"  # the report's column of words such as "uncalibrated"; no recipe can name it
 _SETTINGS = {
     "bias_voltage_v": ("bias", "{:g} V".format),
     "shutter_s": ("shutter", lambda value: f"shutter {format_seconds(value) if value else 'default'}"),
@@ -36,8 +36,13 @@ _SCALED = {"shutter_s": ("µs", 1e6), "clock_period_s": ("ns", 1e9)}
 class Curve(NamedTuple):
     label: str
     runs: pd.DataFrame
-    colour: int  # numbers the values of the variable that has the most
-    shape: int  # numbers the combinations of the others
+    colour: str  # for the variable that has the most values
+    look: int  # numbers the markers and lines, for the other variables and for colours that come again
+
+    @property
+    def style(self) -> dict[str, Any]:
+        marker = _MARKERS[self.look % len(_MARKERS)]
+        return {"color": self.colour, "marker": marker, "markersize": 5, "linestyle": "none"}
 
 
 def scan(
@@ -46,12 +51,13 @@ def scan(
     *,
     x: str | None = None,
     y: str | None = None,
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
     log: bool | None = None,
 ) -> Caption:
     if runs.index.name is not None and runs.index.name not in runs:
         runs = runs.reset_index()
-    x, y = _columns(runs, x, y, by)
+    by = [by] if isinstance(by, str) else by
+    x, y = _columns(runs, x, y, by or ())
     (x_label, x_factor), (y_label, y_factor) = _axis(runs, x), _axis(runs, y)
     shown = runs[runs[x].notna() & runs[y].notna()]
     is_number, is_time = pd.api.types.is_numeric_dtype(runs[x]), pd.api.types.is_datetime64_any_dtype(runs[x])
@@ -74,9 +80,8 @@ def scan(
     curves, points = curves_of(shown, x, y, by), points_of(shown)
     failed = points[points["verdict"] == "fail"]
     trusted = points.drop(failed.index)["y"]
-    n_rounds = math.ceil((1 + max((curve.colour for curve in curves), default=0)) / len(COLOURS))
     for curve in curves:
-        _draw_curve(ax, curve, points_of(curve.runs), n_rounds, joined=on_a_scale)
+        _draw_curve(ax, curve, points_of(curve.runs), joined=on_a_scale)
     if log or (log is None and 0 < 20 * trusted.min() < trusted.max()):
         log_y(ax)
     if len(failed):
@@ -87,7 +92,7 @@ def scan(
         ax.tick_params(axis="x", labelrotation=30)
     if shown.empty:
         say(ax, "no data")
-    _finish(ax, x_label, y_label)
+    finish_curves(ax, x_label, y_label)
 
     programs = shown["program"].unique() if "program" in shown and x != "program" else []
     said = [f"{len(shown):,} run{'s' * (len(shown) != 1)}"]
@@ -102,7 +107,7 @@ def scan(
     return Caption(capitalised(y_label.partition(" [")[0]), "; ".join(said))
 
 
-def _columns(runs: pd.DataFrame, x: str | None, y: str | None, by: str | None) -> tuple[str, str]:
+def _columns(runs: pd.DataFrame, x: str | None, y: str | None, by: Sequence[str]) -> tuple[str, str]:
     if y is None:
         figures = (name for name, column in headline_columns(runs).items() if column.scanned)
         y = next((name for name in figures if runs[name].notna().any()), "median_dcr")
@@ -116,10 +121,10 @@ def _columns(runs: pd.DataFrame, x: str | None, y: str | None, by: str | None) -
             "is_dark = true in the recipe and run kelpiex reprocess again."
         )
     if x is None:
-        x = next((name for name in scanned(runs[runs[y].notna()]) if name not in (y, by)), "bias_voltage_v")
+        x = next((name for name in scanned(runs[runs[y].notna()]) if name not in (y, *by)), "bias_voltage_v")
     _require_column(runs, "x", x)
-    if by is not None:
-        _require_column(runs, "by", by)
+    for name in by:
+        _require_column(runs, "by", name)
     return x, y
 
 
@@ -140,18 +145,11 @@ def _axis(runs: pd.DataFrame, name: str) -> tuple[str, float]:
     return literal(described.long_name + (f" [{units}]" if units else "")), factor
 
 
-def _draw_curve(ax: Axes, curve: Curve, points: pd.DataFrame, n_rounds: int, *, joined: bool) -> None:
-    """`n_rounds` is how often the colours are used up. Each round has its own markers."""
+def _draw_curve(ax: Axes, curve: Curve, points: pd.DataFrame, *, joined: bool) -> None:
     points = points[points["verdict"] != "fail"]
     if points.empty:
         return
-    look = curve.shape * n_rounds + curve.colour // len(COLOURS)
-    style: dict[str, Any] = {
-        "color": COLOURS[curve.colour % len(COLOURS)],
-        "marker": _MARKERS[look % len(_MARKERS)],
-        "markersize": 5,
-        "linestyle": "none",
-    }
+    look, style = curve.look, curve.style
     x, y, error = (points[name].to_numpy() for name in ("x", "y", "error"))
     error = abs(error) if np.isfinite(error).any() else None
     ax.errorbar(x, y, error, elinewidth=1, label=literal(curve.label, 48), **style)
@@ -179,7 +177,7 @@ def _draw_failed(ax: Axes, points: pd.DataFrame, *, keep_scale: bool) -> None:
             ax.plot(x[chosen], y[chosen].clip(low, high), marker=marker, label=label, **style)
 
 
-def _finish(ax: Axes, x_label: str, y_label: str) -> None:
+def finish_curves(ax: Axes, x_label: str, y_label: str) -> None:
     finish_chart(ax, x_label, y_label, legend=False)
     entries = list(zip(*ax.get_legend_handles_labels(), strict=True))
     curves = [entry for entry in entries if entry[0] in ax.containers]
@@ -211,22 +209,21 @@ def _variables(runs: pd.DataFrame) -> list[str]:
     return [name for name in (*own, *_SETTINGS) if name in runs and holds_single_values(runs[name])]
 
 
-def curves_of(runs: pd.DataFrame, x: str, y: str, by: str | None = None) -> list[Curve]:
-    """One for each value of `by`, or else for each combination of the program and the other settings."""
-    names = _separating(runs, x, y) if by is None else [by]
+def curves_of(runs: pd.DataFrame, x: str, y: str, by: Sequence[str] | None = None) -> list[Curve]:
+    """One for each combination of `by`, or else of the program and the other settings."""
+    names = _separating(runs, x, y) if by is None else list(by)
     if runs.empty or not names:
-        return [Curve("", runs, 0, 0)] * (not runs.empty)
+        return [Curve("", runs, COLOURS[0], 0)] * (not runs.empty)
     codes = {name: _codes(runs[name]) for name in names}
     widest = max(names, key=lambda name: codes[name].max())
     shapes: dict[tuple[int, ...], int] = {}
-    curves = []
+    n_rounds, curves = codes[widest].max() // len(COLOURS) + 1, []
     for key, its in runs.groupby([codes[name] for name in names]):
         of = dict(zip(names, key, strict=True))
-        colour = of.pop(widest)
+        rounds, colour = divmod(of.pop(widest), len(COLOURS))
         label = ", ".join(filter(None, (_phrase(name, its[name].iloc[0]) for name in names)))
-        curves.append(
-            Curve(label or "others", its, colour, shapes.setdefault(tuple(of.values()), len(shapes)))
-        )
+        look = shapes.setdefault(tuple(of.values()), len(shapes)) * n_rounds + rounds
+        curves.append(Curve(label or "others", its, COLOURS[colour], look))
     return curves
 
 
@@ -265,7 +262,7 @@ def _goes_along(runs: pd.DataFrame, name: str, x: str) -> bool:
 def _phrase(name: str, value: Any) -> str:
     if pd.isna(value):
         return f"no {_SETTINGS.get(name, (name,))[0]} given"
-    if name in ("program", QUALIFIER):
+    if name == "program":
         return str(value)
     if name in _SETTINGS:
         return str(_SETTINGS[name][1](value))

@@ -1,7 +1,7 @@
 """The figures that compare runs: scans, and results side by side."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from kelpiex._engine.kind import View
-from kelpiex._plot.scan import QUALIFIER, curves_of, scanned
+from kelpiex._plot.scan import curves_of, scanned
 from kelpiex._report.entries import Entry
 from kelpiex._report.images import WIDE, Picture, picture
 from kelpiex._report.table import headlines_of
@@ -46,17 +46,23 @@ def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, s
     for y, headline in headlines_of(entries).items():
         if not headline.column.scanned:
             continue
-        runs = pd.DataFrame(
-            {name: each for name, each in entry.scan.items() if name not in (IS_DARK, y, f"{y}_error")}
-            | {**entry.summary.settings, "verdict": entry.verdict, QUALIFIER: value.qualifier}
-            | {y: value.value, f"{y}_error": value.error or math.nan}
+        shown = [
+            (entry, value)
             for entry in entries
             if (value := entry.summary.values.get(y))
             and value.number is not None
             and value.units == headline.units
+        ]
+        runs = pd.DataFrame(
+            {name: each for name, each in entry.scan.items() if name not in (IS_DARK, y, f"{y}_error")}
+            | {**entry.summary.settings, "verdict": entry.verdict}
+            | {y: value.value, f"{y}_error": value.error or math.nan}
+            for entry, value in shown
         )
+        qualifiers = Counter(value.qualifier for _, value in shown if value.qualifier)
+        remarks = [f'{n:,} of {len(shown):,} values are marked "{word}".' for word, n in qualifiers.items()]
         runs.attrs["headlines"] = dict.fromkeys((y, f"{y}_error"), headline.column._asdict())
-        settings = [name for name in scanned(runs) if name != QUALIFIER]
+        settings = scanned(runs)
         # Boards and such name the curves, unless no number varies.
         numeric = [name for name in settings if pd.api.types.is_numeric_dtype(runs[name])]
         drawn: list[str] = []
@@ -65,12 +71,12 @@ def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, s
             # The bias is often there twice: from the metadata, and from the names.
             if any(given[x].equals(given[other]) for other in drawn):
                 continue
-            if any(curve.runs[x].nunique() > 1 for curve in curves_of(given.drop(columns=QUALIFIER), x, y)):
+            if any(curve.runs[x].nunique() > 1 for curve in curves_of(given, x, y)):
                 drawn.append(x)
                 against = COLUMNS[x].long_name if x in COLUMNS else x
                 yield (
                     f"{capitalised(headline.column.long_name)} against {against}",
-                    headline.meaning,
+                    " ".join(filter(None, [headline.meaning, *remarks])),
                     runs,
                     x,
                     y,

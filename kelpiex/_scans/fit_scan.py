@@ -23,12 +23,13 @@ from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import require_memory
 
 FIT = "scan_fit"
-_OF_EVERY_FIT = ("data", "data_error", "model", "residual", "reduced_chi2", "error_scale", "nan_reason")
+ALONG_THE_SCAN = ("data", "data_error", "model", "residual")
+_OF_EVERY_FIT = (*ALONG_THE_SCAN, "reduced_chi2", "error_scale", "nan_reason")
 _EQUAL_LENGTH = 1e-3  # runs whose frames differ by more than this share have no comparable sums
 _METHODS = {
     "counts": "The fit maximises the likelihood of the counts.",
     "errors": "The fit is by least squares, with the stated errors.",
-    "scatter": "The variable has no errors, so all points weigh the same, and the errors follow from their scatter.",
+    "scatter": "The variable has no errors, so the points weigh the same, and their scatter gives the errors.",
 }
 
 
@@ -103,7 +104,7 @@ def fit_scan(
         "y": labels.get("units", ""),
     }
     variables = _labelled(fits, points, method, chosen, values, labels, units)
-    for key in ("data", "data_error", "model", "residual"):
+    for key in ALONG_THE_SCAN:
         variables[key] = variables[key].transpose(*ds[variable].dims)
 
     record = Provenance.of(ds.attrs).noting(_METHODS[method], kind="method")
@@ -201,18 +202,18 @@ def _points(
     }
     kind = kind_behind(ds)
     field = kind.fields.get(name) if kind else None
-    # Averaged repeats have no counts of their own.
-    is_averaged = kind and not kind.computation.derive and "n_runs" in ds and (ds["n_runs"] > 1).any()
-    counting, per_open_second = None, None
-    if field and field.counting and not is_averaged:
+    counting, per_open_second, is_total = None, None, bool(field and field.adds)
+    if kind and field and field.counting:
         with suppress(KeyError, AttributeError), np.errstate(all="ignore"):  # a selection may lack the sums
-            counting = Counting(*map(curves, field.counting(ds.reset_coords())))
-            per_open_second = counting.per_open_second
-    if counting is None or (y < -counting.step * (counting.background + 1e-6)).any():
-        counting = _recognised_counts(
-            y, error, is_whole=values.dtype.kind in "iu" or bool(field and field.adds)
-        )
-    if (field and field.adds) or (not field and counting and np.allclose(counting.step, 1)):
+            found = field.counting(ds.reset_coords())
+            # Repeats that are not pooled are averaged, and so are their counts.
+            n = np.maximum(curves(ds["n_runs"]), 1) if "n_runs" in ds and not kind.computation.derive else 1
+            step, background, variance, per_open_second = map(curves, found[:4])
+            counting, is_total = Counting(step / n, background * n, variance * n), is_total or found.is_total
+    # Values that no count could give were changed by the user, as by taking off another scan.
+    if counting is None or (y < -counting.step * (1.5 * counting.background + 0.5)).any():
+        counting = _recognised_counts(y, error, is_whole=values.dtype.kind in "iu" or is_total)
+    if is_total or (not field and counting and np.allclose(counting.step, 1)):
         _require_equal_runs(ds, name, curves, y)
 
     if as_rate:

@@ -28,6 +28,7 @@ from kelpiex._util.progress import progress_bar
 Source = str | os.PathLike[str] | pd.DataFrame
 # These tell runs apart without changing a result.
 _MAY_DIFFER = ("run_number", "start_time")
+_WITH_THE_SHUTTER = ("frame_period_s", "frame_overhead_s")
 _NAME_OF_A_RUN = re.compile("<[^<>]*>")  # as the options of a user's measurement show it
 
 
@@ -84,7 +85,8 @@ def select_runs(
         notes.append(f"{names}: left out, for want of a value of {' or '.join(by)}.")
 
     found = [run for run in placed if run.stored]
-    same = _require_alike(folder, found, by, ignore)
+    # The frame period follows the shutter.
+    same = _require_alike(folder, found, by, [*ignore, *_WITH_THE_SHUTTER * ("shutter_s" in by)])
     # A run without the result is a gap in this scan if nothing tells that it belongs to another.
     gaps = [
         run

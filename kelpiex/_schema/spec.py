@@ -36,6 +36,7 @@ class Counting(NamedTuple):
     background_variance: Any = 0.0
     # The factor that makes the variable a counter's rate in the open shutter. NaN if there is none.
     per_open_second: Any = np.nan
+    is_total: bool = False  # it grows with the length of a run
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 # The public names. lazy_loader reads this file, as type checkers do.
+from ._campaign.reprocess import reprocess as reprocess
 from ._dataset.find_runs import find_runs as find_runs
 from ._dataset.masks import mask_pixels as mask_pixels
 from ._dataset.open_run import open_run as open_run

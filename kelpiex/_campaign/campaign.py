@@ -34,6 +34,14 @@ class Outcome(NamedTuple):
     failed: Sequence[str] = ()  # those that raised, while the others have their result
 
 
+class Step(NamedTuple):
+    """What a dry run says of a job."""
+
+    job: Job
+    action: str  # "compute", "skip" or "fail"
+    reason: str
+
+
 class Made(NamedTuple):
     row: Row
     skipped: Sequence[str]

@@ -56,16 +56,17 @@ class Inputs:
     def _kind(self, name: str | OwnAnalysis) -> Kind:
         if isinstance(name, str):
             return self.kinds[name]
-        if name[:2] not in self._loaded:
+        key = str(name), name.snapshot and name.snapshot.identity
+        if key not in self._loaded:
             kind, snapshot = load(name)
             if kind.analysis in self.kinds:
                 raise KelpieError(
                     f"Cannot run {name}: another analysis is called {kind.analysis}. Rename it."
                 )
-            self._loaded[name[:2]] = self.kinds[kind.analysis] = kind
+            self._loaded[key] = self.kinds[kind.analysis] = kind
             self.own[kind.analysis] = snapshot
             self._folders |= dict.fromkeys(name.folders)
-        return self._loaded[name[:2]]
+        return self._loaded[key]
 
     def code_identity(self, kind: Kind, options: Mapping[str, Any]) -> list[str]:
         """Of a user's measurement, and of the files that its options name. Ours have only a version."""

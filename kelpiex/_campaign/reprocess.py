@@ -1,52 +1,172 @@
-"""Drives a campaign: skips what is up to date, and computes the rest side by side."""
+"""Analyses every run below a folder: skips what is up to date, and computes the rest side by side."""
 
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
+
+import pandas as pd
 
 from kelpiex._camera.names import on_disk
-from kelpiex._campaign.campaign import Campaign, Outcome, Say, opened
+from kelpiex._camera.settings import Options
+from kelpiex._campaign import tables
+from kelpiex._campaign.campaign import Campaign, Outcome, Say, Step, opened
 from kelpiex._campaign.job import Job
+from kelpiex._campaign.messages import Messages
 from kelpiex._campaign.output import locked
+from kelpiex._campaign.plan import plan
+from kelpiex._campaign.recipes.recipe import choices_of_flags, recipe_of
+from kelpiex._parallel.choice import Where
 from kelpiex._parallel.workers import RunPool, StartWorkers, started
-from kelpiex._util.errors import KelpieError
+from kelpiex._results.catalog import load_catalog, require_own_csv, write_csv
+from kelpiex._results.catalog_layout import FILENAME
+from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.progress import progress_bar
 
 MAX_SIDE_BY_SIDE = 64
-
-
-class Step(NamedTuple):
-    job: Job
-    action: str  # "compute", "skip" or "fail"
-    reason: str
-
-
-def dry_run(jobs: Sequence[Job], out: Path, *, force: bool, say: Say) -> list[Step]:
-    """What `reprocess` would do. Nothing is written."""
-    campaign = Campaign(out, say, force=force)
-    steps = []
-    for job in jobs:
-        try:
-            reason, result = ("up to date", True) if campaign.stamped(job) else campaign.examine(job)
-            steps.append(Step(job, "skip" if result else "compute", reason))
-        except KelpieError as error:
-            steps.append(Step(job, "fail", str(error)))
-    return steps
+_Path = str | os.PathLike[str]
 
 
 def reprocess(
-    plan: Callable[[], list[Job]], out: Path, start: StartWorkers, *, force: bool, say: Say
-) -> list[Outcome]:
-    """The outcome of each job. The workers are started only if there is something to compute."""
-    with (
-        locked(out, plan, say, lambda job: job.folder) as jobs,
-        opened(out, jobs, say, force=force) as campaign,
-    ):
-        with progress_bar("Comparing", len(jobs), "run", iterable=jobs) as each:
-            outcomes = {job: outcome for job in each if (outcome := campaign.settled(job))}
-        if to_do := [job for job in jobs if job not in outcomes]:
-            outcomes |= _computed(campaign, to_do, start)
-    return [outcomes[job] for job in jobs]
+    source: _Path,
+    *,
+    out: _Path,
+    recipe: _Path | Mapping[str, Any] | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    watch: bool = False,
+    **flags: Any,
+) -> pd.DataFrame:
+    """Analyse every run below a folder, and redo only what has changed.
+
+    Each run gets one HDF5 file in `out`, and a row in the catalogue there. The work goes to a Dask
+    client if one is running, and otherwise to threads. After an interruption, finished runs are kept
+    and the same call goes on from there. Each run's warnings are printed as it finishes. A run that
+    fails does not stop the others: its row has the `error`, and a `KelpieWarning` names it.
+
+    Args:
+        source: The folder of raw files or archives, with all the folders below it.
+        out: The folder for the results.
+        recipe: The path of a TOML file, or a dict with the same tables: `defaults`, `runs` and `cluster`.
+        force: Redo runs that are up to date too.
+        dry_run: Write nothing, and return the plan in place of the catalogue.
+        watch: Follow an acquisition on `out/report.html`, until you interrupt it.
+        **flags: The other flags of `kelpiex reprocess`, such as `find_pairs=True`, `clock="10MHz"`,
+            `a=[(8, 8)]`, `workers=4` or `csv="runs.csv"`, and any key of a recipe's `defaults`. They
+            override the recipe. Times are seconds, or text with a unit. `analyses` may hold your own
+            measurements themselves, beside names.
+
+    Returns:
+        The catalogue of `out`, as `load_catalog` gives it.
+
+    Examples:
+        >>> runs = kx.reprocess("demo/raw/dark", out="dark_results", analyses=["dcr"])
+        >>> runs.status.unique().tolist()
+        ['done']
+    """
+    campaign = Reprocessing(
+        source, _print, str, out=out, recipe=recipe, force=force, dry_run=dry_run, watch=watch, **flags
+    )
+    if dry_run:
+        return pd.DataFrame(map(tables.plan_cells, campaign.steps()), columns=tables.PLAN_COLUMNS)
+    if watch:
+        with suppress(KeyboardInterrupt):  # the only way to end it
+            campaign.watch(lower_priority=False)
+        return load_catalog(campaign.out) if (campaign.out / FILENAME).exists() else pd.DataFrame()
+    outcomes = campaign.run()
+    campaign.export()
+    if failed := [tables.failure(each) for each in outcomes if each.status == "failed"]:
+        listed = first_few(failed, 5, "\n")
+        warn(f"{len(failed)} of {len(outcomes)} runs failed, and the next call tries them again:\n{listed}")
+    return load_catalog(campaign.out)
+
+
+def _print(text: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(text, sys.stderr)
+
+
+class Reprocessing:
+    """The checked arguments of `kx.reprocess` or the command, and the things to do with them."""
+
+    def __init__(
+        self,
+        source: _Path,
+        say: Say,
+        spelt: Callable[[str], str],
+        /,
+        *,
+        out: _Path,
+        recipe: Any = None,
+        force: bool = False,
+        dry_run: bool = False,
+        watch: bool = False,
+        csv: _Path | None = None,
+        program: str | None = None,
+        prefix: str | None = None,
+        **flags: Any,
+    ) -> None:
+        """`say` prints a warning. `spelt` gives the name of a keyword as the user writes it."""
+        root, self.out = Path(source).expanduser(), Path(out).expanduser()
+        if not root.is_dir():
+            raise KelpieError(f"{root} is no folder. Give the folder that holds the runs.")
+        where = Where(**{each.name: flags.pop(each.name, None) for each in fields(Where)})
+        if watch and (dry_run or where.n_chosen):
+            others = "{}, {}, {} or {}".format(*map(spelt, ("dry_run", "workers", "scheduler", "cluster")))
+            raise KelpieError(f"{spelt('watch')} does not go with {others}. Leave it out.")
+        wanted = Options.of(program=program, prefix=prefix, growing=watch)
+        document = recipe_of(recipe)
+        self._start = where.start(document.cluster, self.out, say, spelt)
+        self._to_plan = root, document, choices_of_flags(flags, recipe, spelt), wanted
+        self._say, self._force, self._csv = say, force, Path(csv).expanduser() if csv else None
+        if self._csv:
+            require_own_csv(self._csv)
+
+    def steps(self) -> list[Step]:
+        """What `run` would do. Nothing is written."""
+        jobs, messages = plan(*self._to_plan), Messages(self._say)
+        campaign = Campaign(self.out, self._say, force=self._force)
+        steps = []
+        for job in jobs:
+            notes = []
+            try:
+                reason, result = ("up to date", True) if campaign.stamped(job) else campaign.examine(job)
+                notes = [note.text for note in job.run.notes] + job.skipped
+                steps.append(Step(job, "skip" if result else "compute", reason))
+            except KelpieError as error:
+                steps.append(Step(job, "fail", str(error)))
+            for note in notes + job.scan_notes:
+                messages.tell(job.result, note)
+        messages.close()
+        return steps
+
+    def run(self) -> list[Outcome]:
+        """The outcome of each job. The workers are started only if there is something to compute."""
+        with (
+            locked(self.out, partial(plan, *self._to_plan), self._say, lambda job: job.folder) as jobs,
+            opened(self.out, jobs, self._say, force=self._force) as campaign,
+        ):
+            with progress_bar("Comparing", len(jobs), "run", iterable=jobs) as each:
+                outcomes = {job: outcome for job in each if (outcome := campaign.settled(job))}
+            if to_do := [job for job in jobs if job not in outcomes]:
+                outcomes |= _computed(campaign, to_do, self._start)
+        return [outcomes[job] for job in jobs]
+
+    def export(self) -> None:
+        if self._csv:
+            write_csv(self._csv, load_catalog(self.out))
+
+    def watch(self, *, lower_priority: bool) -> NoReturn:
+        from kelpiex._campaign.watch.follower import Watched
+        from kelpiex._campaign.watch.watch import watch_tree
+
+        options: dict[str, Any] = {"force": self._force, "csv": self._csv, "lower_priority": lower_priority}
+        watch_tree(Watched(*self._to_plan), self.out, say=self._say, **options)
 
 
 def _computed(campaign: Campaign, jobs: list[Job], start: StartWorkers) -> dict[Job, Outcome]:

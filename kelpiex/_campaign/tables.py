@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from kelpiex._campaign.campaign import Outcome
-from kelpiex._campaign.reprocess import Step
+from kelpiex._campaign.campaign import Outcome, Step
 from kelpiex._engine.registry import analyses
 from kelpiex._results.headlines import PLAIN_RATES, Value, built_in_columns, from_columns
 from kelpiex._util.limits import readable_size
@@ -47,6 +46,13 @@ def _found(outcome: Outcome) -> str:
 def _figure(value: Value) -> str:
     remark = f" ({value.remark})" if value.remark and not value.is_bound else ""
     return f"{value.column.heading} {value._replace(error=None).text_with_units}{remark}"
+
+
+def failure(outcome: Outcome) -> str:
+    """The name of a run that failed, wholly or in some analyses, and the cause."""
+    row = outcome.row
+    causes = [line for line in row["notes"].splitlines() if line.startswith("The analysis ")]
+    return f"{row['result'].removesuffix('.h5')}: {' '.join(causes) if outcome.failed else _found(outcome)}"
 
 
 def tally(outcomes: Sequence[Outcome]) -> str:

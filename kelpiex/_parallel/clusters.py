@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from typing import Any
 
+import dask
 from dask.typing import Key
 from distributed import Client, LocalCluster
 
@@ -81,6 +82,12 @@ def running_scheduler(address: str) -> Cluster:
     return Cluster(f"the scheduler at {address}", lambda: nullcontext(address), remedy, is_ours=False)
 
 
+def running_client(client: Client) -> Cluster:
+    """The user's own client, which stays open."""
+    remedy = "Give its cluster some workers, or close the client."
+    return Cluster("the running Dask client", lambda: nullcontext(client), remedy, is_ours=False)
+
+
 @contextmanager
 def connected(
     cluster: Cluster, samples: list[str], *, wait_s: float, say: Callable[[str], None]
@@ -93,7 +100,9 @@ def connected(
         try:
             target = stack.enter_context(cluster.open())
             timeout_s = max(1.0, min(wait_s, _CONNECT_S)) if isinstance(target, str) else _CONNECT_S * 6
-            client = stack.enter_context(Client(target, timeout=timeout_s))
+            is_open = isinstance(target, Client)
+            client = target if is_open else stack.enter_context(Client(target, timeout=timeout_s))
+            stack.enter_context(dask.config.set(scheduler=client.get))
             if cluster.is_ours:
                 client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_server.stop())
         except (OSError, ValueError, RuntimeError, TypeError) as error:  # TypeError: TLS without credentials

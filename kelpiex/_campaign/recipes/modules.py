@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.snapshot import Snapshot, is_users_file
@@ -18,6 +18,7 @@ class OwnAnalysis(NamedTuple):
     module: str
     function: str
     folders: tuple[Path, ...]  # searched before the installed modules
+    snapshot: Any = None  # of a measurement that was given itself, and not by its name
 
     def __str__(self) -> str:
         return f"{self.module}:{self.function}"
@@ -25,6 +26,8 @@ class OwnAnalysis(NamedTuple):
 
 def load(own: OwnAnalysis) -> tuple[Kind, Snapshot]:
     """The kind of a user's measurement, and the measurement as it is now."""
+    if own.snapshot:
+        return own.snapshot.copy().kind, own.snapshot
     with _importing_from(own.folders):
         try:
             module = importlib.import_module(own.module)

@@ -34,7 +34,10 @@ _NICENESS = 5
 _WAITING = Live("Live", ["Waiting for a finished file."], reload_s=RELOAD_S)
 
 
-def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, say: Say) -> NoReturn:
+def watch_tree(
+    watched: Watched, out: Path, *, force: bool, csv: Path | None, say: Say, lower_priority: bool
+) -> NoReturn:
+    """A lowered priority cannot be raised again, so it is only for a process that ends afterwards."""
     inputs, tree, say = Inputs(), Tree(absolute(watched.root)), _without_repeats(say)
     with (
         locked(out, partial(plan, *watched, inputs), say, lambda job: job.folder) as jobs,
@@ -45,7 +48,8 @@ def watch_tree(watched: Watched, out: Path, *, force: bool, csv: Path | None, sa
     ):
         showing = background.submit(partial(page.follow, connection))
         say(f"Watching {watched.root}. Open {page.report.path} in a browser. Ctrl-C stops.")
-        _lower_priority()
+        if lower_priority and sys.platform != "win32":
+            os.nice(_NICENESS)  # the results can wait for the live section and the acquisition
         results, is_due = Results(campaign), True
         with threads():
             while True:
@@ -82,12 +86,6 @@ def _write_tables(campaign: Campaign, csv: Path | None) -> KelpieError | None:
     except FileInUse as error:
         return error
     return None
-
-
-def _lower_priority() -> None:
-    """The results can wait for the live section and the acquisition."""
-    if sys.platform != "win32":
-        os.nice(_NICENESS)
 
 
 def _without_repeats(say: Say) -> Say:

@@ -7,7 +7,7 @@ import click
 
 from kelpiex._cli.options import run_options, usage_errors
 from kelpiex._cli.table import print_table
-from kelpiex._cli.workers import say, worker_options, workers_of
+from kelpiex._cli.workers import as_flag, say, use_thread_lock_for_bars, worker_options
 from kelpiex._util.errors import KelpieError
 
 
@@ -33,12 +33,12 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     Example:
       kelpiex archive demo/raw --out archive
     """
-    from dataclasses import replace
+    from dataclasses import fields, replace
 
     from kelpiex._camera.settings import Options
     from kelpiex._campaign.output import locked
-    from kelpiex._campaign.recipes.choices import Recipe
-    from kelpiex._campaign.recipes.recipe import read_recipe
+    from kelpiex._campaign.recipes.recipe import recipe_of
+    from kelpiex._parallel.choice import Where
     from kelpiex._runs.source import find_listings
     from kelpiex._tools.archive.archiving import archive_all
     from kelpiex._tools.archive.other_files import late_files
@@ -48,8 +48,10 @@ def archive(src: Path, out: Path, recipe: Path | None, **flags: Any) -> None:
     from kelpiex._util.permissions import mirror_folders
 
     out = out.expanduser()
+    use_thread_lock_for_bars()
     with usage_errors():
-        start = workers_of((read_recipe(recipe) if recipe else Recipe()).cluster, out, flags)
+        where = Where(**{each.name: flags.pop(each.name) for each in fields(Where)})
+        start = where.start(recipe_of(recipe).cluster, out, say, as_flag)
         options = replace(Options.of(**flags), raw_only=True)
 
     def find_runs() -> list[Any]:

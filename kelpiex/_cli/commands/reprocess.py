@@ -1,9 +1,7 @@
 """`kelpiex reprocess`."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,14 +14,8 @@ from kelpiex._cli.options import (
     usage_errors,
 )
 from kelpiex._cli.table import print_table
-from kelpiex._cli.workers import say, worker_options, workers_of
+from kelpiex._cli.workers import as_flag, say, use_thread_lock_for_bars, worker_options
 
-if TYPE_CHECKING:
-    from kelpiex._campaign.job import Job
-    from kelpiex._campaign.reprocess import StartWorkers
-
-# The flags of `run_options` whose key in a recipe has another name.
-_KEYS = {"shutter_s": "shutter", "frame_period_s": "frame_period", "clock_period_s": "clock"}
 _FILE = click.Path(exists=True, dir_okay=False)
 
 
@@ -62,19 +54,7 @@ def _names(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
 @click.option("--bin", type=Seconds(), help="The width of a bin of time differences.")
 @click.option("--wrap", is_flag=True, help="Take time differences modulo the clock period.")
 @worker_options
-def reprocess(
-    root: Path,
-    out: Path,
-    recipe: Path | None,
-    dry_run: bool,
-    watch: bool,
-    force: bool,
-    csv: Path | None,
-    program: str | None,
-    prefix: str | None,
-    errors: str,
-    **flags: Any,
-) -> None:
+def reprocess(root: Path, dry_run: bool, errors: str, **flags: Any) -> None:
     """Analyse every run below ROOT, and redo only what changed.
 
     Each run gets one HDF5 file in the output folder, and a row in its catalog.h5. Flags override
@@ -87,66 +67,29 @@ def reprocess(
       kelpiex reprocess raw --out results --clock 10MHz --find-pairs --watch
       kelpiex reprocess raw --out results --recipe recipe.toml --cluster slurm --jobs 10
     """
-    from kelpiex._camera.settings import Options
-    from kelpiex._campaign.plan import RecipeError, plan
-    from kelpiex._campaign.recipes.choices import Recipe
-    from kelpiex._campaign.recipes.recipe import choices_of_flags, read_recipe
-    from kelpiex._results.catalog import require_own_csv
+    from kelpiex._campaign import tables
+    from kelpiex._campaign.plan import RecipeError
+    from kelpiex._campaign.reprocess import Reprocessing
 
-    out, csv = out.expanduser(), csv and csv.expanduser()
+    use_thread_lock_for_bars()
     flags |= {"salvage": errors == "salvage", "mask": list(flags["mask"]) or None}
-    if watch and (dry_run or flags["workers"] or flags["scheduler"] or flags["cluster"]):
-        raise click.UsageError(
-            "--watch does not go with --dry-run, --workers, --scheduler or --cluster. Leave it out."
-        )
+    given = {key: value for key, value in flags.items() if value is not False or key == "header"}
     with usage_errors():
-        wanted = Options.of(program=program, prefix=prefix, growing=watch)
-        document = read_recipe(recipe) if recipe else Recipe()
-        start = workers_of(document.cluster, out, flags)
-        given = {_KEYS.get(key, key): v for key, v in flags.items() if v is not False or key == "header"}
-        choices = choices_of_flags(given, recipe)
-        if csv:
-            require_own_csv(csv)
+        campaign = Reprocessing(root, say, as_flag, dry_run=dry_run, **given)
     try:
-        if watch:
-            from kelpiex._campaign.watch.follower import Watched
-            from kelpiex._campaign.watch.watch import watch_tree
-
-            watch_tree(Watched(root, document, choices, wanted), out, force=force, csv=csv, say=say)
-        jobs = partial(plan, root, document, choices, wanted)
-        all_well = _print_plan(jobs(), out, force) if dry_run else _run(jobs, out, start, force, csv)
+        if flags["watch"]:
+            campaign.watch(lower_priority=True)
+        if dry_run:
+            steps = campaign.steps()
+            print_table(tables.PLAN_COLUMNS, map(tables.plan_cells, steps))
+            has_failed = any(step.action == "fail" for step in steps)
+        else:
+            outcomes = campaign.run()
+            print_table(tables.OUTCOME_COLUMNS, map(tables.outcome_cells, outcomes))
+            click.echo(f"{tables.tally(outcomes)} Results are in {click.format_filename(campaign.out)}.")
+            campaign.export()
+            has_failed = any(outcome.status == "failed" for outcome in outcomes)
     except RecipeError as error:
         raise click.UsageError(str(error)) from error
-    if not all_well:
+    if has_failed:
         click.get_current_context().exit(1)
-
-
-def _print_plan(jobs: "list[Job]", out: Path, force: bool) -> bool:
-    from kelpiex._campaign.messages import Messages
-    from kelpiex._campaign.reprocess import dry_run
-    from kelpiex._campaign.tables import PLAN_COLUMNS, plan_cells
-
-    steps = dry_run(jobs, out, force=force, say=say)
-    messages = Messages(say)
-    for job, action, _ in steps:
-        notes = [] if action == "fail" else [note.text for note in job.run.notes] + job.skipped
-        for note in notes + job.scan_notes:
-            messages.tell(job.result, note)
-    messages.close()
-    print_table(PLAN_COLUMNS, map(plan_cells, steps))
-    return all(step.action != "fail" for step in steps)
-
-
-def _run(
-    plan: "Callable[[], list[Job]]", out: Path, start: "StartWorkers", force: bool, csv: Path | None
-) -> bool:
-    from kelpiex._campaign import reprocess as campaign
-    from kelpiex._campaign.tables import OUTCOME_COLUMNS, outcome_cells, tally
-    from kelpiex._results.catalog import load_catalog, write_csv
-
-    outcomes = campaign.reprocess(plan, out, start, force=force, say=say)
-    print_table(OUTCOME_COLUMNS, map(outcome_cells, outcomes))
-    click.echo(f"{tally(outcomes)} Results are in {click.format_filename(out)}.")
-    if csv:
-        write_csv(csv, load_catalog(out))
-    return all(outcome.status != "failed" for outcome in outcomes)

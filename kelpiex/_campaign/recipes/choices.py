@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import xarray as xr
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from kelpiex._camera.frame import PIXELS, SATURATED
@@ -14,6 +15,8 @@ from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Options
 from kelpiex._campaign.recipes.modules import OwnAnalysis
 from kelpiex._campaign.recipes.patterns import placeholders
 from kelpiex._engine import registry
+from kelpiex._engine.snapshot import Snapshot
+from kelpiex._engine.users import Measurement
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG
 from kelpiex._parallel.batch_jobs import BatchJobs
 from kelpiex._results.catalog_layout import COLUMNS, LIST_COLUMNS
@@ -47,6 +50,8 @@ def _pixels(value: Any, info: ValidationInfo) -> list[tuple[int, int]]:
 
 
 def _path(value: Any, info: ValidationInfo) -> Path | None:
+    if isinstance(value, xr.Dataset):
+        raise ValueError("Save it with kx.save, and give the path of that file.")
     if not isinstance(value, str) or "\0" in value:
         raise ValueError('Give a path in quotes, or "" for none.')
     if not set(value).isdisjoint("\b\t\n\f\r"):
@@ -71,6 +76,10 @@ def _bursts(value: Any, info: ValidationInfo) -> bool | int:
 def _analysis(name: Any, info: ValidationInfo) -> str | OwnAnalysis:
     if isinstance(name, str) and name in registry.analyses():
         return name
+    if isinstance(name, Measurement):
+        return OwnAnalysis(name.__module__, name.kind.analysis, (), Snapshot.of(name))
+    if callable(name):
+        raise ValueError("Name an analysis in quotes, or put @kx.measurement above your own function.")
     module, _, function = str(name).partition(":")
     if not all(word.isidentifier() for word in (*module.split("."), function)) or module.endswith(".py"):
         raise ValueError(

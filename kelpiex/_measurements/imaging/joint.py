@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kelpiex._engine.finished import listed, variables_of
 from kelpiex._engine.kind import Kind
-from kelpiex._measurements.pairs.excess import INSEPARABLE, notes_on_light
+from kelpiex._measurements.pairs.excess import INSEPARABLE, notes_on_light, with_dead_time_explained
 from kelpiex._measurements.pairs.sums import SUM_FIELDS
 from kelpiex._physics.crosstalk import Crosstalk, shifts_by_error
 from kelpiex._physics.pixel_pairs import Geometry
@@ -72,6 +72,7 @@ def crosstalk_shifts(joint: xr.Dataset) -> list[tuple[Any, Any, Any]]:
 
 def with_reasons(result: xr.Dataset, joint: xr.Dataset) -> xr.Dataset:
     """Says what the joint distribution could not tell from pairs."""
+    result = with_dead_time_explained(result, joint, joint.avalanches.transpose(*MAP).values)
     if joint.hidden_radius:
         result = explained(result, *(_SPECKLE if joint.speckle else _NEAR_FIELD))
     return explained(result, *INSEPARABLE) if joint.common_light_unknown else result

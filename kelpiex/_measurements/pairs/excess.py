@@ -12,6 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy import ndimage, special
 
+from kelpiex._measurements.common.gates import GATE_IS_LOST
 from kelpiex._physics.accidentals import accidentals
 from kelpiex._physics.common_light import CommonLight, common_light
 from kelpiex._physics.crosstalk import RADIUS
@@ -19,7 +20,8 @@ from kelpiex._physics.first_photon import undisplaced
 from kelpiex._physics.pixel_pairs import ONTO, Geometry, pair_pixels, products, sums_by_pixel, symmetric
 from kelpiex._physics.significance import log_chance, sigmas
 from kelpiex._physics.time_shares import Bunching, TimeShares
-from kelpiex._util.errors import KelpieError
+from kelpiex._schema.reasons import explained
+from kelpiex._util.errors import KelpieError, first_few
 
 Floats = NDArray[np.float64]
 Numbers = NDArray[np.int64]
@@ -354,6 +356,22 @@ def notes_on_light(n_common: float, uneven_sidebands: bool, whole_frames: bool) 
             "coincidences count as accidentals, and so would pairs whose two positions are unrelated."
         )
     return notes
+
+
+def with_dead_time_explained(result: xr.Dataset, sums: xr.Dataset, avalanches: Floats) -> xr.Dataset:
+    """Says why some pixels cannot be corrected for the photons that they missed."""
+    unknown = np.isnan(avalanches).ravel() & (sums.hits.transpose("row", "col").values.ravel() > 0)
+    if not unknown.any():
+        return result
+    if "gated_photons" in sums and unknown.sum() == np.count_nonzero(sums.hits):
+        return explained(result, "gate", GATE_IS_LOST)
+    places = np.column_stack(Geometry(sums.row.values, sums.col.values).places)[unknown]
+    return explained(
+        result,
+        "pile_up",
+        f"Pixels {first_few(list(map(tuple, places.tolist())))} fired too often to tell how many pairs they "
+        "missed, so their excess is NaN. Shorten the shutter, or mask them.",
+    )
 
 
 INSEPARABLE = (

@@ -13,7 +13,7 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._measurements.pairs.excess import INSEPARABLE, PairSums, notes_on_light
+from kelpiex._measurements.pairs.excess import INSEPARABLE, PairSums, notes_on_light, with_dead_time_explained
 from kelpiex._measurements.pairs.neighbours import PromptNeighbours, own_crosstalk
 from kelpiex._measurements.pairs.pair_groups import pair_groups
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
@@ -91,7 +91,7 @@ def _plan(
         "crosstalk_radius": whole_number("crosstalk_radius", crosstalk_radius, 0, SIDE),
     }
     plan = plan_pairs(frames, calibration=calibration, window_s=window_s, max_lag=max_lag)
-    prompt = PromptNeighbours.of(plan.sums[-1], Geometry(frames.rows, frames.cols))
+    prompt = PromptNeighbours.of(plan.sums[0], Geometry(frames.rows, frames.cols))
     collect = partial(_collect, plan.collect)
     return replace(plan, sums=[prompt, *plan.sums], coords={**plan.coords, **parameters}, collect=collect)
 
@@ -159,6 +159,7 @@ def _corrected(r: xr.Dataset, sums: PairSums, listed: NDArray[np.int64], notes: 
     }
     notes = notes_on_light(float(np.sum(common.counts)), sums.bunching.is_seen, bool(outside)) + notes
     r = _with(r, values).assign_attrs(notes="\n".join(notes))
+    r = with_dead_time_explained(r, r, losses.avalanches)
     if not common.separable:
         r = explained(r, *INSEPARABLE)
     if own.has_ridge and np.isnan(own.crosstalk.within(1).chance).all():

@@ -1,7 +1,7 @@
 """The sums over every pair of pixels, which `find_pairs` and `joint_distribution` share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,13 @@ from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.measurement import Plan
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._measurements.calibration.code_histogram import CodeSum
+from kelpiex._measurements.calibration.code_histogram import CodeSum, reached_codes
 from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.pairs import kernels
 from kelpiex._physics.accidentals import half_window_ps
-from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._physics.pixel_pairs import by_pair, n_pairs
 from kelpiex._schema.shared import HITS, MAP
 from kelpiex._schema.spec import Field, parameter
@@ -54,6 +54,7 @@ SUM_FIELDS = {
     "time_counts": Field("int64", (*MAP, "time_bin"), "hits by time", adds=True, **_TIMES),
     "spectrum": Field("int64", ("time_bin",), "a sample of time differences, by size", adds=True, **_TIMES),
     "untimed": Field("int64", (), "hits without a calibrated time", adds=True, **_TIMES),
+    "gated_photons": Field("float64", MAP, "photons that came in the gate", optional="gated", adds=True),
     "window_bins": parameter("float64", "the window's half-width in time bins", **_TIMES),
     "window_s": parameter("float64", "largest time difference", "s"),
     "window_given": parameter("bool", "the window was stated, so no pairs are sought outside it"),
@@ -172,20 +173,21 @@ def plan_pairs(
     sizes = {"shifted": 2, "arc": 2, "any_pair": len(used) * (len(used) - 1) // 2, "time_bin": TIME_BINS}
     collect = partial(_collect, frames.name, used, max_lag)
     if not frames.is_timestamps:
-        return Plan(
-            [hit_sum(frames), CountProducts(max_lag)], coords, collect, ["sums"], notes=notes, sizes=sizes
-        )
+        sums = [hit_sum(frames), CountProducts(max_lag)]
+        return Plan(sums, coords, collect, ["sums"], notes=notes, sizes=sizes, counted=slice(None))
 
     window_s = seconds("window_s", _default_window_s(times) if window_s is None else window_s, 0, 1e-6)
     circle = _Circle.of(times, len(used), window_s, wrap)
-    clock = times.clock_to_confirm(wrap=wrap)
+    pairs = ClosePairs(circle.phases, circle.window, circle.arc_edges, circle.bins_a_turn, max_lag)
+    gates = gate_correction(frames)
     return Plan(
-        [CodeSum(), ClosePairs(circle.phases, circle.window, circle.arc_edges, circle.bins_a_turn, max_lag)],
+        [pairs, CodeSum(), *([gates.sum] if gates else [])],
         coords | {"window_s": window_s, "window_bins": circle.window_bins},
-        partial(_collect_times, collect, circle, frames.name, clock, frames.settings["shutter_s"]),
-        ["sums", "times", "arcs"],
+        partial(_collect_times, collect, circle, gates),
+        ["sums", "times", "arcs", *(["gated"] if gates else [])],
         notes=notes,
         sizes=sizes,
+        timed=slice(None),
     )
 
 
@@ -249,20 +251,17 @@ def _collect(
 def _collect_times(
     collect: Any,
     circle: _Circle,
-    name: str,
-    clock: Any,
-    shutter_s: Any,
-    singles: xr.Dataset,
+    gates: GateCorrection | None,
     pairs: xr.Dataset,
+    singles: xr.Dataset,
+    *ungated: xr.Dataset,
 ) -> dict[str, Any]:
-    by_code = singles.code_counts.values.reshape(singles.sizes["code"], -1)
-    seen = by_code.sum(axis=1)
-    if clock:
-        require_codes_fit_clock(seen, *clock, name=name, shutter_s=shutter_s)
-    reached = by_code[: np.flatnonzero(seen).max(initial=0) + 1]
-    shape, time_counts = singles.n_frames.shape, np.zeros((by_code.shape[1], TIME_BINS), np.int64)
+    reached = reached_codes(singles)
+    shape, time_counts = singles.n_frames.shape, np.zeros((reached.shape[1], TIME_BINS), np.int64)
     untimed = kernels.bin_by_time(reached, circle.phases, circle.bins_a_turn, time_counts)
     values: dict[str, Any] = collect(
         {"hits": reached.sum(axis=0).reshape(shape), "n_frames": singles.n_frames}, pairs
     )
+    if gates:  # pairs are counted, not taken as a rate, so it does not matter how often the gate was open
+        values["gated_photons"] = values["hits"] / replace(gates, openings=1.0).live_share(*ungated)
     return values | {"time_counts": time_counts.reshape(*shape, TIME_BINS), "untimed": untimed}

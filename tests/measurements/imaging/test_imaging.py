@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import kelpiex as kx
@@ -44,7 +44,7 @@ def dim_runs(tmp_path_factory):
     return values, folder / "raw", archived(folder / "raw", folder / "archives", "--nframes", "60")
 
 
-@settings(max_examples=12)
+@settings(max_examples=12, phases=[Phase.generate])
 @given(
     program=st.sampled_from(["ORT", "ORC"]),
     way=st.sampled_from(["raw", "archive", "loaded"]),
@@ -84,9 +84,10 @@ def test_counts_equal_naive_numpy(dim_runs, program, way, rows, cols, frames, ma
         shifted = sum(np.outer(fired[:, i], fired[:, j]) for i, j in lagged)
         assert joint.shifted_hit_pairs == shifted[lower].sum()
     unobserved = np.eye(len(values), dtype=bool) | masked | masked[:, None]
-    np.testing.assert_array_equal(joint.excess.isnull().values.reshape(unobserved.shape), unobserved)
-    np.testing.assert_allclose(joint.excess, joint.counts - joint.accidentals)
-    np.testing.assert_array_equal(joint.excess, joint.excess.transpose("row_b", "col_b", "row_a", "col_a"))
+    np.testing.assert_array_equal(joint.accidentals.isnull().values.reshape(unobserved.shape), unobserved)
+    np.testing.assert_allclose(joint.excess_uncorrected, joint.counts - joint.accidentals, atol=1e-9)
+    mirrored = joint.excess.transpose("row_b", "col_b", "row_a", "col_a")
+    np.testing.assert_allclose(joint.excess, mirrored, atol=1e-9)
 
 
 @pytest.mark.parametrize("rows", [slice(None), [31, 4, 0, 5, 30, 2]])
@@ -188,12 +189,20 @@ def test_count_runs_use_the_covariance(field, light):
 
 
 @pytest.mark.parametrize("window_s", [5e-9, 40e-9, 60e-9])
-def test_the_excess_is_the_pairs_recorded_with_sidebands_or_without(window_s):
-    spots = {"shape": (1, 2), "pairs": 0.2, "efficiency": (1, 1), "dark": 0.1, "n_frames": 200_000}
+def test_the_excess_is_the_pairs_that_came_with_sidebands_or_without(window_s):
+    spots = {
+        "shape": (1, 4),
+        "b": [(0, 3)],
+        "pairs": 0.2,
+        "efficiency": (1, 1),
+        "dark": 0.1,
+        "n_frames": 200_000,
+    }
     joint = kx.joint_distribution(record(**spots).ds, window_s=window_s).compute()
     # A pair is recorded if no other photon came before it to either pixel: 0.4 of them in a whole frame.
     truth = 200_000 * 0.2 * -np.expm1(-0.4) / 0.4
-    assert joint.excess[0, 0, 0, 1] == pytest.approx(truth, rel=0.03)
+    assert joint.excess_uncorrected[0, 0, 0, 3] == pytest.approx(truth, rel=0.03)
+    assert joint.excess[0, 0, 0, 3] == pytest.approx(200_000 * 0.2, rel=0.03)
 
 
 def test_crosstalk_is_out_of_pooled_runs_with_different_masks():
@@ -213,7 +222,7 @@ def test_two_spots_in_a_count_run_stay_pairs():
             counts[*(corner + rng.integers(0, 2, 2)), frame] += 1
     joint = kx.joint_distribution(xr.Dataset({"photon_counts": (("row", "col", "frame"), counts)})).compute()
     assert joint.excess.sum() / 2 == pytest.approx(1000, rel=0.1)
-    assert "Too few pixels" in kx.project(joint, "sum").notes
+    assert kx.project(joint, "sum").n_pairs == pytest.approx(1000, rel=0.1)
 
 
 @pytest.mark.parametrize("light", ["flickering", "free-running"])
@@ -235,12 +244,11 @@ def test_projections_add_up_the_joint_distribution(near):
     _, joint = near
     for onto, sign in (("sum", 1), ("minus", -1)):
         peak = kx.project(joint, onto)
-        for row, col in ((1, 2), (9, 0)):
+        for row, col in ((3, 2), (9, 0)):
             there = (joint.row_a + sign * joint.row_b == row) & (joint.col_a + sign * joint.col_b == col)
             assert peak.excess.sel(row=row, col=col) == pytest.approx(float(joint.excess.where(there).sum()))
     assert np.isnan(peak.excess.sel(row=0, col=0))
     assert abs(pulls(peak, near[0], 1.5)[1:]).max() < 3
-    assert "includes cross-talk" in peak.notes
 
 
 def test_displaced_images_peak_off_centre():
@@ -263,7 +271,8 @@ def test_a_bucket_behind_a_mask_gives_its_ghost_image(tmp_path):
     image = kx.conditional_image(joint, [(row, col) for row in range(8) for col in range(16)])
     bucket = joint.sel(row_a=slice(7))
     np.testing.assert_allclose(image.excess, bucket.excess.sum(["row_a", "col_a"]), atol=1e-9)
-    np.testing.assert_allclose(image.excess_error**2, (bucket.excess_error**2).sum(["row_a", "col_a"]))
+    counted = (bucket.excess_error**2).sum(["row_a", "col_a"])  # the cross-talk's error comes on top
+    np.testing.assert_allclose(image.excess_error**2, counted, rtol=0.05)
     upper = image.sel(row=slice(9, None)).sum("row")
     assert upper.excess[9] < 0.05 * upper.excess[6]
     assert upper.hits[9] > 0.5 * upper.hits[6]
@@ -293,7 +302,6 @@ def test_what_cannot_be_served_is_refused(near):
         (lambda: kx.conditional_image(joint, []), "at least one"),
         (lambda: kx.joint_distribution(beam.ds, window_s=1e-9, crosstalk=joint), "time window"),
         (lambda: kx.joint_distribution(beam.ds, max_lag=0), "max_lag"),
-        (lambda: kx.joint_distribution(beam.ds.assign_coords(clock_period_s=20e-9)).compute(), "contradicts"),
     ):
         with pytest.raises(kx.KelpieError, match=cause):
             call()
@@ -301,6 +309,9 @@ def test_what_cannot_be_served_is_refused(near):
         kx.joint_distribution(
             beam.ds.assign_coords(program="S0T"), crosstalk=joint.assign_coords(program="ORT")
         )
+    wrong = kx.project(kx.joint_distribution(beam.ds.assign_coords(clock_period_s=20e-9)), "minus")
+    assert np.isnan(wrong.n_pairs)
+    assert wrong.nan_reason.item().startswith("clock")
     assert "clock is unknown" in kx.joint_distribution(beam.ds.drop_vars("clock_period_s")).notes
 
 

@@ -138,8 +138,7 @@ def test_planted_pairs_are_found_and_told_from_crosstalk(planted, tmp_path):
 
 def test_crosstalk_by_offset_is_free_of_accidentals(planted):
     distance = abs(planted.row_offset) + abs(planted.col_offset)
-    # The hits that cross-talk itself made, 4 %, are counted as causes too.
-    pulls = (planted.crosstalk - 0.01 / 1.04 * (distance == 1)) / planted.crosstalk_error
+    pulls = (planted.crosstalk - 0.01 * (distance == 1)) / planted.crosstalk_error
     assert abs(pulls.where(distance == 1)).max() < 4
     assert planted.crosstalk_error.max() < 3e-4
     assert abs(pulls.where(distance > 2).mean()) < 0.3
@@ -167,8 +166,8 @@ def test_groups_of_separate_pairs_face_one_way_and_drop_faint_pixels():
         frames = 1000 * number + np.arange(n)
         codes[*a, frames] = codes[*b, frames] = rng.integers(1, 1336, n)
     found = kx.find_pairs(run_of(codes))
-    assert kx.pair_groups(found) == ([(4, 1), (6, 2)], [(3, 17), (5, 18)])
-    assert (9, 18) in kx.pair_groups(found, min_share=0)[1]
+    assert kx.pair_groups(found, min_share=0.1) == ([(4, 1), (6, 2)], [(3, 17), (5, 18)])
+    assert (9, 18) in kx.pair_groups(found)[1]
 
 
 def test_bad_input_is_refused(small):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kelpiex._compat.numba_internals import LANES
 from kelpiex._engine.byte_counters import ByteCounters
-from kelpiex._measurements.pairs.kernels import SPARE_CELLS, add_close, add_same_frame
+from kelpiex._measurements.pairs.kernels import SPARE_CELLS, STEPS, add_close, add_same_frame
 from kelpiex._measurements.pairs.sums import MAX_LAG
 
 TURN = 2**32
@@ -49,14 +49,21 @@ def test_counts_equal_naive_numpy(seed, shape, occupancy, window, max_lag, looka
     pixel, phase = (
         np.pad(a, (0, LANES)).astype(np.uint32) for a in (order[column], phases[frame, order[column]])
     )
-    close, same_frame = (ByteCounters.zeros(k * n_pairs + SPARE_CELLS) for k in (2, 1))
+    close, same_frame = (ByteCounters.zeros(k * n_pairs + SPARE_CELLS) for k in (2, 3))
 
     add_close(starts, pixel, phase, n_own, n_pixels, window, max_lag, *close)
-    add_same_frame(starts, pixel, n_own, n_pixels, *same_frame)
+    edges = np.array([200, 1400, 2700])
+    add_same_frame(starts, pixel, phase, n_own, n_pixels, edges, *same_frame)
 
     expected = np.concatenate([close_at(0)[lower], (shifted + shifted.T)[lower]])
     np.testing.assert_array_equal(close.counts(2 * n_pairs), expected)
-    np.testing.assert_array_equal(same_frame.counts(n_pairs), (own.T @ own)[lower])
+    by_arc = same_frame.counts(3 * n_pairs).reshape(3, -1)
+    np.testing.assert_array_equal(by_arc.sum(axis=0), (own.T @ own)[lower])
+    rounded, (high, low) = phases[:n_own] // (TURN // STEPS), lower
+    arc = np.searchsorted(edges, (rounded[:, high] - rounded[:, low]) % STEPS, "right")
+    np.testing.assert_array_equal(
+        by_arc[1:], [(own[:, high] * own[:, low] * (arc == k)).sum(0) for k in (1, 2)]
+    )
 
 
 @pytest.mark.parametrize("count", [255, 256, 2**16 - 1, 2**16, 2**32 - 1])

@@ -15,6 +15,7 @@ from kelpiex._camera.names import on_disk
 from kelpiex._camera.settings import Options
 from kelpiex._campaign import tables
 from kelpiex._campaign.campaign import Campaign, Outcome, Say, Step, opened
+from kelpiex._campaign.fits import write_fits
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.messages import Messages
 from kelpiex._campaign.output import locked
@@ -51,7 +52,8 @@ def reprocess(
     Args:
         source: The folder of raw files or archives, with all the folders below it.
         out: The folder for the results.
-        recipe: The path of a TOML file, or a dict with the same tables: `defaults`, `runs` and `cluster`.
+        recipe: The path of a TOML file, or a dict with the same tables: `defaults`, `runs`, `fits`
+            and `cluster`.
         force: Redo runs that are up to date too.
         dry_run: Write nothing, and return the plan in place of the catalogue.
         watch: Follow an acquisition on `out/report.html`, until you interrupt it.
@@ -79,6 +81,8 @@ def reprocess(
         return load_catalog(campaign.out) if (campaign.out / FILENAME).exists() else pd.DataFrame()
     outcomes = campaign.run()
     campaign.export()
+    for cause in campaign.failed_fits:
+        warn(cause)
     if failed := [tables.failure(each) for each in outcomes if each.status == "failed"]:
         listed = first_few(failed, 5, "\n")
         warn(f"{len(failed)} of {len(outcomes)} runs failed, and the next call tries them again:\n{listed}")
@@ -124,6 +128,7 @@ class Reprocessing:
         self._start = where.start(document.cluster, self.out, say, spelt)
         self._to_plan = root, document, choices_of_flags(flags, recipe, spelt), wanted
         self._say, self._force, self._csv = say, force, Path(csv).expanduser() if csv else None
+        self.failed_fits: list[str] = []  # the cause of each, after `run`
         if self._csv:
             require_own_csv(self._csv)
 
@@ -155,6 +160,8 @@ class Reprocessing:
                 outcomes = {job: outcome for job in each if (outcome := campaign.settled(job))}
             if to_do := [job for job in jobs if job not in outcomes]:
                 outcomes |= _computed(campaign, to_do, self._start)
+            campaign.catalog.write()
+            self.failed_fits = write_fits(self._to_plan[1].fits, self.out, self._say)
         return [outcomes[job] for job in jobs]
 
     def export(self) -> None:

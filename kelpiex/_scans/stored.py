@@ -41,7 +41,7 @@ class StoredResult:
 
     def __init__(self, path: Path, name: str, examples: dict[Any, xr.Dataset], *, may_fail: bool) -> None:
         """`may_fail` is False where the catalogue tells that the run has failed no check."""
-        self.path, self.name, self._status = path, name, _status(path)
+        self.path, self.name, self._status = path, name, status_of(path)
         with open_file(path, *FORMATS) as (file, format):
             if format is not RESULTS or not isinstance(group := file.get(name), h5py.Group):
                 raise NoSuchResult(list(file) if format is RESULTS else [])
@@ -94,12 +94,12 @@ class StoredResult:
     @contextmanager
     def _opened(self) -> Iterator[h5py.File]:
         with open_file(self.path, RESULTS) as (file, _):
-            if _status(self.path) != self._status:
+            if status_of(self.path) != self._status:
                 raise KelpieError(f"{self.path} has changed since the scan was opened. Call load_scan again.")
             yield file
 
 
-def _status(path: Path) -> tuple[int, int] | None:
+def status_of(path: Path) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
     except OSError:

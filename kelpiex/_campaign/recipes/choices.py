@@ -1,6 +1,8 @@
 """Defines and validates the keys of a recipe, which are also the flags of `kelpiex reprocess`."""
 
 import os
+import re
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +21,7 @@ from kelpiex._engine.snapshot import Snapshot
 from kelpiex._engine.users import Measurement
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG
 from kelpiex._parallel.batch_jobs import BatchJobs
+from kelpiex._physics.scan_models import MODELS
 from kelpiex._results.catalog_layout import COLUMNS, LIST_COLUMNS
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import seconds
@@ -210,7 +213,48 @@ class Rule(Choices):
     match: Annotated[str, Field(min_length=1)]
 
 
+def _model(model: Any, info: ValidationInfo) -> Any:
+    if callable(model) or (isinstance(model, str) and model in MODELS):
+        return model
+    module, _, function = str(model).partition(":")
+    if not all(word.isidentifier() for word in (*module.split("."), function)):
+        raise ValueError(
+            f"{model!r} is no model. Choose from {', '.join(MODELS)}, or name the function line of your "
+            'mylab.py as "mylab:line".'
+        )
+    return OwnAnalysis(module, function, tuple((info.context or {}).get("modules", ())))
+
+
+_Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Fit(_Table):
+    """The arguments of `load_scan` and `fit_scan`. `by` need not repeat `along`."""
+
+    result: str
+    variable: str = ""  # by default that of the result's name
+    model: Annotated[Any, _checked(_model)]
+    along: str
+    by: _Names = []
+    match: _Names = []
+    ignore: _Names = []
+    fixed: dict[str, float] = {}
+    name: Annotated[str, Field(pattern=r"^[\w+-]{0,100}$")] = ""
+
+    @property
+    def stem(self) -> str:
+        """Of its file."""
+        return self.name or re.sub(r"\W", "_", f"{self.variable or self.result}_against_{self.along}")
+
+
+def _with_own_files(fits: list[Fit]) -> list[Fit]:
+    if shared := [stem for stem, n in Counter(fit.stem.casefold() for fit in fits).items() if n > 1]:
+        raise ValueError(f"Two fits are called {shared[0]}. Give each its own name.")
+    return fits
+
+
 class Recipe(_Table):
     defaults: Choices = Choices()
     runs: list[Rule] = []
+    fits: Annotated[list[Fit], AfterValidator(_with_own_files)] = []
     cluster: BatchJobs = BatchJobs()

@@ -29,17 +29,7 @@ def load(own: OwnAnalysis) -> tuple[Kind, Snapshot]:
     if own.snapshot:
         return own.snapshot.copy().kind, own.snapshot
     with _importing_from(own.folders):
-        try:
-            module = importlib.import_module(own.module)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, ModuleNotFoundError) and f"{own.module}.".startswith(f"{error.name}."):
-                raise KelpieError(
-                    f"Cannot run {own}: there is no {own.module}.py in {' or '.join(map(str, own.folders))}, "
-                    "and no such module is installed. Put it beside the recipe."
-                ) from None
-            raise KelpieError(
-                f"Cannot run {own}: importing it raised {described(error)}. Correct it."
-            ) from error
+        module = _module_of(own)
         measurement = getattr(module, own.function, None)
         if not isinstance(measurement, Measurement):
             raise KelpieError(
@@ -47,6 +37,26 @@ def load(own: OwnAnalysis) -> tuple[Kind, Snapshot]:
                 "Define a function of that name there, under @kx.measurement."
             )
         return measurement.kind, Snapshot.of(measurement, [own.module.partition(".")[0]])
+
+
+def imported(own: OwnAnalysis) -> Any:
+    """A plain function of a user's module."""
+    with _importing_from(own.folders):
+        if not callable(function := getattr(_module_of(own), own.function, None)):
+            raise KelpieError(f"{own.module} has no function {own.function}. Define it there.")
+        return function
+
+
+def _module_of(own: OwnAnalysis) -> Any:
+    try:
+        return importlib.import_module(own.module)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{own.module}.".startswith(f"{error.name}."):
+            raise KelpieError(
+                f"Cannot run {own}: there is no {own.module}.py in {' or '.join(map(str, own.folders))}, "
+                "and no such module is installed. Put it beside the recipe."
+            ) from None
+        raise KelpieError(f"Cannot run {own}: importing it raised {described(error)}. Correct it.") from error
 
 
 @contextmanager

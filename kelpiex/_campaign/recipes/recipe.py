@@ -14,13 +14,15 @@ import xarray as xr
 from pydantic import ValidationError
 
 from kelpiex._camera.masks import pixel_list
-from kelpiex._campaign.recipes.choices import SINGLE_QUOTES, Choices, Recipe, Rule
+from kelpiex._campaign.recipes.choices import SINGLE_QUOTES, Choices, Fit, Recipe, Rule
 from kelpiex._dataset.masks import sensor_mask
 from kelpiex._parallel.batch_jobs import BatchJobs
 from kelpiex._util.errors import KelpieError, first_few
 
 MAX_BYTES = 10_000_000
 _KEYS = {"defaults": Choices.model_fields, "runs": Rule.model_fields, "cluster": BatchJobs.model_fields}
+_KEYS["fits"] = Fit.model_fields
+_LISTS = ("runs", "fits")
 
 # The keywords of `open_run` whose key in a recipe has another name.
 _OF_OPEN_RUN = {"shutter_s": "shutter", "frame_period_s": "frame_period", "clock_period_s": "clock"}
@@ -94,8 +96,8 @@ def choices_of_flags(flags: Mapping[str, Any], recipe: Any, spelt: Callable[[str
 
 def _place(location: tuple[int | str, ...]) -> str:
     table, *rest = location
-    if table == "runs" and rest:
-        table = f"[[runs]] number {int(rest.pop(0)) + 1}"
+    if table in _LISTS and rest:
+        table = f"[[{table}]] number {int(rest.pop(0)) + 1}"
     elif rest:
         table = f"[{table}]"
     return ", ".join([str(table), *(key for key in rest if isinstance(key, str) and key != "[key]")])
@@ -109,10 +111,12 @@ def _problem(error: Mapping[str, Any]) -> str:
         known = list(_KEYS if len(error["loc"]) == 1 else _KEYS[table])
         close = get_close_matches(key.lower(), known, 1)
         return "unknown key. " + (f"Did you mean {close[0]}?" if close else f"Use {', '.join(known)}.")
+    if error["type"] == "missing" and table == "fits":
+        return 'missing. A fit needs, for example, result = "dcr", model = "breakdown" and along = "bias_v".'
     if error["type"] == "missing":
         return 'missing. Say which runs are meant, as in match = "dark/*".'
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    if error["type"] == "model_type" or error["loc"] == ("runs",):
-        return f"write it as a table, under {'[[runs]]' if table == 'runs' else f'[{table}]'}."
+    if error["type"] == "model_type" or (table in _LISTS and len(error["loc"]) == 1):
+        return f"write it as a table, under {f'[[{table}]]' if table in _LISTS else f'[{table}]'}."
     return f"{error['msg']}, not {error['input']!r}."

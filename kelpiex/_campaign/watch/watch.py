@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from kelpiex._campaign.campaign import Campaign, Say, opened
+from kelpiex._campaign.fits import write_fits
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.output import locked
 from kelpiex._campaign.plan import RecipeError, plan
@@ -50,7 +51,7 @@ def watch_tree(
         say(f"Watching {watched.root}. Open {page.report.path} in a browser. Ctrl-C stops.")
         if lower_priority and sys.platform != "win32":
             os.nice(_NICENESS)  # the results can wait for the live section and the acquisition
-        results, is_due = Results(campaign), True
+        results, is_due, fits = Results(campaign), True, watched.recipe.fits
         with threads():
             while True:
                 is_due = bool(tree.next_change(0 if is_due else _TICK_S)) or is_due or results.is_due
@@ -63,6 +64,8 @@ def watch_tree(
                     if groups := results.update(plan(*watched, inputs)):
                         connection.send(groups)
                     problem = _write_tables(campaign, csv)
+                    for cause in [] if problem or not campaign.catalog.rows else write_fits(fits, out, say):
+                        say(f"Warning: {cause}")
                     page.refresh()
                 except (DiskFull, RecipeError):
                     raise

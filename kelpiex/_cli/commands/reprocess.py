@@ -88,7 +88,9 @@ def reprocess(root: Path, dry_run: bool, errors: str, **flags: Any) -> None:
             print_table(tables.OUTCOME_COLUMNS, map(tables.outcome_cells, outcomes))
             click.echo(f"{tables.tally(outcomes)} Results are in {click.format_filename(campaign.out)}.")
             campaign.export()
-            has_failed = any(outcome.status == "failed" for outcome in outcomes)
+            for cause in campaign.failed_fits:
+                say(f"Error: {cause}")
+            has_failed = bool(campaign.failed_fits) or any(each.status == "failed" for each in outcomes)
     except RecipeError as error:
         raise click.UsageError(str(error)) from error
     if has_failed:

@@ -34,7 +34,7 @@ from kelpiex._physics.rates import (
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE
-from kelpiex._schema.spec import Field, Migration, close
+from kelpiex._schema.spec import Counting, Field, Migration, close
 from kelpiex._style.style import with_error
 
 NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."
@@ -158,12 +158,17 @@ def hottest_pixels(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame({"Row": hottest["row"], "Column": hottest["col"], "Rate [1/s]": texts, "Hot": hot})
 
 
+def _counting(r: xr.Dataset) -> Counting:
+    step = (r.dcr_error**2 / r.dcr).where(r.dcr > 0, 1 / (r.n_frames * r.shutter_s))
+    return Counting(step, per_open_second=1 if "saturated_frames" in r else np.nan)
+
+
 def _rate(dims: tuple[str, ...], long_name: str, optional: str | None = None) -> Field:
     return Field("float64", dims, long_name, "1/s", optional=optional)
 
 
 RATES = {
-    "dcr": _rate(MAP, "dark count rate"),
+    "dcr": replace(_rate(MAP, "dark count rate"), counting=_counting),
     "dcr_error": _rate(MAP, "error of the dark count rate"),
     "dcr_lower": _rate(MAP, "lower end of the 68 % interval"),
     "dcr_upper": _rate(MAP, "upper end of the 68 % interval"),

@@ -21,7 +21,7 @@ from kelpiex._schema.shared import (
     PIXELS,
     PROVENANCE,
 )
-from kelpiex._schema.spec import Field, Migration, close, parameter
+from kelpiex._schema.spec import Counting, Field, Migration, close, parameter
 from kelpiex._util.errors import first_few
 
 MAX_DRIFT_FILES = 1000  # 64 kB each
@@ -115,6 +115,18 @@ def _from_version_1(old: xr.Dataset) -> xr.Dataset:
     return old if counted_idle_frames_as_live(old) else _derive(old)
 
 
+def _counting(r: xr.Dataset) -> Counting:
+    if "saturated_frames" in r:
+        return Counting(1 / r.n_frames, per_open_second=(1 / r.shutter_s).where(r.saturated_frames == 0))
+    return Counting((1 - r.hits_per_frame) / r.n_frames)
+
+
+def _counting_rate(r: xr.Dataset) -> Counting:
+    """The error of the frame period is common to all points of a scan, and so it is no part of their noise."""
+    frame, period_s = _counting(r), r.frame_period_s + r.frame_overhead_s
+    return Counting(frame.step / period_s, per_open_second=frame.per_open_second * period_s)
+
+
 def _by_file(fields: dict[str, Field]) -> dict[str, Field]:
     return {name: replace(f, leading="file") if f.role == "data" else f for name, f in fields.items()}
 
@@ -139,15 +151,15 @@ HITMAP = register(
         fields=_by_file(
             HITS
             | {
-                "rate": Field("float64", MAP, "hit rate in camera time", "1/s"),
+                "rate": Field("float64", MAP, "hit rate in camera time", "1/s", counting=_counting_rate),
                 "rate_error": Field("float64", MAP, "error of the hit rate", "1/s"),
                 "rate_lower": Field(
                     "float64", MAP, "lower bound on the rate of a saturated pixel", "1/s", optional="counts"
                 ),
                 "rate_uncorrected": Field("float64", MAP, "hit rate by the stated frame period", "1/s"),
                 "frame_overhead_s": parameter("float64", "time that a frame takes beyond its period", "s"),
-                "hits_per_frame": Field("float64", MAP, "hits per frame"),
-                "occupancy": Field("float64", MAP, "occupancy", optional="timestamps"),
+                "hits_per_frame": Field("float64", MAP, "hits per frame", counting=_counting),
+                "occupancy": Field("float64", MAP, "occupancy", optional="timestamps", counting=_counting),
             }
         )
         | PIXELS

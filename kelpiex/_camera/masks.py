@@ -1,4 +1,4 @@
-"""The acquisition program's pixel mask file."""
+"""Groups of pixels in each form that users give them, and the acquisition program's mask file."""
 
 import json
 import os
@@ -6,18 +6,32 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._util.errors import KelpieError
+from kelpiex._util.units import parse_pixels
+
+# Text such as "8-9,8-9", a boolean map of the sensor, or a list of (row, col).
+PixelGroup = str | ArrayLike
 
 MAX_BYTES = 10_000_000
 _KEY = f"{SIDE}x{SIDE}"
 
 
 def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
-    """Checks a list of (row, col), and returns it with the shape (n, 2)."""
-    expected = f"Give a list of (row, col), whole numbers from 0 to {SIDE - 1}."
+    """The (row, col) of a `PixelGroup`, with the shape (n, 2). A map gives them row by row."""
+    expected = (
+        f'Give a list of (row, col), whole numbers from 0 to {SIDE - 1}; text such as "8-9,8-9"; '
+        "or a boolean map."
+    )
+    if isinstance(pixels, str):
+        try:
+            pixels = parse_pixels(pixels)
+        except KelpieError as error:
+            raise KelpieError(f"{name}: {error}") from None
+    elif is_boolean(pixels):
+        pixels = _flagged(name, pixels)
     if _is_rows_and_columns(pixels):
         raise KelpieError(
             f"{name} is a pair of arrays, as from np.where, which could be rows and columns or two pixels. "
@@ -35,6 +49,33 @@ def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
     if outside.any():
         raise KelpieError(f"{name} holds {tuple(array[outside][0].tolist())}, which is no pixel. {expected}")
     return array.astype(np.int64)
+
+
+def is_boolean(values: Any) -> bool:
+    try:
+        return bool((values if hasattr(values, "dtype") else np.asarray(values)).dtype == bool)
+    except ValueError:  # ragged
+        return False
+
+
+def _flagged(name: str, flags: Any) -> NDArray[np.int64]:
+    """A labelled map may be transposed, or show a part of the sensor."""
+    if set(getattr(flags, "dims", ())) == {"row", "col"}:
+        flags = flags.transpose("row", "col")
+        if {"row", "col"} <= set(getattr(flags, "coords", ())):
+            labels = [flags[dim].values for dim in flags.dims]
+            if any((each >= SIDE).any() for each in labels):
+                raise KelpieError(
+                    f"{name} has rows or columns past {SIDE - 1}, as a map of single SPADs has. "
+                    "Give one flag for each of 32 x 32 pixels, such as the hot of this run's own DCR."
+                )
+            rows, cols = np.nonzero(flags.values)
+            return np.unique(np.column_stack([labels[0][rows], labels[1][cols]]), axis=0)
+    if np.shape(flags) != (SIDE, SIDE):
+        raise KelpieError(
+            f"{name} has the shape {np.shape(flags)}. Give one flag for each of 32 x 32 pixels."
+        )
+    return np.argwhere(np.asarray(flags))
 
 
 def _is_rows_and_columns(pixels: object) -> bool:

@@ -2,19 +2,15 @@
 
 import glob
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from itertools import product
 from typing import Any
 
 import click
 
+from kelpiex._util import units
 from kelpiex._util.errors import KelpieError
-from kelpiex._util.units import parse_seconds
-
-_BLOCK = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?,([0-9]{1,2})(?:-([0-9]{1,2}))?")
 
 
 @contextmanager
@@ -42,21 +38,17 @@ class Seconds(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         try:
-            return parse_seconds(value, period=self.period) if isinstance(value, str) else float(value)
+            return units.parse_seconds(value, period=self.period) if isinstance(value, str) else float(value)
         except KelpieError as error:
             self.fail(str(error), param, ctx)
 
 
 def parse_pixels(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> Any:
-    """Reads pixels such as `8,8 8,9`, and blocks such as `21-23,21-23`, as a list of (row, col)."""
-    pixels: list[tuple[int, int]] = []
-    for word in re.findall(r"[^\s;]+", re.sub(r"\s*,\s*", ",", " ".join(texts))):
-        ends = _BLOCK.fullmatch(word)
-        spans = [range(int(ends[i]), int(ends[i + 1] or ends[i]) + 1) for i in (1, 3)] if ends else []
-        if not spans or not all(spans):
-            raise click.BadParameter(f"{word!r} is no pixel. Write ROW,COL as 8,9, or a block as 8-9,20-22.")
-        pixels += product(spans[0], spans[1])
-    return list(dict.fromkeys(pixels)) if texts else None
+    """The callback of a flag that takes a group of pixels, and may be repeated."""
+    try:
+        return units.parse_pixels(" ".join(texts)) if texts else None
+    except KelpieError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def run_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,6 +29,8 @@ _LONG_NAMES = {
     "idle": "idle frame",
     "valid": "frame that is data",
 }
+# Of many coordinates, xarray's repr shows the first six and the last six.
+_ALWAYS_SHOWN = ("program", "shutter_s", "frame_period_s", "clock_period_s", "bias_voltage_v", "start_time")
 
 
 def run_in(data: object) -> xr.Dataset | None:
@@ -76,11 +78,17 @@ def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields
         fields += ["coarse", "fine"]
     coords = {name: variable(PIXELS[name], np.arange(SIDE)) for name in ("row", "col")}
     coords |= {name: lazy(name) for name in FRAME_LABELS}
-    coords |= {name: variable(SETTINGS[name], value) for name, value in settings_of(run).items()}
-    attrs = {f"{name}_source": source for name, source in sorted(run.sources.items())}
-    attrs |= (
-        Provenance(run=run.name, run_ids=(run.run_id,)).noting(*(note.text for note in run.notes)).attrs()
-    )
-    return xr.Dataset(
-        {name: lazy(name) for name in fields}, coords, attrs | {"nframes": run.settings.nframes}
-    )
+    settings = settings_of(run)
+    for name in sorted(settings, key=lambda name: name in _ALWAYS_SHOWN):
+        coords[name] = variable(SETTINGS[name], settings[name])
+    record = Provenance(run=run.name, run_ids=(run.run_id,)).noting(*(note.text for note in run.notes))
+    attrs = {"run": run.name, "opened": _opened(run), "notes": ""} | record.attrs()
+    attrs |= {"nframes": run.settings.nframes}
+    attrs |= {f"{name}_source": source for name, source in sorted(run.sources.items())}
+    return xr.Dataset({name: lazy(name) for name in fields}, coords, attrs)
+
+
+def _opened(run: Run) -> str:
+    """One line for the repr. It describes the files, and so stays true of a selection."""
+    n_files = len(run.files)
+    return f"{n_files:,} file{'s' * (n_files != 1)} with {run.n_frames:,} frames"

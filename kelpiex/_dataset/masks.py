@@ -15,6 +15,7 @@ from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import attrs_from
 from kelpiex._schema.shared import PIXELS
 from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.units import names_pixels
 
 
 def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
@@ -25,8 +26,9 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
 
     Args:
         ds: A run.
-        bad: The path of the acquisition program's JSON mask, a list of (row, col), or a boolean
-            32 x 32 array in which True is bad, such as the `hot` of a DCR result.
+        bad: The path of the acquisition program's JSON mask, a list of (row, col), text such as
+            `"3,20 7-8,25"`, or a boolean 32 x 32 array in which True is bad, such as the `hot` of a DCR
+            result.
 
     Returns:
         The run with the pixels marked.
@@ -59,34 +61,13 @@ def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:
     """Any spelling of a mask as a boolean 32 x 32 array, with notes on what it ignores."""
     sensor = np.zeros((SIDE, SIDE), bool)
     notes = []
-    if isinstance(bad, str | os.PathLike):
+    if isinstance(bad, os.PathLike) or (isinstance(bad, str) and not names_pixels(bad)):
         pixels, n_ignored = read_mask(bad)
         if n_ignored:
             notes.append(
                 f"The {n_ignored} entries of the 64x64 list in {bad} are not used; its 32x32 list is."
             )
-    elif isinstance(bad, xr.DataArray) and bad.dtype == bool and set(bad.dims) == {"row", "col"}:
-        if any((bad[dim].values >= SIDE).any() for dim in bad.dims):
-            raise KelpieError(
-                f"The mask has rows or columns past {SIDE - 1}, as a map of single SPADs has. "
-                "Give one flag for each of 32 x 32 pixels, such as the hot of this run's own DCR."
-            )
-        rows, cols = np.nonzero(bad.transpose("row", "col").values)
-        pixels = pixel_list("The mask", zip(bad["row"].values[rows], bad["col"].values[cols], strict=True))
-    elif _is_boolean(bad):
-        if np.shape(bad) != sensor.shape:
-            raise KelpieError(
-                f"The mask has the shape {np.shape(bad)}. Give one flag for each of 32 x 32 pixels."
-            )
-        pixels = np.argwhere(np.asarray(bad))
     else:
-        pixels = pixel_list("The mask (an array must be boolean, with True for bad)", bad)
+        pixels = pixel_list("The mask", bad)
     sensor[*pixels.T] = True
     return sensor, notes
-
-
-def _is_boolean(bad: Any) -> bool:
-    try:
-        return bool(np.asarray(bad).dtype == bool)
-    except ValueError:  # ragged
-        return False

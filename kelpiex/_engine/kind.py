@@ -13,7 +13,12 @@ from typing import Any, Literal, NamedTuple
 import pandas as pd
 import xarray as xr
 
+from kelpiex._camera.masks import is_boolean, pixel_list
 from kelpiex._schema.spec import Layout
+from kelpiex._util.limits import in_seconds
+from kelpiex._util.units import names_pixels
+
+_PIXEL_GROUPS = ("a", "b", "pixels")
 
 
 class Situation(NamedTuple):
@@ -136,6 +141,15 @@ class Kind(Layout):
     def obstacle(self, run: Situation) -> str | None:
         """Why it cannot be computed for this run, and the remedy."""
         return self.computation.needs(run)
+
+    def parsed(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options in one form, however they were typed: times in seconds, and pixels as lists."""
+        options = in_seconds(options)
+        for name in _PIXEL_GROUPS if self.fields else ():  # a user's function may mean anything by these
+            value = options.get(name)
+            if names_pixels(value) if isinstance(value, str) else is_boolean(value):
+                options[name] = [(row, col) for row, col in pixel_list(name, value).tolist()]
+        return options
 
     @cached_property
     def keywords(self) -> dict[str, inspect.Parameter]:

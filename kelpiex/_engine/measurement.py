@@ -145,7 +145,7 @@ class _Step(NamedTuple):
 
 
 def _prepared(frames: Frames, analysis: Analysis, results: Mapping[str, xr.Dataset]) -> _Step:
-    kind, options = analysis.kind, dict(analysis.options)
+    kind, options = analysis.kind, analysis.kind.parsed(analysis.options)
     for name, options_in in analysis.options_from.items():
         if name not in results:
             raise KelpieError(f"it needs the result of {name}.")

@@ -17,7 +17,7 @@ from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import PROVENANCE
 from kelpiex._util.errors import KelpieError
-from kelpiex._util.limits import whole_number
+from kelpiex._util.limits import in_seconds, whole_number
 
 
 def measurement(function: Callable[..., Any] | None = None, *, version: int = 1) -> Any:
@@ -26,6 +26,7 @@ def measurement(function: Callable[..., Any] | None = None, *, version: int = 1)
     Its result then records the run's settings, files and notes, and the options that it was made
     with. It can be saved, loaded and plotted, and a recipe can name it as `"module:function"`.
     Each call gets copies of the run and of the options, which the function is free to change.
+    An option whose name ends in `_s` may be given as text such as `"5ns"`, and arrives in seconds.
 
     Args:
         function: The function. It takes the run, and then its options by keyword. It may use plain
@@ -78,7 +79,7 @@ class Measurement:
         run = (frames.ds if isinstance(ds, xr.DataTree) else ds).copy(deep=True)
         call = signature(self._function).bind(run, *arguments, **options)
         call.apply_defaults()
-        given = dict(list(call.arguments.items())[1:])
+        given = in_seconds(dict(list(call.arguments.items())[1:]))
         call.arguments.update({key: _own_copy(value) for key, value in given.items()})
         result = self._function(*call.args, **call.kwargs)
         if isinstance(result, xr.DataArray):

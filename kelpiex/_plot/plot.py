@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +14,16 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from kelpiex._dataset.dataset import run_in
+from kelpiex._measurements.rates.hitmap import hitmap
 from kelpiex._measurements.rates.views import by_direction
+from kelpiex._plot.overlay import overlaid
 from kelpiex._plot.scan import scan
 from kelpiex._plot.variables import MOST_VALUES, is_drawable, variable_views, without_large
 from kelpiex._results.layout import kind_of
 from kelpiex._schema.labelled import as_dataset, as_result
 from kelpiex._schema.opened import results_in
-from kelpiex._style.maps import any_map, array_map
+from kelpiex._style.maps import any_map, array_map, share_scale
 from kelpiex._style.style import GREY, Caption, literal, run_name
 from kelpiex._util.errors import KelpieError
 
@@ -28,6 +31,7 @@ Draw = Callable[..., Caption]
 _PANEL_INCHES = (5.4, 4.2)
 _PAD_INCHES = 0.08
 _MOST_PANELS = 24
+_MOST_FRAMES = 100_000  # of a run; they are read in a fraction of a second
 _MAP = {"row", "col"}
 
 
@@ -35,17 +39,18 @@ class _Panel(NamedTuple):
     view: str
     draw: Draw
     data: Any
+    label: str | None = None  # the user's, in place of the run's name
 
 
 def plot(
-    result: xr.Dataset | xr.DataTree | xr.DataArray | Sequence[xr.Dataset] | pd.DataFrame,
+    result: xr.Dataset | xr.DataTree | xr.DataArray | Mapping[Any, Any] | Sequence[xr.Dataset] | pd.DataFrame,
     *,
     view: str | None = None,
     ax: Axes | None = None,
     title: str | None = None,
     log: bool | None = None,
-    window_s: float | None = None,
-    bin_s: float | None = None,
+    window_s: float | str | None = None,
+    bin_s: float | str | None = None,
     x: str | None = None,
     y: str | None = None,
     by: str | None = None,
@@ -53,9 +58,11 @@ def plot(
     """Draw a result. A lazy one is computed in each call, so compute it first for several views.
 
     Args:
-        result: A fresh, loaded or sliced result; a DataTree, which gives a panel for each of its
-            results; a list of cross-talk results, which gives cross-talk by direction; a
-            Dataset or DataArray of your own; or the catalogue's DataFrame, which gives a scan.
+        result: A fresh, loaded or sliced result; a run, which gives the hitmap of its first 100,000
+            frames; a dict of results, whose curves are overlaid and whose maps share one scale; a
+            DataTree, which gives a panel for each of its results; a list of cross-talk results, which
+            gives cross-talk by direction; a Dataset or DataArray of your own; or the catalogue's
+            DataFrame, which gives a scan.
         view: What to draw instead of the default, such as `"distribution"` for DCR or `"inl"` for a
             calibration. The name of any (row, col) variable gives its map, and in a Dataset of your
             own each variable is a view. A wrong name is answered with the list.
@@ -85,17 +92,27 @@ def plot(
     if unused := [name for name in options if not any(_takes(panel, name) for panel in panels)]:
         names = " or ".join(repr(panel.view) for panel in panels)
         raise KelpieError(f"The view {names} takes no {' or '.join(unused)}. Leave it out.")
+    data = _computed([panel.data for panel in panels])
+    is_comparison = len(panels) > 1 and all(panel.label is not None for panel in panels)
+    if is_comparison:
+        drawings = {
+            str(panel.label): partial(_draw, panel._replace(data=its), **options)
+            for panel, its in zip(panels, data, strict=True)
+        }
+        if draw := overlaid(drawings, rebins="bin_s" not in options and _takes(panels[0], "bin_s")):
+            panels, data, options = [_Panel(panels[0].view, draw, None)], [None], {}
     if ax is not None and (not isinstance(ax, Axes) or len(panels) > 1):
         raise KelpieError("ax takes one Matplotlib Axes, for one result. Call plot once for each.")
-    data = _computed([panel.data for panel in panels])
 
     axes = _new_axes(len(panels), any(_is_wide(p.data, p.view) for p in panels)) if ax is None else [ax]
     figure = axes[0].figure.figure  # of a subfigure too
     try:
         for panel, its_data, its_ax in zip(panels, data, axes, strict=True):
-            its_options = {name: value for name, value in options.items() if _takes(panel, name)}
-            caption = panel.draw(its_ax, its_data, **its_options)
-            _write(its_ax, caption, run_name(its_data), title if len(panels) == 1 else None)
+            caption = _draw(panel._replace(data=its_data), its_ax, **options)
+            name = run_name(its_data) if panel.label is None else panel.label
+            write_caption(its_ax, caption, name, title if len(panels) == 1 else None)
+        if is_comparison:
+            _share_scales(figure)
     except BaseException:
         if ax is None:
             _pyplot().close(figure)
@@ -104,6 +121,21 @@ def plot(
         figure.suptitle(literal(title))
     _show_once(figure)
     return figure
+
+
+def _draw(panel: _Panel, ax: Axes, **options: Any) -> Caption:
+    return panel.draw(ax, panel.data, **{key: each for key, each in options.items() if _takes(panel, key)})
+
+
+def _share_scales(figure: Figure) -> None:
+    """Among the images whose colour bars have the same label."""
+    by_quantity: dict[str, list[Any]] = {}
+    for image in (each for ax in figure.axes for each in (*ax.images, *ax.collections)):
+        if image.colorbar:
+            by_quantity.setdefault(image.colorbar.ax.get_ylabel(), []).append(image)
+    for images in by_quantity.values():
+        if len(images) > 1:
+            share_scale(images)
 
 
 def named_views(result: xr.Dataset) -> dict[str, Draw]:
@@ -139,6 +171,10 @@ def _panels(result: Any, view: str | None) -> list[_Panel]:
                 f"a choice. Pass one, such as tree[{leaves[0].relative_to(result)!r}]."
             )
         return [panel for leaf in leaves for panel in _panels(as_dataset(leaf), view)]
+    if isinstance(result, Mapping) and not isinstance(result, xr.Dataset | xr.DataTree):
+        return _labelled_panels(result, view)
+    if (run := run_in(result)) is not None and any({"frame", *_MAP} <= set(run[n].dims) for n in run):
+        return [_first_frames(run, view)]
     if isinstance(result, pd.DataFrame):
         views = {"scan": scan}
     elif isinstance(result, xr.DataArray) and _is_on_sensor(result):
@@ -151,12 +187,6 @@ def _panels(result: Any, view: str | None) -> list[_Panel]:
         )
     elif isinstance(result, list | tuple) and result:
         result, views = [as_result(each, "crosstalk") for each in result], {"direction": by_direction}
-    elif isinstance(result, xr.Dataset) and any(
-        {"frame", *_MAP} <= set(result[name].dims)
-        for name in ("time_series", "photon_counts")
-        if name in result
-    ):
-        raise KelpieError("This is a run, and plot draws results. Try kx.plot(kx.hitmap(ds)).")
     else:
         result = as_dataset(result)
         if named_views(result):
@@ -168,6 +198,31 @@ def _panels(result: Any, view: str | None) -> list[_Panel]:
     if not isinstance(view, str) or view not in views:
         raise KelpieError(f"This result has no view {view!r}. Choose from {', '.join(views)}.")
     return [_Panel(view, views[view], result)]
+
+
+def _labelled_panels(results: Mapping[Any, Any], view: str | None) -> list[_Panel]:
+    if not 0 < len(results) <= _MOST_PANELS:
+        raise KelpieError(f"The dict holds {len(results)} results. Give from 1 to {_MOST_PANELS}.")
+    panels = []
+    for label, result in results.items():
+        first, *others = _panels(result, view)
+        if others or first.label is not None:
+            raise KelpieError(f"{label!r} is a tree or a dict of results. Give one result for each label.")
+        panels.append(first._replace(label=str(label)))
+    return panels
+
+
+def _first_frames(run: xr.Dataset, view: str | None) -> _Panel:
+    """The hitmap of a run, or of its start if it is long."""
+    n_frames = run.sizes["frame"]
+    (panel,) = _panels(hitmap(run.isel(frame=slice(_MOST_FRAMES))), view)
+
+    def draw(ax: Axes, result: xr.Dataset, *, log: bool | None = None) -> Caption:
+        caption = _draw(panel._replace(data=result), ax, log=log)
+        part = f"only the first {_MOST_FRAMES:,} of {n_frames:,} frames; kx.hitmap reads all"
+        return Caption(caption.title, f"{caption.summary}\n{part}".strip())
+
+    return panel._replace(draw=draw) if n_frames > _MOST_FRAMES else panel
 
 
 def _is_on_sensor(values: xr.DataArray) -> bool:
@@ -196,10 +251,6 @@ def _takes(panel: _Panel, option: str) -> bool:
 
 def _computed(data: list[Any]) -> list[Any]:
     """All in one graph, so that results of one read stay one read."""
-    if isinstance(data[0], pd.DataFrame):
-        return data
-    if isinstance(data[0], list):
-        return [list(dask.compute(*data[0]))]
     return list(dask.compute(*data))
 
 
@@ -225,7 +276,7 @@ def _new_axes(n_panels: int, wide: bool) -> list[Axes]:
     return [part.add_subplot() for part in figure.subfigures(n_rows, n_cols).ravel()[:n_panels]]
 
 
-def _write(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
+def write_caption(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
     if title is None:
         text = f"{caption.title}: {literal(run, 32)}" if run else caption.title
     else:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kelpiex._schema.arithmetic import OPERATION
 from kelpiex._style.maps import any_map
 from kelpiex._style.style import (
     BLUE,
@@ -38,7 +39,9 @@ _LARGEST_SENSOR = 1024
 def variable_views(result: xr.Dataset) -> dict[str, Callable[..., Caption]]:
     """Arrays come before scalars, and values before errors. The view `values` is always there."""
     arrays, scalars = {}, {}
-    for name in sorted(result.data_vars, key=lambda name: _is_error(result, name)):
+    # Of a difference of results, the stated values matter more than the raw sums that stand before them.
+    stated = {name for name in result.data_vars if OPERATION in result.attrs and f"{name}_error" in result}
+    for name in sorted(result.data_vars, key=lambda name: (_is_error(result, name), name not in stated)):
         values = result[name]
         if not values.ndim:
             scalars[str(name)] = partial(_listing, names=[name])

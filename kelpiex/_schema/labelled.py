@@ -1,5 +1,6 @@
 """Builds a result with the types, labels and units of its layout: from values, or from a stored group."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._schema.arithmetic import OPERATION
 from kelpiex._schema.opened import from_opened, results_in
 from kelpiex._schema.provenance import Provenance, built_on
 from kelpiex._schema.spec import (
@@ -120,7 +122,8 @@ def as_dataset(result: object, *kinds: str) -> xr.Dataset:
         chosen = [child for child in children if not kinds or child.attrs.get("analysis") in kinds]
         result = chosen[0] if len(chosen) == 1 and not result.data_vars else result
     if not isinstance(result, xr.Dataset | xr.DataTree):
-        raise _unexpected(f"a plain {type(result).__name__}", kinds)
+        is_path = isinstance(result, str | os.PathLike)
+        raise _unexpected(f"a plain {type(result).__name__}", kinds, "Read a file with kx.load." * is_path)
     ds = _in_todays_form(from_opened(result))
     # What is made of a tree's group inherits the verdict of the checks beside it.
     return ds.assign_attrs(built_on(result)) if kinds and isinstance(result, xr.DataTree) else ds
@@ -144,9 +147,15 @@ def _in_todays_form(ds: xr.Dataset) -> xr.Dataset:
 def as_result(result: object, *kinds: str) -> xr.Dataset:
     """A fresh or loaded result as a Dataset, if it is one of `kinds` (any, when none is named)."""
     if isinstance(result, xr.DataArray):
-        raise _unexpected("a plain DataArray", kinds)
+        raise _unexpected("a plain DataArray", kinds, "Pass the whole result.")
     ds = as_dataset(result, *kinds)
     found = ds.attrs.get("analysis")
+    if not found and isinstance(result, xr.DataTree) and (names := list(results_in(result))):
+        got = f"a tree of {first_few(names, 10)}"
+        raise _unexpected(got, kinds, f"Pass one group, such as tree[{names[0]!r}].")
+    if not found and OPERATION in ds.attrs:
+        got = f"the {ds.attrs[OPERATION]} of two results, which is no measurement"
+        raise _unexpected(got, kinds, "Pass each by itself; kx.pool joins runs.")
     if not found:
         raise _unexpected("a plain Dataset", kinds)
     if kinds and (found not in kinds or MEASUREMENT_VERSION in ds.attrs):
@@ -154,11 +163,10 @@ def as_result(result: object, *kinds: str) -> xr.Dataset:
     return ds
 
 
-def _unexpected(got: str, kinds: tuple[str, ...]) -> KelpieError:
-    return KelpieError(
-        f"Expected a result of {' or '.join(kinds) or 'a kelpiex analysis'}, but got {got}. "
-        "Of a loaded file, pass one group, such as tree['hitmap']."
-    )
+def _unexpected(got: str, kinds: tuple[str, ...], remedy: str = "") -> KelpieError:
+    remedy = remedy or f"Pass what {f'kx.{kinds[0]}' if kinds else 'a measurement such as kx.hitmap'} returns."
+    expected = " or ".join(kinds) or "a kelpiex analysis"
+    return KelpieError(f"Expected a result of {expected}, but got {got}. {remedy}")
 
 
 def notes_with(result: xr.Dataset, *more: str) -> str:

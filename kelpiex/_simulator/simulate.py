@@ -17,6 +17,7 @@ from kelpiex._simulator.options import Options
 from kelpiex._simulator.photons import Scene
 from kelpiex._simulator.sensor import HOT_FRACTION, MEDIAN_DCR
 from kelpiex._util.errors import KelpieError
+from kelpiex._util.limits import in_seconds
 from kelpiex._util.limits import readable_size
 
 SPOT_A = ((8, 8), (8, 9), (9, 8), (9, 9))
@@ -135,7 +136,7 @@ def simulate(
     """
     arguments = dict(locals())
     try:
-        return _simulate(Options(**arguments))
+        return _simulate(Options(**in_seconds(arguments)))
     except ValidationError as error:
         problems = "; ".join(
             f"{each['loc'][0]} is {each['input']!r}: {each['msg']}" for each in error.errors()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -25,6 +26,7 @@ from kelpiex._util.errors import KelpieError
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.colors import Normalize
+    from matplotlib.image import AxesImage
 
 _LARGEST_SIDE = 1024
 # Beyond this many times the median, a linear scale would show the hot pixels and nothing else.
@@ -34,40 +36,66 @@ _EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max"
 
 def draw_map(ax: Axes, values: xr.DataArray, *, log: bool | None = None, clip: bool = False) -> None:
     """`log=None` chooses by the range. `clip` ends a linear scale at the 1st and 99th percentile."""
-    from matplotlib import colormaps
-    from matplotlib.colors import LogNorm
-
     grid = on_grid(values)
     data = np.where(np.isfinite(grid.values), grid.values, np.nan)
-    observed = data[np.isfinite(data)]
-    norm = _scale(observed, log, clip)
-    low, high = float(norm.vmin or 0), float(norm.vmax or 0)
-    colours = colormaps["viridis"].with_extremes(bad=NO_DATA)
-    if isinstance(norm, LogNorm):
-        # On a log scale zero would pass for "not observed".
-        data = np.where(data <= 0, low / 2, data)
-        colours = colours.with_extremes(under="black")
-
     rows, cols = grid["row"].values, grid["col"].values
     image = ax.imshow(
         data,
-        cmap=colours,
-        norm=norm,
         origin="lower",
         interpolation="nearest",
         aspect="equal" if 1 / 4 <= len(rows) / len(cols) <= 4 else "auto",
         extent=(cols[0] - 0.5, cols[-1] + 0.5, rows[0] - 0.5, rows[-1] + 0.5),
     )
-    extend = _EXTEND[bool((observed < low).any()), bool((observed > high).any())]
-    bar = ax.figure.colorbar(image, ax=ax, label=label_of(values), extend=extend, fraction=0.046, pad=0.04)
-    if isinstance(norm, LogNorm):
-        label_log_axis(bar.ax.yaxis, low, high)
+    _colour(image, data, _scale(data[np.isfinite(data)], log, clip), label_of(values))
     ax.set(xlabel="column [pixel]", ylabel="row [pixel]")
     ax.grid(False)
     whole_ticks(ax.xaxis)
     whole_ticks(ax.yaxis)
-    if not observed.size:
+    if np.isnan(data).all():
         say(ax, "no data")
+
+
+def _colour(image: AxesImage, data: NDArray[np.float64], norm: Normalize, label: str) -> None:
+    """Give the image its values, its scale and its colour bar."""
+    from matplotlib import colormaps
+    from matplotlib.colors import LogNorm
+
+    low, high = float(norm.vmin or 0), float(norm.vmax or 0)
+    extend = _EXTEND[bool((data < low).any()), bool((data > high).any())]
+    colours = colormaps["viridis"].with_extremes(bad=NO_DATA)
+    if isinstance(norm, LogNorm):
+        # On a log scale zero would pass for "not observed".
+        data = np.where(data <= 0, low / 2, data)
+        colours = colours.with_extremes(under="black")
+    if image.colorbar:
+        image.colorbar.remove()
+    image.set(data=data, cmap=colours, norm=norm)
+    ax: Any = image.axes
+    bar = ax.figure.colorbar(image, ax=ax, label=label, extend=extend, fraction=0.046, pad=0.04)
+    if isinstance(norm, LogNorm):
+        label_log_axis(bar.ax.yaxis, low, high)
+
+
+def share_scale(images: Sequence[Any]) -> None:
+    """Put images of one quantity on one colour scale, which spans their own scales."""
+    from matplotlib.colors import LogNorm, Normalize
+    from matplotlib.image import AxesImage
+
+    maps = [np.ma.filled(image.get_array().astype(float), np.nan) for image in images]
+    for data, image in zip(maps, images, strict=True):
+        if isinstance(image.norm, LogNorm):
+            data[data < image.norm.vmin] = 0
+    values = np.concatenate([data[np.isfinite(data)] for data in maps])
+    ends = [image.get_clim() for image, data in zip(images, maps, strict=True) if np.isfinite(data).any()]
+    if any(isinstance(image.norm, LogNorm) for image in images) and values.min() >= 0:
+        norm = _scale(values, log=True, clip=False)
+    else:
+        norm = Normalize(np.min(ends), np.max(ends)) if ends else Normalize(0, 1)
+    for data, image in zip(maps, images, strict=True):
+        if isinstance(image, AxesImage) and image.get_cmap().name == "viridis":
+            _colour(image, data, norm, image.colorbar.ax.get_ylabel())  # type: ignore[union-attr]
+        else:
+            image.set_norm(norm)
 
 
 def on_grid(values: xr.DataArray) -> xr.DataArray:

@@ -1,5 +1,6 @@
 """Refuses requests that cannot be meant or cannot fit."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, TypeGuard
@@ -62,3 +63,13 @@ def seconds(name: str, value: Any, low: float, high: float) -> float:
     raise KelpieError(
         f"{name} is {value!r}. Give a time in seconds from {low:g} to {high:g}; 200 ns is 200e-9."
     )
+
+
+def in_seconds(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Make a number of each `_s` argument that is text or a timedelta. Its taker checks the range."""
+    return {
+        name: seconds(name, value, -np.inf, np.inf)
+        if name.endswith("_s") and isinstance(value, str | timedelta | np.timedelta64)
+        else value
+        for name, value in arguments.items()
+    }

@@ -73,9 +73,11 @@ def _draw(ax: Axes, _: None, *, drafts: dict[str, Axes], title: str) -> Caption:
         bars = {each.lines[0]: each for each in _error_bars(draft)}
         for number, line in enumerate(_curves(draft)):
             role = str((bars.get(line) or line).get_label())
-            dash = dashes.setdefault("" if role.startswith("_") else role, _DASHES[len(dashes) % len(_DASHES)])
             looks = {key: getattr(line, f"get_{key}")() for key in ("drawstyle", "marker", "markersize")}
-            looks |= {"linestyle": "none" if line.get_linestyle() == "None" else dash, "linewidth": 1.2}
+            looks |= {"linestyle": "none", "linewidth": 1.2}
+            if line.get_linestyle() != "None":
+                name = "" if role.startswith("_") else role
+                looks["linestyle"] = dashes.setdefault(name, _DASHES[len(dashes) % len(_DASHES)])
             (copy,) = ax.plot(*line.get_data(), color=colour, label=f"{label}: {role}" if number else label, **looks)
             if not number:
                 legend.append((copy, literal(label, 40)))

@@ -278,7 +278,8 @@ def _new_axes(n_panels: int, wide: bool) -> list[Axes]:
 
 def write_caption(ax: Axes, caption: Caption, run: str, title: str | None) -> None:
     if title is None:
-        text = f"{caption.title}: {literal(run, 32)}" if run else caption.title
+        gap = "\n" if len(caption.title) + len(run[:32]) > 50 else " "
+        text = f"{caption.title}:{gap}{literal(run, 32)}" if run else caption.title
     else:
         text = literal(title)
     if caption.summary:

@@ -7,6 +7,7 @@ a measurement. Importing this module makes these four operators, between results
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from kelpiex._schema.shared import CHECKED, FILES
 from kelpiex._util.errors import KelpieError
 
 OPERATION, _OPERANDS = "operation", "operands"  # the attributes that stand in place of `analysis`
-_BOUNDS = ("_lower", "_upper")
+_LEFT_OUT = ("_error", "_lower", "_upper", "n_frames")  # where n_frames is 0, a pixel counts as unobserved
 _SHARED_FRAMES = "Both results may hold the same frames, so their errors are not independent and are left out."
 
 
@@ -47,7 +48,7 @@ def _applies(left: xr.Dataset, right: xr.Dataset, operation: Any) -> bool:
 def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
     """A plain Dataset of the numbers that both hold, with the errors of independent runs.
 
-    Flags, bounds and the settings in which the two differ are left out. A pixel that either masks is NaN.
+    Flags, bounds, `n_frames` and the settings in which the two differ are left out. A pixel that either masks is NaN.
     """
     how, records = _OPERATIONS[operation], [Provenance.of(each) for each in (left, right)]
     names = [f"({r.run})" if OPERATION in ds.attrs else r.name for r, ds in zip(records, (left, right), strict=True)]
@@ -60,7 +61,7 @@ def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
 
     values: dict[Any, xr.Variable] = {}
     for key in map(str, left.data_vars):
-        if key.endswith(("_error", *_BOUNDS)) or not (_is_number(left, key) and _is_number(right, key)):
+        if key.endswith(_LEFT_OUT) or not (_is_number(left, key) and _is_number(right, key)):
             continue
         x, y = _observed(left, key), _observed(right, key)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -83,6 +84,14 @@ def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
     record = record.noting(*[_SHARED_FRAMES] * (not independent))
     operands = "\n".join(dict.fromkeys([*_runs_behind(left), *_runs_behind(right)]))
     return xr.Dataset(values, coords, record.attrs({OPERATION: how.name, _OPERANDS: operands}))
+
+
+def short_name(result: xr.Dataset) -> str:
+    """The formula of a combined result, without the runs' folders."""
+    name = Provenance.of(result).run
+    for run in sorted(_runs_behind(result), key=len, reverse=True):
+        name = name.replace(run, PureWindowsPath(run).name)
+    return name
 
 
 def _runs_behind(result: xr.Dataset) -> list[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from kelpiex._schema.arithmetic import OPERATION, short_name
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError
@@ -63,6 +64,8 @@ def literal(text: object, limit: int = 200) -> str:
 def run_name(result: object) -> str:
     """Without its folder."""
     attrs = result.attrs if isinstance(result, xr.Dataset) else {}
+    if isinstance(result, xr.Dataset) and OPERATION in attrs:
+        return short_name(result)
     name = "full sensor" if attrs.get("analysis") == "full_sensor" else Provenance.of(attrs).run
     return PureWindowsPath(str(name)).name  # splits at both kinds of slash
 

@@ -78,6 +78,7 @@ class Job:
         mask, notes = self.inputs.mask(self.choices)
         ds = ds.assign_attrs(attrs_from(ds, *notes))
         ds = kx.mask_pixels(ds, mask) if mask.any() else ds
+        ds = ds.assign_coords(valid=True) if self.choices.keep_all_frames else ds
         most = self.choices.drop_bursts
         if most is True and self.program not in TIMESTAMP_PROGRAMS:
             note = "No bursts are left out: for counts, drop_bursts must give the most that a frame may have."
@@ -112,13 +113,18 @@ class Job:
     def data_identity(self) -> Identity:
         """Of the run as its analyses see it, without the masked pixels and the dropped frames."""
         mask, _ = self.inputs.mask(self.choices)
-        return Identity.of([np.flatnonzero(mask).tolist(), self.choices.drop_bursts], self.run.identity)
+        frames = [self.choices.keep_all_frames, self.choices.drop_bursts]
+        return Identity.of([np.flatnonzero(mask).tolist(), *frames], self.run.identity)
 
     @cached_property
     def identity(self) -> Identity:
         """Covers what the result depends on, and nothing else: a new calibration redoes no dark run."""
         inputs = (other.job.data_identity for other in self.others)
         return Identity.of(self._described(self.wanted), self.data_identity, *inputs)
+
+    def identity_of(self, other: Other) -> Identity:
+        """Of the result that this job takes from another run."""
+        return Identity.of(self._described(other), other.job.data_identity)
 
     @property
     def fingerprint(self) -> str:

@@ -17,7 +17,9 @@ _DASHES = ("-", "--", ":", "-.")
 _S_PER_NS = 1e-9
 
 
-def overlaid(drawings: Mapping[str, Callable[..., Caption]], *, rebins: bool) -> Callable[..., Caption] | None:
+def overlaid(
+    drawings: Mapping[str, Callable[..., Caption]], *, rebins: bool
+) -> Callable[..., Caption] | None:
     """A view that draws all curves in one axes, or None unless they are curves of the same quantities.
 
     Args:
@@ -36,7 +38,9 @@ def overlaid(drawings: Mapping[str, Callable[..., Caption]], *, rebins: bool) ->
     return partial(_draw, drafts=dict(zip(drawings, drafts, strict=True)), title=title)
 
 
-def _drafts(drawings: Mapping[str, Callable[..., Caption]], **options: Any) -> tuple[list[Axes], list[Caption]]:
+def _drafts(
+    drawings: Mapping[str, Callable[..., Caption]], **options: Any
+) -> tuple[list[Axes], list[Caption]]:
     # Axes outside a grid have no room for the panels of residuals that some views add below.
     drafts = [Figure().add_axes((0, 0, 1, 1)) for _ in drawings]
     return drafts, [draw(ax, **options) for draw, ax in zip(drawings.values(), drafts, strict=True)]
@@ -62,7 +66,11 @@ def _quantities(ax: Axes) -> tuple[Any, ...]:
     from matplotlib.ticker import FixedLocator
 
     named = [axis for axis in (ax.xaxis, ax.yaxis) if isinstance(axis.get_major_locator(), FixedLocator)]
-    return ax.get_xlabel(), ax.get_ylabel(), *(text.get_text() for axis in named for text in axis.get_ticklabels())
+    return (
+        ax.get_xlabel(),
+        ax.get_ylabel(),
+        *(text.get_text() for axis in named for text in axis.get_ticklabels()),
+    )
 
 
 def _draw(ax: Axes, _: None, *, drafts: dict[str, Axes], title: str) -> Caption:
@@ -78,13 +86,17 @@ def _draw(ax: Axes, _: None, *, drafts: dict[str, Axes], title: str) -> Caption:
             if line.get_linestyle() != "None":
                 name = "" if role.startswith("_") else role
                 looks["linestyle"] = dashes.setdefault(name, _DASHES[len(dashes) % len(_DASHES)])
-            (copy,) = ax.plot(*line.get_data(), color=colour, label=f"{label}: {role}" if number else label, **looks)
+            (copy,) = ax.plot(
+                *line.get_data(), color=colour, label=f"{label}: {role}" if number else label, **looks
+            )
             if not number:
                 legend.append((copy, literal(label, 40)))
             for each in bars[line].lines[2] if line in bars else ():
                 ax.add_collection(type(each)(each.get_segments(), color=colour, linewidth=0.8))
     if len(dashes) > 1:
-        legend += [(Line2D([], [], color=GREY, linestyle=dash), role) for role, dash in dashes.items() if role]
+        legend += [
+            (Line2D([], [], color=GREY, linestyle=dash), role) for role, dash in dashes.items() if role
+        ]
 
     first = next(iter(drafts.values()))
     if len(_quantities(first)) > 2:

@@ -20,7 +20,9 @@ from kelpiex._util.errors import KelpieError
 
 OPERATION, _OPERANDS = "operation", "operands"  # the attributes that stand in place of `analysis`
 _LEFT_OUT = ("_error", "_lower", "_upper", "n_frames")  # where n_frames is 0, a pixel counts as unobserved
-_SHARED_FRAMES = "Both results may hold the same frames, so their errors are not independent and are left out."
+_SHARED_FRAMES = (
+    "Both results may hold the same frames, so their errors, not independent, are left out."
+)
 
 
 class _Operation(NamedTuple):
@@ -48,10 +50,13 @@ def _applies(left: xr.Dataset, right: xr.Dataset, operation: Any) -> bool:
 def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
     """A plain Dataset of the numbers that both hold, with the errors of independent runs.
 
-    Flags, bounds, `n_frames` and the settings in which the two differ are left out. A pixel that either masks is NaN.
+    Flags, bounds, `n_frames` and the settings that differ are left out. A pixel that either masks is NaN.
     """
     how, records = _OPERATIONS[operation], [Provenance.of(each) for each in (left, right)]
-    names = [f"({r.run})" if OPERATION in ds.attrs else r.name for r, ds in zip(records, (left, right), strict=True)]
+    names = [
+        f"({r.run})" if OPERATION in ds.attrs else r.name
+        for r, ds in zip(records, (left, right), strict=True)
+    ]
     name = f" {how.sign} ".join(names)
     widths = [each["bin_s"].values for each in (left, right) if "bin_s" in each.variables]
     if len(widths) > 1 and not np.allclose(*widths, rtol=1e-6, atol=0, equal_nan=True):

@@ -164,7 +164,9 @@ def as_result(result: object, *kinds: str) -> xr.Dataset:
 
 
 def _unexpected(got: str, kinds: tuple[str, ...], remedy: str = "") -> KelpieError:
-    remedy = remedy or f"Pass what {f'kx.{kinds[0]}' if kinds else 'a measurement such as kx.hitmap'} returns."
+    remedy = (
+        remedy or f"Pass what {f'kx.{kinds[0]}' if kinds else 'a measurement such as kx.hitmap'} returns."
+    )
     expected = " or ".join(kinds) or "a kelpiex analysis"
     return KelpieError(f"Expected a result of {expected}, but got {got}. {remedy}")
 

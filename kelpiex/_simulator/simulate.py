@@ -17,8 +17,7 @@ from kelpiex._simulator.options import Options
 from kelpiex._simulator.photons import Scene
 from kelpiex._simulator.sensor import HOT_FRACTION, MEDIAN_DCR
 from kelpiex._util.errors import KelpieError
-from kelpiex._util.limits import in_seconds
-from kelpiex._util.limits import readable_size
+from kelpiex._util.limits import in_seconds, readable_size
 
 SPOT_A = ((8, 8), (8, 9), (9, 8), (9, 9))
 SPOT_B = tuple((row, col) for row in (21, 22, 23) for col in (21, 22, 23))

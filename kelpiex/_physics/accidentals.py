@@ -25,6 +25,8 @@ _FOOT = 0.15
 _NOISELESS = 1e-4
 _TEETH_CONTRAST = 0.1  # rms; uneven codes and the smoothed apex stay well under it
 _TEETH_SIGMAS = 5
+_SMOOTHING_HIDES = 3  # sigmas
+_FEWEST_BESIDE = 0.1  # accidentals in the sidebands, over those in the window
 # The real camera's peak has a sigma of 714 ps, and tails to 3 ns.
 _HALF_WINDOW_PS = 5000
 
@@ -92,15 +94,26 @@ class Axis:
     @cached_property
     def triangle(self) -> Floats:
         """With a height of 1. When wrapped, the triangles of neighbouring periods overlap."""
-        shifts = (-self.period, 0, self.period) if self.period else (0,)
-        return np.asarray(sum(np.maximum(0, 1 - abs(self.delta + s) / self.half_base) for s in shifts))
+        apart = self.distance(0.0)
+        images = (apart, self.period - apart) if self.period else (apart,)
+        return np.asarray(sum(np.maximum(0, 1 - each / self.half_base) for each in images))
+
+    @property
+    def is_circle(self) -> bool:
+        """Whether it covers a whole wrapped period, so that its ends join."""
+        return bool(self.period and (len(self.delta) + 0.5) * self.bin_ps >= self.period)
+
+    def distance(self, delta_ps: float) -> Floats:
+        """Of each bin from this difference; when wrapped, by the shorter way round."""
+        apart = self.delta - delta_ps
+        return np.asarray(abs(apart - self.period * np.rint(apart / self.period) if self.period else apart))
 
     @cached_property
     def above_feet(self) -> Flags:
         return np.asarray(self.triangle >= _FOOT * self.triangle.max())
 
     def bin_at(self, delta_ps: float) -> int:
-        return int(abs(self.delta - delta_ps).argmin())
+        return int(self.distance(delta_ps).argmin())
 
     @property
     def lap(self) -> int:
@@ -110,6 +123,8 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Background:
+    """A template of the accidentals in a histogram, and the noise that it brings."""
+
     raw: Floats  # the accidentals expected in each bin at a scale of 1
     weight: float  # what one counted accidental adds to `raw`
     shape: Floats  # for a likelihood, which cannot take an expectation of zero
@@ -130,6 +145,12 @@ class Background:
             return cls.toothed(raw, weight, axis.above_feet, axis.above_feet & high, axis)
         box = int(min(widest, _COUNTS_TO_SMOOTH / max(coarse.max() / weight, 1e-9))) // 2 * 2 + 1
         return cls._smooth(raw, weight, box, axis)
+
+    @classmethod
+    def given(cls, raw: Floats, weight: float) -> "Background":
+        """As it is, where nothing is known of the axis."""
+        everywhere = np.ones(len(raw), bool)
+        return cls(raw, weight, np.maximum(raw, weight / len(raw)), 1, everywhere, everywhere)
 
     @classmethod
     def noiseless(cls, total: float, axis: Axis) -> "Background":
@@ -162,6 +183,9 @@ class Background:
     def unsmoothed(self) -> "Background":
         return replace(self, shape=self.raw, box=1)
 
+    def times(self, factor: float) -> "Background":
+        return replace(self, raw=factor * self.raw, shape=factor * self.shape, weight=factor * self.weight)
+
     def lacks_sidebands(self, peak: Flags) -> bool:
         """Whether the peak covers the one tooth that there is."""
         return self.teeth and self.raw[self.sidebands & ~peak].sum() <= 0.4 * self.raw[peak].sum()
@@ -186,12 +210,11 @@ def _has_teeth(counts: Floats, smooth: Floats, lap: int) -> bool:
     return bool(surplus > max(_TEETH_SIGMAS * by_chance, _TEETH_CONTRAST**2 * expected.sum()))
 
 
-_SMOOTHING_HIDES = 3  # sigmas
 
 
 class Count(NamedTuple):
     window: Flags
-    on: int
+    on: float
     accidentals: float
     variance: float  # of the accidentals
     scale: float
@@ -213,9 +236,19 @@ def car(on: Any, accidentals: Any, variance: Any) -> tuple[Any, Any]:
 
 
 def count(
-    counts: NDArray[np.int64], background: Background, window: Flags, peak: Flags, axis: Axis
+    counts: NDArray[np.int64],
+    background: Background,
+    window: Flags,
+    peak: Flags,
+    axis: Axis,
+    outside: tuple[float, float] = (0, 0),
 ) -> Count | None:
-    """None without bins in the window or sidebands. `peak` marks the bins that pairs may reach."""
+    """Count the differences in a window and their accidentals. No model of the peak enters.
+
+    `peak` marks the bins that pairs may reach, which are no sidebands. `outside` is the same-frame and the
+    shifted differences beyond the histogram, which serve where it is too narrow for sidebands of its own.
+    The result is None without bins in the window, or without any sidebands.
+    """
     if not window.any():
         return None
     hidden = background.raw[window].sum() - background.shape[window].sum()
@@ -227,13 +260,13 @@ def count(
         # The flanks of the peak's own tooth hold as large a share of pairs as its top.
         peak = ndimage.maximum_filter1d(peak, axis.lap | 1)
     on, under = int(counts[window].sum()), background.shape[window].sum()
-    if background.lacks_sidebands(peak):
-        variance = background.weight * max(under, background.weight)
-        return Count(window, on, background.scale * under, variance, background.scale, 0.0)
     sidebands = background.sidebands & ~peak
     off, beside = counts[sidebands].sum(), background.shape[sidebands].sum()
-    if not beside:
+    if beside < under < outside[1]:
+        off, beside = off + outside[0], beside + outside[1]
+    elif background.lacks_sidebands(peak):
+        off = beside = 0
+    elif beside <= _FEWEST_BESIDE * under:
         return None
-    ratio = under / beside
-    variance = ratio**2 * max(off, 1) + background.covariance(off / beside * (window - ratio * sidebands))
-    return Count(window, on, ratio * off, variance, off / beside, beside)
+    found = accidentals(under, beside, off, weight=background.weight, scale=background.scale)
+    return Count(window, on, float(found.expected), float(found.variance), float(found.scale), beside)

@@ -3,6 +3,10 @@
 A pair of photons is recorded when it is the first thing that either pixel sees. Light that flickers hides
 more pairs than steady light of the same mean, and leaves more frames empty. Its brightness is taken to be
 gamma-distributed, with the variance that explains the frames in which neither pixel fired.
+
+In steady light a pixel that fires in H of N frames sees -ln(1 - H / N) photons a frame. With L events a frame
+in the two pixels together, a pair at the share t of the shutter is recorded with the chance exp(-L t), so
+the recorded pairs are multiplied by L / (1 - exp(-L)).
 """
 
 from typing import Any, NamedTuple
@@ -56,6 +60,30 @@ def unhide(
         end = _MOST_FLICKER if steady < 0 else _LEAST_FLICKER
         found = steady * surplus_of_empty_frames(end) < 0
         return solved(optimize.brentq(surplus_of_empty_frames, 0.0, end, xtol=1e-4) if found else 0.0)[0]
+
+
+def unhide_in_gate(n_frames: Any, gated: tuple[Any, ...], ungated: tuple[Any, ...], pairs: Any) -> Unhidden:
+    """As `unhide`, for the photons in a gate. Those outside it have hidden some of them too.
+
+    Args:
+        n_frames: Along the pairs of pixels, like all arrays here.
+        gated: The hits of A and of B in the gate, and the photons of each that steady light gives for them.
+        ungated: The hits of A and of B before the gate, and the frames in which both fired.
+        pairs: Those recorded in the gate.
+    """
+    hits, photons, (*all_hits, both) = np.array(gated[:2]), np.array(gated[2:]), ungated
+    with np.errstate(divide="ignore", invalid="ignore"):
+        steady = -np.log1p(-np.array(all_hits) / n_frames)
+        events = -np.log((n_frames - sum(all_hits) + both) / n_frames)
+        # The pairs before the gate are those of steady light, within what the gate's share allows.
+        implied = np.nansum((steady.sum(axis=0) - events) * n_frames * special.exprel(-events))
+        more = np.clip(implied / max(pairs.sum(), 1), 1, np.sum(all_hits) / max(hits.sum(), 1))
+        whole = unhide(n_frames, *all_hits, both, more * pairs)
+        # A late gate finds a pixel fired more often than the average photon does.
+        lateness = np.where(hits > 0, photons / hits * np.array(all_hits) / (steady * n_frames), 1)
+        shared = np.where(events > 0, events / steady.sum(axis=0), 1)
+        a, b = np.where(hits > 0, np.array(whole[:2]) / steady * photons / n_frames, 0)
+    return Unhidden(a, b, whole.gain * lateness.prod(axis=0) ** shared)
 
 
 def undisplaced(n_frames: Any, hits_a: Any, hits_b: Any) -> Any:

@@ -1,6 +1,7 @@
 """Fits a peak on a scaled background by Poisson likelihood.
 
 The peak is a Gaussian core, alone or with a wide part about the same centre. Lengths are in bins.
+The fit minimises the deviance 2 sum[m - n + n ln(n / m)] of the counts n under the model m.
 """
 
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
-from kelpiex._physics.accidentals import Background, Floats
+from kelpiex._physics.accidentals import Background, Floats, running_mean
 from kelpiex._physics.peak_search import Bump
 
+_BEYOND_REACH = 0.005
 SCALE, AREA, CENTRE, SIGMA, WIDE_SHARE, WIDE = range(6)
 # "tails" is the core spread by a two-sided exponential, whose time constant is WIDE.
 Wide = Literal["gaussian", "tails"] | None
@@ -65,14 +67,33 @@ def fwhm(values: Floats, wide: Wide) -> float:
     if len(values) <= WIDE_SHARE:
         return float(np.sqrt(8 * np.log(2)) * values[SIGMA])
     half = density(0, values, wide) / 2
-    return float(2 * optimize.brentq(lambda x: density(x, values, wide) - half, 0, reach(values, wide, 2)))
+    return float(2 * optimize.brentq(lambda x: density(x, values, wide) - half, 0, reach(values, wide)))
 
 
-def reach(values: Floats, wide: Wide, sigmas: float) -> float:
-    """How far from the centre the peak has died away as a Gaussian has at so many sigmas."""
+def reach(values: Floats, wide: Wide) -> float:
+    """How far from its centre the peak goes: four sigmas, or until its tails hold only 0.5 % of it."""
     if len(values) > WIDE_SHARE and wide == "tails":
-        return float(np.hypot(sigmas * values[SIGMA], 1.75 * sigmas * values[WIDE]))
-    return float(sigmas * values[-1])
+        tails = values[WIDE] * np.log(max(values[WIDE_SHARE] / _BEYOND_REACH, 1))
+        return float(max(4 * values[SIGMA], np.hypot(tails, 2.8 * values[SIGMA])))
+    return float(4 * values[-1])
+
+
+def half_maximum_width(excess: Floats, counts: Any, smoothing: float) -> tuple[float, float]:
+    """The full width at half maximum of a histogram's excess, without a model, and its error.
+
+    `smoothing` is the length of a running mean.
+    """
+    box = int(smoothing) // 2 * 2 + 1
+    smooth = running_mean(excess, box)
+    top = int(smooth.argmax())
+    above = np.flatnonzero(smooth >= smooth[top] / 2)
+    if above[0] == 0 or above[-1] == len(smooth) - 1 or smooth[top] <= 0:
+        return np.nan, np.nan
+    width = float(above[-1] - above[0])
+    for inner, outer in ((above[0], above[0] - 1), (above[-1], above[-1] + 1)):
+        width += (smooth[inner] - smooth[top] / 2) / (smooth[inner] - smooth[outer])
+    noise = np.sqrt(running_mean(counts, box)[top] / box) / smooth[top]
+    return width, float(width * np.hypot(1.5 * noise, 0.02))
 
 
 NARROWEST = 0.2
@@ -81,6 +102,8 @@ _LONGEST_TAIL_SIGMAS, _LONGEST_TAIL_CODES = 10, 27
 _CELLS_PER_WIDTH = 16
 _CHI2_COUNTS = 10  # expected in each term of the chi-square
 _WIDE_PART_GAIN = 12  # in deviance: about three sigmas for its two parameters
+_ODDS_AGAINST_WIDE_PART = 10
+_NARROWEST_CORE_CODES = 0.4  # two pixels' rounding to whole codes
 
 
 @dataclass(frozen=True)
@@ -89,6 +112,9 @@ class Fit:
     covariance: Floats
     chi2: float
     degrees_of_freedom: int
+    gaussian: "Fit | None" = None  # the fit of one Gaussian, where this one has a wide part
+    # The values with a wide part that was not significant, and the chance that it is there all the same.
+    rival: tuple[Floats, float] | None = None
 
 
 class Likelihood:
@@ -129,10 +155,10 @@ class Likelihood:
         slope = np.where(tiny, expected**-0.5, (1 - self.counts / expected) / np.where(tiny, 1, residuals))
         return np.asarray((derivatives * slope).T)
 
-    def _maximise(self, start: list[float]) -> Any:
+    def _maximise(self, start: list[float], narrowest: float = NARROWEST) -> Any:
         # The scale stays above zero, so that one stray count cannot stretch the Gaussian.
         least_scale = 1e-3 / self.shape.sum()
-        low = np.array([least_scale, 0, 0, NARROWEST, 0, NARROWEST])[: len(start)]
+        low = np.array([least_scale, 0, 0, narrowest, 0, NARROWEST])[: len(start)]
         high = np.array([np.inf, np.inf, self.n_bins, self.n_bins, 1, self.n_bins])[: len(start)]
         inside = np.clip(start, low, high)
         typical = np.array([*inside[:CENTRE], inside[SIGMA], *inside[SIGMA:]])
@@ -161,18 +187,21 @@ class Likelihood:
         sigmas = max(bump.width / 2.8, 0.5), max(1.5 * bump.width, code_bins)
         trials = [self._maximise([scale, area, bump.start + bump.width / 2, sigma]) for sigma in sigmas]
         best = min(trials, key=lambda trial: (not trial.success, trial.cost))
-        ambiguity = 0.0
+        ambiguity, single, rival = 0.0, best, None
         if self.wide:
-            one = best.x
+            one, narrowest = best.x, max(NARROWEST, _NARROWEST_CORE_CODES * code_bins)
             starts = [(0.7, 0.3, 2.5), (0.2, 0.98, 0.75)][: 1 + (self.wide == "tails")]
             trials = [
-                self._maximise([*one[:SIGMA], core * one[SIGMA], share, wide * one[SIGMA]])
+                self._maximise([*one[:SIGMA], core * one[SIGMA], share, wide * one[SIGMA]], narrowest)
                 for core, share, wide in starts
             ]
             two = min(trials, key=lambda trial: (not trial.success, trial.cost))
             longest = max(_LONGEST_TAIL_SIGMAS * one[SIGMA], _LONGEST_TAIL_CODES * code_bins)
             credible = two.success and (self.wide == "gaussian" or two.x[WIDE] <= longest)
-            if credible and 2 * (best.cost - two.cost) > _WIDE_PART_GAIN:
+            gain = 2 * (best.cost - two.cost)
+            if credible and gain <= _WIDE_PART_GAIN:
+                rival = two.x, float(special.expit(gain / 2 - np.log(_ODDS_AGAINST_WIDE_PART)))
+            elif credible:
                 best = two
                 # A narrow core that is all tails can fit about as well as a wide one with few.
                 chances = special.softmax([-trial.cost for trial in trials])
@@ -183,7 +212,10 @@ class Likelihood:
         if not best.success:
             return None
         try:
-            return Fit(best.x, self._covariance(best.x) + ambiguity, *self._chi2(best.x))
+            gaussian = Fit(single.x, self._covariance(single.x), *self._chi2(single.x), rival=rival)
+            if best is single:
+                return gaussian
+            return Fit(best.x, self._covariance(best.x) + ambiguity, *self._chi2(best.x), gaussian)
         except np.linalg.LinAlgError:
             return None
 

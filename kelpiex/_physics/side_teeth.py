@@ -151,6 +151,14 @@ class Comb:
         raw = self._height[0] * tooth[half + phase] * around.axis.triangle
         return Background.toothed(raw, self._weight, usable, np.zeros(len(raw), bool), around.axis)
 
+    def share_within(self, half_width: float) -> float:
+        """The share of all accidentals that lie within so many bins of a tooth's centre."""
+        raw, around = self.background().raw, self.around
+        near = abs(np.arange(len(raw)) - around.centre) <= half_width
+        tooth = abs(np.arange(len(raw)) - around.centre) <= self.spacing / 2
+        of_period = self.spacing * around.axis.bin_ps / around.axis.half_base
+        return float(min(raw[near].sum() / max(raw[tooth].sum(), 1e-9) * of_period, 0.9))
+
     def significance(self, n_histograms: int) -> float:
         """Of the central tooth over the others. Any of them could have been the highest."""
         around, log_p = self.around, []

@@ -2,37 +2,41 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from kelpiex._camera.frame import MAX_CODE, SIDE
 from kelpiex._camera.masks import pixel_list
 from kelpiex._engine.finished import coincidence_histogram, variables_of
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, has_timestamps
 from kelpiex._engine.measurement import Plan, derived, measure
 from kelpiex._engine.registry import register
-from kelpiex._measurements.coincidences.differences import Differences
+from kelpiex._measurements.coincidences.differences import NEIGHBOUR_STEPS, Differences
 from kelpiex._measurements.coincidences.views import TIME_DIFFERENCE_VIEWS
-from kelpiex._measurements.common import crowds
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import code_times
 from kelpiex._physics.clock import require_codes_fit_clock
-from kelpiex._schema.labelled import labelled, notes_with
+from kelpiex._schema.labelled import as_result, labelled
+from kelpiex._schema.provenance import attrs_from
 from kelpiex._schema.shared import (
     CALIBRATION_USED,
+    CODE,
     DELTA,
     PAIR,
     PAIRS,
     PROVENANCE,
 )
 from kelpiex._schema.spec import Field, close, coordinate, parameter
-from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import require_memory, seconds, whole_number
 
 MAX_LAG = 1000
+PROMPT_PS = 3000  # cross-talk follows its avalanche within this, even by uncalibrated times
 
 Pixels = Sequence[tuple[int, int]]
 
@@ -70,8 +74,8 @@ def coincidences(
     Returns:
         A lazy result with `counts` (lag, pair, delta), `n_frames` and `outside` (lag, pair), and
         `background`, `residual` and `residual_error` (pair, delta). `delta` is in ps. `hits_a` and
-        `hits_b` are each pair's singles. `burst_share` is the share of a peak near zero that comes from
-        a few crowded frames, `burst_frames`; from a tenth on, computing the result warns of it.
+        `hits_b` are each pair's singles. These are raw sums: `fit_peak` and `pair_statistics` count the
+        pairs in them.
 
     Examples:
         >>> _ = kx.simulate("twins", n_files=1, nframes=200, light=0.1, tail=False)
@@ -104,7 +108,8 @@ def _plan(
             f"{frames.name}: wrap needs the clock. Open the run with clock_period_s= (--clock)."
         )
     period_ps = times.clock_period_s * 1e12 if wrap and times.clock_period_s else 0.0
-    width_ps, half, notes = bins_about_zero(window_s, bin_s, period_ps, times)
+    delays = _delays_taken_off(calibration, pair_a, pair_b)
+    width_ps, half, notes = bins_about_zero(window_s, bin_s, period_ps, times, abs(delays).max())
     require_memory(
         8 * (2 * (max_lag + 1) + 3) * len(pair_a) * (2 * half + 1),
         f"A histogram of {len(pair_a):,} pairs, {max_lag + 1} lags and {2 * half + 1:,} bins",
@@ -124,13 +129,17 @@ def _plan(
 
     # Uncalibrated times stay in whole codes, so that no rounding can move a difference to the next bin.
     width = width_ps if times.calibrated else float(round(width_ps / times.unit_ps))
-    period, near = period_ps / times.unit_ps, crowds.NEAR_PS / times.unit_ps
-    spec = Differences(pixels, times.of(pixels), pair_of, len(pair_a), max_lag, width, half, period, near)
+    period, prompt = period_ps / times.unit_ps, PROMPT_PS / times.unit_ps
+    rows, cols = np.divmod(pixels, frames.cols.size)
+    places = np.column_stack([frames.rows[rows], frames.cols[cols]])
+    # Cross-talk is measured wherever whole groups are paired, so that runs with other masks still pool.
+    neighbours = _neighbours(places, pair_of) if pairing == "all" and max_lag else None
+    bins = (width, half, period)
+    spec = Differences(pixels, times.of(pixels), pair_of, len(pair_a), max_lag, *bins, neighbours, prompt)
     clock = times.clock_to_confirm(wrap=wrap)
     coords = {
         "lag": np.arange(max_lag + 1),
         "pair": np.arange(len(pair_a)),
-        "crowd": crowds.CROWDS,
         "delta": width_ps * np.arange(-half, half + 1),
         **dict(zip(("row_a", "col_a", "row_b", "col_b"), (*pair_a.T, *pair_b.T), strict=True)),
         **{
@@ -140,8 +149,39 @@ def _plan(
             "pairing": pairing,
         },
     }
-    collect = partial(_collect, name=frames.name, clock=clock, shutter_s=frames.settings["shutter_s"])
-    return Plan([spec], coords | times.parameters, collect, optional=["singles"], notes=notes)
+    optional = ["singles"]
+    if neighbours is not None:
+        optional.append("neighbours")
+        coords["contact"] = np.array([1, 2])
+    if not times.clock_period_s:
+        optional.append("no_clock")
+        coords["code"] = np.arange(MAX_CODE + 1)
+    if delays.any():
+        coords["delay_taken_off"] = delays
+    checked = {"name": frames.name, "clock": clock, "shutter_s": frames.settings["shutter_s"]}
+    collect = partial(_collect, keep_codes="no_clock" in optional, **checked)
+    return Plan([spec], coords | times.parameters, collect, optional=optional, notes=notes)
+
+
+def _delays_taken_off(
+    calibration: xr.Dataset | None, pair_a: NDArray[np.int64], pair_b: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """The calibration's delay of each pair's B, less that of its A."""
+    if calibration is None or "delay" not in (calibration := as_result(calibration, "calibrate_tdc")):
+        return np.zeros(len(pair_a))
+    sensor = calibration.delay.reset_coords(drop=True).reindex(row=np.arange(SIDE), col=np.arange(SIDE))
+    delay = np.nan_to_num(sensor.transpose("row", "col").values)
+    return np.asarray(delay[*pair_b.T] - delay[*pair_a.T])
+
+
+def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArray[np.int16]:
+    """For `Differences`. `places` holds the row and column of each pixel."""
+    group = (pair_of >= 0).any(axis=1) + 2 * (pair_of >= 0).any(axis=0)
+    number = {(row, col): n for n, (row, col) in enumerate(places.tolist())}
+    found = np.array(
+        [[number.get((row + down, col + right), -1) for down, right in NEIGHBOUR_STEPS] for row, col in number]
+    )
+    return np.where((group[found] == group[:, None]) & (group[:, None] > 0), found, -1).astype(np.int16)
 
 
 def _pairs(
@@ -170,11 +210,11 @@ def _refuse_repeats(pair_a: NDArray[np.int64], flat_a: NDArray[np.int64], flat_b
 
 
 def _collect(
-    sums: xr.Dataset, *, name: str, clock: tuple[float, str] | None, shutter_s: float | None
+    sums: xr.Dataset, *, keep_codes: bool, name: str, clock: tuple[float, str] | None, shutter_s: float | None
 ) -> xr.Dataset:
     if clock:
-        require_codes_fit_clock(sums.codes_seen.values, *clock, name=name, shutter_s=shutter_s)
-    return sums.drop_vars("codes_seen")
+        require_codes_fit_clock(sums.code_counts.values, *clock, name=name, shutter_s=shutter_s)
+    return sums if keep_codes else sums.drop_vars("code_counts")
 
 
 def subtract_background(sums: xr.Dataset) -> xr.Dataset:
@@ -193,12 +233,7 @@ def subtract_background(sums: xr.Dataset) -> xr.Dataset:
         residual[pair] = counts[0, pair] - background[pair]
         error[pair] = np.sqrt(counts[0, pair] + variance)
     derived = {"background": background, "residual": residual, "residual_error": error}
-    result = sums.assign({name: (("pair", "delta"), values) for name, values in derived.items()})
-    if "crowd_frames" in result:
-        result = result.assign(crowds.bursts(result))
-        if remark := crowds.remark_on_bursts(result):
-            warn(f"Coincidences: {remark}.")
-    return result
+    return sums.assign({name: (("pair", "delta"), values) for name, values in derived.items()})
 
 
 def needs_groups(run: Situation) -> str | None:
@@ -208,6 +243,29 @@ def needs_groups(run: Situation) -> str | None:
         return "there are no pixel groups. Give a and b, or find_pairs."
     return "Coincidences need both groups of pixels. Pass a= and b=."
 
+
+_NEIGHBOURS = {
+    "contact": coordinate(
+        "int64", ("contact",), "squared distance: 1 across a side, 2 across a corner", optional="neighbours"
+    )
+} | {
+    f"neighbour_{name}": Field("int64", ("contact",), label, optional="neighbours", adds=True)
+    for name, label in {
+        "hits": "hits of both pixels, summed over the neighbours within a group",
+        "prompt": "neighbours' time differences within 3 ns",
+        "other": "neighbours' other time differences",
+        "prompt_shifted": "neighbours' time differences within 3 ns, at lag 1",
+        "other_shifted": "neighbours' other time differences, at lag 1",
+    }.items()
+}
+# Format 1 kept garbage frames in its sums, and stored these to tell how much of a peak they supplied.
+_BURSTS = {
+    "crowd": coordinate("int64", ("crowd",), "most differences near zero in one frame", optional="format_1"),
+    "crowd_frames": Field("int64", ("crowd",), "frames with so many", optional="format_1"),
+    "crowd_differences": Field("int64", ("crowd",), "their differences", optional="format_1"),
+    "burst_frames": Field("int64", (), "frames with far more than the rest", optional="format_1"),
+    "burst_share": Field("float64", (), "their share of a peak near zero", optional="format_1"),
+}
 
 COINCIDENCES = register(
     Kind(
@@ -220,7 +278,7 @@ COINCIDENCES = register(
                 "int64", ("lag", "pair"), "differences outside the window or the calibration", adds=True
             ),
             "background": Field("float64", ("pair", "delta"), "accidentals from shifted frames"),
-            "residual": Field("float64", ("pair", "delta"), "coincidences above accidentals"),
+            "residual": Field("float64", ("pair", "delta"), "same frame less shifted frames"),
             "residual_error": Field("float64", ("pair", "delta"), "error of the residual"),
             "hits_a": Field("int64", PAIR, "hits of pixel A", optional="singles", adds=True),
             "hits_b": Field("int64", PAIR, "hits of pixel B", optional="singles", adds=True),
@@ -232,7 +290,15 @@ COINCIDENCES = register(
             "wrap": parameter("bool", "differences are modulo the clock period"),
             "pairing": parameter(("all", "one_to_one"), "pairing"),
         }
-        | crowds.FIELDS
+        | {
+            "code": replace(CODE["code"], optional="no_clock"),
+            "code_counts": Field("int64", ("code",), "hits of both groups", optional="no_clock", adds=True),
+            "delay_taken_off": coordinate(
+                "float64", PAIR, "calibration's delay of B less that of A", "ps", optional="delays"
+            ),
+        }
+        | _NEIGHBOURS
+        | _BURSTS
         | PAIRS
         | DELTA
         | CALIBRATION_USED
@@ -246,7 +312,7 @@ COINCIDENCES = register(
                 r.residual, r.counts.isel(lag=0) - r.background
             ),
         },
-        computation=Computation(plan=_plan, derive=subtract_background, needs=needs_groups),
+        computation=Computation(version=2, plan=_plan, derive=subtract_background, needs=needs_groups),
         choice=Choice(
             suits=has_timestamps,
             by_default=lambda run: (
@@ -320,7 +386,7 @@ def rebin(
     old = result.counts.values
     starts = np.flatnonzero(np.diff(new_bin[kept], prepend=-half - 1))
     counts = np.add.reduceat(old[..., kept[0] : kept[-1] + 1], starts, axis=-1)
-    kept_sums = [name for name, field in COINCIDENCES.fields.items() if field.adds or name == "crowd"]
+    kept_sums = [name for name, field in COINCIDENCES.fields.items() if field.adds or name in ("contact", "code")]
     sums = variables_of(result, kept_sums) | {
         "counts": counts,
         "outside": result.outside.variable + (old.sum(axis=-1) - counts.sum(axis=-1)),
@@ -330,5 +396,5 @@ def rebin(
     }
     with np.errstate(divide="ignore", invalid="ignore"):
         values = derived(COINCIDENCES, sums).values
-    attrs = result.attrs | {"notes": notes_with(result, *notes)}
+    attrs = attrs_from(result, *notes)
     return labelled(COINCIDENCES, variables_of(result, COINCIDENCES.fields) | values, attrs)

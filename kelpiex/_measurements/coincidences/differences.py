@@ -1,4 +1,4 @@
-"""The sum behind a coincidence histogram: time differences of pairs of pixels, by lag."""
+"""Counts the time differences of pairs of pixels, by lag, and those of neighbours within a group."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import MAX_CODE
 from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._measurements.common.crowds import CROWDS
 from kelpiex._tiles.tile import Grid, Tile
 
 _CELLS_AT_ONCE = 2**17  # a bright tile has hundreds of millions of differences
-_HIT = np.dtype([("time", np.float64), ("frame", np.uint32), ("pixel", np.uint16), ("code", np.int16)])
+_HIT = np.dtype([("time", np.float64), ("frame", np.uint32), ("pixel", np.uint32)])
+# Rows and columns to a neighbour. Two share a side, and two a corner; the other four are met from their side.
+NEIGHBOUR_STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))
 
 
 @dataclass
@@ -27,7 +28,7 @@ class _Counters:
     roles: NDArray[np.bool_]  # whether each pixel is an A, and whether it is a B
     hits: NDArray[np.int64]  # (pixel,): those that have a time
     hits_lost: NDArray[np.int64]  # (pixel, partner): of those, the ones at which the partner is not observed
-    crowds: NDArray[np.int64]  # (frames or their differences, crowd)
+    neighbours: NDArray[np.int64]  # (lag 0 or 1, prompt or not, contact)
     n_cells: int = 0  # those of `cells` that wait to be counted
 
     def count_cells(self) -> Tally:
@@ -47,7 +48,10 @@ class Differences:
     width: float
     half: int  # bins on each side of zero
     period: float  # 0 for no wrapping
-    near: float  # differences within this of zero make up a frame's crowd
+    # (pixel, direction): the next pixel of the same group in each of `NEIGHBOUR_STEPS`, or -1.
+    neighbours: NDArray[np.int16] | None = None
+    prompt: float = 0.0  # neighbours' differences within this of zero may be cross-talk
+    ungated: bool = False
 
     @property
     def lookahead(self) -> int:
@@ -65,16 +69,19 @@ class Differences:
             np.stack([(self.pair_of >= 0).any(axis=1), (self.pair_of >= 0).any(axis=0)]),
             np.zeros(len(self.pixels), np.int64),
             np.zeros(self.pair_of.shape, np.int64),
-            np.zeros((2, len(CROWDS)), np.int64),
+            np.zeros((2, 2, 2), np.int64),
         )
 
     def add(self, state: _Counters, tile: Tile) -> None:
-        hits = tile.hits(self.pixels)
+        hits = tile.hits(self.pixels, ungated=self.ungated)
         n_own = hits.starts[tile.n_own]
-        a, b, starts_b, crowd_of = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
-        bins, done = (self.width, self.half, self.period, self.near), 0
+        a, b, starts_b, frame = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
+        if self.neighbours is not None:
+            table = (self.times, self.neighbours, self.prompt)
+            _count_neighbours(frame, hits.pixel, hits.value, n_own, *table, state.neighbours)
+        bins, done = (self.width, self.half, self.period), 0
         while done < len(a):
-            into = (state.outside, crowd_of, state.crowds, state.cells, state.n_cells)
+            into = (state.outside, state.cells, state.n_cells)
             n_a, state.n_cells = _list_differences(a[done:], b, starts_b, self.pair_of, *bins, *into)
             if state.n_cells >= _CELLS_AT_ONCE:
                 state.count_cells()
@@ -95,23 +102,35 @@ class Differences:
         a, b = np.nonzero(self.pair_of >= 0)
         singles = np.zeros((2, self.n_pairs), np.int64)
         singles[:, self.pair_of[a, b]] = state.hits[[a, b]] - state.hits_lost[[a, b], [b, a]]
-        return {
+        return self._of_neighbours(state) | {
             "hits_a": Tally.of(singles[0], "pair"),
             "hits_b": Tally.of(singles[1], "pair"),
-            "crowd_frames": Tally.of(state.crowds[0], "crowd"),
-            "crowd_differences": Tally.of(state.crowds[1], "crowd"),
             "counts": state.count_cells(),
             "n_frames": Tally.of(np.outer(state.frames, counted) - state.lost, "lag", "pair"),
             "outside": Tally.of(state.outside, "lag", "pair"),
-            "codes_seen": Tally.of(state.seen, "code"),
+            "code_counts": Tally.of(state.seen, "code"),
         }
+
+    def _of_neighbours(self, state: _Counters) -> Totals:
+        if self.neighbours is None:
+            return {}
+        of_both = np.where(self.neighbours >= 0, state.hits[:, None] + state.hits[self.neighbours], 0)
+        (prompt, other), (prompt_shifted, other_shifted) = state.neighbours
+        sums = {
+            "neighbour_hits": of_both.sum(axis=0).reshape(2, 2).sum(axis=1),
+            "neighbour_prompt": prompt,
+            "neighbour_other": other,
+            "neighbour_prompt_shifted": prompt_shifted,
+            "neighbour_other_shifted": other_shifted,
+        }
+        return {name: Tally.of(values, "contact") for name, values in sums.items()}
 
 
 @kernel
 def _groups(
     starts: Array, pixel: Array, code: Array, n_own: int, times: Array, roles: Array, hits: Array, seen: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """The own hits of A, all hits of B, where each frame's start in B, and room for each frame's crowd.
+    """The own hits of A, all hits of B, where each frame's start in B, and each hit's frame.
 
     It counts the own hits. Most frames have no hit or one, and a loop over each frame's hits would guess
     its end wrong.
@@ -121,6 +140,7 @@ def _groups(
         n_starting[uint64(start)] += 1
     a, b = np.empty(len(pixel) + 1, _HIT), np.empty(len(pixel) + 1, _HIT)
     b_before = np.empty(len(pixel) + 1, np.int64)
+    frames = np.empty(len(pixel), np.int32)
     frame = n_a = n_b = 0
     for hit in range(len(pixel)):
         frame += n_starting[hit]
@@ -129,11 +149,11 @@ def _groups(
         hits[own] += is_own & (time == time)  # false for NaN
         seen[uint64(its_code)] += is_own
         for entry in (a[uint64(n_a)], b[uint64(n_b)]):
-            entry.time, entry.frame, entry.pixel, entry.code = time, frame, own, its_code
-        b_before[hit] = n_b
+            entry.time, entry.frame, entry.pixel = time, frame, own
+        b_before[hit], frames[hit] = n_b, frame
         n_a, n_b = n_a + (roles[0, own] & is_own), n_b + roles[1, own]
     b_before[-1] = n_b
-    return a[:n_a], b[:n_b], b_before[starts], np.zeros(len(starts), np.int32)
+    return a[:n_a], b[:n_b], b_before[starts], frames
 
 
 @kernel
@@ -145,30 +165,25 @@ def _list_differences(
     width: float,
     half: int,
     period: float,
-    near: float,
     outside: Array,
-    crowd_of: Array,
-    crowds: Array,
     cells: Array,
     n: int,
 ) -> tuple[int, int]:
-    """Appends the flat (lag, pair, delta) of differences to `n` `cells`, and adds to each frame's crowd.
+    """Appends the flat (lag, pair, delta) of differences to `n` `cells`.
 
-    Returns how many hits of A it took until `cells` was full, and the number of cells. After the last
-    hit, it tallies the `crowds`.
+    Returns how many hits of A it took until `cells` was full, and the number of cells.
     """
     n_lags, n_pairs = outside.shape
     for number in range(len(hits_a)):
         if n >= _CELLS_AT_ONCE:
             return number, n
         a = hits_a[number]
-        frame, time_a, code_a, pairs, crowd = np.int64(a.frame), a.time, a.code, pair_of[a.pixel], 0
+        frame, time_a, pairs = np.int64(a.frame), a.time, pair_of[a.pixel]
         for each in range(uint64(starts_b[frame]), uint64(starts_b[min(frame + n_lags, len(starts_b) - 1)])):
             b = hits_b[each]
             pair, lag, delta = pairs[b.pixel], np.int64(b.frame) - frame, b.time - time_a
             if pair < 0:
                 continue
-            crowd += (lag == 0) & ((abs(delta) <= near) | (code_a == b.code))
             if period:
                 delta -= period * np.floor(delta / period + 0.5)
             offset = np.floor(delta / width + 0.5)
@@ -177,17 +192,37 @@ def _list_differences(
                 n += 1
             else:
                 outside[lag, pair] += 1
-        crowd_of[frame] += crowd
-    _add_crowds(crowd_of, crowds)
     return len(hits_a), n
 
 
 @kernel
-def _add_crowds(crowd_of: Array, crowds: Array) -> None:
-    for crowd in crowd_of:
-        if crowd:
-            power = 0
-            while 1 << power < crowd:
-                power += 1
-            crowds[0, power] += 1
-            crowds[1, power] += crowd
+def _count_neighbours(
+    frame: Array,
+    pixel: Array,
+    code: Array,
+    n_own: int,
+    times: Array,
+    neighbours: Array,
+    prompt: float,
+    counts: Array,
+) -> None:
+    """Pairs each own hit with its neighbours' hits in the same frame and in the next."""
+    # Each pixel's latest hit in an even and in an odd frame. The extra pixel stands for no neighbour.
+    fired_in = np.full((len(neighbours) + 1, 2), -1, np.int32)
+    with_code = np.zeros((len(neighbours) + 1, 2), np.int16)
+    ahead, last_row = 0, len(times) - 1
+    for hit in range(n_own):
+        now, own = frame[hit], pixel[hit]
+        while ahead < len(pixel) and frame[ahead] <= now + 1:
+            place = uint64(pixel[ahead]), uint64(frame[ahead] & 1)
+            fired_in[place], with_code[place] = frame[ahead], code[ahead]
+            ahead += 1
+        for direction in range(4):
+            other = neighbours[uint64(own), direction]
+            if max(fired_in[other, 0], fired_in[other, 1]) < now:
+                continue
+            for lag in range(2):
+                if fired_in[other, (now + lag) & 1] == now + lag:
+                    its_time = times[min(other, last_row), with_code[other, (now + lag) & 1]]
+                    apart = abs(its_time - times[min(own, last_row), code[hit]])
+                    counts[lag, int(apart > prompt), direction // 2] += apart == apart  # false for NaN

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from scipy.ndimage import uniform_filter1d
 
 from kelpiex._engine.kind import View
-from kelpiex._measurements.common.crowds import remark_on_bursts
+from kelpiex._physics.accidentals import Background
+from kelpiex._physics.peak_search import find_peak
 from kelpiex._style.style import (
     BLUE,
     GREEN,
@@ -39,7 +39,8 @@ if TYPE_CHECKING:
 
 _MOST_BINS = 160
 _FEWEST_BINS = 25
-_ZOOM_SIGMAS = 6  # an excess that chance does not give anywhere in a window
+_ZOOM_SIGMAS = 4
+_WEIGHT = 1 / 8  # of one difference in the mean of the usual shifted frames
 _DELTA = "time difference B - A [ns]"
 _LIGHTS = {
     "flickering": ", in flickering light",
@@ -118,19 +119,13 @@ def _histogram(result: xr.Dataset) -> Histogram:
 
 def _around_peak(histogram: Histogram) -> tuple[float, float]:
     """The surroundings of the most significant excess of any width, or everything."""
-    excess = histogram.counts - np.nan_to_num(histogram.background, nan=np.median(histogram.counts))
-    found = []
-    for width in 2 ** np.arange(1, int(np.log2(len(excess))) - 1) - 1:
-        inside, counts = (
-            width * uniform_filter1d(a, width, mode="constant") for a in (excess, histogram.counts)
-        )
-        sigmas = inside / np.sqrt(abs(counts) + 1)
-        found.append((sigmas.max(), width, histogram.index[sigmas.argmax()]))
-    if not found or max(found)[0] < _ZOOM_SIGMAS:
+    background = None
+    if np.isfinite(histogram.background).all() and histogram.background.any():
+        background = Background.given(histogram.background, _WEIGHT)
+    bump = find_peak(histogram.counts, background)
+    if bump.significance < _ZOOM_SIGMAS:
         return -np.inf, np.inf
-    # Without a background every wider window is as significant, so the narrowest good one counts.
-    _, width, centre = next(each for each in found if each[0] >= 0.9 * max(found)[0])
-    half = max(2.5 * width, _FEWEST_BINS)
+    centre, half = histogram.index[bump.middle], max(2.5 * bump.width, _FEWEST_BINS)
     return (centre - half) * histogram.bin_ps, (centre + half) * histogram.bin_ps
 
 
@@ -219,8 +214,7 @@ def _caption(result: xr.Dataset) -> Caption:
     n_pairs = counts.sizes.get("pair", 1 if "pair" in counts.coords else result.sizes.get("pair", 1))
     pairs = f"{n_pairs:,} pixel pair{'s' * (n_pairs != 1)}"
     if result.attrs["analysis"] != "fit_peak":
-        bursts = f"\n{remark.split(':')[0]}" if (remark := remark_on_bursts(result)) else ""
-        return Caption("Coincidences", f"{pairs}, {calibrated_or_not(result)}{bursts}")
+        return Caption("Coincidences", f"{pairs}, {calibrated_or_not(result)}")
     if counts.sizes.get("pair", 1) > 1:
         return Caption("Coincidence peak", f"sum of the fits of {pairs}")
     title = "Coincidence peak" + _LIGHTS.get(result["light"].values.flat[0] if "light" in result else "", "")

@@ -11,9 +11,12 @@ DEFAULT_CALIBRATED_BIN_S = 10e-12
 
 
 def bins_about_zero(
-    window_s: float | None, bin_s: float | None, period_ps: float, times: CodeTimes
+    window_s: float | None, bin_s: float | None, period_ps: float, times: CodeTimes, delay_ps: float = 0.0
 ) -> tuple[float, int, list[str]]:
-    """The width in ps, the number of bins on each side of zero, and notes."""
+    """The width in ps, the number of bins on each side of zero, and notes.
+
+    The default window holds every difference. Taking pixel delays off moves them by up to `delay_ps`.
+    """
     notes = []
     if times.calibrated:
         width_ps = round(
@@ -27,7 +30,7 @@ def bins_about_zero(
         if not math.isclose(codes, odd, rel_tol=0.01):
             notes.append(f"bin_s is {width_ps:g} ps: the nearest odd number of codes, {odd}.")
     if window_s is None:
-        window_s = times.clock_period_s or DEFAULT_WINDOW_S
+        window_s = min((times.clock_period_s or DEFAULT_WINDOW_S) + delay_ps / 1e12, 1e-3)
     window_ps = seconds("window_s", window_s, 0, 1e-3) * 1e12
     if period_ps and window_ps >= period_ps / 2:
         return width_ps, math.floor(period_ps / 2 / width_ps + 0.5), notes

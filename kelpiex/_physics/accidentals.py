@@ -25,6 +25,7 @@ _FOOT = 0.15
 _NOISELESS = 1e-4
 _TEETH_CONTRAST = 0.1  # rms; uneven codes and the smoothed apex stay well under it
 _TEETH_SIGMAS = 5
+_DIP_SIGMAS = 2
 _SMOOTHING_HIDES = 3  # sigmas
 _FEWEST_BESIDE = 0.1  # accidentals in the sidebands, over those in the window
 # The real camera's peak has a sigma of 714 ps, and tails to 3 ns.
@@ -210,8 +211,6 @@ def _has_teeth(counts: Floats, smooth: Floats, lap: int) -> bool:
     return bool(surplus > max(_TEETH_SIGMAS * by_chance, _TEETH_CONTRAST**2 * expected.sum()))
 
 
-
-
 class Count(NamedTuple):
     window: Flags
     on: float
@@ -270,3 +269,24 @@ def count(
         return None
     found = accidentals(under, beside, off, weight=background.weight, scale=background.scale)
     return Count(window, on, float(found.expected), float(found.variance), float(found.scale), beside)
+
+
+def with_dip_allowed_for(
+    found: Count, counts: NDArray[np.int64], background: Background, core: Flags
+) -> Count:
+    """Take the accidentals' scale from the window's own wings, if those lie below it.
+
+    Tails can only add to the wings. Where they hold too few, the accidentals dip about the peak, as they
+    do between the neighbours of a real LinoSPAD2, and sidebands further out overstate them.
+    """
+    wings = found.window & ~core
+    seen, template, whole = (
+        counts[wings].sum(),
+        background.raw[wings].sum(),
+        background.raw[found.window].sum(),
+    )
+    expected = found.scale * template
+    if template <= whole / 2 or expected - seen <= _DIP_SIGMAS * np.sqrt(expected + found.variance):
+        return found
+    near = accidentals(whole - template, template, seen, weight=background.weight)
+    return found._replace(accidentals=seen + float(near.expected), variance=float(near.variance))

@@ -163,7 +163,7 @@ class Comb:
         """Of the central tooth over the others. Any of them could have been the highest."""
         around, log_p = self.around, []
         narrowest = _SHAPES_DIFFER_PS / around.axis.bin_ps
-        narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else narrowest
+        narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else max(narrowest, self.width)
         for factor in (1, 2, 4):
             comb = self.for_window(around.centre, factor * narrowest)
             box = abs(np.arange(len(around.counts)) - around.centre) <= comb.width // 2

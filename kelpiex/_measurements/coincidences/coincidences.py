@@ -179,7 +179,10 @@ def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArra
     group = (pair_of >= 0).any(axis=1) + 2 * (pair_of >= 0).any(axis=0)
     number = {(row, col): n for n, (row, col) in enumerate(places.tolist())}
     found = np.array(
-        [[number.get((row + down, col + right), -1) for down, right in NEIGHBOUR_STEPS] for row, col in number]
+        [
+            [number.get((row + down, col + right), -1) for down, right in NEIGHBOUR_STEPS]
+            for row, col in number
+        ]
     )
     return np.where((group[found] == group[:, None]) & (group[:, None] > 0), found, -1).astype(np.int16)
 
@@ -386,7 +389,9 @@ def rebin(
     old = result.counts.values
     starts = np.flatnonzero(np.diff(new_bin[kept], prepend=-half - 1))
     counts = np.add.reduceat(old[..., kept[0] : kept[-1] + 1], starts, axis=-1)
-    kept_sums = [name for name, field in COINCIDENCES.fields.items() if field.adds or name in ("contact", "code")]
+    kept_sums = [
+        name for name, field in COINCIDENCES.fields.items() if field.adds or name in ("contact", "code")
+    ]
     sums = variables_of(result, kept_sums) | {
         "counts": counts,
         "outside": result.outside.variable + (old.sum(axis=-1) - counts.sum(axis=-1)),

@@ -104,7 +104,13 @@ class Counted:
 
     @classmethod
     def of(
-        cls, pairs: PairSet, count: Count, centre_ps: float, sigma_ps: float, teeth: Background | None, comb: Comb | None
+        cls,
+        pairs: PairSet,
+        count: Count,
+        centre_ps: float,
+        sigma_ps: float,
+        teeth: Background | None,
+        comb: Comb | None,
     ) -> "Counted":
         """`count` is of the summed pairs. `teeth` is the background where pulses are locked to the clock."""
         more = (pairs.by_chance + 1e-9).sum() / (pairs.by_chance + 1e-9)[pairs.summed].sum()
@@ -120,6 +126,12 @@ class Counted:
         if pairs.axis.distance(0.0)[count.window].min() <= pairs.axis.bin_ps:
             between = talk.between_groups()
         return cls(pairs, count, excess, *between, *talk.copies(), *_in_shutter(pairs, delays, teeth))
+
+    @classmethod
+    def nothing(cls, pairs: PairSet) -> "Counted":
+        """For the singles of a histogram whose pairs could not be counted."""
+        none, count = np.zeros(len(pairs.pairs)), Count(np.zeros(0, bool), 0, 0, 0, 1, 0)
+        return cls(pairs, count, none, none, 0, 0, *Crosstalk.within_groups(pairs).copies(), none + 1, 0)
 
     @property
     def recorded(self) -> tuple[float, float]:
@@ -182,7 +194,9 @@ def shown_share(pairs: PairSet, delays_ps: Floats) -> Floats:
         return np.ones(len(delays_ps))
     period = timebase.period_ps if timebase.period_ps > 0 else timebase.axis.half_base
     across = np.minimum(delays_ps / period, 0.9)
-    return np.asarray((1 - across) / (1 - across * np.nan_to_num(np.minimum(period / timebase.shutter_ps, 1))))
+    return np.asarray(
+        (1 - across) / (1 - across * np.nan_to_num(np.minimum(period / timebase.shutter_ps, 1)))
+    )
 
 
 def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> tuple[Floats, float]:

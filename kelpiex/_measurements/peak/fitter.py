@@ -10,7 +10,15 @@ from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._measurements.peak.corrections import Counted, shown_share, without_talking_neighbours
 from kelpiex._measurements.peak.histogram import PairSet
 from kelpiex._physics import peak_fit
-from kelpiex._physics.accidentals import Background, Count, Flags, accidentals, car, count, half_window_ps
+from kelpiex._physics.accidentals import (
+    Count,
+    Flags,
+    accidentals,
+    car,
+    count,
+    half_window_ps,
+    with_dip_allowed_for,
+)
 from kelpiex._physics.alignment import delay_variance
 from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Likelihood, Wide
 from kelpiex._physics.peak_search import Bump, find_peak
@@ -32,7 +40,7 @@ _LONE_TOOTH = "No other tooth gives the accidentals' scale, so it is that of the
 _ALIGNED = "The pixels' peaks lie apart, so each pair's own delay was taken off before they were summed"
 _NEIGHBOURS = "Neighbours across the two groups are left out of the fit, and counted less their cross-talk"
 _FURTHER = "Pairs were also found away from the peak, and the window takes them in"
-_POOR_FIT = "The model describes the peak poorly, so fwhm is read from the histogram and the errors are widened"
+_POOR_FIT = "The model describes the peak poorly, so fwhm is read from the histogram"
 
 # Why a value is NaN, as a topic and a sentence.
 Reason = tuple[str, str]
@@ -194,7 +202,7 @@ class _Histogram:
             found.values["reduced_chi2"] = fit.chi2 / fit.degrees_of_freedom
             found.values["p_value"] = special.chdtrc(fit.degrees_of_freedom, fit.chi2)
             is_poor = found.values["p_value"] < _POOR_P_VALUE
-        errors = np.sqrt(abs(np.diag(fit.covariance)) * (found.values["reduced_chi2"] if is_poor else 1))
+        errors = np.sqrt(abs(np.diag(fit.covariance)))
         names = {SCALE: "background_scale", AREA: "area", CENTRE: "centre", SIGMA: "sigma"}
         if wide and fit.gaussian:
             names |= dict(zip((WIDE_SHARE, WIDE), _WIDE_PART[wide], strict=True))
@@ -214,7 +222,11 @@ class _Histogram:
     def _state_widths(self, fit: Fit, is_poor: bool) -> None:
         found, wide, bin_ps, gaussian = self.found, self.options.wide, self.axis.bin_ps, fit.gaussian or fit
         bare = bin_ps * np.array([gaussian.values[SIGMA], np.sqrt(abs(gaussian.covariance[SIGMA, SIGMA]))])
-        for name, factor in {"sigma": 1, "fwhm": np.sqrt(8 * np.log(2)), "jitter_per_detector": 0.5**0.5}.items():
+        for name, factor in {
+            "sigma": 1,
+            "fwhm": np.sqrt(8 * np.log(2)),
+            "jitter_per_detector": 0.5**0.5,
+        }.items():
             found.state(f"{name}_uncorrected", *factor * bare)
 
         gradient = optimize.approx_fprime(fit.values, peak_fit.fwhm, 1e-6, wide)
@@ -222,14 +234,16 @@ class _Histogram:
         if fit.rival:
             # Tails that this run is too faint to prove would make the core narrower.
             values, chance = fit.rival
-            error = np.hypot(error, np.sqrt(chance) * (peak_fit.fwhm(values, wide) - fwhm))
-            by_tails = np.sqrt(chance) * bin_ps * (values[SIGMA] - fit.values[SIGMA])
-            found.values["sigma_error"] = np.hypot(found.values["sigma_error"], by_tails)
-        if is_poor:
+            by_tails = np.sqrt(chance) * (peak_fit.fwhm(values, wide) / fwhm - 1)
+            error = np.hypot(error, by_tails * fwhm)
+            found.values["sigma_error"] = np.hypot(
+                found.values["sigma_error"], by_tails * found.values["sigma"]
+            )
+        # Under five codes, a poor fit is the comb of the codes themselves, and its envelope is the answer.
+        if is_poor and fwhm * bin_ps > 5 * NOMINAL_CODE_PS:
             excess = self.pairs.counts - fit.values[SCALE] * self.background.shape
             near = self.axis.distance(found.values["centre"]) <= bin_ps * peak_fit.reach(fit.values, wide)
-            smoothing = max(fwhm / 5, NOMINAL_CODE_PS / bin_ps)
-            read = peak_fit.half_maximum_width(excess * near, self.pairs.counts, smoothing)
+            read = peak_fit.half_maximum_width(excess * near, self.pairs.counts, fwhm / 5)
             if np.isfinite(read[0]) and abs(read[0] - fwhm) > 2 * read[1]:
                 found.methods.append(_POOR_FIT)
                 found.values["sigma_error"] = np.hypot(
@@ -249,9 +263,13 @@ class _Histogram:
             near = abs(offsets) <= 1.5 * fwhm + 1
             shares = pairs.by_chance[pairs.summed] / max(pairs.by_chance[pairs.summed].sum(), 1e-9)
             chance = np.outer(shares, found.values["background_scale"] * self.background.shape[near])
-            spread, noise = bin_ps**2 * delay_variance(pairs.by_pair[pairs.summed][:, near], chance, offsets[near])
+            spread, noise = bin_ps**2 * delay_variance(
+                pairs.by_pair[pairs.summed][:, near], chance, offsets[near]
+            )
         if self.axis.calibrated and (own := sigma**2 - max(spread, 0)) > 2 * noise:
-            found.state("jitter_per_detector", np.sqrt(own / 2), np.hypot(sigma * error, noise / 2) / np.sqrt(2 * own))
+            found.state(
+                "jitter_per_detector", np.sqrt(own / 2), np.hypot(sigma * error, noise / 2) / np.sqrt(2 * own)
+            )
         else:
             found.values["jitter_per_detector_upper"] = sigma / np.sqrt(2)
             found.reasons.append(_DELAYS if self.axis.calibrated else _LAPS)
@@ -266,17 +284,27 @@ class _Histogram:
             scale = counts[sidebands].sum() / background.shape[sidebands].sum() if sidebands.any() else 1
         values["background"] = self.pairs.accidentals_on_stored_axis(scale * background.shape)
         if self.fit:
-            self.on_top = peak_fit.counts_in(np.arange(len(counts) + 1.0), self.fit.values, self.options.wide)[0]
-            values["model"] = values["background"] + self.pairs.peak_on_stored_axis(self.on_top, values["centre"])
+            self.on_top = peak_fit.counts_in(
+                np.arange(len(counts) + 1.0), self.fit.values, self.options.wide
+            )[0]
+            values["model"] = values["background"] + self.pairs.peak_on_stored_axis(
+                self.on_top, values["centre"]
+            )
 
     def _count(self) -> Count | None:
         """Of the summed pairs."""
         options, axis, found = self.options, self.axis, self.found
         centre_ps, reach_ps = 0.0, 0.0
         if self.fit:
-            centre_ps, reach_ps = found.values["centre"], axis.bin_ps * peak_fit.reach(self.fit.values, options.wide)
+            centre_ps, reach_ps = (
+                found.values["centre"],
+                axis.bin_ps * peak_fit.reach(self.fit.values, options.wide),
+            )
         elif self.has_peak:
-            centre_ps, reach_ps = axis.delta[self.bump.middle % len(axis.delta)], axis.bin_ps * self.bump.width
+            centre_ps, reach_ps = (
+                axis.delta[self.bump.middle % len(axis.delta)],
+                axis.bin_ps * self.bump.width,
+            )
         half_ps = half_window_ps(axis.half_base, reach_ps)
         half_ps = max(half_ps, min(half_ps + self.pairs.unplaced_ps, _WIDEST_WINDOW * axis.half_base))
         if self.comb:
@@ -294,6 +322,9 @@ class _Histogram:
 
         outside = (0.0, 0.0) if self.comb or axis.is_circle else self.pairs.outside
         counted = count(self.pairs.counts, self.background, window, self.peak, axis, outside)
+        if counted and self.fit and counted.beside and not self.background.teeth:
+            core = axis.distance(centre_ps) <= reach_ps + axis.bin_ps
+            counted = with_dip_allowed_for(counted, self.pairs.counts, self.background, core)
         self.peak |= window
         room_ps = np.inf if axis.is_circle else min(centre_ps - axis.delta[0], axis.delta[-1] - centre_ps)
         if not counted:
@@ -321,7 +352,9 @@ class _Histogram:
             bump = find_peak(rest, scaled, n_histograms=self.options.n_histograms, circular=axis.is_circle)
             there = axis.delta[bump.middle % len(counts)]
             box = axis.distance(there) <= axis.bin_ps * bump.width / 2
-            wider = window | (axis.distance(there) <= max(half_window_ps(axis.half_base) / 2, axis.bin_ps * bump.width))
+            wider = window | (
+                axis.distance(there) <= max(half_window_ps(axis.half_base) / 2, axis.bin_ps * bump.width)
+            )
             if (
                 bump.significance < _FURTHER_SIGMAS
                 or (rest - expected)[box].sum() < _TELLING_SHARE * counted.excess
@@ -343,7 +376,9 @@ class _Histogram:
         beside = ~self.peak if self.has_peak else np.ones_like(self.peak)
         beside = beside & (measured.raw[beside].sum() > 0.4 * measured.raw[~beside].sum())
         own, shifted = pairs.outside
-        chance = accidentals(shifted, measured.raw[beside].sum(), pairs.counts[beside].sum(), weight=measured.weight)
+        chance = accidentals(
+            shifted, measured.raw[beside].sum(), pairs.counts[beside].sum(), weight=measured.weight
+        )
         surplus = own - chance.expected - counted.excess * (1 / shown_share(pairs, delays).mean() - 1)
         return bool(surplus > max(5 * np.sqrt(own + chance.variance), 0.1 * counted.excess))
 
@@ -360,7 +395,9 @@ class _Histogram:
         found.values["window_start"] = self.centre_ps + offsets[count.window].min() - axis.bin_ps / 2
         found.values["window_stop"] = self.centre_ps + offsets[count.window].max() + axis.bin_ps / 2
         found.state("n_coincidences", *counted.recorded)
-        found.state("n_coincidences_uncorrected", counted.count.excess, np.sqrt(counted.count.excess_variance))
+        found.state(
+            "n_coincidences_uncorrected", counted.count.excess, np.sqrt(counted.count.excess_variance)
+        )
         if count.accidentals > 0:
             for name, each in {"car": counted.without_crosstalk, "car_uncorrected": counted.count}.items():
                 found.state(name, *car(each.on, each.accidentals, each.variance))
@@ -402,7 +439,7 @@ class _Histogram:
         return bool(scale - counted.scale > max(_SIGMAS * scale_noise, _LACKING))
 
     def _flickers(self) -> bool:
-        """Flicker lifts the sidebands above the shifted frames. A peak's tails may leave a tenth of it there."""
+        """Flicker lifts the sidebands. A peak's tails may leave a tenth of it there too."""
         values, measured = self.found.values, self.pairs.measured
         if "control" not in values or not measured:
             return False
@@ -416,5 +453,8 @@ class _Histogram:
         n_periods = np.fmax(1, self.pairs.timebase.shutter_ps / self.axis.half_base)
         # The teeth of a free-running source need not lie on each other when folded.
         limit = 1 if self.comb else 1 / n_periods
-        noise = np.hypot(values["area_error"] / values["area"], np.nan_to_num(values.get("fwhm_error", 0) / values.get("fwhm", 1)))
+        noise = np.hypot(
+            values["area_error"] / values["area"],
+            np.nan_to_num(values.get("fwhm_error", 0) / values.get("fwhm", 1)),
+        )
         return bool(height * np.exp(-3 * min(noise, 0.3)) <= 1.1 * limit)

@@ -220,7 +220,10 @@ class PairSet:
     def _on_stored_axis(self, curve: Floats, weights: Floats, of_pairs: Floats) -> Floats:
         """Undoes the shifts, by each pair's share, and the folding, by the `weights` of the result's bins."""
         shifts, number = np.unique(self.shifts, return_inverse=True)
-        curve = sum(share * np.roll(curve, by) for by, share in zip(shifts, np.bincount(number, of_pairs), strict=True))
+        curve = sum(
+            share * np.roll(curve, by)
+            for by, share in zip(shifts, np.bincount(number, of_pairs), strict=True)
+        )
         bins, weights = (np.arange(len(weights)) + self._first) % len(curve), weights + 1e-9
         return np.asarray(curve[bins] * weights / np.bincount(bins, weights)[bins])
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from kelpiex._camera.frame import SIDE
@@ -21,16 +21,18 @@ from kelpiex._engine.measurement import derived, require_needs
 from kelpiex._engine.registry import register
 from kelpiex._measurements.coincidences.coincidences import COINCIDENCES, Pixels, coincidences
 from kelpiex._measurements.coincidences.views import stated_car
-from kelpiex._measurements.common.code_times import GATED
-from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, shutter_periods
-from kelpiex._measurements.peak.histogram import ON_THE_SHAPE, Fitter, Found, PairSet, axis_of, usable_pairs
+from kelpiex._measurements.peak.corrections import Counted
+from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, shutter_periods, uncorrected, with_reasons
+from kelpiex._measurements.peak.fitter import NOT_CORRECTED, Fitter, Found
+from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
 from kelpiex._measurements.rates.dcr import dcr
 from kelpiex._physics.accidentals import car
-from kelpiex._physics.first_photon import unhide
-from kelpiex._schema.labelled import METHOD, as_result, labelled, notes_with
-from kelpiex._schema.provenance import built_on
+from kelpiex._physics.first_photon import Unhidden, unhide
+from kelpiex._schema.labelled import as_result, labelled
+from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.reasons import explained, faults_of, inheriting
 from kelpiex._schema.shared import CALIBRATION_USED, FILES, PAIR, PAIRS, PROVENANCE, SETTINGS, with_error
-from kelpiex._schema.spec import Field, coordinate
+from kelpiex._schema.spec import Field, Migration
 from kelpiex._style import style
 from kelpiex._style.style import BLUE, GREY, ORANGE, SKY, Caption, finish_chart, number, say
 from kelpiex._util.errors import KelpieError, first_few
@@ -40,9 +42,18 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NO_SHUTTER = "shutter_s is unknown or 0, and a rate needs it. Give it to open_run (--shutter)."
-_NO_DARK = "No dark run is given, so dark counts are among the singles and lower the efficiencies."
-_TELLING_LOSS = 0.01
-_DARK = [(arm, suffix) for arm in "ab" for suffix in ("", "_error")]
+_NO_DARK = (
+    "Without a dark run, dark counts are among the singles, so each efficiency is only a lower bound. "
+    "Pass dark= (options.pair_statistics.dark in a recipe)."
+)
+_UNPROVEN = (
+    "The peak is so low that thermal bunching, or cross-talk between neighbouring pixels, could make it, so "
+    "the pair rate is only an upper bound. Use less light, or groups that do not touch."
+)
+_MOST_CROSSTALK = 3  # times the usual amount
+_FORMAT_1_ERROR = 0.05  # the tails of a faint peak, and cross-talk within the groups
+_ENDS = ("", "_error")
+_FIGURES = ("pair_rate", "singles_a", "singles_b", "efficiency_a", "efficiency_b")
 _OTHER_ARM = {"a": "b", "b": "a"}
 
 
@@ -57,28 +68,32 @@ def pair_statistics(
 ) -> xr.Dataset:
     """Measure the rate of photon pairs, and the share of them that each arm detects.
 
-    Rates are per second of open shutter, and are corrected for the photons that a pixel's first one hides.
+    Rates are per second of open shutter. They are corrected for the photons that a pixel's first one hides,
+    for neighbours' cross-talk, and for the pairs that a delay cuts off at the shutter's ends.
 
     Args:
         ds: A run of a timestamp program, with a known shutter.
         a: The (row, col) of the pixels of arm A.
         b: Those of arm B.
-        dark: A dark run or its `dcr`, to be taken off the singles.
+        dark: A dark run or its `dcr`, to be taken off the singles. The efficiencies need it.
         calibration: A TDC calibration. Without one, each code is 74.9 ps.
-        window_s: Pairs are counted within this of the peak's centre. By default the window holds the
-            fitted peak and its tails. A stated window needs no peak.
+        window_s: Pairs are counted within this of the peak's centre. By default it is the window of
+            `fit_peak`.
 
     Returns:
         A computed result with `singles_a`, `singles_b`, `pair_rate` (of pairs detected in both arms),
         `efficiency_a` (pairs over B's singles), `efficiency_b` and `car`, each with its `_error`. `car`
         is the excess over the accidentals, which a shutter of `shutter_periods` clock periods multiplies
-        by that number. Without a peak only the singles are given, and the notes say why.
+        by that number. Without a peak the pair rate is near zero. Without `dark` the efficiencies
+        are NaN, and `efficiency_a_lower` and `efficiency_b_lower` bound them. `nan_reason` gives the
+        cause of each NaN.
 
     Examples:
         >>> a, b = [(8, 8)], [(20, 20)]
         >>> pairs = {"pairs_per_frame": 1, "efficiency": 0.5, "spot_a": a, "spot_b": b}
         >>> _ = kx.simulate("source", n_files=1, nframes=4000, tail=False, **pairs)
-        >>> source = kx.pair_statistics(kx.open_run("source"), a, b)
+        >>> _ = kx.simulate("no_source", n_files=1, nframes=4000, tail=False)
+        >>> source = kx.pair_statistics(kx.open_run("source"), a, b, dark=kx.open_run("no_source"))
         >>> print(f"{source.efficiency_a:.1f} +- {source.efficiency_a_error:.2f}")
         0.5 +- 0.02
     """
@@ -86,9 +101,7 @@ def pair_statistics(
     frames.require_timestamps("a pair rate")
     require_needs(PAIR_STATISTICS, frames, ())
     _window_ps(window_s)
-    wrap = bool(frames.settings["clock_period_s"])
-    histogram = coincidences(ds, a, b, wrap=wrap, calibration=calibration)
-    return _of_coincidences(histogram, dark=dark, window_s=window_s)
+    return _of_coincidences(coincidences(ds, a, b, calibration=calibration), dark=dark, window_s=window_s)
 
 
 def _window_ps(window_s: float | None) -> float | None:
@@ -98,91 +111,103 @@ def _window_ps(window_s: float | None) -> float | None:
 def _of_coincidences(
     histogram: xr.Dataset, *, dark: xr.Dataset | None = None, window_s: float | None = None
 ) -> xr.Dataset:
-    darkness = _dark_rates(as_result(histogram, "coincidences"), dark)
+    if dark is not None:
+        dark = as_result(dark, "dcr") if run_in(dark) is None else dcr(dark)
+        _require_alike(dark, as_result(histogram, "coincidences"))
+        dark = dark.compute()
     result = coincidence_histogram(histogram)
-    name, usable = result.attrs.get("run", "The result"), usable_pairs(result, "measured")
+    record, faulty = Provenance.of(result).using(dark=dark), bool(faults_of(result, dark))
+    usable = result.n_frames.values[0] > 0 if faulty else usable_pairs(result, "measured")
     if not usable.any():
-        raise KelpieError(f"{name}: every pair holds a masked or uncalibrated pixel. Name other pixels.")
-    pairs = PairSet(result, np.flatnonzero(usable), axis_of(result)).wrapped()
-    if (sum(pairs.hits) - pairs.both >= pairs.n_frames).any():
         raise KelpieError(
-            f"{name}: some pixel pairs fire in every frame, so their rates are unknown. "
-            "Use less light or a shorter shutter, or mask hot pixels."
+            f"{record.name}: every pair holds a masked or uncalibrated pixel. Name other pixels."
         )
-    fitter = Fitter(pairs.axis, "tails", window_ps=_window_ps(window_s))
-    found = fitter.describe(pairs)
-    if "tail" in found.values and not found.count:
-        found = replace(fitter, wide=None).describe(pairs)
-        found.remarks.append(
-            "The peak's tails fill the histogram, so some pairs are lost; widen its window_s"
-        )
-    notes = [f"{remark}." for remark in found.remarks if remark not in ON_THE_SHAPE]
     if not usable.all():
-        notes.append(
+        record = record.noting(
             f"{(~usable).sum()} of {len(usable)} pairs hold a masked or dead pixel, and are left out."
         )
-    if GATED in result.attrs:
-        notes.append("Photons outside the gate hide pairs and singles too, and that loss is not corrected.")
-    method = {METHOD: _NO_DARK} if dark is None else {}
-
-    along_pairs = {"n_frames": pairs.n_frames, "both": pairs.both}
-    along_pairs |= dict(zip(("hits_a", "hits_b"), pairs.hits, strict=True))
-    sums = _counted(pairs, found, notes)
-    for key, values in (along_pairs | {"excess": sums["excess"]}).items():
-        sums[key] = np.zeros(len(usable), values.dtype)
-        sums[key][usable] = values
-    sums |= {key: np.where(usable, values, 0) for key, values in darkness.items()}
-    _require_dark_rates(result, sums)
-    given = variables_of(result, PAIRS, CALIBRATION_USED, SETTINGS)
+    pairs = PairSet.of(result, np.flatnonzero(usable), Timebase.of(result))
+    if not faulty and (sum(pairs.hits) - pairs.both >= pairs.n_frames).any():
+        raise KelpieError(
+            f"{record.name}: some pixel pairs fire in every frame, so their rates are unknown. "
+            "Use less light or a shorter shutter, or mask hot pixels."
+        )
+    found = Found() if faulty else Fitter(window_ps=_window_ps(window_s)).describe(pairs)
+    sums = _sums(pairs, found, _dark_counts(pairs, None if faulty else dark), has_dark=dark is not None)
+    for name, values in sums.items():
+        if np.ndim(values):
+            sums[name] = np.zeros(len(usable), values.dtype)
+            sums[name][usable] = values
     with np.errstate(divide="ignore", invalid="ignore"):
-        values = derived(PAIR_STATISTICS, sums | given).values
-    if min(values["singles_a"], values["singles_b"]) <= 0:
-        notes.append("An arm has no more hits than in the dark, so the other has no efficiency.")
-    attrs = (
-        result.attrs
-        | built_on(result, dark=dark)
-        | method
-        | {"notes": notes_with(result, *notes, *method.values())}
+        values = derived(
+            PAIR_STATISTICS, sums | variables_of(result, PAIRS, CALIBRATION_USED, SETTINGS)
+        ).values
+    record = record.noting(*(f"{text}." for text in found.methods), kind="method")
+    statistics = labelled(PAIR_STATISTICS, values | variables_of(result, FILES), record.attrs(result.attrs))
+    reasons = [reason for reason in found.reasons if reason[0] in ("window", "light", NOT_CORRECTED[0])]
+    return inheriting(with_reasons(statistics, reasons), result, dark=dark)
+
+
+def _sums(pairs: PairSet, found: Found, dark: dict[str, Any], *, has_dark: bool) -> dict[str, Any]:
+    """What adds up over runs."""
+    n_frames, n_most = pairs.n_frames, int(pairs.n_frames.max())
+    sums = {name: np.full(len(n_frames), np.nan) if field.dims else np.nan for name, field in _SUMS.items()}
+    sums |= dark | {
+        "n_frames": n_frames,
+        "hits_a": pairs.hits[0],
+        "hits_b": pairs.hits[1],
+        "both": pairs.both,
+    }
+    sums |= {"frames_without_dark": n_most * (not has_dark), "frames_unproven": 0}
+    in_a_frame = [dark[f"dark_counts_{arm}"] / n_frames for arm in "ab"]
+    counted = found.counted or Counted.nothing(pairs)
+    *photons, gain = counted.unhidden(*in_a_frame)
+    sums |= {f"photons_{arm}": n_frames * each for arm, each in zip("ab", photons, strict=True)}
+    if not found.counted:
+        return sums
+    count, n_pairs = counted.count, counted.recorded[0]
+    unknown = min(counted.unmeasured_crosstalk, max(n_pairs, 0))
+    only_crosstalk = (
+        found.values.get("peak_found") and n_pairs < _MOST_CROSSTALK * counted.unmeasured_crosstalk
     )
-    return labelled(PAIR_STATISTICS, values | variables_of(result, FILES), attrs)
-
-
-def _counted(pairs: PairSet, found: Found, notes: list[str]) -> dict[str, Any]:
-    if not (count := found.count):
-        unknown = ("counts", "accidentals", "accidentals_variance", "window_sum")
-        return dict.fromkeys(unknown, np.nan) | {"excess": np.full(len(pairs.pairs), np.nan)}
-    kept = 1.0
-    if not pairs.axis.period and "model" in found.values:
-        # Two photons on either side of a clock edge give a difference that is a period away.
-        kept = np.average(pairs.axis.triangle, weights=found.values["model"] - found.values["background"])
-        if found.values["light"] == "pulsed":
-            if kept < 1 - _TELLING_LOSS:
-                notes.append("Pairs that straddle a clock edge are lost. State the clock, and use wrap.")
-            kept = 1.0
-    return {
-        "excess": pairs.excess(count.window, count.accidentals) / kept,
-        "counts": count.on / kept,
-        "accidentals": count.accidentals / kept,
-        "accidentals_variance": (count.excess_variance / kept - max(count.on, 1)) / kept,
-        "window_sum": count.window.sum() * pairs.axis.bin_ps * pairs.n_frames.max(),
+    relative = counted.gain_error(flicker_hides_dark=found.values["light"] == "flickering" and not has_dark)
+    return sums | {
+        "excess": counted.excess,
+        "crosstalk": counted.crosstalk,
+        "crosstalk_variance": counted.crosstalk_error**2 + unknown**2,
+        "gain_sum": gain * n_frames,
+        "gain_error_sum": relative * n_most,
+        "counts": count.on,
+        "accidentals": count.accidentals,
+        "accidentals_variance": count.variance,
+        "window_sum": count.window.sum() * pairs.axis.bin_ps * n_most,
+        "frames_unproven": n_most * bool(only_crosstalk or found.values["light"] == "bunched"),
     }
 
 
-def _dark_rates(histogram: xr.Dataset, dark: xr.Dataset | None) -> dict[str, Any]:
-    """Of each pair's pixels, with their errors."""
+def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
+    """Those that each pair's pixels have in its frames, with their errors."""
     if dark is None:
-        return {f"dark_{arm}{suffix}": 0.0 for arm, suffix in _DARK}
-    dark = as_result(dark, "dcr") if run_in(dark) is None else dcr(dark)
-    _require_alike(dark, histogram)
+        return {f"dark_counts_{arm}{end}": np.zeros(len(pairs.pairs)) for arm in "ab" for end in _ENDS}
     rate = "dcr_corrected" if "dcr_corrected" in dark else "dcr"
-    sensor = dark[[rate, f"{rate}_error"]].reset_coords(drop=True).compute()
+    sensor = dark[[rate, f"{rate}_error"]].reset_coords(drop=True)
     sensor = sensor.reindex(row=np.arange(SIDE), col=np.arange(SIDE)).transpose("row", "col")
-    at = {arm: (histogram[f"row_{arm}"].values, histogram[f"col_{arm}"].values) for arm in "ab"}
-    return {f"dark_{arm}{suffix}": sensor[rate + suffix].values[at[arm]] for arm, suffix in _DARK}
+    counts, live_s = {}, pairs.n_frames * float(pairs.result.shutter_s)
+    for arm in "ab":
+        at = np.array([pairs.along_pairs(f"{axis}_{arm}") for axis in ("row", "col")])
+        counts |= {f"dark_counts_{arm}{end}": sensor[rate + end].values[*at] * live_s for end in _ENDS}
+        if (lacking := ~np.isfinite(counts[f"dark_counts_{arm}"])).any():
+            pixels = sorted(set(map(tuple, at.T[lacking].tolist())))
+            raise KelpieError(
+                f"{Provenance.of(pairs.result).name}: the dark run has no rate for "
+                f"{first_few(pixels)}. Mask the same pixels in both runs."
+            )
+    return counts
 
 
 def _require_alike(dark: xr.Dataset, lit: xr.Dataset) -> None:
-    name, programs = dark.attrs.get("run", "dark"), [str(each.program.item()) for each in (dark, lit)]
+    of_dark, of_lit = Provenance.of(dark), Provenance.of(lit)
+    name, programs = of_dark.run or "dark", [str(each.program.item()) for each in (dark, lit)]
     if see_other_spads(*programs):
         raise KelpieError(
             f"{name} is a run of {programs[0]}, which sees other SPADs than {programs[1]}. "
@@ -194,63 +219,116 @@ def _require_alike(dark: xr.Dataset, lit: xr.Dataset) -> None:
             f"{name} was taken at {biases[0]:g} V, which gives other dark counts than {biases[1]:g} V. "
             "Take the dark run at the same bias."
         )
-    if dark.attrs.get(GATED) != lit.attrs.get(GATED):
+    if of_dark.gates != of_lit.gates:
         raise KelpieError(
-            f"{name} and {lit.attrs.get('run', 'the run')} are gated differently, so their dark counts "
+            f"{name} and {of_lit.run or 'the run'} are gated differently, so their dark counts "
             "differ too. Give both the same gate."
         )
 
 
-def _require_dark_rates(result: xr.Dataset, sums: dict[str, Any]) -> None:
-    for arm in "ab":
-        if (lacking := ~np.isfinite(sums[f"dark_{arm}"])).any():
-            pixels = zip(
-                *(result[f"{axis}_{arm}"].values[lacking].tolist() for axis in ("row", "col")), strict=True
-            )
-            raise KelpieError(
-                f"{result.attrs.get('run', 'The result')}: the dark run has no rate for "
-                f"{first_few(sorted(set(pixels)))}. Mask the same pixels in both runs."
-            )
-
-
 def _derive(sums: xr.Dataset) -> xr.Dataset:
-    # Variables have named dimensions too, and spare each step from comparing coordinates.
-    r = SimpleNamespace(**{str(name): variable for name, variable in sums.variables.items()})
-    seen = r.n_frames > 0
-    counted = r.n_frames, r.hits_a, r.hits_b, r.both, r.excess.fillna(0)
-    unhidden = unhide(*(each.values for each in (*counted, r.dark_a * r.shutter_s, r.dark_b * r.shutter_s)))
-    *photons, gain = (xr.Variable("pair", each) for each in unhidden)
-    per_count = (gain / (r.n_frames * r.shutter_s)).where(seen, 0)
-    pair_rate = (per_count * r.excess).sum(skipna=False)
+    # Plain arrays along the pairs spare each step from comparing coordinates.
+    r = SimpleNamespace(**{str(name): variable.values for name, variable in sums.variables.items()})
+    figures = _figures(r, r.excess - r.crosstalk, r.gain_sum / r.n_frames, r.photons_a, r.photons_b)
+    bare = _first_photon_only(r)
+    plain = SimpleNamespace(**vars(r) | {"crosstalk_variance": 0.0, "gain_error_sum": 0.0})
+    of_format_1 = _figures(
+        plain, r.excess, bare.gain, bare.photons_a * r.n_frames, bare.photons_b * r.n_frames
+    )
+    figures |= {new: of_format_1[old] for old, new in uncorrected(*_FIGURES).items()}
+
+    talk, chance = r.crosstalk.sum(), np.where(r.accidentals > 0, r.accidentals, np.nan)
+    of_talk = max(talk + r.crosstalk_variance, 0) * (chance / np.maximum(r.counts - talk, 1)) ** 2
+    figures["car"], figures["car_error"] = car(r.counts - talk, chance, r.accidentals_variance + of_talk)
+    figures |= {"window": r.window_sum / r.n_frames.max(), "shutter_periods": shutter_periods(sums)}
+    for arm, end in product("ab", _ENDS):
+        rate = getattr(r, f"dark_counts_{arm}{end}") / (np.maximum(r.n_frames, 1) * r.shutter_s)
+        figures[f"dark_{arm}{end}"] = ("pair", rate)
+
+    reasons = {}
+    figures |= dict.fromkeys(("pair_rate_upper", "efficiency_a_lower", "efficiency_b_lower"), np.nan)
+    efficiencies = [f"efficiency_{arm}{end}" for arm, end in product("ab", _ENDS)]
+    if np.isnan(figures["pair_rate"]):
+        reasons["count"] = "The pairs could not be counted."
+    elif r.frames_unproven:
+        figures["pair_rate_upper"], reasons["peak"] = figures["pair_rate"], _UNPROVEN
+        figures |= dict.fromkeys(["pair_rate", "pair_rate_error", *efficiencies], np.nan)
+    elif r.frames_without_dark:
+        figures |= {f"efficiency_{arm}_lower": figures[f"efficiency_{arm}"] for arm in "ab"}
+        figures, reasons["dark"] = figures | dict.fromkeys(efficiencies, np.nan), _NO_DARK
+    elif min(figures["singles_a"], figures["singles_b"]) <= 0:
+        reasons["singles"] = "An arm has no more hits than in the dark, so the other has no efficiency."
+    if r.accidentals <= 0:
+        reasons["car"] = "No accidentals were seen, so there is no ratio to them. Take more frames."
+    result = sums.assign(figures)
+    for topic, sentence in reasons.items():
+        result = explained(result, topic, sentence)
+    return result
+
+
+def _first_photon_only(r: SimpleNamespace) -> Unhidden:
+    dark = (each / np.maximum(r.n_frames, 1) for each in (r.dark_counts_a, r.dark_counts_b))
+    return unhide(r.n_frames, r.hits_a, r.hits_b, r.both, np.nan_to_num(r.excess), *dark)
+
+
+def _figures(r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any) -> dict[str, Any]:
+    """The rates and efficiencies, from each pixel pair's recorded pairs, gain and photons."""
+    seen, live_s = r.n_frames > 0, r.n_frames * r.shutter_s
+    per_count = np.where(seen, gain / live_s, 0)
+    pair_rate = per_count @ pairs
     # A pixel pair's counts in the window are its excess, and accidentals in proportion to `both`.
-    in_window = r.excess.clip(min=0) + r.accidentals * r.both / r.both.sum().clip(min=1) + 1e-9 * seen
-    variance = (per_count**2 * in_window).sum() / in_window.sum()
-    variance = variance * (r.counts.clip(min=1) + r.accidentals_variance)
-    live_s = r.n_frames.max() * r.shutter_s
+    in_window = r.excess.clip(0) + r.accidentals * r.both / max(r.both.sum(), 1) + 1e-9 * seen
+    variance = per_count**2 @ in_window / in_window.sum()
+    variance *= np.maximum(r.counts, 1) + r.accidentals_variance + r.crosstalk_variance
+    variance += (pair_rate * r.gain_error_sum / r.n_frames.max()) ** 2
 
     figures = {"pair_rate": pair_rate, "pair_rate_error": np.sqrt(variance)}
-    for arm, mean in zip("ab", photons, strict=True):
+    for arm, counted in zip("ab", photons, strict=True):
         row, col, hits, dark_error = (
-            getattr(r, name.format(arm)) for name in ("row_{}", "col_{}", "hits_{}", "dark_{}_error")
+            getattr(r, name.format(arm)) for name in ("row_{}", "col_{}", "hits_{}", "dark_counts_{}_error")
         )
-        once = seen & ~pd.Index((SIDE * row + col).where(seen).values).duplicated()
-        singles = (mean / r.shutter_s).where(once, 0).sum(skipna=False)
-        own_variance = hits.clip(min=1) / (r.n_frames - hits) / r.n_frames / r.shutter_s**2
-        singles_variance = (own_variance + dark_error**2).where(once, 0).sum(skipna=False)
-        efficiency = pair_rate / singles.where(singles > 0)
+        # Each pixel once, from the pair that has the most frames of it.
+        order = np.argsort(-r.n_frames, kind="stable")[: seen.sum()]
+        once = order[np.unique((SIDE * row + col)[order], return_index=True)[1]]
+        singles = (counted / live_s)[once].sum()
+        own_variance = hits.clip(1) * r.n_frames / (r.n_frames - hits)
+        singles_variance = ((own_variance + dark_error**2) / live_s**2)[once].sum()
+        efficiency = pair_rate / singles if singles > 0 else np.nan
         # Every pair is one of the singles too, so their noise partly cancels.
-        spread = variance + efficiency**2 * singles_variance - 2 * efficiency * pair_rate / live_s
+        spread = variance + efficiency**2 * singles_variance - 2 * efficiency * pair_rate / live_s.max()
         figures |= {
             f"singles_{arm}": singles,
             f"singles_{arm}_error": np.sqrt(singles_variance),
             f"efficiency_{_OTHER_ARM[arm]}": efficiency,
-            f"efficiency_{_OTHER_ARM[arm]}_error": np.sqrt(np.maximum(spread, live_s**-2)) / singles,
+            f"efficiency_{_OTHER_ARM[arm]}_error": np.sqrt(np.maximum(spread, live_s.max() ** -2)) / singles,
         }
-    figures["car"], figures["car_error"] = car(
-        r.counts, r.accidentals.where(r.accidentals > 0), r.accidentals_variance
-    )
-    figures |= {"window": r.window_sum / r.n_frames.max(), "shutter_periods": shutter_periods(sums)}
-    return sums.assign(figures)
+    return figures
+
+
+def _from_format_1(old: xr.Dataset) -> xr.Dataset:
+    """Its sums allow only the first-photon correction, so the error covers the others."""
+    n_frames, record = old.n_frames.values, Provenance.of(old)
+    sums: dict[str, Any] = {name: each.values for name, each in variables_of(old, _SUMS).items()}
+    for arm, end in product("ab", _ENDS):
+        sums[f"dark_counts_{arm}{end}"] = old[f"dark_{arm}{end}"].values * n_frames * float(old.shutter_s)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        *photons, gain = (
+            np.nan_to_num(each) * n_frames for each in _first_photon_only(SimpleNamespace(**sums))
+        )
+        lost = np.nan if record.gates else 1
+        sums |= {
+            "photons_a": lost * photons[0],
+            "photons_b": lost * photons[1],
+            "gain_sum": lost * gain,
+            "gain_error_sum": _FORMAT_1_ERROR * n_frames.max(),
+            "crosstalk": np.zeros(len(n_frames)),
+            "crosstalk_variance": 0.0,
+            "frames_without_dark": n_frames.max() * (not old.dark_a_error.any()),
+            "frames_unproven": n_frames.max() * ("no proof of pairs" in str(record.notes)),
+        }
+        values = derived(PAIR_STATISTICS, sums | variables_of(old, PAIRS, SETTINGS)).values
+    note = "Format 1 holds no measure of cross-talk or of a faint peak's tails, so the errors include 5 %."
+    return xr.Dataset(values, attrs=record.noting(note, kind="method").attrs(old.attrs))
 
 
 def _needs(run: Situation) -> str | None:
@@ -264,24 +342,29 @@ def _stated(result: xr.Dataset, name: str, scale: float = 1) -> str:
     return style.with_error(scale * number(result, name), scale * number(result, f"{name}_error"))
 
 
-def dark_or_not(result: xr.Dataset) -> str:
-    return "" if "dark_a_error" not in result.coords or result["dark_a_error"].any() else "no dark run"
+def _without_dark(result: xr.Dataset) -> str:
+    return "no dark run" if number(result, "frames_without_dark") > 0 else ""
+
+
+def _efficiency(result: xr.Dataset, arm: str) -> str:
+    lower = 100 * number(result, f"efficiency_{arm}_lower")
+    return f"at least {lower:.3g}" if np.isfinite(lower) else _stated(result, f"efficiency_{arm}", 100)
 
 
 def rates(ax: Axes, result: xr.Dataset) -> Caption:
     values, errors = ([number(result, name + suffix) for name in _BARS] for suffix in ("", "_error"))
     labels, colours = zip(*_BARS.values(), strict=True)
     bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=np.nan_to_num(errors), color=colours, ecolor=GREY)
-    texts = [_stated(result, name) if np.isfinite(number(result, name)) else "no peak" for name in _BARS]
+    texts = [_stated(result, name) if np.isfinite(number(result, name)) else "unknown" for name in _BARS]
     ax.bar_label(bars, texts, padding=4, fontsize="small")
     ax.margins(x=0.4)
     if not np.nansum(np.abs(values)):
         say(ax, "no hits")
     finish_chart(ax, "rate in the open shutter [1/s]", "")
     if np.isnan(number(result, "pair_rate")):
-        return Caption("Pair source", "no significant peak")
-    a, b = (_stated(result, f"efficiency_{arm}", 100) for arm in "ab")
-    dark = f", {word}" if (word := dark_or_not(result)) else ""
+        return Caption("Pair source", "the pairs could not be counted")
+    a, b = (_efficiency(result, arm) for arm in "ab")
+    dark = f", {word}" if (word := _without_dark(result)) else ""
     return Caption("Pair source", f"efficiency A {a} %, B {b} %{dark}\n{stated_car(result)}")
 
 
@@ -290,33 +373,54 @@ _SUMS = {
     "hits_a": COINCIDENCES.fields["hits_a"],
     "hits_b": COINCIDENCES.fields["hits_b"],
     "both": Field("int64", PAIR, "frames in which both pixels fired"),
-    "excess": Field("float64", PAIR, "pairs recorded"),
+    "excess": Field("float64", PAIR, "excess in the coincidence window"),
+    "crosstalk": Field("float64", PAIR, "cross-talk between the groups in that excess"),
+    "crosstalk_variance": Field("float64", (), "variance of that cross-talk"),
+    "gain_sum": Field("float64", PAIR, "pairs that arrived for each one recorded, summed over the frames"),
+    "gain_error_sum": Field("float64", (), "its relative error, summed over the frames"),
+    "frames_without_dark": Field("int64", (), "frames for which no dark run was given"),
+    "frames_unproven": Field("int64", (), "frames whose peak may be bunching or cross-talk"),
     "counts": Field("float64", (), "differences in the coincidence window"),
     "accidentals": Field("float64", (), "accidentals in the coincidence window"),
     "accidentals_variance": Field("float64", (), "variance of the accidentals"),
     "window_sum": Field("float64", (), "width of the coincidence window, summed over the frames", "ps"),
 }
-_EFFICIENCY = "An arm's efficiency is the pair rate over the other arm's singles, less any dark counts given."
+for _arm in "ab":
+    _pixel = f"pixel {_arm.upper()}"
+    _SUMS[f"photons_{_arm}"] = Field(
+        "float64", PAIR, f"hits of {_pixel}, corrected and less any dark counts given"
+    )
+    _SUMS[f"dark_counts_{_arm}"] = Field("float64", PAIR, f"dark counts expected of {_pixel}")
+    _SUMS[f"dark_counts_{_arm}_error"] = Field("float64", PAIR, f"error of the dark counts of {_pixel}")
+_LABELS = {
+    "singles_a": ("rate of detections in A, less any dark rate given", "1/s"),
+    "singles_b": ("rate of detections in B, less any dark rate given", "1/s"),
+    "pair_rate": ("rate of pairs detected in both arms", "1/s"),
+    "efficiency_a": ("efficiency of A, pairs over B's singles", None),
+    "efficiency_b": ("efficiency of B, pairs over A's singles", None),
+}
+_FIELDS: dict[str, Field] = {}
+for _name, (_label, _units) in _LABELS.items():
+    _FIELDS |= with_error(_name, _label, _units)
+    _FIELDS |= with_error(f"{_name}_uncorrected", f"{_label}, with only the first-photon correction", _units)
+_EFFICIENCY = "An arm's efficiency is the pair rate over the other arm's singles, less their dark counts."
 
 PAIR_STATISTICS = register(
     Kind(
         name="pair_statistics",
         rank=75,
-        fields=with_error("singles_a", "rate of photons in A", "1/s")
-        | with_error("singles_b", "rate of photons in B", "1/s")
-        | with_error("pair_rate", "rate of pairs detected in both arms", "1/s")
-        | with_error("efficiency_a", "efficiency of A, pairs over B's singles")
-        | with_error("efficiency_b", "efficiency of B, pairs over A's singles")
+        fields=_FIELDS
         | CAR
         | {
+            "pair_rate_upper": Field("float64", (), "upper bound on the rate of pairs", "1/s"),
+            "efficiency_a_lower": Field("float64", (), "lower bound on the efficiency of A"),
+            "efficiency_b_lower": Field("float64", (), "lower bound on the efficiency of B"),
             "window": Field("float64", (), "width of the coincidence window", "ps"),
             "shutter_periods": Field("float64", (), PERIODS),
         }
         | {name: replace(field, adds=True, optional=None) for name, field in _SUMS.items()}
         | {
-            f"dark_{arm}{suffix}": coordinate(
-                "float64", PAIR, f"{what}dark rate of pixel {arm.upper()}", "1/s"
-            )
+            f"dark_{arm}{suffix}": Field("float64", PAIR, f"{what}dark rate of pixel {arm.upper()}", "1/s")
             for arm in "ab"
             for suffix, what in (("", ""), ("_error", "error of the "))
         }
@@ -324,8 +428,9 @@ PAIR_STATISTICS = register(
         | CALIBRATION_USED
         | PROVENANCE,
         relations={"a pixel has at most one hit a frame": lambda r: (r.hits_a <= r.n_frames).all()},
+        migration=Migration(renamed=uncorrected(*_FIGURES), derive=_from_format_1),
         computation=Computation(
-            follows="coincidences", make=_of_coincidences, derive=_derive, lazy=False, needs=_needs
+            version=2, follows="coincidences", make=_of_coincidences, derive=_derive, lazy=False, needs=_needs
         ),
         choice=Choice(
             suits=has_timestamps,
@@ -344,10 +449,10 @@ PAIR_STATISTICS = register(
                     meaning="The pair rate is per second of open shutter, corrected for first-photon loss.",
                 ),
                 "efficiency_a": Headline(
-                    "efficiency_a", "Efficiency A", True, True, _EFFICIENCY, dark_or_not
+                    "efficiency_a", "Efficiency A", True, True, _EFFICIENCY, _without_dark
                 ),
                 "efficiency_b": Headline(
-                    "efficiency_b", "Efficiency B", True, True, _EFFICIENCY, dark_or_not
+                    "efficiency_b", "Efficiency B", True, True, _EFFICIENCY, _without_dark
                 ),
             },
         ),

@@ -103,12 +103,12 @@ def write_photon_hdf5(path: Path, stream: Stream, *, compress: bool) -> int:
 
 
 def _bins_of(stream: Stream) -> _Bins | None:
-    """Without a calibration, a nanotime is the code."""
+    """Without a calibration, a nanotime is the code, or counts the codes backwards if time is reversed."""
     times = stream.table.times
     if times is None:
         return None
     if not stream.table.calibration:
-        return _Bins(NOMINAL_CODE_PS, 0.0, MAX_CODE + 1)
+        return _Bins(NOMINAL_CODE_PS, float(np.nanmin(times[:, 1:])) - NOMINAL_CODE_PS, MAX_CODE + 1)
     # A pixel's delay can put its first codes before zero.
     zero_ps = math.floor(np.fmin.reduce(times, axis=None, initial=0))
     span_ps = np.fmax.reduce(times, axis=None, initial=0) - zero_ps
@@ -132,7 +132,7 @@ def _append(dataset: h5py.Dataset, values: NDArray[Any]) -> None:
 
 def _fields(stream: Stream, bins: _Bins | None, counts: Any, offsets: Any) -> dict[str, Any]:
     period_s, pixels = float(stream.frames.settings["frame_period_s"]), stream.pixels
-    fields = _FORMAT | {
+    fields: dict[str, Any] = _FORMAT | {
         "description": f"{stream.description} A timestamp counts frames, through all files without a gap.",
         "acquisition_duration": offsets[-1] * period_s,
         "photon_data/timestamps_specs/timestamps_unit": period_s,

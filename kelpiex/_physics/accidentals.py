@@ -26,6 +26,7 @@ _NOISELESS = 1e-4
 _TEETH_CONTRAST = 0.1  # rms; uneven codes and the smoothed apex stay well under it
 _TEETH_SIGMAS = 5
 _DIP_SIGMAS = 2
+_WIDEST_TOOTH = 0.7  # of the period
 _SMOOTHING_HIDES = 3  # sigmas
 _FEWEST_BESIDE = 0.1  # accidentals in the sidebands, over those in the window
 # The real camera's peak has a sigma of 714 ps, and tails to 3 ns.
@@ -91,10 +92,13 @@ class Axis:
     half_base: float  # of the triangle that steady light gives
     period: float | None  # where the differences are wrapped
     calibrated: bool
+    envelope: Floats | None = None  # in place of the triangle, where a gate has changed that
 
     @cached_property
     def triangle(self) -> Floats:
         """With a height of 1. When wrapped, the triangles of neighbouring periods overlap."""
+        if self.envelope is not None:
+            return self.envelope
         apart = self.distance(0.0)
         images = (apart, self.period - apart) if self.period else (apart,)
         return np.asarray(sum(np.maximum(0, 1 - each / self.half_base) for each in images))
@@ -263,7 +267,7 @@ def count(
     off, beside = counts[sidebands].sum(), background.shape[sidebands].sum()
     if beside < under < outside[1]:
         off, beside = off + outside[0], beside + outside[1]
-    elif background.lacks_sidebands(peak):
+    elif background.lacks_sidebands(peak) and not (axis.is_circle and window.mean() > _WIDEST_TOOTH):
         off = beside = 0
     elif beside <= _FEWEST_BESIDE * under:
         return None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._physics.accidentals import Axis, Background, Flags, Floats, running_mean
+from kelpiex._physics.accidentals import Axis, Background, Flags, Floats
 from kelpiex._physics.peak_search import Bump, find_peak
 from kelpiex._physics.side_teeth import find_comb
 
@@ -20,6 +20,7 @@ Integers = NDArray[np.int64]
 _CELL_PS = 250  # each pixel's histogram is searched in cells of about this width
 _APART_PS = 2000  # peaks that lie closer share a window as they are
 _SIGMAS = 4
+_TURNS = 4
 _PERIOD_TOLERANCE = 0.04  # of a period in nominal codes, or of one that was estimated from them
 
 
@@ -40,9 +41,13 @@ def moved(histograms: NDArray[Any], shifts: Integers) -> NDArray[Any]:
 
 def centroid(excess: Floats, bump: Bump) -> float:
     """The mean position of the excess in and around a bump, counted from the centre of bin 0."""
-    bins = np.arange(bump.start - bump.width // 2, bump.start + bump.width + bump.width // 2)
-    weights = excess[bins % len(excess)]
-    return float(np.clip(weights @ bins / max(weights.sum(), 1e-9), bins[0], bins[-1]))
+    place = bump.start + (bump.width - 1) / 2
+    bins = np.arange(bump.start - 2 * bump.width, bump.start + 3 * bump.width)
+    for _ in range(6):
+        # A weight that follows the mean keeps tails and accidentals from pulling it.
+        weights = excess[bins % len(excess)] * np.exp(-2 * ((bins - place) / bump.width) ** 2)
+        place = np.clip(weights @ bins / weights.sum(), bins[0], bins[-1]) if weights.sum() > 0 else place
+    return float(place)
 
 
 def image_spacing(counts: Integers, peak: int, period: int) -> int:
@@ -68,8 +73,8 @@ def align(
 ) -> Alignment:
     """Find the delay of each pair of pixels, if some pixel's peak lies apart from the others'.
 
-    A pixel's histogram is the sum over its partners, which shows a peak long before a single pair does.
-    The pixels of A and of B are moved in turn onto the strongest peak.
+    The clearest pixel comes first. Then the groups take turns: each pixel's delay is found from the sum over
+    those of its partners that have theirs, which shows a peak long before a single pair does.
 
     Args:
         counts: The same-frame differences, as (pair, bin).
@@ -78,16 +83,23 @@ def align(
         pixels: A number for each pair's pixel of A, and for that of B.
         axis: The bins.
     """
-    search = _PixelSearch(counts, shifted, weight, axis)
-    found = search.aligned(pixels)
-    if found.shifts.any():
-        total = moved(counts, found.shifts).sum(axis=0)
-        if comb := find_comb(total, axis, find_peak(total)):
-            # Under a free-running laser any tooth passes for a peak, so it must stand above the teeth.
-            teeth = comb.background().raw
-            search.floor = running_mean(teeth, search.cell).max() / teeth[axis.above_feet].mean()
-            return search.aligned(pixels)
-    return found
+    found = _PixelSearch(counts, shifted, weight, axis).aligned(pixels)
+    if not found.shifts.any():
+        return found
+    counts, shifted = moved(counts, found.shifts), moved(shifted, found.shifts).sum(axis=0)
+    total = counts.sum(axis=0)
+    background = Background.measured(shifted, weight, total, axis)
+    if background.teeth or not (comb := find_comb(total, axis, find_peak(total, background))):
+        return found
+    # Under a free-running laser any tooth passes for a peak, so each pixel's must stand above its others.
+    placed = found.placed.copy()
+    for arm in pixels:
+        for pixel in (each := np.unique(arm[found.placed])):
+            own = counts[(arm == pixel) & found.placed].sum(axis=0)
+            placed[arm == pixel] &= comb.of(own).significance(len(each)) >= _SIGMAS - 1
+    if placed.sum() > found.placed.sum() / 2:
+        return Alignment(found.shifts, placed)
+    return Alignment(0 * found.shifts, np.ones(len(placed), bool))
 
 
 class _PixelSearch:
@@ -96,40 +108,54 @@ class _PixelSearch:
         self.cell = max(1, min(int(_CELL_PS / axis.bin_ps), self.n_bins // 16))
         self.starts = np.arange(0, self.n_bins - self.cell + 1, self.cell)
         self.axis = replace(axis, delta=axis.delta[self.starts], bin_ps=self.cell * axis.bin_ps)
-        self.apart, self.floor, self.circular = _APART_PS / axis.bin_ps, 1.0, axis.is_circle
+        self.apart, self.circular = _APART_PS / axis.bin_ps, axis.is_circle
         self.teeth = Background.measured(shifted.sum(axis=0), weight, counts.sum(axis=0), axis).teeth
 
     def aligned(self, pixels: tuple[Integers, Integers]) -> Alignment:
         n_pairs = len(self.counts)
-        arms = [[np.flatnonzero(arm == pixel) for pixel in np.unique(arm)] for arm in pixels]
         shifts, placed = np.zeros(n_pairs, np.int64), np.zeros((2, n_pairs), bool)
-        peaks = [peak for arm in arms if len(arm) > 1 for peak in self._peaks(arm, shifts)]
-        target = max(peaks, key=lambda peak: peak[2].significance)[1] if peaks else 0.0
-        if not any(self._lies_apart(place - target, bump) for _, place, bump in peaks):
-            return Alignment(shifts, np.ones(n_pairs, bool))
-        for arm in (0, 1, 0, 1):
-            for pairs, place, _ in self._peaks(arms[arm], shifts):
+        together = Alignment(shifts.copy(), np.ones(n_pairs, bool))
+        arms = [[np.flatnonzero(arm == pixel) for pixel in np.unique(arm)] for arm in pixels]
+        one_to_one = len(arms[0]) == len(arms[1]) == n_pairs
+        peaks = [self._peaks(arm, shifts) for arm in arms[: 2 - one_to_one]]
+        if not (found := [(arm, *peak) for arm, its in enumerate(peaks) for peak in its]):
+            return together
+        arm, seed, target, _ = max(found, key=lambda peak: peak[3].significance)
+        if all(abs(self._nearest(place - target)) + bump.width / 2 < self.apart for *_, place, bump in found):
+            return together
+
+        placed[arm, seed], widths = True, [self.apart]
+        placed[1 - arm] = one_to_one
+        for turn in range(1 if one_to_one else _TURNS):
+            arm = arm if one_to_one else 1 - arm
+            for number, (pairs, place, bump) in enumerate(self._peaks(arms[arm], shifts, placed[1 - arm])):
+                target = place if turn == number == 0 else target
                 shifts[pairs] += round(self._nearest(place - target))
                 placed[arm, pairs] = True
-        # Pixels with several equal peaks can each have chosen another one.
-        for pairs, place, bump in self._peaks(list(np.arange(n_pairs)[:, None]), shifts):
-            if self._lies_apart(place - target, bump):
-                shifts[pairs] += round(self._nearest(place - target))
-        shifts = np.rint(self._nearest(shifts)).astype(np.int64)
-        mean = np.average(shifts, weights=self.counts.sum(axis=1) * placed.all(axis=0) + 1e-9)
-        return Alignment(shifts - round(mean), placed.all(axis=0))
+                widths.append(bump.width)
+        shifts, known = np.rint(self._nearest(shifts)).astype(np.int64), placed.all(axis=0)
+        if not known.any() or np.ptp(shifts[known]) <= max(self.apart, np.median(widths)):
+            return together
+        # A pixel without a peak of its own is taken to have the mean delay of its group.
+        for arm in range(2):
+            if not placed[arm].all():
+                for pairs in arms[1 - arm]:
+                    its = pairs[known[pairs]]
+                    shifts[pairs[~placed[arm, pairs]]] = np.mean(shifts[its if len(its) else known])
+        mean = np.average(shifts, weights=self.counts.sum(axis=1) * known + 1e-9)
+        return Alignment(shifts - round(mean), known)
 
     def _nearest(self, offset: Any) -> Any:
         return offset - self.n_bins * np.rint(offset / self.n_bins)
 
-    def _lies_apart(self, offset: float, bump: Bump) -> bool:
-        return bool(abs(self._nearest(offset)) > max(self.apart, bump.width))
-
-    def _peaks(self, sets: list[Any], shifts: Integers) -> list[tuple[Any, float, Bump]]:
-        """The sets of pairs that have a peak, each with its place and its bump."""
+    def _peaks(
+        self, sets: list[Any], shifts: Integers, used: Flags | None = None
+    ) -> list[tuple[Any, float, Bump]]:
+        """The sets that have a peak in their `used` pairs, each with its place and its bump."""
         peaks = []
         for pairs in sets:
-            fine = [moved(each[pairs], shifts[pairs]).sum(axis=0) for each in (self.counts, self.shifted)]
+            own = pairs if used is None else pairs[used[pairs]]
+            fine = [moved(each[own], shifts[own]).sum(axis=0) for each in (self.counts, self.shifted)]
             if fine[0].sum() < _SIGMAS:
                 continue
             counts, raw = (np.add.reduceat(each, self.starts) for each in fine)
@@ -137,9 +163,7 @@ class _PixelSearch:
                 background = Background.toothed(raw, self.weight, *[self.axis.above_feet] * 2, self.axis)
             else:
                 background = Background.measured(raw, self.weight, counts, self.axis)
-            bump = find_peak(
-                counts, background.times(self.floor), n_histograms=len(sets), circular=self.circular
-            )
+            bump = find_peak(counts, background, n_histograms=len(sets), circular=self.circular)
             if bump.significance >= _SIGMAS:
                 bump = Bump(self.cell * bump.start, self.cell * bump.width, bump.significance)
                 peaks.append((pairs, centroid(fine[0] - fine[1], bump), bump))

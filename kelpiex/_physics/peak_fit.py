@@ -101,8 +101,8 @@ NARROWEST = 0.2
 _LONGEST_TAIL_SIGMAS, _LONGEST_TAIL_CODES = 10, 27
 _CELLS_PER_WIDTH = 16
 _CHI2_COUNTS = 10  # expected in each term of the chi-square
-_WIDE_PART_GAIN = 12  # in deviance: about three sigmas for its two parameters
-_ODDS_AGAINST_WIDE_PART = 30
+_WIDE_PART_GAIN = 9  # in deviance: chance gives its two parameters that much once in 100 fits
+_ODDS_AGAINST_WIDE_PART = 20
 _NARROWEST_CORE_CODES = 0.4  # two pixels' rounding to whole codes
 
 

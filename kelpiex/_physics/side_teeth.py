@@ -81,6 +81,10 @@ class Comb:
     spacing: float
     width: int  # of a tooth
 
+    def of(self, counts: NDArray[np.int64]) -> "Comb":
+        """The same teeth in another histogram."""
+        return replace(self, around=replace(self.around, counts=counts))
+
     def for_window(self, centre: int, width: float) -> "Comb":
         """Judged by the same window on every tooth, if the histogram holds any."""
         around = self.around if centre == self.around.centre else replace(self.around, centre=centre)
@@ -156,7 +160,9 @@ class Comb:
         raw, around = self.background().raw, self.around
         near = abs(np.arange(len(raw)) - around.centre) <= half_width
         tooth = abs(np.arange(len(raw)) - around.centre) <= self.spacing / 2
-        of_period = self.spacing * around.axis.bin_ps / around.axis.half_base
+        of_period = self.spacing / around.axis.triangle.sum()
+        if not around.circle:
+            of_period = self.spacing * around.axis.bin_ps / around.axis.half_base
         return float(min(raw[near].sum() / max(raw[tooth].sum(), 1e-9) * of_period, 0.9))
 
     def significance(self, n_histograms: int) -> float:

@@ -16,10 +16,12 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, has_timestamps
 from kelpiex._engine.measurement import Plan, derived, measure
 from kelpiex._engine.registry import register
+from kelpiex._engine.sums import Sum
 from kelpiex._measurements.coincidences.differences import NEIGHBOUR_STEPS, Differences
 from kelpiex._measurements.coincidences.views import TIME_DIFFERENCE_VIEWS
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import code_times
+from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._schema.labelled import as_result, labelled
 from kelpiex._schema.provenance import attrs_from
@@ -158,9 +160,15 @@ def _plan(
         coords["code"] = np.arange(MAX_CODE + 1)
     if delays.any():
         coords["delay_taken_off"] = delays
+    sums: list[Sum] = [spec]
+    if gate := gate_correction(frames):
+        optional.append("gate")
+        sums += [replace(spec, max_lag=0, half=0, neighbours=None, ungated=True), gate.sum]
     checked = {"name": frames.name, "clock": clock, "shutter_s": frames.settings["shutter_s"]}
-    collect = partial(_collect, keep_codes="no_clock" in optional, **checked)
-    return Plan([spec], coords | times.parameters, collect, optional=optional, notes=notes)
+    collect = partial(
+        _collect, gate=gate, positions=(flat_a, flat_b), keep_codes="no_clock" in optional, **checked
+    )
+    return Plan(sums, coords | times.parameters, collect, optional=optional, notes=notes)
 
 
 def _delays_taken_off(
@@ -213,10 +221,27 @@ def _refuse_repeats(pair_a: NDArray[np.int64], flat_a: NDArray[np.int64], flat_b
 
 
 def _collect(
-    sums: xr.Dataset, *, keep_codes: bool, name: str, clock: tuple[float, str] | None, shutter_s: float | None
+    sums: xr.Dataset,
+    *before_gate: xr.Dataset,
+    gate: GateCorrection | None,
+    positions: tuple[NDArray[np.int64], ...],
+    keep_codes: bool,
+    name: str,
+    clock: tuple[float, str] | None,
+    shutter_s: float | None,
 ) -> xr.Dataset:
     if clock:
         require_codes_fit_clock(sums.code_counts.values, *clock, name=name, shutter_s=shutter_s)
+    if gate:
+        ungated, codes = before_gate
+        live_share = gate.live_share(codes).ravel()
+        for arm, position in zip("ab", positions, strict=True):
+            hits = sums[f"hits_{arm}"]
+            photons = (hits / live_share[position]).where(sums.n_frames[0] > 0, 0)
+            sums = sums.assign(
+                {f"gate_photons_{arm}": photons, f"ungated_hits_{arm}": ungated[f"hits_{arm}"]}
+            )
+        sums = sums.assign(ungated_both=(ungated.counts.sum("delta") + ungated.outside).sum("lag"))
     return sums if keep_codes else sums.drop_vars("code_counts")
 
 
@@ -261,6 +286,16 @@ _NEIGHBOURS = {
         "other_shifted": "neighbours' other time differences, at lag 1",
     }.items()
 }
+GATE_SUMS = {
+    name: Field(dtype, PAIR, label, optional="gate", adds=True)
+    for name, dtype, label in (
+        ("gate_photons_a", "float64", "photons of pixel A in the gate, with the hidden ones"),
+        ("gate_photons_b", "float64", "photons of pixel B in the gate, with the hidden ones"),
+        ("ungated_hits_a", "int64", "hits of pixel A before the gate"),
+        ("ungated_hits_b", "int64", "hits of pixel B before the gate"),
+        ("ungated_both", "int64", "frames in which both pixels fired, before the gate"),
+    )
+}
 # Format 1 kept garbage frames in its sums, and stored these to tell how much of a peak they supplied.
 _BURSTS = {
     "crowd": coordinate("int64", ("crowd",), "most differences near zero in one frame", optional="format_1"),
@@ -301,6 +336,7 @@ COINCIDENCES = register(
             ),
         }
         | _NEIGHBOURS
+        | GATE_SUMS
         | _BURSTS
         | PAIRS
         | DELTA

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from kelpiex._measurements.coincidences.coincidences import PROMPT_PS
+from kelpiex._measurements.coincidences.coincidences import GATE_SUMS, PROMPT_PS
 from kelpiex._measurements.peak.histogram import PairSet
 from kelpiex._physics.accidentals import Background, Count, Flags, Floats, accidentals
 from kelpiex._physics.first_photon import Unhidden, unhide, unhide_in_gate
@@ -18,7 +18,6 @@ _USUAL_CROSSTALK = np.array([0.01, 0.004])
 _CROSSTALK_SCATTER = 0.3  # between directions and pixels
 _WITHIN_A_PULSE_PS = 2000
 _DARK_SHARE = 0.25  # of the hits; the range of an unknown one
-GATE_SUMS = ("gate_photons_a", "gate_photons_b", "ungated_hits_a", "ungated_hits_b", "ungated_both")
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +130,8 @@ class Counted:
     def nothing(cls, pairs: PairSet) -> "Counted":
         """For the singles of a histogram whose pairs could not be counted."""
         none, count = np.zeros(len(pairs.pairs)), Count(np.zeros(0, bool), 0, 0, 0, 1, 0)
-        return cls(pairs, count, none, none, 0, 0, *Crosstalk.within_groups(pairs).copies(), none + 1, 0)
+        excess = (pairs.both - pairs.by_chance) / pairs.undisplaced
+        return cls(pairs, count, excess, none, 0, 0, *Crosstalk.within_groups(pairs).copies(), none + 1, 0)
 
     @property
     def recorded(self) -> tuple[float, float]:
@@ -155,7 +155,7 @@ class Counted:
         pairs = self.pairs
         if not Provenance.of(pairs.result).gates:
             found = unhide(pairs.n_frames, *pairs.hits, pairs.both, self.excess, dark_a, dark_b)
-        elif GATE_SUMS[0] in pairs.result:
+        elif GATE_SUMS.keys() <= pairs.result.keys():
             sums = [pairs.along_pairs(name) for name in GATE_SUMS]
             found = unhide_in_gate(pairs.n_frames, (*pairs.hits, *sums[:2]), tuple(sums[2:]), self.excess)
             found = found._replace(photons_a=found.photons_a - dark_a, photons_b=found.photons_b - dark_b)

@@ -17,12 +17,14 @@ from kelpiex._physics.accidentals import (
     car,
     count,
     half_window_ps,
+    running_mean,
     with_dip_allowed_for,
 )
 from kelpiex._physics.alignment import delay_variance
 from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Likelihood, Wide
 from kelpiex._physics.peak_search import Bump, find_peak
 from kelpiex._physics.side_teeth import Comb, find_comb
+from kelpiex._schema.provenance import Provenance
 
 LIGHTS = ("steady", "flickering", "pulsed", "free_running", "bunched", "bursts")  # the last in format 1 only
 
@@ -180,7 +182,11 @@ class _Histogram:
             self.found.name_light("pulsed")
             return
         where = bump if bump.significance > 0 else Bump(self.axis.bin_at(self.options.centre_ps or 0.0), 1, 0)
-        if comb := find_comb(pairs.counts, self.axis, where._replace(start=where.start % len(self.peak))):
+        axis = self.axis
+        if pairs.measured and Provenance.of(pairs.result).gates:
+            smooth = running_mean(pairs.measured.raw, 4 * axis.lap + 1).clip(0)
+            axis = replace(axis, envelope=smooth / max(smooth.max(), 1e-9))
+        if comb := find_comb(pairs.counts, axis, where._replace(start=where.start % len(self.peak))):
             self.comb, self.background = comb, comb.background()
             of_tooth = comb.significance(self.options.n_histograms)
             self.bump = bump._replace(significance=min(bump.significance, of_tooth))
@@ -250,6 +256,13 @@ class _Histogram:
                     found.values["sigma_error"], found.values["sigma"] * (read[0] / fwhm - 1)
                 )
                 fwhm, error = read
+        if self.pairs.shifts.any():
+            # Delays are taken off in whole bins, which widens the peak a little.
+            by_rounding = 1 / (12 * fit.values[SIGMA] ** 2)
+            error = np.hypot(error, by_rounding * fwhm)
+            found.values["sigma_error"] = np.hypot(
+                found.values["sigma_error"], by_rounding * found.values["sigma"]
+            )
         found.state("fwhm", bin_ps * fwhm, bin_ps * error)
         self._state_jitter(fwhm)
 

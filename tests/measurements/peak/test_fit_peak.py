@@ -71,17 +71,20 @@ def test_counts_in_a_stated_window_need_no_peak_model(run):
 
 def test_two_gaussians_describe_tails_that_one_cannot(run):
     result = histogram(run_with(10_000, sigmas=(4, 4, 4, 20)))
-    assert "poorly" in kx.fit_peak(result).notes
+    gaussian = kx.fit_peak(result, tails=False)
+    assert gaussian.p_value < 1e-4
     fit = kx.fit_peak(result, n_gaussians=2)
     assert_near(fit, sigma=4 * CODE_PS, sigma_wide=20 * CODE_PS, wide_share=0.25, n_coincidences=10_000)
     x = np.linspace(0, 30, 30_001)
     shape = 0.75 / 4 * np.exp(-(x**2) / 32) + 0.25 / 20 * np.exp(-(x**2) / 800)
-    assert_near(fit, fwhm=2 * CODE_PS * x[shape >= shape[0] / 2].max())
+    for each in (fit, gaussian, kx.fit_peak(result)):
+        assert_near(each, fwhm=2 * CODE_PS * x[shape >= shape[0] / 2].max(), n_coincidences=10_000)
+    assert fit.fwhm_uncorrected > 1.1 * fit.fwhm
     assert fit.p_value > 1e-3
 
     single = kx.fit_peak(histogram(run), n_gaussians=2)
     assert np.isnan(single.sigma_wide)
-    assert "no second Gaussian" in single.notes
+    assert "no second Gaussian" in single.nan_reason.item()
 
 
 @pytest.mark.slow
@@ -90,8 +93,9 @@ def test_without_a_peak_it_says_so(occupancy):
     for seed in range(5):
         fit = kx.fit_peak(histogram(run_with(0, occupancy=occupancy, n_frames=40_000, seed=seed)))
         assert not fit.peak_found
-        assert fit[["centre", "sigma", "fwhm", "n_coincidences", "car"]].to_dataarray().isnull().all()
-        assert "No peak" in fit.notes
+        assert fit[["centre", "sigma", "fwhm"]].to_dataarray().isnull().all()
+        assert abs(fit.n_coincidences) < 3.5 * fit.n_coincidences_error
+        assert "No peak" in fit.nan_reason.item()
 
 
 @pytest.mark.parametrize("occupancy", [0.15, 0.5, 0.9])
@@ -121,10 +125,11 @@ def test_a_peak_that_the_bins_or_the_window_hide_gets_no_width(run):
     narrow = kx.fit_peak(histogram(run_with(2000, sigmas=(0,))))
     assert float(narrow.centre) == pytest.approx(20 * CODE_PS, abs=CODE_PS / 2)
     assert np.isnan(narrow.sigma)
-    assert "narrower than the bins" in narrow.notes
+    assert "narrower than the bins" in narrow.nan_reason.item()
     cut = kx.fit_peak(histogram(run, window_s=1.6e-9))
     assert not cut.peak_found
-    assert "widen" in cut.notes
+    assert np.isnan(cut.n_coincidences)
+    assert "Widen" in cut.nan_reason.item()
 
 
 def test_per_pair_fits_go_on_past_empty_and_masked_pairs(run, tmp_path):

@@ -1,4 +1,6 @@
-"""`fit_peak` in light that is not steady. The truth is that of tests/photons.py."""
+"""`fit_peak` in light that is not steady. The truth is that of tests/support/photons.py."""
+
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -120,45 +122,35 @@ def test_peaks_of_pixels_with_different_delays_are_no_comb():
         assert_near(fit, n_coincidences=run.pairs_recorded)
 
 
-def test_one_garbage_frame_is_said_to_supply_the_peak(tmp_path):
-    run = record(photons=0.02, n_frames=1000, bursts=1, **SPOTS)
-    with pytest.warns(kx.KelpieWarning, match="1 frame supplies"):
-        result = histogram(run)
-    assert result.burst_frames == 1
-    assert result.burst_share > 0.9
-    fit = kx.fit_peak(reloaded(result, tmp_path))
-    assert fit.light == "bursts"
-    assert "drop_bursts" in fit.notes
-
-
-@pytest.mark.parametrize("light", [Steady(), Pulsed(), Thermal()], ids=str)
-@pytest.mark.parametrize("pairs", [0.3, 10])
-def test_bright_pairs_are_no_bursts(light, pairs):
-    result = histogram(record(light, pairs=pairs, n_frames=5000, crosstalk=0.01, **SPOTS), window_s=3e-9)
-    assert result.burst_share < 0.1
-
-
-def test_singles_and_crowds_are_those_of_the_frames():
-    run = record(photons=0.3, n_frames=500, n_files=2, **SPOTS)
+def test_singles_and_neighbours_are_those_of_the_frames():
+    groups = {"a": [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)], "b": [(0, 2), (0, 3), (1, 3)]}
+    run = record(photons=0.3, crosstalk=0.1, n_frames=500, n_files=2, shape=(2, 4), **groups)
     codes = run.ds.time_series.where(np.random.default_rng(0).random(run.ds.time_series.shape) > 0.1)
     result = kx.coincidences(run.ds.assign(time_series=codes), run.a, run.b, window_s=1e-9).compute()
-    a, b = codes.values[0, :, None], codes.values[1, None]
+    a, b = codes.values[*np.transpose(run.a)][:, None], codes.values[*np.transpose(run.b)][None]
     np.testing.assert_array_equal(result.hits_a, ((a > 0) & (b >= 0)).sum(axis=-1).ravel())
     np.testing.assert_array_equal(result.hits_b, ((a >= 0) & (b > 0)).sum(axis=-1).ravel())
-    crowd = ((a > 0) & (b > 0) & (abs(a - b) * 74.9 <= 2500)).sum(axis=(0, 1))
-    edges = np.append(0, result.crowd) + 0.5
-    np.testing.assert_array_equal(result.crowd_frames, np.histogram(crowd, edges)[0])
-    np.testing.assert_array_equal(result.crowd_differences, np.histogram(crowd, edges, weights=crowd)[0])
+
+    expected = np.zeros((5, 2), int)
+    fired = codes.where(codes > 0).values.reshape(2, 4, 2, 250)
+    for one, other in (pair for group in groups.values() for pair in combinations(group, 2)):
+        if (contact := (np.subtract(one, other) ** 2).sum()) <= 2:
+            same = 74.9 * abs(fired[one] - fired[other])
+            later = 74.9 * abs(fired[one][:, :-1] - fired[other][:, 1:])
+            found = [fired[one] > 0, same <= 3000, same > 3000, later <= 3000, later > 3000]
+            expected[:, contact - 1] += [each.sum() for each in found]
+            expected[0, contact - 1] += (fired[other] > 0).sum()
+    names = ("hits", "prompt", "other", "prompt_shifted", "other_shifted")
+    np.testing.assert_array_equal([result[f"neighbour_{name}"] for name in names], expected)
 
 
-def test_exponential_tails_and_the_jitter_of_one_detector(tmp_path):
+def test_exponential_tails_are_fitted_unasked(tmp_path):
     run = record(pairs=1, efficiency=(0.5, 0.5), jitter_s=150e-12, tail_s=500e-12, n_frames=50_000)
     result = histogram(run, wrap=True)
-    assert "poorly" in kx.fit_peak(result).notes
-    fit = kx.fit_peak(result, tails=True)
+    fit = kx.fit_peak(result)
     jitter = np.hypot(150, 74.9 / np.sqrt(12))
     assert_near(fit, tail=500, n_coincidences=run.pairs_recorded, area=run.pairs_recorded)
-    assert abs(fit.jitter_per_detector - jitter) < 3 * fit.jitter_per_detector_error < jitter
+    assert abs(fit.sigma / 2**0.5 - jitter) < 3 * fit.sigma_error / 2**0.5 < jitter
     assert 1 - fit.tail_share < 3 * fit.tail_share_error < 0.5
     assert fit.p_value > 1e-3
     x = np.arange(-5000.0, 5001)
@@ -167,6 +159,21 @@ def test_exponential_tails_and_the_jitter_of_one_detector(tmp_path):
     xr.testing.assert_identical(reloaded(fit, tmp_path).to_dataset(), fit)
     with pytest.raises(kx.KelpieError, match="Choose one"):
         kx.fit_peak(result, tails=True, n_gaussians=2)
+
+
+def test_the_jitter_of_one_detector_holds_neither_laps_nor_delays(tmp_path):
+    groups = {"a": [(0, n) for n in range(3)], "b": [(2, n) for n in range(3)], "shape": (3, 3)}
+    run = record(
+        pairs=2, efficiency=(0.5, 0.5), jitter_s=150e-12, delay_s=100e-12, uneven_taps=True, **groups
+    )
+    raw, calibrated = (
+        kx.fit_peak(histogram(run, calibration=each)) for each in (None, taps_of(run, tmp_path))
+    )
+    assert np.isnan(raw.jitter_per_detector)
+    assert raw.jitter_per_detector_upper > 150
+    assert "calibration=" in raw.nan_reason.item()
+    assert calibrated.jitter_per_detector_uncorrected > 170
+    assert_near(calibrated, jitter_per_detector=np.hypot(150, 74.9 / np.sqrt(12)))
 
 
 def test_the_control_sum_is_zero_in_steady_light_and_shows_flicker():
@@ -182,7 +189,7 @@ def test_the_control_sum_is_zero_in_steady_light_and_shows_flicker():
 def test_results_without_singles_still_fit_rebin_and_pool():
     runs = [record(Pulsed(), pairs=0.5, n_frames=50_000, seed=seed) for seed in range(2)]
     new = histogram(runs[0])
-    old = histogram(runs[1]).drop_dims("crowd").drop_vars(["hits_a", "hits_b", "burst_frames", "burst_share"])
+    old = histogram(runs[1]).drop_dims("contact").drop_vars(["hits_a", "hits_b"])
     fit = kx.fit_peak(kx.rebin(kx.pool([new, old]), window_s=30e-9))
     assert_near(fit, n_coincidences=sum(run.pairs_recorded for run in runs))
     assert np.isnan(fit.n_coincidences_corrected)

@@ -19,15 +19,16 @@ LIGHTS = {
     "thermal": Thermal(),
 }
 N_FRAMES = 10_000
+APART = {"shape": (1, 3), "b": [(0, 2)]}  # neighbours could be talking
 
 
 def histograms(light, **options):
     """One read serves all seeds: each is a row of the sensor, in four sensors of 25 rows."""
     for seeds in np.reshape(SEEDS, (4, -1)):
-        runs = [record(light, n_frames=N_FRAMES, seed=seed, **options).ds for seed in seeds]
+        runs = [record(light, n_frames=N_FRAMES, seed=seed, **APART, **options).ds for seed in seeds]
         codes = np.concatenate([run.time_series for run in runs])
         rows = runs[0].drop_vars(["time_series", "row"]).assign_coords(row=np.arange(len(runs)))
-        a, b = ([(row, col) for row in range(len(runs))] for col in (0, 1))
+        a, b = ([(row, col) for row in range(len(runs))] for col in (0, 2))
         sensor = rows.assign(time_series=(("row", "col", "frame"), codes))
         result = kx.coincidences(sensor, a, b, pairing="one_to_one", wrap=True).compute()
         yield from (result.isel(pair=[row]) for row in range(len(runs)))
@@ -45,8 +46,10 @@ def test_pulls_of_count_rate_and_efficiency(name):
         "efficiency_a": efficiency[0],
     }
     pulls = {key: [] for key in truth}
+    no_dark = record(n_frames=100 * N_FRAMES, **APART).ds
+    no_dark = kx.dcr(no_dark).compute().isel(row=[0] * 25).assign_coords(row=np.arange(25))
     for histogram in histograms(LIGHTS[name], pairs=pairs, efficiency=efficiency):
-        fit, source = kx.fit_peak(histogram), PAIR_STATISTICS.computation.make(histogram)
+        fit, source = kx.fit_peak(histogram), PAIR_STATISTICS.computation.make(histogram, dark=no_dark)
         pulls["count"].append(float((fit.n_coincidences - truth["count"]) / fit.n_coincidences_error))
         for key in ("pair_rate", "efficiency_a"):
             pulls[key].append((float(source[key]) - truth[key]) / float(source[f"{key}_error"]))

@@ -1,0 +1,108 @@
+"""With the default options, each headline of a peak or a source is right, or NaN with a cause."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kelpiex as kx
+from kelpiex._measurements.peak.pair_statistics import PAIR_STATISTICS
+from tests.measurements.peak.scenes import B_BESIDE_A, A, B, Scene
+from tests.support.marks import slow
+from tests.support.photons import Pulsed
+
+
+def measured(scene, folder, seed=0, **options):
+    """The fit, the source's figures, and each headline's pull."""
+    (lit, truth), (dark, _) = scene.record(seed), replace(scene, pairs=0).record(seed + 1000)
+    histogram = kx.coincidences(scene.opened(lit, folder / "lit"), A, scene.b, **options).compute()
+    fit = kx.fit_peak(histogram)
+    source = PAIR_STATISTICS.computation.make(histogram, dark=scene.opened(dark, folder / "dark"))
+    np.testing.assert_allclose([source.car, source.car_error], [fit.car, fit.car_error], rtol=1e-9)
+    of = {name: fit if name in fit else source for name in truth}
+    return (
+        fit,
+        source,
+        {name: float((of[name][name] - truth[name]) / of[name][f"{name}_error"]) for name in truth},
+    )
+
+
+def assert_right(pulls):
+    assert all(abs(pull) < 4 for pull in pulls.values()), pulls
+
+
+@pytest.mark.slow
+def test_drawn_scenes(tmp_path):
+    rates = []
+    for seed in range(48):
+        scene = Scene.draw(seed)
+        fit, source, pulls = measured(scene, tmp_path, seed)
+        if fit.light == "bunched":
+            # With most of a pair in every pulse, thermal light would look the same.
+            assert isinstance(scene.light, Pulsed), seed
+            assert scene.pairs >= scene.periods, seed
+            assert "upper bound" in source.nan_reason.item()
+            pulls = {
+                name: pull for name, pull in pulls.items() if not name.startswith(("pair", "efficiency"))
+            }
+        else:
+            rates.append(pulls["pair_rate"])
+        assert_right(pulls | {f"scene {seed}": 0})
+    print(f"pair_rate: mean {np.mean(rates):+.2f}, width {np.std(rates):.2f} in {len(rates)} scenes")
+    assert abs(np.mean(rates)) < 0.45
+    assert 0.7 < np.std(rates) < 1.3
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        Scene(delay=40e3),
+        Scene(delay=40e3, clock_is_stated=False),
+        Scene(delay=70e3, periods=1),
+        Scene(delay=5e3, period=20e3, periods=40),
+        Scene(pixel_delays=12e3),
+        *slow(
+            Scene(pixel_delays=12e3, light=Pulsed(25e-9)),
+            Scene(pixel_delays=12e3, light=Pulsed(12.5e-9, locked=False)),
+            Scene(pairs=3, gate=(50e3, 95e3), periods=1, dark=0.05, n_frames=8192),
+        ),
+    ],
+    ids=["delay", "no_clock", "one_period", "fast_clock", "pixels", "pixels_locked", "pixels_free", "gate"],
+)
+def test_pairs_count_wherever_they_lie(tmp_path, scene):
+    fit, source, pulls = measured(scene, tmp_path)
+    assert_right(pulls)
+    assert source.pair_rate_error < 0.06 * source.pair_rate
+    assert (fit.light == "steady") == (not isinstance(scene.light, Pulsed))
+    assert np.ptp(fit["shift"].values) > scene.pixel_delays / 2 or not fit["shift"].any()
+    if not scene.pixel_delays:
+        assert abs(fit.centre - scene.delay) < 50
+    assert float((fit.model - fit.background).sum()) == pytest.approx(float(fit.area), rel=1e-3)
+    assert abs(fit.model.sum() - fit.counts.sum()) < 0.03 * fit.counts.sum()
+
+
+def test_a_peak_on_the_end_of_a_wrapped_histogram_is_whole(tmp_path):
+    assert_right(measured(Scene(delay=49.9e3), tmp_path, wrap=True)[2])
+
+
+def test_a_peak_outside_the_histogram_is_no_count_of_zero(tmp_path):
+    fit, source, _ = measured(Scene(delay=40e3), tmp_path, window_s=10e-9)
+    assert np.isnan([fit.n_coincidences, source.pair_rate]).all()
+    assert "outside the histogram" in fit.nan_reason.item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("b", [B, B_BESIDE_A], ids=["within", "between"])
+def test_crosstalk_is_no_pairs(tmp_path, b):
+    _, source, pulls = measured(Scene(crosstalk=0.02, dark=0.02, b=b, n_frames=100_000), tmp_path)
+    assert_right(pulls)
+    assert source.pair_rate_uncorrected - source.pair_rate > 4 * source.pair_rate_error
+
+
+@pytest.mark.slow
+def test_short_runs_average_to_the_long_one():
+    run, _ = Scene(pairs=0.4, jitter=45, tails=0.3, dark=0.01, n_frames=20_000).record()
+    parts = [kx.pair_statistics(run.isel(frame=slice(n, n + 500)), A, B) for n in range(0, 20_000, 500)]
+    whole = kx.pair_statistics(run, A, B)
+    assert np.mean([part.pair_rate for part in parts]) == pytest.approx(float(whole.pair_rate), rel=0.03)
+    assert np.median([part.window for part in parts]) == pytest.approx(float(whole.window), rel=0.1)

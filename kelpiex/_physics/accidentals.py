@@ -188,6 +188,19 @@ class Background:
     def unsmoothed(self) -> "Background":
         return replace(self, shape=self.raw, box=1)
 
+    def without_lattice(self, code_bins: float) -> "Background":
+        """Smoothed over one code, if equal rings put all differences on multiples of it.
+
+        A model of the peak is smooth, and against such a template it would be drawn to one side.
+        """
+        if not self.teeth or code_bins < 2:
+            return self
+        box = round(code_bins) | 1
+        smooth = running_mean(self.raw, box)
+        if ((self.raw - smooth) ** 2).sum() < smooth @ smooth / 2 + 4 * self.weight * smooth.sum():
+            return self
+        return replace(self, shape=running_mean(self.shape, box), box=box)
+
     def times(self, factor: float) -> "Background":
         return replace(self, raw=factor * self.raw, shape=factor * self.shape, weight=factor * self.weight)
 

@@ -44,6 +44,12 @@ class _Around:
         bins = round(self.axis.period / self.axis.bin_ps) if self.axis.period else 0
         return bins if bins <= len(self.counts) else 0
 
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        """Of each bin from the centre; on a circle, by the shorter way round."""
+        offsets, n = np.arange(len(self.counts)) - self.centre, self.circle
+        return (offsets + n // 2) % n - n // 2 if n else offsets
+
     def at(self, offsets: Any) -> tuple[Floats, Floats]:
         """The counts, and the height of the triangle. Both are zero where they cannot be used."""
         bins, triangle = self.centre + offsets, self.axis.triangle
@@ -149,7 +155,7 @@ class Comb:
         places = np.rint(self._teeth[0] * self.spacing).astype(int)
         stack, under = around.at(places[:, None] + np.arange(-half, half + 1))
         tooth = stack.sum(axis=0) / np.maximum(under.sum(axis=0), 1e-9)
-        offsets = np.arange(len(around.counts)) - around.centre
+        offsets = around.offsets
         phase = np.rint(offsets - self.spacing * np.rint(offsets / self.spacing)).astype(int)
         usable = (abs(offsets) < half) & (under.sum(axis=0) > 0)[half + phase]
         raw = self._height[0] * tooth[half + phase] * around.axis.triangle
@@ -158,8 +164,8 @@ class Comb:
     def share_within(self, half_width: float) -> float:
         """The share of all accidentals that lie within so many bins of a tooth's centre."""
         raw, around = self.background().raw, self.around
-        near = abs(np.arange(len(raw)) - around.centre) <= half_width
-        tooth = abs(np.arange(len(raw)) - around.centre) <= self.spacing / 2
+        near = abs(around.offsets) <= half_width
+        tooth = abs(around.offsets) <= self.spacing / 2
         of_period = self.spacing / around.axis.triangle.sum()
         if not around.circle:
             of_period = self.spacing * around.axis.bin_ps / around.axis.half_base
@@ -172,7 +178,7 @@ class Comb:
         narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else max(narrowest, self.width)
         for factor in (1, 2, 4):
             comb = self.for_window(around.centre, factor * narrowest)
-            box = abs(np.arange(len(around.counts)) - around.centre) <= comb.width // 2
+            box = abs(around.offsets) <= comb.width // 2
             _, counts, triangle = comb._teeth
             expected = comb._height[0] * counts.sum() / triangle.sum() * around.axis.triangle[box].sum()
             log_p.append(log_chance(around.counts[box].sum(), expected / comb._weight, comb._weight))

@@ -194,7 +194,8 @@ class _Histogram:
 
     def _fit(self) -> None:
         counts, wide, found = self.pairs.counts, self.options.wide, self.found
-        fit = Likelihood(counts, self.background, self.bump, wide).fit(NOMINAL_CODE_PS / self.axis.bin_ps)
+        code_bins = NOMINAL_CODE_PS / self.axis.bin_ps
+        fit = Likelihood(counts, self.background.without_lattice(code_bins), self.bump, wide).fit(code_bins)
         if not fit:
             found.reasons.append(_FIT_FAILED)
             return

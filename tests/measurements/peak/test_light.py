@@ -164,7 +164,7 @@ def test_exponential_tails_are_fitted_unasked(tmp_path):
 def test_the_jitter_of_one_detector_holds_neither_laps_nor_delays(tmp_path):
     groups = {"a": [(0, n) for n in range(3)], "b": [(2, n) for n in range(3)], "shape": (3, 3)}
     run = record(
-        pairs=2, efficiency=(0.5, 0.5), jitter_s=150e-12, delay_s=100e-12, uneven_taps=True, **groups
+        pairs=2, efficiency=(0.5, 0.5), jitter_s=150e-12, delay_s=250e-12, uneven_taps=True, **groups
     )
     raw, calibrated = (
         kx.fit_peak(histogram(run, calibration=each)) for each in (None, taps_of(run, tmp_path))

@@ -117,10 +117,20 @@ class Fit:
     rival: tuple[Floats, float] | None = None
 
 
+def _narrowed(bump: Bump, counts: NDArray[np.int64]) -> Bump:
+    """Between the teeth of pulsed light a box can grow at no cost, far beyond the peak that it holds."""
+    running = np.cumsum(counts[bump.start : bump.start + bump.width])
+    low, high = np.searchsorted(running, np.array([0.05, 0.95]) * running[-1]).tolist()
+    return (
+        bump._replace(start=bump.start + low, width=high - low + 1) if high - low < bump.width / 2 else bump
+    )
+
+
 class Likelihood:
     """Bins merge into cells that widen away from the bump: a few hundred, however long the histogram."""
 
     def __init__(self, counts: NDArray[np.int64], background: Background, bump: Bump, wide: Wide) -> None:
+        bump = _narrowed(bump, counts)
         self.background, self.bump, self.wide, self.n_bins = background, bump, wide, len(counts)
         middle, reach = bump.middle, [0]
         # Without sidebands, a free scale could not be told from the peak.

@@ -25,6 +25,7 @@ from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._schema.labelled import as_result, labelled
 from kelpiex._schema.provenance import attrs_from
+from kelpiex._schema.reasons import inheriting
 from kelpiex._schema.shared import (
     CALIBRATION_USED,
     CODE,
@@ -168,7 +169,8 @@ def _plan(
     collect = partial(
         _collect, gate=gate, positions=(flat_a, flat_b), keep_codes="no_clock" in optional, **checked
     )
-    return Plan(sums, coords | times.parameters, collect, optional=optional, notes=notes)
+    timed = np.union1d(flat_a[counted], flat_b[counted])
+    return Plan(sums, coords | times.parameters, collect, optional=optional, notes=notes, timed=timed)
 
 
 def _delays_taken_off(
@@ -438,4 +440,5 @@ def rebin(
     with np.errstate(divide="ignore", invalid="ignore"):
         values = derived(COINCIDENCES, sums).values
     attrs = attrs_from(result, *notes)
-    return labelled(COINCIDENCES, variables_of(result, COINCIDENCES.fields) | values, attrs)
+    rebinned = labelled(COINCIDENCES, variables_of(result, COINCIDENCES.fields) | values, attrs)
+    return inheriting(rebinned, result)

@@ -189,13 +189,12 @@ def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
     """Those that each pair's pixels have in its frames, with their errors."""
     if dark is None:
         return {f"dark_counts_{arm}{end}": np.zeros(len(pairs.pairs)) for arm in "ab" for end in _ENDS}
-    rate = "dcr_corrected" if "dcr_corrected" in dark else "dcr"
-    sensor = dark[[rate, f"{rate}_error"]].reset_coords(drop=True)
+    sensor = dark[["dcr", "dcr_error"]].reset_coords(drop=True)
     sensor = sensor.reindex(row=np.arange(SIDE), col=np.arange(SIDE)).transpose("row", "col")
     counts, live_s = {}, pairs.n_frames * float(pairs.result.shutter_s)
     for arm in "ab":
         at = np.array([pairs.along_pairs(f"{axis}_{arm}") for axis in ("row", "col")])
-        counts |= {f"dark_counts_{arm}{end}": sensor[rate + end].values[*at] * live_s for end in _ENDS}
+        counts |= {f"dark_counts_{arm}{end}": sensor["dcr" + end].values[*at] * live_s for end in _ENDS}
         if (lacking := ~np.isfinite(counts[f"dark_counts_{arm}"])).any():
             pixels = sorted(set(map(tuple, at.T[lacking].tolist())))
             raise KelpieError(

@@ -60,8 +60,7 @@ def test_dcr_and_crosstalk_pulls():
     assert_standard(
         {
             "dcr of counts": pull(kx.dcr(counts_run(photons, "S0C")).compute(), "dcr", 0.4 / 8e-6),
-            "dcr of timestamps": pull(timestamps, "dcr", -np.expm1(-0.4) / 8e-6),
-            "dcr_corrected": pull(timestamps, "dcr_corrected", 0.4 / 8e-6),
+            "dcr of timestamps": pull(timestamps, "dcr", 0.4 / 8e-6),
             "crosstalk": pull(kx.crosstalk(**runs).compute(), "crosstalk", 0.1),
         }
     )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._camera.masks import pixel_list
-from kelpiex._camera.programs import require_program
+from kelpiex._camera.programs import field_of, require_program
 from kelpiex._camera.replay import BLOCK
 from kelpiex._simulator.photons import Scene
 from kelpiex._simulator.sensor import Sensor
@@ -37,11 +37,16 @@ class Options(BaseModel):
     shutter_s: _Time
     clock_period_s: _Time
     bias_voltage_v: float | None
+    temperature_c: Annotated[float, Field(ge=-200, le=100)] | None
+    breakdown_voltage_v: Annotated[float, Field(ge=0, le=21)] | None
+    dead_time_s: _Spread
     median_dcr: Annotated[float, Field(ge=0, le=1e6)]
     hot_fraction: _Share
     light: Any
     pairs_per_frame: _PerFrame
     efficiency: _Share
+    polarisers_deg: tuple[float, float] | None
+    visibility: _Share
     spot_a: Any
     spot_b: Any
     jitter_s: _Spread
@@ -74,6 +79,17 @@ class Options(BaseModel):
     def n_idle(self) -> int:
         return min(self.idle_frames, self.nframes - 1)
 
+    def sensor(self) -> tuple[Sensor, dict[str, tuple[NDArray[np.float64], str]]]:
+        drawn = Sensor.draw(self.sensor_seed, self.median_dcr, self.hot_fraction, self.delay_rms_s)
+        return drawn.at(self.sensor_seed, self.temperature_c, self.bias_voltage_v, self.breakdown_voltage_v)
+
+    def _passing(self) -> tuple[float, float]:
+        """The chance that one photon of a pair passes its polariser, and that its partner then does too."""
+        if self.polarisers_deg is None:
+            return 1.0, 1.0
+        between = np.radians(self.polarisers_deg[0] - self.polarisers_deg[1])
+        return 0.5, (1 + self.visibility * float(np.cos(2 * between))) / 2
+
     def scene(self) -> Scene:
         a, b = (pixel_list(name, getattr(self, name)).dot([SIDE, 1]) for name in ("spot_a", "spot_b"))
         period_s = self.pulse_period_s
@@ -82,7 +98,7 @@ class Options(BaseModel):
         mask, centres = self._image("arm_mask", 1), np.array(self.beam_centres)
         beam = Beam(self.pair_field == "far", self.beam_width, self.correlation_width, centres, mask)
         scene = Scene(
-            sensor=Sensor.draw(self.sensor_seed, self.median_dcr, self.hot_fraction, self.delay_rms_s),
+            sensor=self.sensor()[0],
             program=require_program("program", self.program),
             shutter_s=self.shutter_s,
             clock_period_s=self.clock_period_s,
@@ -98,6 +114,8 @@ class Options(BaseModel):
             decay_s=self._image("decay_s", 1e-3),
             single_photons_per_frame=self.single_photons_per_frame,
             beam=beam if self.pair_field else None,
+            passing=self._passing(),
+            dead_time_s=self.dead_time_s,
         )
         if cause := self._contradiction(scene, masked=bool((mask < 1).any())):
             raise KelpieError(f"Cannot simulate into {self.folder}. {cause}")
@@ -141,6 +159,15 @@ class Options(BaseModel):
             ),
             "An emitter gives at most one photon a pulse or lifetime. Lower single_photons_per_frame.": (
                 emitter * (laser or decay_s) > self.shutter_s * (1 + 1e-9 if laser else 1)
+            ),
+            "breakdown_voltage_v needs bias_voltage_v, and is simulated for dark runs only.": (
+                self.breakdown_voltage_v is not None and (lit or self.bias_voltage_v is None)
+            ),
+            "polarisers_deg needs pairs. Give pairs_per_frame.": (
+                self.polarisers_deg and not self.pairs_per_frame
+            ),
+            "dead_time_s is simulated for count programs only. Choose one, such as S0C.": (
+                self.dead_time_s and field_of(scene.program) != "photon_counts"
             ),
             "pair_field needs pairs. Give pairs_per_frame.": self.pair_field and not self.pairs_per_frame,
             "arm_mask needs a beam. Give pair_field.": masked and not self.pair_field,

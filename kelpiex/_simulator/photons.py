@@ -39,6 +39,8 @@ class Scene:
     decay_s: NDArray[np.float64] = field(default_factory=lambda: np.zeros(PIXELS))
     single_photons_per_frame: float = 0.0
     beam: Beam | None = None
+    passing: tuple[float, float] = (1.0, 1.0)  # a photon passes its polariser; then its partner does too
+    dead_time_s: float = 0.0
 
     def mean_counts(self) -> NDArray[np.float64]:
         """Returns the mean number of uncorrelated events that the program counts in a pixel and frame."""
@@ -64,6 +66,8 @@ class Scene:
         )
         values = np.zeros(n_frames * PIXELS, np.uint16)
         if field_of(self.program) == "photon_counts":
+            if self.dead_time_s:
+                cell = self._outside_dead_time(cell, time_s, n_frames)
             fired, counts = np.unique(np.append(cell, garbage), return_counts=True)
             values[fired] = pixels_from_counts(counts)
             hits = np.bincount(fired % PIXELS, np.minimum(counts, SATURATED), PIXELS).astype(np.int64)
@@ -96,20 +100,37 @@ class Scene:
             "pairs_across_edge": (recorded & (period[a] != period[b])).sum(),
         }
 
+    def _outside_dead_time(
+        self, cell: NDArray[np.int64], time_s: NDArray[np.float64], n_frames: int
+    ) -> NDArray[np.int64]:
+        """A non-paralysable counter, which runs on through the frames as if their shutters were joined."""
+        frame, pixel = np.divmod(cell, PIXELS)
+        along_s = pixel * (n_frames * self.shutter_s + 2 * self.dead_time_s) + frame * self.shutter_s + time_s
+        order = np.argsort(along_s)
+        along_s = along_s[order]
+        # An avalanche after a long gap counts, and so does the first one after each dead time.
+        counts = np.append(np.diff(along_s, prepend=-np.inf) > self.dead_time_s, True)
+        following, latest = np.searchsorted(along_s, along_s + self.dead_time_s), np.flatnonzero(counts[:-1])
+        while latest.size:
+            latest = following[latest]
+            latest = latest[~counts[latest]]
+            counts[latest] = True
+        return cell[order[counts[:-1]]]
+
     def _steady(self, n_frames: int, rng: np.random.Generator) -> Avalanches:
         """Draws dark counts, steady light and pairs. Reordering the draws would change a seed's files."""
 
         def arrivals(n: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
             return rng.integers(0, n_frames, n) * PIXELS, rng.uniform(0, self.shutter_s, n)
 
-        emitted = self.pairs_per_frame * n_frames
-        n_pairs = int(rng.poisson(emitted * self.efficiency**2))
+        emitted, partner = self.pairs_per_frame * n_frames * self.passing[0], self.passing[1]
+        n_pairs = int(rng.poisson(emitted * self.efficiency**2 * partner))
         frame, time_s = arrivals(n_pairs)
         cells, times = [frame + rng.choice(spot, n_pairs) for spot in self.spots], [time_s, time_s]
 
         singles = self.mean_counts() * n_frames
         for spot in self.spots:
-            np.add.at(singles, spot, emitted * self.efficiency * (1 - self.efficiency) / len(spot))
+            np.add.at(singles, spot, emitted * self.efficiency * (1 - self.efficiency * partner) / len(spot))
         pixel = np.repeat(np.arange(PIXELS), rng.poisson(singles))
         frame, time_s = arrivals(len(pixel))
         return np.concatenate([*cells, frame + pixel]), np.concatenate([*times, time_s]), n_pairs
@@ -123,6 +144,9 @@ class Scene:
         else:
             arms = np.array([rng.choice(spot, len(frame)) for spot in self.spots])
         seen = (arms >= 0) & (rng.random(arms.shape) < self.efficiency)
+        if self.passing[0] < 1:
+            first = rng.random(len(frame)) < self.passing[0]
+            seen &= np.array([first, first == (rng.random(len(frame)) < self.passing[1])])
         whole = seen.all(axis=0) & np.isfinite(emission.in_shutter(time_s))
         parts = [(frame[whole], arm[whole], time_s[whole]) for arm in arms]
         parts += [

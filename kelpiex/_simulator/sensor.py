@@ -1,6 +1,6 @@
 """A simulated sensor, with the figures of a real one at 22 V."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,11 @@ HOT_FRACTION = 0.044
 HOT_RANGE = (10.0, 290.0)  # times the median
 _HOT_SLOPE = -0.45  # gives the real mean of 414 cps
 _DCR_SPREAD = 0.5
+# The dark rates hold at this temperature and bias. How they change with both is invented.
+REFERENCE_C, REFERENCE_V = 20.0, 22.0
+_ACTIVATION_EV = (0.6, 0.05)  # mean and rms over the pixels
+_BREAKDOWN_SPREAD_V = 0.1
+_BOLTZMANN_EV, _ZERO_C = 8.617333e-5, 273.15
 
 TAP_WIDTHS_PS = np.array([75.7, 82.6, 68.8, 76.4, 74.9, 74.8, 76.5, 69.5])  # for code mod 8
 LAP_PS = 599.35
@@ -39,6 +44,21 @@ class Sensor:
         laps = LAP_PS * rng.normal(1, LAP_SPREAD, (PIXELS, 1))
         widths *= laps / widths.sum(axis=1, keepdims=True)
         return cls(dcr, widths, delay_rms_s * 1e12 * rng.standard_normal(PIXELS))
+
+    def at(
+        self, seed: int, temperature_c: float | None, bias_v: float | None, breakdown_v: float | None
+    ) -> tuple["Sensor", dict[str, tuple[NDArray[np.float64], str]]]:
+        """The sensor at another temperature and bias, and the pixels' properties behind that, with units."""
+        rng, dcr, truth = np.random.default_rng([seed, 22]), self.dcr, {}
+        energy, offset_v = rng.normal(*_ACTIVATION_EV, PIXELS), rng.normal(0, _BREAKDOWN_SPREAD_V, PIXELS)
+        if temperature_c is not None:
+            cooling = 1 / (temperature_c + _ZERO_C) - 1 / (REFERENCE_C + _ZERO_C)
+            dcr, truth["activation_energy"] = dcr * np.exp(-energy / _BOLTZMANN_EV * cooling), (energy, "eV")
+        if bias_v is not None and breakdown_v is not None:
+            own_v = breakdown_v + offset_v
+            dcr = dcr * np.maximum(bias_v - own_v, 0) / (REFERENCE_V - own_v)
+            truth["breakdown_voltage"] = own_v, "V"
+        return replace(self, dcr=dcr), truth
 
     def codes(
         self, pixel: NDArray[np.integer], phase_ps: NDArray[np.float64], order: str

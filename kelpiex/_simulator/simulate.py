@@ -35,11 +35,16 @@ def simulate(
     shutter_s: float = 8e-6,
     clock_period_s: float = 100e-9,
     bias_voltage_v: float | None = 22.0,
+    temperature_c: float | None = None,
+    breakdown_voltage_v: float | None = None,
+    dead_time_s: float = 0.0,
     median_dcr: float = MEDIAN_DCR,
     hot_fraction: float = HOT_FRACTION,
     light: ArrayLike = 0.0,
     pairs_per_frame: float = 0.0,
     efficiency: float = 0.2,
+    polarisers_deg: tuple[float, float] | None = None,
+    visibility: float = 1.0,
     spot_a: Sequence[tuple[int, int]] = SPOT_A,
     spot_b: Sequence[tuple[int, int]] = SPOT_B,
     jitter_s: float = 40e-12,
@@ -79,12 +84,19 @@ def simulate(
         first_index: The number of the first file.
         shutter_s: Open shutter time of a frame.
         clock_period_s: Period of the reference clock.
-        bias_voltage_v: Recorded in `metadata.json`; it changes no rate.
-        median_dcr: The median dark count rate of one SPAD, in 1/s.
+        bias_voltage_v: Recorded in `metadata.json`. It changes no rate without `breakdown_voltage_v`.
+        temperature_c: Makes each pixel's dark rate follow Arrhenius's law, with 0.6 +- 0.05 eV.
+        breakdown_voltage_v: Makes each pixel's dark rate rise in proportion to the bias above its own
+            breakdown voltage, which lies within about 0.1 V of this.
+        dead_time_s: The time after each count of a count program in which a pixel counts nothing.
+        median_dcr: The median dark count rate of one SPAD at 20 °C and 22 V, in 1/s.
         hot_fraction: The share of SPADs with 10 to 290 times that rate.
         light: Photons in each pixel and frame, as one number or a (32, 32) image.
         pairs_per_frame: Photon pairs that reach the two spots, or the beam, in a frame.
         efficiency: The chance that a photon of a pair is detected: the heralding efficiency.
+        polarisers_deg: The angles a and b of a polariser in each arm. Each photon passes with the chance
+            1/2, and both with (1 + V cos 2(a - b)) / 4, as for entangled pairs.
+        visibility: That V. The CHSH value of the source is 2 sqrt(2) V.
         spot_a: The (row, col) over which the first photons spread evenly.
         spot_b: Likewise for the second photons.
         jitter_s: Timing jitter of each hit, rms.
@@ -125,6 +137,7 @@ def simulate(
         Where they apply, it also has `pair_rate`, before losses; `width_sum` and `width_minus`, free of
         pixelation; `pulse_time`; `decay`; `g2` of `light` at zero delay; and `burst_file`, counted from 0,
         with `burst_frame`.
+        A scan's runs have the maps `activation_energy` and `breakdown_voltage`, or `chsh`.
 
     Examples:
         >>> truth = kx.simulate("laser", nframes=100, tail=False, light=0.01, pulse_period_s=25e-9)
@@ -187,6 +200,10 @@ def _simulate(run: Options) -> xr.Dataset:
     if run.bursts:
         truth["burst_file"] = "burst", np.arange(run.n_files).repeat(run.bursts)
         truth["burst_frame"] = "burst", bursts.ravel()
+    for name, (values, units) in run.sensor()[1].items():
+        truth[name] = _MAP, values.reshape(SIDE, SIDE), {"units": units}
+    if run.polarisers_deg:
+        truth["chsh"] = 2 * math.sqrt(2) * run.visibility
     return truth.assign(_truth_of_light(scene))
 
 

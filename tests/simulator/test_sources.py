@@ -145,3 +145,20 @@ def test_the_flags(cli, tmp_path):
     options = {"light": 0.01, "pulse_period_s": 1 / 80e6, "locked": False, "decay_s": 2e-9, "bursts": 1}
     kx.simulate(tmp_path / "b", n_files=1, nframes=50, **options)
     assert (tmp_path / "a/SIM_ORT1.bin").read_bytes() == (tmp_path / "b/SIM_ORT1.bin").read_bytes()
+
+
+@pytest.mark.parametrize("source", [{}, {"pulse_period_s": 25e-9}])
+def test_polarisers_pass_half_of_the_photons_and_a_fringe_of_the_pairs(tmp_path, source):
+    pairs = {"pairs_per_frame": 8, "efficiency": 0.8, "polarisers_deg": (70, 10), "visibility": 0.9}
+    options = {"program": "S0C", "n_files": 1, "nframes": 1000, "tail": False, "median_dcr": 0}
+    kx.simulate(tmp_path, spot_a=[(1, 1)], spot_b=[(9, 9)], **options, **pairs, **source)
+    counts = naive.counts_of((tmp_path / "SIM_S0C1.bin").read_bytes())
+    a, b = counts[1, 1], counts[9, 9]
+    assert [a.mean(), b.mean()] == pytest.approx([3.2, 3.2], abs=0.2)
+    assert np.cov(a, b)[0, 1] == pytest.approx(8 * 0.64 * (1 - 0.9 / 2) / 4, abs=0.3)
+
+
+def test_dead_time_is_that_of_a_non_paralysable_counter(tmp_path):
+    options = {"program": "S0C", "n_files": 1, "nframes": 20, "tail": False, "median_dcr": 0}
+    truth = kx.simulate(tmp_path, light=16, shutter_s=8e-6, dead_time_s=5e-7, **options)
+    assert float(truth.hits.mean()) / 20 == pytest.approx(16 / (1 + 1), rel=0.01)

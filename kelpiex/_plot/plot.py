@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from kelpiex._dataset.dataset import run_in
 from kelpiex._measurements.rates.hitmap import hitmap
 from kelpiex._measurements.rates.views import by_direction
+from kelpiex._plot.fits import scan_views
 from kelpiex._plot.overlay import overlaid
 from kelpiex._plot.scan import scan
 from kelpiex._plot.variables import MOST_VALUES, is_drawable, variable_views, without_large
@@ -148,7 +149,7 @@ def views_of(result: xr.Dataset) -> dict[str, Draw]:
     """The named views, and a map of each variable that is one. Without named views, each variable has one."""
     views = named_views(result)
     if not views:
-        return variable_views(result)
+        return scan_views(result) or variable_views(result)
     return views | {
         str(name): partial(any_map, name=str(name))
         for name, values in result.variables.items()
@@ -191,7 +192,7 @@ def _panels(result: Any, view: str | None) -> list[_Panel]:
         result = as_dataset(result)
         if named_views(result):
             _require_entries(result)
-        else:
+        elif not scan_views(result):  # a scan reads only what its view draws
             result = without_large(result)
         views = views_of(result)
     view = next(iter(views)) if view is None else view

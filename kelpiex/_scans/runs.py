@@ -65,7 +65,7 @@ def select_runs(
     runs = [run for run in runs if not match or any(_is_matched(run, pattern) for pattern in match)]
 
     notes = []
-    if replaced := [run for run in runs if original_name(run.name) and not isinstance(source, pd.DataFrame)]:
+    if replaced := [run for run in runs if original_name(run.name)]:
         notes.append(f"{_names(replaced)}: left out, since a later run has taken its name.")
         runs = [run for run in runs if run not in replaced]
     # A name that the catalogue lacks may be a parameter, which only the files tell.
@@ -86,7 +86,7 @@ def select_runs(
 
     found = [run for run in placed if run.stored]
     # The frame period follows the shutter.
-    same = _require_alike(folder, found, by, [*ignore, *_WITH_THE_SHUTTER * ("shutter_s" in by)])
+    same = _require_alike(folder, found, by, [*ignore, *_WITH_THE_SHUTTER * ("shutter_s" in (*by, *ignore))])
     # A run without the result is a gap in this scan if nothing tells that it belongs to another.
     gaps = [
         run

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ from kelpiex._schema.shared import (
     SETTINGS,
     with_error,
 )
-from kelpiex._schema.spec import Field, Migration, parameter
+from kelpiex._schema.spec import Counting, Field, Migration, parameter
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import seconds, whole_number
 
@@ -149,6 +150,14 @@ def with_reasons(result: xr.Dataset, reasons: list[Reason]) -> xr.Dataset:
     return result
 
 
+def _counting(r: xr.Dataset, name: str) -> Counting:
+    """The variance that the pairs do not explain is taken for that of a Poisson background."""
+    # The error of the mean of repeats is smaller than that of each.
+    variance = r.n_coincidences_error**2 * r.get("n_runs", 1)
+    step = r[f"{name}_error"] / r.n_coincidences_error
+    return Counting(step, (variance - r.n_coincidences).clip(min=0), is_total=True)
+
+
 def _from_format_1(old: xr.Dataset) -> xr.Dataset:
     """Fits the stored curves again. They hold neither the singles nor the single pairs of a sum."""
     per_pair = "pair" in old.counts.dims
@@ -237,8 +246,12 @@ _PEAK = (
     | with_error("tail", "time constant of the tails", "ps", optional="tails")
     | with_error("tail_share", "share of the area that has tails", optional="tails")
     | with_error("background_scale", "scale of the background")
-    | with_error("n_coincidences", "pairs recorded")
-    | with_error("n_coincidences_corrected", "pairs that arrived")
+    | with_error("n_coincidences", "pairs recorded", counting=partial(_counting, name="n_coincidences"))
+    | with_error(
+        "n_coincidences_corrected",
+        "pairs that arrived",
+        counting=partial(_counting, name="n_coincidences_corrected"),
+    )
     | CAR
     | with_error("sigma_uncorrected", "standard deviation of one Gaussian", "ps")
     | with_error("fwhm_uncorrected", "full width at half maximum of one Gaussian", "ps")

@@ -32,7 +32,7 @@ from kelpiex._schema.labelled import as_result, labelled
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained, faults_of, inheriting
 from kelpiex._schema.shared import CALIBRATION_USED, FILES, PAIR, PAIRS, PROVENANCE, SETTINGS, with_error
-from kelpiex._schema.spec import Field, Migration
+from kelpiex._schema.spec import Counting, Field, Migration
 from kelpiex._style import style
 from kelpiex._style.style import BLUE, GREY, ORANGE, SKY, Caption, finish_chart, number, say
 from kelpiex._util.errors import KelpieError, first_few
@@ -265,6 +265,12 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
     return result
 
 
+def _counting(r: xr.Dataset) -> Counting:
+    variance = r.accidentals_variance + r.crosstalk_variance
+    step = r.pair_rate_error / np.sqrt(r.counts.clip(min=1) + variance)
+    return Counting(step, (r.accidentals + r.crosstalk.sum("pair")).clip(min=0), variance.clip(min=0))
+
+
 def _first_photon_only(r: SimpleNamespace) -> Unhidden:
     dark = (each / np.maximum(r.n_frames, 1) for each in (r.dark_counts_a, r.dark_counts_b))
     return unhide(r.n_frames, r.hits_a, r.hits_b, r.both, np.nan_to_num(r.excess), *dark)
@@ -402,6 +408,7 @@ _FIELDS: dict[str, Field] = {}
 for _name, (_label, _units) in _LABELS.items():
     _FIELDS |= with_error(_name, _label, _units)
     _FIELDS |= with_error(f"{_name}_uncorrected", f"{_label}, with only the first-photon correction", _units)
+_FIELDS["pair_rate"] = replace(_FIELDS["pair_rate"], counting=_counting)
 _EFFICIENCY = "An arm's efficiency is the pair rate over the other arm's singles, less their dark counts."
 
 PAIR_STATISTICS = register(

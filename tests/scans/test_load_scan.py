@@ -1,0 +1,158 @@
+"""Scans are compared with what `kx.load` reads from each file."""
+
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import kelpiex as kx
+
+DARK = {"program": "S0C", "n_files": 1, "nframes": 60, "tail": False, "shutter_s": 1e-4}
+RECIPE = {"defaults": {"scan_from_name": "T{temperature_c}C_{bias_v}V"}}
+BY = ["temperature_c", "bias_v"]
+
+
+@kx.measurement
+def brightness(run):
+    total = run.photon_counts.sum()
+    return xr.Dataset({"mean": total / run.sizes["frame"], "mean_error": total**0.5 / run.sizes["frame"]})
+
+
+def take(folder, celsius, volts, prefix="", **options):
+    settings = {"temperature_c": celsius, "bias_voltage_v": volts, "breakdown_voltage_v": 8}
+    kx.simulate(folder, prefix=f"{prefix}T{celsius}C_{volts}V", **DARK | settings | options)
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    """There is no run at 20 °C and 9 V, and one at 20 °C and 10 V is repeated."""
+    folder = tmp_path_factory.mktemp("scan")
+    for celsius, volts in [(-5, 9), (-5, 10), (20, 10), (5, 9), (5, 10)]:
+        take(folder / "raw", celsius, volts, median_dcr=3000)
+    take(folder / "raw", 20, 10, "again_", nframes=120, median_dcr=3000)
+    kx.reprocess(folder / "raw", out=folder / "out", recipe=RECIPE, analyses=["dcr", brightness])
+    return folder / "out"
+
+
+def stored(out, name, result="dcr"):
+    return kx.load(out / f"{name}_S0C.h5")[result].to_dataset()
+
+
+def test_points_are_sorted_gaps_are_nan_and_repeats_are_pooled(out):
+    scan = kx.load_scan(out, "dcr", by=BY)
+    assert scan.dcr.dims == (*BY, "row", "col")
+    assert [scan[name].values.tolist() for name in BY] == [[-5, 5, 20], [9, 10]]
+    np.testing.assert_array_equal(scan.dcr.sel(temperature_c=5, bias_v=9), stored(out, "T5C_9V").dcr)
+    corner = {"row": [7, 3], "col": 30}
+    np.testing.assert_array_equal(scan.dcr[0, 1].isel(corner), stored(out, "T-5C_10V").dcr.isel(corner))
+
+    assert scan.dcr[2, 0].isnull().all()
+    assert scan.hits[2, 0].isnull().all()
+    assert "No run" in scan.nan_reason[2, 0].item()
+    hits = stored(out, "T20C_10V").hits.values + stored(out, "again_T20C_10V").hits.values
+    np.testing.assert_allclose(scan.dcr[2, 1], hits / (180 * 1e-4))
+    assert scan.n_runs.values.tolist() == [[1, 1], [1, 1], [0, 2]]
+
+
+def test_a_users_result_is_a_scan_too(out):
+    scan = kx.load_scan(out, "brightness", by=BY)
+    total = sum(int(stored(out, name).hits.sum()) for name in ("T20C_10V", "again_T20C_10V"))
+    assert float(scan["mean"][2, 1]) == pytest.approx(total / 180)
+    assert float(scan.mean_error[2, 1]) == pytest.approx(total**0.5 / 180)
+
+
+def test_one_pixels_curve_reads_only_that_pixel(out):
+    scan = kx.load_scan(out, "dcr", by=BY, match="T*")
+    assert not scan.dcr.variable._in_memory
+    scan.dcr[..., 0, 0].load()
+    tracemalloc.start()
+    scan.dcr[..., 1, 1].load()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < scan.dcr.nbytes + 100_000  # that is the buffer of one open file
+    assert not scan.dcr.variable._in_memory
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"by": "temperature_c"}, "bias_v is 10 in .* and 9 in"),
+        ({"by": "power"}, "has a value of power. Choose from .*bias_v"),
+        ({"by": BY, "match": "X*"}, "matches no run"),
+        ({"by": BY, "result": "dark"}, "They hold .*dcr"),
+    ],
+)
+def test_refusals_name_the_cause(out, arguments, cause):
+    with pytest.raises(kx.KelpieError, match=cause):
+        kx.load_scan(out, **{"result": "dcr"} | arguments)
+
+
+def test_rows_of_the_catalogue_and_saved_files_are_sources_too(out, tmp_path):
+    runs = kx.load_catalog(out).query("bias_v == 9")
+    scan = kx.load_scan(runs.assign(t_k=runs.temperature_c + 273.15), "dcr", by="t_k", ignore="temperature_c")
+    assert scan.t_k.values.tolist() == [268.15, 278.15]
+    for volts in (9, 10):
+        kx.save(tmp_path / f"{volts}.h5", stored(out, f"T5C_{volts}V"))
+    scan = kx.load_scan(tmp_path, "dcr", by="bias_voltage_v")
+    np.testing.assert_array_equal(scan.hits[1], stored(out, "T5C_10V").hits)
+
+
+def test_a_scan_and_its_fit_are_saved_and_drawn(out, tmp_path):
+    scan = kx.load_scan(out, "dcr", by=BY)
+    fit = kx.fit_scan(scan, "dcr", "arrhenius", along="temperature_c")
+    assert fit.activation_energy.dims == ("bias_v", "row", "col")
+    kx.save(tmp_path / "both.h5", {"scan": scan, "fit": fit})
+    loaded = kx.load(tmp_path / "both.h5")
+    again = kx.fit_scan(loaded["scan"], "dcr", "arrhenius", along="temperature_c")
+    np.testing.assert_array_equal(again.activation_energy, loaded["fit"].activation_energy)
+
+    curves = kx.plot(loaded["scan"]).axes[0].containers
+    np.testing.assert_array_equal(curves[1][0].get_ydata(), scan.median_dcr.sel(bias_v=10))
+    image = kx.plot(fit.sel(bias_v=10)).axes[0].images[0].get_array()
+    np.testing.assert_array_equal(image.filled(np.nan), fit.activation_energy.sel(bias_v=10))
+    pixel = kx.plot(fit.isel(row=3, col=4)).axes[0]
+    assert [each.get_label() for each in pixel.containers] == ["bias_v 9", "bias_v 10"]
+
+
+def test_counts_of_runs_of_unequal_length_are_not_fitted(out):
+    with pytest.raises(kx.KelpieError, match="from 60 to 180 frames"):
+        kx.fit_scan(kx.load_scan(out, "dcr", by=BY), "hits", "arrhenius", along="temperature_c")
+
+
+@pytest.mark.filterwarnings("ignore::kelpiex.KelpieWarning")
+def test_failed_and_superseded_runs_give_no_value(tmp_path):
+    raw, out = tmp_path / "raw", tmp_path / "out"
+    for celsius in (0, 10, 20, 30):
+        take(raw, celsius, 10, median_dcr=3000)
+    kx.reprocess(raw, out=out, recipe=RECIPE, analyses=["dcr"])
+    opened = kx.load_scan(out, "dcr", by="temperature_c")
+    shutil.rmtree(raw)
+    for celsius in (0, 10, 20, 30):
+        take(raw, celsius, 10, median_dcr=6000, seed=1)
+    (raw / "T10C_10V_S0C1.bin").write_bytes(b"cut short")
+    noise = np.random.default_rng(0).bytes(60 * 2048)
+    (raw / "T20C_10V_S0C1.bin").write_bytes(noise)
+    runs = kx.reprocess(raw, out=out, recipe=RECIPE, analyses=["dcr"])
+    assert runs.result.str.contains(".earlier-").any()
+
+    scan = kx.load_scan(out, "dcr", by="temperature_c")
+    assert scan.n_runs.values.tolist() == [1, 0, 0, 1]
+    assert scan.dcr.isnull().all(["row", "col"]).values.tolist() == [False, True, True, False]
+    np.testing.assert_array_equal(scan.hits[0], stored(out, "T0C_10V").hits)
+    assert kx.load_scan(runs, "dcr", by="temperature_c").n_runs.equals(scan.n_runs)
+    assert "not processed" in scan.nan_reason[1].item()
+    assert "failed the check" in scan.nan_reason[2].item()
+    with pytest.raises(kx.KelpieError, match="has changed since"):
+        opened.dcr.load()
+
+
+def test_other_settings_are_refused_by_name_unless_they_are_scanned(tmp_path):
+    for celsius, shutter_s in [(0, 1e-4), (10, 2e-4)]:
+        take(tmp_path / "raw", celsius, 10, shutter_s=shutter_s, median_dcr=3000)
+    kx.reprocess(tmp_path / "raw", out=tmp_path / "out", recipe=RECIPE, analyses=["dcr"])
+    with pytest.raises(kx.KelpieError, match=r"shutter_s is 0.0001 in T0C.* and 0.0002 in T10C"):
+        kx.load_scan(tmp_path / "out", "dcr", by="temperature_c")
+    assert kx.load_scan(tmp_path / "out", "hitmap", by="shutter_s", ignore="temperature_c").hits.shape[0] == 2
+    assert kx.load_scan(tmp_path / "out", "hitmap", by="temperature_c", ignore="shutter_s").hits.shape[0] == 2

@@ -19,13 +19,16 @@ from kelpiex._engine.sums import Sum
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._physics.bursts import frame_sizes
 from kelpiex._physics.clock import clock_contradiction
-from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_tdc
+from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_for_a_while, stuck_tdc
+from kelpiex._physics.pulses import locked_pulses
 from kelpiex._tiles.hits import Pixels
 from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import first_few
 
 Used = Pixels | slice | None  # flat positions; slice(None) for the whole sensor; None for none
 FIRST_SAMPLE_FRAMES, LATER_SAMPLE_FRAMES = 2**14, 2**10
+_SAMPLED_FILES = 21  # enough for a million files
+_TELLING_HITS = 1000
 _NO_DATA = "no_data: All the frames are idle or garbage. To count them, use run.assign_coords(valid=True)."
 
 
@@ -63,7 +66,8 @@ class _Sample:
 
     def start(self, grid: Grid, n_files: int) -> _Sampled:
         sizes = {"value": (SATURATED if grid.counts else MAX_CODE) + 1}
-        return _Sampled(Tally(sizes | {"pixel": grid.n_pixels}), Tally(sizes), np.zeros(3, np.int64))
+        by_pixel, by_file = sizes | {"pixel": grid.n_pixels}, {"sampled_file": _SAMPLED_FILES} | sizes
+        return _Sampled(Tally(by_pixel), Tally(by_file), np.zeros(3, np.int64))
 
     def add(self, state: _Sampled, tile: Tile) -> None:
         stop = LATER_SAMPLE_FRAMES if tile.file else self.first_frame + FIRST_SAMPLE_FRAMES
@@ -72,13 +76,14 @@ class _Sample:
         n_frames, (starts, pixel, value) = min(tile.n_own, stop - tile.first), tile.hits(ungated=True)
         pixel, value = pixel[: starts[n_frames]], value[: starts[n_frames]]
         state.values.count(value * np.int32(tile.grid.n_pixels) + pixel)
-        state.pooled.add(np.bincount(value))
+        sampled_file = min(int(tile.file).bit_length(), _SAMPLED_FILES - 1)
+        state.pooled.add(np.bincount(value), sampled_file * state.pooled.sizes["value"])
         if tile.grid.counts:
             sizes = frame_sizes(starts[: n_frames + 1], value, counts=True)
             state.moments += np.count_nonzero(tile.own < n_frames), sizes.sum(), sizes @ sizes
 
     def totals(self, state: _Sampled) -> Totals:
-        return {"sample": state.values, "pooled": state.pooled, "moments": Tally.of(state.moments, "power")}
+        return {"sample": state.values, "by_file": state.pooled, "moments": Tally.of(state.moments, "power")}
 
 
 @dataclass(frozen=True)
@@ -141,12 +146,12 @@ class Checks:
         if self.synthetic:
             yield "readout", f"{SYNTHETIC}, so it holds no photons. Record it again with that bit off."
         elif sample is not None:
-            last = np.flatnonzero(sample["pooled"].values).max(initial=TAPS)
+            last = np.flatnonzero(sample["by_file"].values.any(axis=0)).max(initial=TAPS)
             histograms = sample["sample"].values[: last + 1].T
             if self.timed is None:
                 yield from self._faults_of_counts(histograms, *sample["moments"].values.tolist())
             else:
-                yield from self._faults_of_codes(histograms)
+                yield from self._faults_of_codes(histograms, sample["by_file"].values[:, : last + 1])
         if counters is not None and (names := self._named(counters["saturated"].values > 0, self.counted)):
             yield (
                 "saturation",
@@ -162,7 +167,9 @@ class Checks:
         ):
             yield "program", wrong_program("timestamps", self.settings["program"])
 
-    def _faults_of_codes(self, codes: NDArray[np.int64]) -> Iterator[tuple[str, str]]:
+    def _faults_of_codes(
+        self, codes: NDArray[np.int64], by_file: NDArray[np.int64]
+    ) -> Iterator[tuple[str, str]]:
         if look_like_counts(codes):
             yield "program", wrong_program("counts", self.settings["program"])
             return
@@ -174,10 +181,18 @@ class Checks:
             yield "tdc_stuck", f"{cause}, so the times mean nothing. Check the reference clock."
         elif names := self._named(stuck.pixels, chosen):
             yield "tdc_stuck", f"{cause} in {names}. Leave those pixels out, or mask them."
-        elif clock_period_s and (
-            why := clock_contradiction(stuck.others, clock_period_s, self.settings["shutter_s"])
-        ):
-            yield "clock", f"the stated clock is contradicted: {why}. Correct clock_period_s."
+        elif not stuck.pixels.any() and stuck_for_a_while(by_file):
+            yield "tdc_stuck", f"{cause} of some files. Find them with kx.code_histogram, and leave them out."
+        elif clock_period_s:
+            histograms = [stuck.others]
+            # The clock may have changed between files. Under pulses, one file has too few hits to tell.
+            if not stuck.pixels.any():
+                histograms += [each for each in by_file if each.sum() >= _TELLING_HITS and not locked_pulses(each)]
+            causes = (
+                clock_contradiction(each, clock_period_s, self.settings["shutter_s"]) for each in histograms
+            )
+            if why := next(filter(None, causes), None):
+                yield "clock", f"the stated clock is contradicted: {why}. Correct clock_period_s."
 
     def _named(self, flagged: NDArray[np.bool_], used: Used) -> str:
         positions = np.unique(np.arange(len(flagged))[used])

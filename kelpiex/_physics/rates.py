@@ -143,6 +143,10 @@ def _median_of_few(hits: Floats, exposure: Floats) -> Summary:
 
 
 def explained_idle_frames(hits: NDArray[Any], n_frames: NDArray[Any]) -> tuple[float, float]:
-    """The empty frames that steady light of these hits has, and the most that chance then allows."""
-    expected = float(n_frames.max() * np.exp(-(hits / np.maximum(n_frames, 1)).sum()))
-    return expected, 1.05 * expected + 5 * np.sqrt(expected)
+    """The empty frames that steady light of these hits has, and the most that chance then allows.
+
+    A tenth of the hits may be cross-talk or afterpulses, which never come in an empty frame.
+    """
+    per_frame = (hits / np.maximum(n_frames, 1)).sum()
+    expected, most = (float(n_frames.max() * np.exp(-share * per_frame)) for share in (1, 0.9))
+    return expected, most + 5 * np.sqrt(most)

@@ -140,7 +140,7 @@ def _held_runs(index: Index, listings: list[Listing]) -> Iterator[Listing]:
                 _name(entry.file) for entry in listing.entries if not isinstance(entry.file, ArchivedFile)
             ]
             text = f"{index.path} does not hold {first_few(absent, 3)}, which lay beside its files."
-            listing.notes.append(Note("numbering", f"{text} The run is opened without them."))
+            listing.notes.append(Note("numbering", f"{text} The run is opened without them.", fails=True))
             listing.entries, listing.whole_folder = held, False
         listing.given = index.given
         yield listing
@@ -222,5 +222,5 @@ def _note_overlap(*listings: Listing) -> None:
     first, second = sorted(listing.entries[0].file.path for listing in listings)
     text = f"The runs that start at {first} and {second} share some files, which count in both. Keep one."
     for listing in listings:
-        if (note := Note("numbering", text)) not in listing.notes:
+        if (note := Note("numbering", text, fails=True)) not in listing.notes:
             listing.notes.append(note)

@@ -80,7 +80,10 @@ def resolve(listing: Listing, options: Options, *, test_archives: bool = True) -
     if nframes is None:
         nframes, replay_from, sources["nframes"] = _unstated_nframes(entries, name, findings)
     elif _takes_in_replay(entries, nframes, sources["nframes"], findings):
-        replay_from = None  # it has been said, and reading goes on as asked
+        if sources["nframes"] == "argument":
+            replay_from = None  # it has been said, and reading goes on as asked
+        else:
+            nframes, replay_from, sources["nframes"] = _unstated_nframes(entries, name, findings)
     files = tuple(
         _frames_of(entry, nframes, replay_from, sources["nframes"], options, findings) for entry in entries
     )
@@ -91,7 +94,7 @@ def resolve(listing: Listing, options: Options, *, test_archives: bool = True) -
         )
 
     _note_assumptions(entries, findings)
-    _note_long_shutter(listing.settings, name, findings)
+    settings = _without_contradiction(listing.settings, name, findings)
     if not listing.settings.shutter_s and (record := entries[0].record) and record.shutter_is_too_long:
         findings.note(
             "metadata",
@@ -100,12 +103,13 @@ def resolve(listing: Listing, options: Options, *, test_archives: bool = True) -
             "So the shutter is unknown. Pass shutter_s if you know it, or record the run again.",
         )
     findings.notes += listing.setup.notes(name, period_known=bool(listing.settings.frame_period_s))
+    unknown = listing.settings.given().keys() - settings.given().keys()
     return Run(
         name=name,
         program=listing.program_under(options),
         files=files,
-        settings=listing.settings._replace(nframes=nframes),
-        sources=sources,
+        settings=settings._replace(nframes=nframes),
+        sources={key: text for key, text in sources.items() if key not in unknown},
         notes=tuple(findings.notes),
         run_id=" ".join(dict.fromkeys(entry.run_id for entry in entries if entry.run_id)),
         start_time=min(filter(None, (entry.start_time for entry in entries)), default=None),
@@ -173,7 +177,11 @@ def _takes_in_replay(entries: list[Entry], nframes: int, source: str, findings: 
         return False
     with open_slots(file) as reader:
         if cause := replay_taken_in(reader, nframes):
-            findings.note("tail", f"{file.path} {cause}. They count twice: correct nframes ({source}).")
+            if source == "argument":
+                findings.note("tail", f"{file.path} {cause}. They count twice: correct nframes ({source}).")
+            else:
+                text = f"They are left out. Its {source} may be another run's, so check the other settings."
+                findings.note("tail", f"{file.path} {cause}. {text}")
         elif left_out := frames_left_out(reader, nframes):
             text = f"{file.path} {left_out} ({source}). Its later frames are left out."
             findings.note("tail", text, asked_for=source == "argument")
@@ -246,13 +254,16 @@ def _note_numbering(listing: Listing, name: str, findings: _Findings, *, growing
         findings.note("numbering", f"{name}: the numbering has a gap. Missing: {first_few(gaps)}.")
 
 
-def _note_long_shutter(settings: Settings, name: str, findings: _Findings) -> None:
-    if settings.shutter_s and settings.frame_period_s and settings.shutter_s > settings.frame_period_s:
-        findings.note(
-            "metadata",
-            f"{name}: shutter_s is {settings.shutter_s:g}, longer than the frame_period_s of "
-            f"{settings.frame_period_s:g}. One of them is wrong, and so are the rates that use it.",
-        )
+def _without_contradiction(settings: Settings, name: str, findings: _Findings) -> Settings:
+    shutter_s, period_s = settings.shutter_s, settings.frame_period_s
+    if not (shutter_s and period_s) or shutter_s <= period_s or is_close(shutter_s, period_s):
+        return settings
+    findings.note(
+        "metadata",
+        f"{name}: shutter_s is {shutter_s:g}, longer than the frame_period_s of {period_s:g}. One of them is "
+        "wrong, so both count as unknown. For rates, pass the true shutter_s and frame_period_s.",
+    )
+    return settings._replace(shutter_s=None, frame_period_s=None)
 
 
 def _note_assumptions(entries: list[Entry], findings: _Findings) -> None:

@@ -93,6 +93,13 @@ def test_a_stated_nframes_that_takes_in_the_replay_is_warned_about(tmp_path):
         kx.open_run(tmp_path, nframes=16_384)
 
 
+def test_a_recorded_nframes_that_takes_in_the_replay_is_corrected(tmp_path):
+    hits = write(tmp_path, 1, 10_000)
+    naive.write_metadata(tmp_path, naive.record("DCR", "S0C", 1, 16_384))
+    with pytest.warns(kx.KelpieWarning, match="holds 10,000 frames, fewer than 16,384.*left out"):
+        np.testing.assert_array_equal(kx.hitmap(kx.open_run(tmp_path)).hits, hits)
+
+
 def test_too_small_an_nframes_is_noted_and_from_a_record_warned_about(tmp_path):
     write(tmp_path, 1, 10_000)
     ds = kx.open_run(tmp_path, nframes=9000)

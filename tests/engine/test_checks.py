@@ -39,6 +39,15 @@ def test_times_that_mean_nothing_give_no_number(tmp_path, codes, name):
         assert TIMED[name](run).isnull().all()
 
 
+@pytest.mark.parametrize("topic", ["tdc_stuck", "clock"])
+def test_a_fault_that_begins_in_a_later_file_is_found(tmp_path, codes, topic):
+    later = (codes > 0) * (100 + codes % 3 if topic == "tdc_stuck" else 1 + codes % 267)
+    run = kx.open_run(recordings.write(tmp_path, "ORT", codes, codes[::-1], later), clock_period_s=1e-7)
+    gated = kx.gate(run, 0, 15e-9)
+    assert topics(kx.dcr(gated)) == [topic]
+    assert topics(kx.dcr(gated.isel(frame=slice(3000)))) == []
+
+
 def test_a_stuck_pixel_spoils_only_what_takes_its_times(tmp_path, codes):
     codes[::3, 32 * 22 + 22], codes[1::3, 32 * 22 + 22], codes[2::3, 32 * 22 + 22] = 700, 0, 0
     run = opened(tmp_path, "ORT", codes)

@@ -163,7 +163,9 @@ def test_a_corrected_shutter_moves_the_period_of_long_exposures_only(tmp_path):
     assert "although its metadata.json says 8e-06" in ds.attrs["notes"]
     naive.write_metadata(tmp_path, naive.record("SPDC", "ORT", 2, 40))
     with pytest.warns(kx.KelpieWarning, match="longer than the frame_period_s"):
-        kx.open_run(tmp_path, shutter_s=100e-6)
+        ds = kx.open_run(tmp_path, shutter_s=100e-6)
+    assert np.isnan([ds.shutter_s, ds.frame_period_s]).all()
+    assert kx.open_run(tmp_path, shutter_s=100e-6, frame_period_s=110e-6).shutter_s == 100e-6
 
 
 def test_another_tools_metadata(tmp_path):

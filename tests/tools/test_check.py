@@ -43,6 +43,7 @@ def edit(path, change):
         {"program": "ORC", "light": 5, "nframes": 300},
         {"program": "coincS0S1", "nframes": 20_000},
         {"program": "S0T", "pairs_per_frame": 1},
+        {"program": "S0T", "pairs_per_frame": 1, "efficiency": 0.8, "shutter_s": 100e-9},
         {"program": "S0T", "shutter_s": 30e-9, "light": 0.01},
     ],
 )
@@ -105,7 +106,15 @@ def test_dropping_frames_that_were_only_dark_is_warned_about(tmp_path):
 def test_saturated_counters(tmp_path, problems):
     simulate(tmp_path, program="S0C")
     edit(tmp_path / "SIM_S0C1.bin", lambda pixels: pixels[4, 7, 100:101].fill(511 * 32))
-    assert "fail: The counter reached 511 in 1 of 1024 pixels: (4, 7)" in problems()["saturation"]
+    assert "warn: The counter reached 511 in 1 of 1024 pixels: (4, 7)" in problems()["saturation"]
+    edit(tmp_path / "SIM_S0C1.bin", lambda pixels: pixels[:20, :, 100:101].fill(511 * 32))
+    assert problems()["saturation"].startswith("fail")
+
+
+def test_a_missing_file_leaves_the_numbers_right(tmp_path, problems):
+    simulate(tmp_path, program="S0C", n_files=3, nframes=200)
+    (tmp_path / "SIM_S0C2.bin").unlink()
+    assert problems()["numbering"].startswith("warn")
 
 
 def test_pile_up_fails_only_where_it_cannot_be_corrected(tmp_path, problems):

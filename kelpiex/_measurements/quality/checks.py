@@ -94,6 +94,11 @@ class Sums:
         )
 
 
+def _by_share(without_rate: NDArray[np.bool_]) -> str:
+    """A few pixels without a rate leave the others, and the median, right."""
+    return "fail" if without_rate.mean() >= 0.5 else "warn"
+
+
 def hits(sums: Sums) -> Finding:
     if not sums.hits.any():
         return "fail", "No pixel has a hit. Check the bias, the shutter and the mask."
@@ -114,7 +119,9 @@ def idle_frames(sums: Sums) -> Finding:
             inflation = 1 + truly_dark / sums.n_frames.max()
             return "warn", f"{found} Dropping those as well inflates every rate {inflation:.3g} times."
         return "pass", f"{found} They are left out."
-    if sums.idle_frames > allowed:
+    # Photon pairs leave more frames empty than single hits do, but scattered ones.
+    by_pairs = explained_idle_frames(sums.hits / 2, recorded)[1]
+    if sums.idle_frames > (allowed if sums.steadiness.next_frame_correlation else by_pairs):
         return "warn", (
             f"{found} They lie between frames with hits, as under light that comes in flashes, and count as "
             "live time. If the light was steady, drop_idle=True leaves them out."
@@ -125,11 +132,10 @@ def idle_frames(sums: Sums) -> Finding:
 def saturation(sums: Sums) -> Finding:
     if sums.saturated is None:
         return "skip", "Timestamps do not saturate."
-    if sums.saturated.any():
-        where = sums.names(sums.saturated > 0)
-        return (
-            "fail",
-            f"The counter reached {SATURATED} in {where}. They have no rate. Shorten the shutter, or mask them.",
+    if (full := sums.saturated > 0).any():
+        return _by_share(full), (
+            f"The counter reached {SATURATED} in {sums.names(full)}. They have no rate. Shorten the shutter, "
+            "or mask them."
         )
     return "pass", "No counter saturated."
 
@@ -139,7 +145,7 @@ def pile_up(sums: Sums) -> Finding:
         return "skip", "Counts do not pile up."
     always = (sums.hits == sums.n_frames) & (sums.n_frames >= PIXEL_HITS)
     if always.any():
-        return "fail" if always.mean() > 0.5 else "warn", (
+        return _by_share(always), (
             f"Every frame has a hit in {sums.names(always)}. Their rates cannot be corrected for the photons "
             "that they missed. Shorten the shutter, or mask them."
         )

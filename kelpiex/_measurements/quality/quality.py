@@ -37,7 +37,7 @@ _COLOURS = {"pass": GREEN, "warn": ORANGE, "fail": RED}
 # For each topic of the notes: the verdict on a note, and what it means that there is none.
 FILE_CHECKS = {
     "file_sizes": ("warn", "Every file holds all its frames."),
-    "numbering": ("fail", "No gaps or duplicates."),
+    "numbering": ("warn", "No gaps or duplicates."),
     "strays": ("warn", "No copies or resource files."),
     "header": ("warn", "Every file starts with a valid header or a frame."),
     "metadata": ("warn", "Nothing in metadata.json is in doubt."),

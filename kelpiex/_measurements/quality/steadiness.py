@@ -219,6 +219,10 @@ class Steadiness:
         mean = self.frames @ size / n
         return mean, self.frames @ (size - mean) ** 2 / n
 
+    @property
+    def next_frame_correlation(self) -> float:
+        return _correlation(self.next_frame, 0)
+
     def flicker(self, own_variance: float, exclusion: float) -> float:
         """The rms over the mean of a frame's brightness, or 0 if it is not significant.
 
@@ -230,7 +234,7 @@ class Steadiness:
         in_all = excess / mean**2
         noise = _SIGMAS * math.sqrt((2 * own_variance**2 + mean) / n)
         estimates = [
-            _correlation(self.next_frame, 0),
+            self.next_frame_correlation,
             # A free-running laser makes stripes correlate too, but leaves the frame's total steady.
             min(_correlation(self.stripes, exclusion), in_all) * (excess > noise),
             in_all * (excess > _BEYOND_PAIRS * mean + noise),

@@ -44,6 +44,12 @@ class _Around:
         bins = round(self.axis.period / self.axis.bin_ps) if self.axis.period else 0
         return bins if bins <= len(self.counts) else 0
 
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        """Of each bin from the centre; on a circle, by the shorter way round."""
+        offsets, n = np.arange(len(self.counts)) - self.centre, self.circle
+        return (offsets + n // 2) % n - n // 2 if n else offsets
+
     def at(self, offsets: Any) -> tuple[Floats, Floats]:
         """The counts, and the height of the triangle. Both are zero where they cannot be used."""
         bins, triangle = self.centre + offsets, self.axis.triangle
@@ -80,6 +86,10 @@ class Comb:
     around: _Around
     spacing: float
     width: int  # of a tooth
+
+    def of(self, counts: NDArray[np.int64]) -> "Comb":
+        """The same teeth in another histogram."""
+        return replace(self, around=replace(self.around, counts=counts))
 
     def for_window(self, centre: int, width: float) -> "Comb":
         """Judged by the same window on every tooth, if the histogram holds any."""
@@ -145,20 +155,30 @@ class Comb:
         places = np.rint(self._teeth[0] * self.spacing).astype(int)
         stack, under = around.at(places[:, None] + np.arange(-half, half + 1))
         tooth = stack.sum(axis=0) / np.maximum(under.sum(axis=0), 1e-9)
-        offsets = np.arange(len(around.counts)) - around.centre
+        offsets = around.offsets
         phase = np.rint(offsets - self.spacing * np.rint(offsets / self.spacing)).astype(int)
         usable = (abs(offsets) < half) & (under.sum(axis=0) > 0)[half + phase]
         raw = self._height[0] * tooth[half + phase] * around.axis.triangle
         return Background.toothed(raw, self._weight, usable, np.zeros(len(raw), bool), around.axis)
 
+    def share_within(self, half_width: float) -> float:
+        """The share of all accidentals that lie within so many bins of a tooth's centre."""
+        raw, around = self.background().raw, self.around
+        near = abs(around.offsets) <= half_width
+        tooth = abs(around.offsets) <= self.spacing / 2
+        of_period = self.spacing / around.axis.triangle.sum()
+        if not around.circle:
+            of_period = self.spacing * around.axis.bin_ps / around.axis.half_base
+        return float(min(raw[near].sum() / max(raw[tooth].sum(), 1e-9) * of_period, 0.9))
+
     def significance(self, n_histograms: int) -> float:
         """Of the central tooth over the others. Any of them could have been the highest."""
         around, log_p = self.around, []
         narrowest = _SHAPES_DIFFER_PS / around.axis.bin_ps
-        narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else narrowest
+        narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else max(narrowest, self.width)
         for factor in (1, 2, 4):
             comb = self.for_window(around.centre, factor * narrowest)
-            box = abs(np.arange(len(around.counts)) - around.centre) <= comb.width // 2
+            box = abs(around.offsets) <= comb.width // 2
             _, counts, triangle = comb._teeth
             expected = comb._height[0] * counts.sum() / triangle.sum() * around.axis.triangle[box].sum()
             log_p.append(log_chance(around.counts[box].sum(), expected / comb._weight, comb._weight))

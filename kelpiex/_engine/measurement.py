@@ -16,6 +16,7 @@ import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
 
+from kelpiex._compat.xarray_datasets import dataset_of
 from kelpiex._engine.checks import Checks, Used
 from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._engine.graph import Request, lazy_totals, requests_in, with_totals
@@ -260,7 +261,7 @@ def _finish(kind: str, collect: Callable[..., Any], known: dict[str, Any], *tota
 def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
     """Run a kind's `derive` on sums and parameters, and give its variables their stored types."""
     # Only the axes are coordinates here, since arithmetic compares coordinates at each step.
-    result = xr.Dataset({name: variable(kind.fields[name], value) for name, value in values.items()})
+    result = dataset_of({name: variable(kind.fields[name], value) for name, value in values.items()}, (), {})
     checked: dict[Any, xr.Variable] = {name: result.variables[name] for name in CHECKED if name in result}
     faults = faults_of(result)
     if kind.computation.derive:
@@ -269,15 +270,17 @@ def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
         exact = [name for name, spec in kind.fields.items() if spec.adds or spec.role != "data"]
         result = withheld(result, faults, keep=exact)
     variables: dict[Any, xr.Variable] = {}
+    held: list[np.ndarray[Any, Any]] = []
     for name, found in (checked | dict(result.variables)).items():
         spec = kind.fields.get(str(name))
         if spec and spec.role == "data":
             array = np.asarray(variable(spec, found).data, spec.dtype)
             # Scaling one variable must not change another.
-            shared = any(np.may_share_memory(array, other.values) for other in variables.values())
-            variables[name] = variable(spec, array.copy() if shared else array)
+            held.append(array.copy() if any(np.may_share_memory(array, other) for other in held) else array)
+            variables[name] = variable(spec, held[-1])
         elif spec:
             variables[name] = found
+            held.append(found.values)
     return Derived(variables, result.attrs.get("notes", ""))
 
 

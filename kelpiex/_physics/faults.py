@@ -52,7 +52,10 @@ def look_like_counts(codes: NDArray[np.integer]) -> bool:
     hits = codes.sum(axis=1)
     if hits.sum() < MIN_HITS or np.count_nonzero(hits) < _FEWEST_PIXELS:
         return False
-    like_counts = np.maximum(codes[:, 8::16].sum(axis=1), codes[:, :48].sum(axis=1))
+    in_comb = codes[:, 8::16].sum(axis=1)
+    if in_comb.sum() > _NEARLY_ALL * hits.sum():
+        return True
+    like_counts = np.maximum(in_comb, codes[:, :48].sum(axis=1))
     share = np.median(like_counts[hits > 0] / hits[hits > 0])
     return bool(share > _NEARLY_ALL and not locked_pulses(codes.sum(axis=0)))
 

@@ -273,6 +273,9 @@ def opened(folder, program):
     return kx.open_run(folder, program=program, **CLOCK)
 
 
+# A tenth of the sensor each, and a few pixels in common. Both leave A and B.
+MASKS = [np.isin(np.arange(32), [13, 16, 29]) & np.ones((32, 1), bool), np.zeros((32, 32), bool)]
+MASKS[1][[9, 17, 18]] = True
 SOURCES = {
     "open_run": opened,
     "open_dataset": through_xarray,
@@ -285,6 +288,8 @@ SOURCES = {
     "archive": lambda folder, program: opened(folder.parents[1] / "archive" / folder.name, program),
     "file 1": lambda *run: kx.open_run(files_of(*run)[0], **CLOCK),
     "file 2": lambda *run: kx.open_run(files_of(*run)[1], **CLOCK),
+    "file 1, masked": lambda *run: kx.mask_pixels(SOURCES["file 1"](*run), MASKS[0]),
+    "file 2, masked": lambda *run: kx.mask_pixels(SOURCES["file 2"](*run), MASKS[1]),
 }
 WHOLE = [name for name in SOURCES if not name.startswith("file")]
 
@@ -382,6 +387,24 @@ def test_pooled_files_equal_the_whole(bench, name):
     bench.check(name, pooled)
     if CASES[name].pools == "exactly":
         assert_same_numbers(pooled, bench.result(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.pools != "never"])
+def test_files_with_different_masks_pool(bench, name):
+    parts = [bench.result(name, f"file {number}, masked") for number in (1, 2)]
+    pooled, whole = kx.pool(parts), bench.result(name)
+    if "masked" in pooled.coords:
+        np.testing.assert_array_equal(pooled.masked, MASKS[0] & MASKS[1])
+    # What a pixel has in one part only must not be spread over the frames of both.
+    values = [key for key, each in pooled.data_vars.items() if f"{key}_error" in pooled]
+    for key in values:
+        found, expected, error = xr.align(pooled[key], whole[key], pooled[f"{key}_error"])
+        if not found.ndim:
+            assert np.isnan(expected) or abs(found - expected) <= 3 * error, key
+        elif (pulls := ((found - expected) / error.where(error > 0)).values)[np.isfinite(pulls)].size:
+            assert abs(np.nanmean(pulls)) < 0.25, key
+            assert np.nanmean(abs(pulls) > 4) < 0.01, key
 
 
 def recipe():

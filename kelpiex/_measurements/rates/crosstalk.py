@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
@@ -86,8 +85,11 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
 def _gathered(hitmap: xr.Dataset) -> Delayed:
     """The sums of a lazy or computed hitmap, as one task."""
     sums = {name: hitmap.variables[name] for name in _TAKEN if name in hitmap}
-    arrays = [da.asarray(each.transpose(*MAP, ..., missing_dims="ignore").data) for each in sums.values()]
-    chunks = [array.rechunk(-1).to_delayed(optimize_graph=False).item() for array in arrays]
+    arrays = [
+        each.transpose(*MAP, ..., missing_dims="ignore").to_base_variable().chunk(-1)
+        for each in sums.values()
+    ]
+    chunks = [array.data.to_delayed(optimize_graph=False).item() for array in arrays]
     return task("gather", partial(_dataset, list(sums)), chunks, list(sums))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from tests.support.timing_data import pair_run, run_of, true_calibration
+from tests.support.timing_data import pair_run, true_calibration
 
 SEEDS = range(100)
 
@@ -33,50 +33,3 @@ def test_peak_pulls(tmp_path, efficiency, rate, n_frames):
         for name, values in pulls.items():
             values.append(float((fit[name] - truth.get(name, n_pairs)) / fit[f"{name}_error"]))
     assert_standard(pulls)
-
-
-def pull(result, name, truth):
-    return ((result[name] - truth) / result[f"{name}_error"]).values.ravel()
-
-
-def counts_of_seeds(stream, mean):
-    """Each seed makes one pixel of (10, 10, frame), so that one analysis serves them all."""
-    return np.reshape(
-        [np.random.default_rng([seed, stream]).poisson(mean, 4000) for seed in SEEDS], (10, 10, -1)
-    )
-
-
-def counts_run(counts, program):
-    return run_of(counts, program=program).rename(time_series="photon_counts")
-
-
-def test_dcr_and_crosstalk_pulls():
-    photons = counts_of_seeds(0, 0.4)
-    runs = {
-        "both": counts_run(counts_of_seeds(1, 0.2), "coincS0S1"),
-        "either": counts_run(counts_of_seeds(2, 2), "ORS0S1"),
-    }
-    timestamps = kx.dcr(run_of(100 * (photons > 0))).compute()
-    assert_standard(
-        {
-            "dcr of counts": pull(kx.dcr(counts_run(photons, "S0C")).compute(), "dcr", 0.4 / 8e-6),
-            "dcr of timestamps": pull(timestamps, "dcr", 0.4 / 8e-6),
-            "crosstalk": pull(kx.crosstalk(**runs).compute(), "crosstalk", 0.1),
-        }
-    )
-
-
-@pytest.mark.slow
-def test_pooled_crosstalk_pulls():
-    both, either = (
-        kx.hitmap(counts_run(np.zeros((4, 4, 2000), int), program)).compute()
-        for program in ("coincS0S1", "ORS0S1")
-    )
-    pulls = []
-    for rng in map(np.random.default_rng, SEEDS):
-        result = kx.crosstalk(
-            both=both.assign(hits=both.hits + rng.poisson(400, (4, 4))),
-            either=either.assign(hits=either.hits + rng.poisson(4000, (4, 4))),
-        )
-        pulls.extend(pull(result.compute(scheduler="synchronous"), "pooled_crosstalk", 0.1))
-    assert_standard({"pooled_crosstalk": pulls})

@@ -1,10 +1,12 @@
-"""The errors of a sensor's median and mean DCR, against the scatter of simulated runs."""
+"""The errors of rates and of on-chip cross-talk, against the scatter of simulated runs."""
 
 import numpy as np
 import pytest
 import xarray as xr
 
+import kelpiex as kx
 from kelpiex._engine.registry import KINDS
+from tests.support.timing_data import run_of
 
 N_FRAMES, SHUTTER_S = 10_000, 1e-4  # a second of live time
 
@@ -47,3 +49,38 @@ def test_no_hit_is_no_certain_zero():
     assert np.isnan(result.median_dcr)
     assert "too few hits" in result.nan_reason.item()
     assert min(result.median_dcr_upper, result.mean_dcr_error, result.hot_fraction_error) > 0
+
+
+def assert_unit_pulls(values, errors, truth):
+    pulls = np.ravel((values - truth) / errors)
+    assert abs(pulls.mean()) < 0.3
+    assert 0.8 < pulls.std() < 1.25
+
+
+def counts_run(counts, program):
+    return run_of(counts, program=program).rename(time_series="photon_counts")
+
+
+def test_the_pulls_of_each_pixels_rate():
+    photons = np.random.default_rng(0).poisson(0.4, (10, 10, 4000))
+    for run in (counts_run(photons, "S0C"), run_of(100 * (photons > 0))):
+        result = kx.dcr(run).compute()
+        assert_unit_pulls(result.dcr, result.dcr_error, 0.4 / 8e-6)
+
+
+def test_the_pulls_of_crosstalk_where_accidentals_are_rare():
+    rng, results = np.random.default_rng(0), []
+    both, either = (
+        kx.hitmap(counts_run(np.zeros((4, 4, 10), int), program)).compute()
+        for program in ("coincS0S1", "ORS0S1")
+    )
+    hitmaps = {
+        role: each.assign(hits=each.hits + mean, n_frames=each.n_frames * 10**6)
+        for role, each, mean in (("both", both, 400), ("either", either, 4000))
+    }
+    sums = kx.crosstalk(**hitmaps).compute().reset_coords()
+    for _ in range(60):
+        drawn = {name: sums[name].copy(data=rng.poisson(sums[name])) for name in ("both_hits", "either_hits")}
+        results.append(KINDS["crosstalk"].computation.derive(sums.assign(drawn)))
+    for name in ("crosstalk", "pooled_crosstalk"):
+        assert_unit_pulls(*(np.array([r[key] for r in results]) for key in (name, f"{name}_error")), 0.1)

@@ -104,7 +104,7 @@ def _options(kind: Kind, choices: Choices) -> dict[str, Any]:
     """The options that the recipe gives an analysis. Its own table overrides the shared keys."""
     keys = {key: key for key in _COMMON_KEYS if key in kind.options} | dict(kind.choice.recipe_keys)
     shared = {word: getattr(choices, key) for word, key in keys.items() if key in choices.model_fields_set}
-    options = shared | choices.options.get(kind.analysis, {})
+    options = kind.parsed(shared | choices.options.get(kind.analysis, {}))
     return {
         keyword: value
         for keyword, value in options.items()
@@ -211,6 +211,11 @@ def option_problems(table: Choices, inputs: Inputs) -> Iterator[str]:
                 yield f'{place}: give the name of a run in quotes, such as "dark/DCR_ORT".'
             elif isinstance(kind.options[keyword], bool) and not isinstance(value, bool):
                 yield f"{place}: give true or false, not {value!r}."
+            else:
+                try:
+                    kind.parsed({keyword: value})
+                except KelpieError as error:
+                    yield f"[options.{name}], {error}"
 
 
 def _choose(word: str, known: list[str]) -> str:

@@ -11,7 +11,7 @@ import xarray as xr
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from kelpiex._camera.frame import PIXELS, SATURATED
-from kelpiex._camera.masks import pixel_list
+from kelpiex._camera.masks import is_boolean, pixel_list
 from kelpiex._camera.programs import require_program
 from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Options
 from kelpiex._campaign.recipes.modules import OwnAnalysis
@@ -25,7 +25,7 @@ from kelpiex._physics.scan_models import MODELS
 from kelpiex._results.catalog_layout import COLUMNS, LIST_COLUMNS
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import seconds
-from kelpiex._util.units import parse_seconds
+from kelpiex._util.units import names_pixels, parse_seconds
 
 MAX_PLACEHOLDERS = 6
 SINGLE_QUOTES = r"Between double quotes a backslash is an escape. Use single quotes, as in 'C:\Users\me'."
@@ -64,10 +64,14 @@ def _path(value: Any, info: ValidationInfo) -> Path | None:
 
 
 def _mask(value: Any, info: ValidationInfo) -> Any:
-    """Masks that add up: each is a path or a list of pixels."""
-    if isinstance(value, list) and not any(isinstance(each, str) for each in value):
+    """Masks that add up: each is a path or a group of pixels."""
+    if is_boolean(value) or (isinstance(value, list) and not any(isinstance(each, str) for each in value)):
         return [_pixels(value, info)]
-    return [path for each in (value if isinstance(value, list) else [value]) if (path := _path(each, info))]
+    masks = (
+        _pixels(each, info) if isinstance(each, str) and names_pixels(each) else _path(each, info)
+        for each in (value if isinstance(value, list) else [value])
+    )
+    return list(filter(None, masks))
 
 
 def _bursts(value: Any, info: ValidationInfo) -> bool | int:
@@ -102,14 +106,10 @@ def _options(table: Any, info: ValidationInfo) -> dict[str, Any]:
             if keyword == "calibration":
                 options[keyword] = _path(value, info)
             elif keyword.endswith("_s") and isinstance(value, str):
-                options[keyword] = _signed_time(value, period="period" in keyword) if value else None
+                options[keyword] = parse_seconds(value, period="period" in keyword) if value else None
         except (KelpieError, ValueError) as error:
             raise ValueError(f"{keyword}: {error}") from None
     return options
-
-
-def _signed_time(text: str, *, period: bool) -> float:
-    return (-1 if text.startswith("-") else 1) * parse_seconds(text.removeprefix("-"), period=period)
 
 
 def _scan_name(name: str) -> str:

@@ -1,7 +1,8 @@
 """How many pixels fire in a frame, against what independent pixels would do."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -15,6 +16,7 @@ from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.coincidences.coincidences import Pixels
 from kelpiex._measurements.common.observed import observed_frames
+from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate
 from kelpiex._style import style
@@ -24,6 +26,8 @@ from kelpiex._util.errors import KelpieError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MIXED = 0.01  # of the variance
 
 
 def multiplicity(ds: xr.Dataset, pixels: Pixels | None = None) -> xr.Dataset:
@@ -56,8 +60,16 @@ def _plan(frames: Frames, *, pixels: Pixels | None = None) -> Plan:
     counted = named & ~frames.masked.values.ravel()
     if not counted.any():
         raise KelpieError(f"{frames.name}: no pixel is named that is not masked. Name at least one.")
-    coords = {"n": np.arange(counted.sum() + 1), "counted": counted.reshape(frames.masked.shape)}
-    return Plan([_Multiplicity(np.flatnonzero(counted), pixels is not None)], frames.pixels | coords)
+    # Masked pixels stay on the axes, so that runs with different masks pool.
+    coords = {"n": np.arange(named.sum() + 1), "counted": named.reshape(frames.masked.shape)}
+    total = _Multiplicity(np.flatnonzero(counted), int(named.sum()), pixels is not None)
+    return Plan(
+        [total], frames.pixels | coords, partial(_collect, counted.reshape(frames.masked.shape)), ["masks"]
+    )
+
+
+def _collect(counted: Array, sums: xr.Dataset) -> dict[Any, Any]:
+    return {**sums, "n_frames": counted * int(sums.frames.sum()), "all_hits": counted * int(sums.fired.sum())}
 
 
 class _Counters(NamedTuple):
@@ -69,11 +81,12 @@ class _Counters(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class _Multiplicity:
     pixels: hits.Pixels
+    most: int
     listed: bool  # else they are all that are not masked, whose list other sums share
     lookahead = 0
 
     def start(self, grid: Grid, n_files: int) -> _Counters:
-        return _Counters(grid, np.zeros(len(self.pixels) + 1, np.int64), np.zeros(grid.n_pixels, np.int64))
+        return _Counters(grid, np.zeros(self.most + 1, np.int64), np.zeros(grid.n_pixels, np.int64))
 
     def add(self, state: _Counters, tile: Tile) -> None:
         found = tile.hits(self.pixels if self.listed else None)
@@ -89,26 +102,34 @@ class _Multiplicity:
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    n_frames = r.frames.sum()
-    occupancy = r.fired / n_frames
+    frames, n, n_frames = r.frames.values, r.n.values, r.frames.values.sum()
+    counted = r.counted.transpose(*MAP).values
+    fired = r.fired.transpose(*MAP).values[counted]
     chances = np.ones(1)
-    for each in occupancy.values[r.counted.transpose(*occupancy.dims).values]:
+    for each in fired / n_frames:
         chances = np.convolve(chances, [1 - each, each])
 
-    def average(values: xr.DataArray) -> xr.DataArray:
-        return (r.frames * values).sum(skipna=False) / n_frames
-
-    mean = average(r.n)
-    offset = r.n - mean
-    fano = average(offset**2) / mean
-    return r.assign(
-        expected=xr.DataArray(chances, dims="n") * n_frames,
+    mean, occupancy, by_masks = frames @ n / n_frames, fired / n_frames, 0.0
+    if "all_hits" in r:
+        occupancy = fired / np.maximum(r.n_frames.transpose(*MAP).values[counted], 1)
+        # Runs with different masks differ in their mean, which is no variance of the light.
+        by_masks = occupancy @ r.all_hits.transpose(*MAP).values[counted] / n_frames - mean**2
+    variance = frames @ (n - mean) ** 2 / n_frames - by_masks
+    fano, is_mixed = variance / mean, by_masks > _MIXED * variance
+    r = r.assign(
+        expected=("n", chances * (np.nan if is_mixed else n_frames)),
         mean_hits=mean,
-        mean_hits_error=(average(offset**2) / n_frames) ** 0.5,
+        mean_hits_error=(variance / n_frames) ** 0.5,
         fano=fano,
-        fano_error=(average((offset**2 - fano * r.n) ** 2) / n_frames) ** 0.5 / mean,
-        fano_expected=(occupancy * (1 - occupancy)).sum() / mean,
+        fano_error=(frames @ ((n - mean) ** 2 - by_masks - fano * n) ** 2) ** 0.5 / n_frames / mean,
+        fano_expected=fired @ (1 - occupancy) / n_frames / mean,
     )
+    remedy = "The runs mask different pixels, so `expected` has no one shape. Give them the same mask."
+    return explained(r, "masks", remedy) if is_mixed else r
+
+
+def _if_independent(result: xr.Dataset) -> str:
+    return f"{style.number(result, 'fano_expected'):.3f} if independent"
 
 
 def _draw(ax: "Axes", result: xr.Dataset, *, log: bool | None = None) -> style.Caption:
@@ -133,9 +154,7 @@ def _draw(ax: "Axes", result: xr.Dataset, *, log: bool | None = None) -> style.C
     style.whole_ticks(ax.xaxis)
     style.finish_chart(ax, "pixels that fired in a frame", "frames")
     fano = style.with_error(style.number(result, "fano"), style.number(result, "fano_error"))
-    return style.Caption(
-        "Multiplicity", f"Fano factor {fano}; {style.number(result, 'fano_expected'):.3f} if independent"
-    )
+    return style.Caption("Multiplicity", f"Fano factor {fano}; {_if_independent(result)}")
 
 
 MULTIPLICITY = register(
@@ -145,21 +164,34 @@ MULTIPLICITY = register(
         fields={
             "frames": Field("int64", ("n",), "frames", adds=True),
             "fired": Field("int64", MAP, "frames in which a counted pixel fired", adds=True),
+            "n_frames": Field("int64", MAP, "frames in which it was not masked", optional="masks", adds=True),
+            "all_hits": Field(
+                "int64", MAP, "hits of all counted pixels in those", optional="masks", adds=True
+            ),
             "expected": Field("float64", ("n",), "frames of independent pixels"),
             **with_error("mean_hits", "mean hits in a frame"),
             **with_error("fano", "variance over mean of the hits in a frame"),
             "fano_expected": Field("float64", (), "variance over mean for independent pixels"),
             "n": coordinate("int64", ("n",), "pixels that fired in a frame"),
-            "counted": coordinate("bool", MAP, "counted pixel"),
+            "counted": coordinate("bool", MAP, "pixel that is counted, unless it is masked"),
         }
         | PIXELS
         | PROVENANCE,
         relations={"the frames hold all hits": lambda r: (r.frames * r.n).sum() == r.fired.sum()},
-        computation=Computation(plan=_plan, derive=_derive),
+        computation=Computation(version=2, plan=_plan, derive=_derive),
         display=Display(
             title="Photon statistics",
             views={"distribution": View(_draw, "Hits in a frame")},
-            headlines={"fano": Headline("fano", "Fano factor", scanned=True)},
+            headlines={
+                "fano": Headline(
+                    "fano",
+                    "Fano factor",
+                    scanned=True,
+                    meaning="The Fano factor is that of the hits, not of the photons: cross-talk raises "
+                    "it, and a pixel that fires only once a frame lowers it.",
+                    qualifier=_if_independent,
+                )
+            },
         ),
     )
 )

@@ -15,6 +15,7 @@ import numpy as np
 from scipy import optimize, special
 
 _LEAST_FLICKER, _MOST_FLICKER = -0.5, 10.0
+_NOTHING_HIDDEN = 1e-8  # the product of two occupancies
 _NODES = 8
 _ROUNDS = 6
 
@@ -93,3 +94,30 @@ def undisplaced(n_frames: Any, hits_a: Any, hits_b: Any) -> Any:
     """
     photons = -np.log(np.maximum((1 - hits_a / n_frames) * (1 - hits_b / n_frames), 1e-12))
     return 1 / special.exprel(photons)
+
+
+def photons_ahead(ready: Any) -> Any:
+    """The photons a frame, L, of a pixel that is ready for this share of them: (1 - exp(-L)) / L."""
+    return -2 * np.log(ready) * (1 - np.log(ready) / 3)  # to second order
+
+
+def unhidden_g2(recorded: float, occupancy_a: float, occupancy_b: float) -> float:
+    """The g2 of whole frames, 1 + v, from that of two pixels' first photons.
+
+    A brightness of relative variance v leaves a frame empty with the chance (1 + v L)^(-1 / v), for L
+    photons on average. That holds for one pixel and for both together. A v of -1 / n stands for n single
+    photons.
+    """
+    empty, independent = 1 - np.array([occupancy_a, occupancy_b]), occupancy_a * occupancy_b
+    if not independent > _NOTHING_HIDDEN or not recorded > 0:
+        return float(recorded + 0 * independent)
+
+    def surplus(v: float) -> float:
+        neither = 1 / special.inv_boxcox(special.boxcox(1 / empty, v).sum(), v)
+        return float((1 - empty.sum() + np.nan_to_num(neither, posinf=0)) / independent - recorded)
+
+    most = 100 / -np.log(empty.min())
+    with np.errstate(divide="ignore"):
+        if not surplus(-1) < 0:
+            return recorded
+        return 1 + (optimize.brentq(surplus, -1, most, xtol=1e-9) if surplus(most) > 0 else most)

@@ -27,6 +27,7 @@ MIN_SIGMAS = 5  # some 5,000 places and widths are tried
 _TRIED_WIDTHS = (0.6, 1.2, 2.5, 5, 10)
 _LEAST_VARIANCE = 0.1
 _DISPLACED_GAIN = 25  # in chi-square
+_SHARPENINGS = 5
 _REACH = 4  # widths
 _LEAST_OBSERVED = 0.15  # of a spot's pairs. The rest is extrapolated, which the far tails alone do not allow
 
@@ -46,6 +47,12 @@ def _profile(cells: NDArray[np.int64], centre: float, width: float) -> Floats:
         2 * np.pi
     )
     return np.asarray(np.diff(twice_integrated, 2, axis=0)[0])
+
+
+def _running_mean(cells: Floats) -> Floats:
+    """The wide part bridges the cells that masks leave empty."""
+    narrow, wide = (ndimage.gaussian_filter(cells, width, mode="constant") for width in (1, 4))
+    return np.asarray(narrow + 1e-3 * wide)
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,13 +230,10 @@ class Projected:
                 self.other.cells.of(np.where(counted, each, 0))
                 for each in (self.pair_excess, self.plain.gaussian(spot.values).ravel()[self.cells.cells])
             )
-            # The wide mean bridges the cells that masks leave empty.
-            excess, shape = (
-                ndimage.gaussian_filter(each, 1, mode="constant")
-                + 1e-3 * ndimage.gaussian_filter(each, 4, mode="constant")
-                for each in (excess, shape)
-            )
-            found = self._fitted(spot, excess / np.maximum(shape, 1e-6 * shape.max()))
+            weights, support = np.zeros_like(shape), _running_mean(shape)
+            for _ in range(_SHARPENINGS):  # each round adds what the mean has blurred so far
+                weights += _running_mean(excess - shape * weights) / np.maximum(support, 1e-6 * support.max())
+            found = self._fitted(spot, weights)
             spot = found and found.spot
         return found
 
@@ -258,8 +262,10 @@ class Peak(NamedTuple):
 
     @property
     def is_hidden(self) -> bool:
-        """Whether it lies so largely on unobserved cells that its shape is unknown."""
-        shape = self.fit.gaussian(self.spot.values)
+        """Whether it may lie so largely on unobserved cells that its shape is unknown."""
+        narrow = self.spot.values.copy()
+        narrow[WIDTH] = (narrow - 2 * np.sqrt(np.diag(self.spot.covariance)))[WIDTH].clip(NARROWEST)
+        shape = self.fit.gaussian(narrow)
         hidden = shape.sum(where=self.projected.observed) < _LEAST_OBSERVED * shape.sum()
         return bool(hidden or (self.ridge and self.ridge.is_hidden))
 

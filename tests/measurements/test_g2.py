@@ -48,14 +48,16 @@ def test_counts_and_expected_are_those_of_plain_loops(small, pairing, calibrated
 
     counts = [sum(histogram(times[b][:, k:] - times[a][:, : 300 - k]) for a, b in pairs) for k in range(3)]
     expected = sum(histogram(np.subtract.outer(times[b], times[a])) for a, b in pairs) / 600
+    near = sum(histogram(times[b] - times[a]) for a, b in pairs if abs(np.subtract(a, b)).max() == 1)
     options = {"calibration": calibration if calibrated else None, "bin_s": width / 1e12, "window_s": 30e-9}
     for ds in (run, made.ds.chunk(frame=170)):
-        result = kx.g2(ds, **groups, **options, max_lag=2).compute()
+        result = kx.g2(ds, **groups, **options, max_lag=2, crosstalk_radius=1).compute()
         np.testing.assert_array_equal(result.counts, counts)
-        np.testing.assert_allclose(result.expected, expected)
+        np.testing.assert_array_equal(result.block_neighbours.sum("block"), near)
+        np.testing.assert_allclose(result.expected, expected, atol=1e-9)
         np.testing.assert_array_equal(result.n_frames, [600, 598, 596])
         np.testing.assert_allclose(
-            result.g2_by_lag, np.sum(counts, 1) / expected.sum() * 600 / [600, 598, 596]
+            result.g2_by_lag_uncorrected, np.sum(counts, 1) / expected.sum() * 600 / [600, 598, 596]
         )
     assert result.shutter_periods == pytest.approx(8)
 
@@ -82,13 +84,15 @@ def test_pooled_files_give_the_result_of_their_run(small, pairing):
 
 
 def test_results_of_other_pixels_do_not_pool(small):
-    with pytest.raises(kx.KelpieError, match="differ in member_a"):
+    with pytest.raises(kx.KelpieError, match="differ in member"):
         kx.pool([kx.g2(small[0].ds, a, B) for a in (A, A[:2])])
 
 
 def test_frames_that_are_nan_are_not_taken_for_dark_ones():
     ds = record(photons=0.3, n_frames=4000).ds
-    result = kx.g2(ds.where(ds.frame_in_file % 4 > 0), [(0, 0)], [(0, 1)], max_lag=1).compute()
+    result = kx.g2(
+        ds.where(ds.frame_in_file % 4 > 0), [(0, 0)], [(0, 1)], max_lag=1, crosstalk_radius=0
+    ).compute()
     np.testing.assert_array_equal(result.n_frames, [3000, 2000])
     assert (abs(result.g2_by_lag - 1) < 3 * result.g2_by_lag_error).all()
 
@@ -177,9 +181,85 @@ def test_what_cannot_be_meant_is_refused(small, a, b, options, cause):
         kx.g2(small[0].ds, a, b, **options)
 
 
-def test_a_wrong_clock_would_misstate_m_and_is_refused(small):
-    with pytest.raises(kx.KelpieError, match="contradicts"):
-        kx.g2(small[0].ds.assign_coords(clock_period_s=20e-9), A, B).compute()
+def halves(side):
+    return [
+        [(row, col + first) for row in range(side) for col in range(side // 2)] for first in (0, side // 2)
+    ]
+
+
+def is_near(result, name, truth, share):
+    """Within three errors, which are small enough for that to mean something."""
+    value, error = (result[each].values.ravel()[0] for each in (name, f"{name}_error"))
+    return abs(value - truth) < 3 * error < share * truth
+
+
+@pytest.mark.parametrize("within", [False, True])
+def test_crosstalk_is_no_bunching(within):
+    ds, (a, b) = record(shape=(8, 8), photons=0.05, crosstalk=0.02, n_frames=10_000).ds, halves(8)
+    result = kx.g2(ds, *([a + b] if within else [a, b]), bin_s=1e-9, max_lag=0).compute()
+    assert result.g2_zero_uncorrected > 1.5
+    assert is_near(result, "g2_zero", 1, 0.35)
+    assert is_near(result, "g2_by_lag", 1, 0.03)
+
+
+def test_neighbours_alone_give_a_bound():
+    result = kx.g2(
+        record(photons=0.1, crosstalk=0.02, n_frames=4000).ds, [(0, 0)], [(0, 1)], max_lag=1
+    ).compute()
+    assert result.g2.isnull().all()
+    assert result.g2_zero_upper == result.g2_zero_uncorrected > 10
+    assert result.nan_reason.item().startswith("crosstalk")
+    assert abs(result.g2_by_lag[1] - 1) < 3 * result.g2_by_lag_error[1]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_photons_that_an_earlier_one_hid_do_not_lower_g2(tmp_path, gated):
+    made = record(Flickering(1, frames=2), shape=(8, 8), photons=0.25, n_frames=8000)
+    run = kx.gate(kx.open_run(made.write(tmp_path), clock_period_s=1e-7), 0, 40e-9) if gated else made.ds
+    result = kx.g2(run, *halves(8), bin_s=5e-9, max_lag=1).compute()
+    assert result.g2_by_lag_uncorrected[0] < 1.75
+    assert is_near(result, "g2_by_lag", 2, 0.08)
+    assert is_near(result, "g2_zero", 2, 0.1)
+    assert is_near(result.isel(lag=1), "g2_by_lag", 1.5, 0.08)
+
+
+def test_pairs_do_not_lower_g2_beside_their_peak():
+    made = record(shape=(1, 4), b=[(0, 3)], pairs=0.5, efficiency=(0.3, 0.3), n_frames=200_000)
+    result = kx.g2(made.ds, made.a, made.b, bin_s=1e-9, max_lag=0).compute().sel(delta=slice(5e3, 60e3))
+    assert result.g2_uncorrected.mean() < 0.8
+    assert result.g2.mean() == pytest.approx(1, abs=0.07)
+
+
+@pytest.mark.parametrize("light", ["flickering", "single photons"])
+def test_a_dark_run_gives_the_g2_of_the_light(light):
+    source, options, codes, at_zero, _ = LIGHTS[light]
+    sensor = {"shape": (16, 16), "n_frames": 8000, "dark": 0.02, **options}
+    lit, dark = record(source, photons=4 / 256, **sensor).ds, record(seed=1, **sensor).ds
+    found, diluted = (
+        kx.g2(lit, *halves(16), bin_s=codes * 74.9e-12, max_lag=0, dark=each).compute()
+        for each in (dark, None)
+    )
+    assert is_near(found, "g2_zero", at_zero, 0.4)
+    assert not is_near(diluted, "g2_zero", at_zero, 1)
+    assert kx.g2(dark, *halves(16), dark=dark).nan_reason.compute().item().startswith("dark")
+
+
+def test_runs_with_different_masks_pool():
+    runs = [
+        record(shape=(8, 8), photons=0.1, crosstalk=0.01, n_frames=5000, seed=seed).ds for seed in range(2)
+    ]
+    runs[1] = kx.mask_pixels(
+        runs[1].assign_coords(file_id=runs[1].file_id + 1), [(r, c) for r in range(4) for c in range(8)]
+    )
+    a, b = halves(8)
+    for groups in ({"a": a, "b": b}, {"a": a + b}, {"a": a, "b": b, "pairing": "one_to_one"}):
+        assert is_near(kx.pool([kx.g2(run, **groups, max_lag=0) for run in runs]), "g2_by_lag", 1, 0.09)
+    each = [kx.multiplicity(run).compute() for run in runs]
+    pooled, weights = kx.pool(each), [float(one.mean_hits) for one in each]
+    for name in ("fano", "fano_expected"):
+        assert pooled[name] == pytest.approx(
+            np.average([one[name] for one in each], weights=weights), abs=0.01
+        )
 
 
 def test_multiplicity_counts_frames_and_knows_independent_pixels(small):

@@ -1,6 +1,7 @@
 """The second-order correlation of two groups of pixels, against what their singles predict."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS
+from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._camera.masks import pixel_list
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, has_timestamps
@@ -18,16 +19,21 @@ from kelpiex._measurements.calibration.code_histogram import last_code
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG, Pixels
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
+from kelpiex._measurements.common.gates import GateCorrection, gate_correction
+from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.g2 import views
-from kelpiex._measurements.g2.estimate import estimate
-from kelpiex._measurements.g2.sums import BLOCKS, G2Sum, Pairing
-from kelpiex._physics.clock import require_codes_fit_clock
+from kelpiex._measurements.g2.estimate import estimate, neighbour_pairs
+from kelpiex._measurements.g2.sums import BLOCKS, MOST_TICKS, G2Sum, Pairing
+from kelpiex._measurements.rates.dcr import dark_rates
+from kelpiex._physics.pixel_pairs import Geometry
 from kelpiex._schema.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, with_error
-from kelpiex._schema.spec import Field, close, coordinate, parameter
-from kelpiex._util.errors import KelpieError
+from kelpiex._schema.spec import Field, Migration, close, coordinate, parameter
+from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import require_memory, whole_number
 
 DEFAULT_CALIBRATED_BIN_S = 100e-12
+_WIDEST_RADIUS = 8
+_CORRECTED = ("g2", "g2_zero", "g2_by_lag")
 _LONGEST_TICK_PS = 25.0  # rounding to it adds 7 ps rms to a hit
 
 
@@ -41,6 +47,8 @@ def g2(
     window_s: float | None = None,
     bin_s: float | None = None,
     max_lag: int = 8,
+    crosstalk_radius: int = 2,
+    dark: xr.Dataset | None = None,
 ) -> xr.Dataset:
     """Measure g2: the pairs of hits at each `t_B - t_A`, over those that independent pixels would give.
 
@@ -57,11 +65,16 @@ def g2(
         bin_s: The bin width. Uncalibrated, it is the nearest odd number of codes, by default one.
             Calibrated, it is 100 ps by default. For pulsed light, choose one that holds a whole tooth.
         max_lag: The last lag, up to 1000. Lag k pairs A in a frame with B k frames later in the same file.
+        crosstalk_radius: Pairs of pixels at most this many rows and columns apart are left out of `g2`,
+            since their cross-talk looks like bunching. Up to 8; 0 keeps them.
+        dark: A dark run or its `dcr`. With it, `g2` is that of the light alone. Without it, `g2` is that
+            of all detections, and dark counts bring it closer to 1.
 
     Returns:
-        A lazy result with `counts` (lag, delta); `expected` (delta), from the singles; `g2` (delta), their
-        ratio at lag 0; `g2_zero`, its central bin; and `g2_by_lag` (lag), over the whole window. Each
-        ratio has an `_error`. `shutter_periods` is M, and `delta` is in ps.
+        A lazy result with `g2` (delta); `g2_zero`, its central bin; and `g2_by_lag` (lag), over the whole
+        window. Each has an `_error`, and allows for the photons that a pixel missed because it had already
+        fired. `g2_uncorrected` is the bare ratio of `counts` (lag, delta) at lag 0 to `expected` (delta),
+        which the singles give. `shutter_periods` is M, and `delta` is in ps.
 
     Examples:
         >>> _ = kx.simulate("lamp", nframes=4000, tail=False, median_dcr=0, light=0.002, flicker=0.7)
@@ -70,7 +83,7 @@ def g2(
         array([1.5, 1. , 1. ])
     """
     options = {"calibration": calibration, "window_s": window_s, "bin_s": bin_s, "max_lag": max_lag}
-    return measure(G2, ds, a=a, b=b, pairing=pairing, **options)
+    return measure(G2, ds, a=a, b=b, pairing=pairing, crosstalk_radius=crosstalk_radius, dark=dark, **options)
 
 
 def _plan(
@@ -83,9 +96,12 @@ def _plan(
     window_s: float | None = None,
     bin_s: float | None = None,
     max_lag: int = 8,
+    crosstalk_radius: int = 2,
+    dark: xr.Dataset | None = None,
 ) -> Plan:
     frames.require_timestamps("g2")
     max_lag = whole_number("max_lag", max_lag, 0, MAX_LAG)
+    radius = whole_number("crosstalk_radius", crosstalk_radius, 0, _WIDEST_RADIUS)
     members, how = _members(frames, a, b, pairing)
     times = code_times(calibration, frames)
     if times.calibrated and bin_s is None:
@@ -102,20 +118,27 @@ def _plan(
     listed = 2 * len(used) <= members.shape[1]
     pixels = used if listed else np.arange(members.shape[1])
     ticks, first_tick = _ticks(times, pixels, tick_ps)
-    n_ticks, n_members = int(ticks.max(initial=0)) + 1, int(members.max()) + 1
-    n_stored = {"all": 0, "within": 1, "one_to_one": 2}[how] * n_members
+    n_ticks = int(ticks.max(initial=0)) + 1
+    neighbours = neighbour_pairs(members, how, Geometry(frames.rows, frames.cols), radius)
+    block_frames = math.ceil((frames.files.last - frames.files.first + 1).max(initial=1) / BLOCKS)
+    places = (
+        members.take(pixels, axis=1),
+        ~frames.masked.values.ravel()[pixels],
+        np.searchsorted(pixels, neighbours),
+    )
+    total = G2Sum(pixels, *places, how, ticks, n_ticks, per_bin, half, max_lag, block_frames, listed)
+    n_stored = len(total.stored)
     require_memory(
         8
         * (
-            4 * (BLOCKS + max_lag) * max(n_ticks, (half + 1) * per_bin)
+            4 * (2 * BLOCKS + max_lag) * max(n_ticks, (half + 1) * per_bin)
             + (12 * BLOCKS + 2 * n_stored) * n_ticks
         ),
         f"A g2 with {max_lag + 1} lags and steps of {tick_ps:g} ps",
         "Use fewer lags, a wider bin_s or a narrower window_s.",
     )
-    block_frames = math.ceil((frames.files.last - frames.files.first + 1).max(initial=1) / BLOCKS)
-    grid = (ticks, n_ticks, per_bin, half)
-    total = G2Sum(pixels, members.take(pixels, axis=1), how, *grid, max_lag, block_frames, listed)
+    if n_ticks > MOST_TICKS:
+        raise KelpieError(f"{frames.name}: steps of {tick_ps:g} ps are too many for g2. Use a wider bin_s.")
 
     on_map = members.reshape(2, len(frames.rows), len(frames.cols))
     coords = {
@@ -130,23 +153,29 @@ def _plan(
         "bin_s": width_ps / 1e12,
         "tick_s": tick_ps / 1e12,
         "pairing": how,
+        "crosstalk_radius": radius,
     }
     if n_stored:
-        coords["member"] = np.arange(n_stored)
-    collect = partial(
-        _collect,
-        time_ps=coords["time"],
-        name=frames.name,
-        clock=times.clock_to_confirm(wrap=True),
-        shutter_s=frames.settings["shutter_s"],
+        coords["member"] = total.stored
+    gates = gate_correction(frames)
+    in_use = (on_map >= 0).any(axis=0) & ~frames.masked.values
+    in_the_dark = None if dark is None else _dark_in_a_frame(dark, frames, in_use)
+    notes += times.notes_on(np.flatnonzero(in_use))
+    if neighbours.size:
+        notes.append(f"Pairs of pixels at most {radius} apart have cross-talk, and are left out at lag 0.")
+    optional = {"pixels": True, "members": n_stored, "gated": gates, "dark": dark is not None}
+    return Plan(
+        [total, hit_sum(frames), *([gates.sum] if gates else [])],
+        coords | frames.pixels | times.parameters,
+        partial(_collect, members=on_map, gates=gates, dark=in_the_dark),
+        [label for label, is_given in optional.items() if is_given],
+        notes=notes,
+        timed=np.flatnonzero(in_use),
     )
-    notes += times.notes_on(used) + _on_neighbours(frames, on_map, how)
-    coords |= frames.pixels | times.parameters
-    return Plan([total], coords, collect, optional=["members"] if n_stored else [], notes=notes)
 
 
 def _members(frames: Frames, a: Pixels, b: Pixels | None, pairing: str) -> tuple[NDArray[np.int32], Pairing]:
-    """Each pixel's place in A and in B, or -1. Masked pixels are in neither."""
+    """Each pixel's place in A and in B, or -1. Masked pixels keep theirs, so that results pool."""
     if pairing not in ("all", "one_to_one"):
         raise KelpieError(f"pairing is {pairing!r}. Use 'all' or 'one_to_one'.")
     how: Pairing = "one_to_one" if pairing == "one_to_one" else "within" if b is None else "all"
@@ -169,8 +198,8 @@ def _members(frames: Frames, a: Pixels, b: Pixels | None, pairing: str) -> tuple
     if min(each.sum() for each in live) < 1 + (how == "within"):
         raise KelpieError(f"{frames.name}: a and b leave no pair of pixels that are not masked. Name more.")
     members = np.full((2, frames.masked.size), -1, np.int32)
-    for own, arm, kept in zip(members, arms, live, strict=True):
-        own[arm[kept]] = np.arange(kept.sum())
+    for own, arm in zip(members, arms, strict=True):
+        own[arm] = np.arange(len(arm))
     return members, how
 
 
@@ -182,33 +211,45 @@ def _ticks(times: CodeTimes, pixels: NDArray[np.int64], tick_ps: float) -> tuple
     return np.ascontiguousarray(ticks, np.int32), first
 
 
-def _on_neighbours(frames: Frames, members: NDArray[np.int32], how: Pairing) -> list[str]:
-    in_a, in_b = (np.argwhere(each >= 0) for each in members)
-    a, b = (np.stack([frames.rows[each[:, 0]], frames.cols[each[:, 1]]], axis=1) for each in (in_a, in_b))
-    touch = abs(a[:, None] - b).max(axis=-1) == 1
-    if how == "one_to_one":
-        touch &= members[0][*in_a.T][:, None] == members[1][*in_b.T]
-    return ["Some pairs are neighbours, whose cross-talk raises g2 near zero."] if touch.any() else []
-
-
 def _collect(
     sums: xr.Dataset,
-    *,
-    time_ps: NDArray[np.float64],
-    name: str,
-    clock: tuple[float, str] | None,
-    shutter_s: float | None,
+    maps: xr.Dataset,
+    *ungated: xr.Dataset,
+    members: NDArray[np.int32],
+    gates: GateCorrection | None,
+    dark: NDArray[np.float64] | None,
 ) -> dict[Any, Any]:
-    if clock:
-        codes = np.rint(time_ps / NOMINAL_CODE_PS).astype(np.int64).clip(1, MAX_CODE)
-        seen = np.bincount(codes, sums.block_singles.values.sum(axis=(0, 1)), MAX_CODE + 1).astype(np.int64)
-        require_codes_fit_clock(seen + sums.untimed.values, *clock, name=name, shutter_s=shutter_s)
-    return {**sums.drop_vars("untimed"), "outside": sums.untimed.sum()}
+    hits = maps.hits.values * (members >= 0).any(axis=0)
+    frames = (maps.n_frames.values > 0) * sums.block_frames.values[:, 0].sum()
+    values = {**sums, "hits": hits, "pixel_frames": frames}
+    values["partner_hits"] = (frames > 0) * hits[members[1] >= 0].sum()
+    if gates:
+        values["gated_photons"] = hits / replace(gates, openings=1.0).live_share(*ungated)
+    if dark is not None:
+        values["dark_counts"], values["dark_counts_error"] = dark * frames
+    return values
+
+
+def _dark_in_a_frame(dark: xr.Dataset, frames: Frames, used: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Each pixel's dark counts, and their error."""
+    if not (shutter_s := frames.settings["shutter_s"]):
+        raise KelpieError(f"{frames.name}: dark= needs the run's shutter. State shutter_s.")
+    rates = dark_rates(dark, frames.ds).reset_coords(drop=True).reindex(row=frames.rows, col=frames.cols)
+    both = np.array([rates[name].transpose(*MAP).values for name in ("dcr", "dcr_error")])
+    if len(lacking := np.argwhere(used & ~np.isfinite(both).all(axis=0))):
+        pixels = [(int(frames.rows[row]), int(frames.cols[col])) for row, col in lacking]
+        raise KelpieError(
+            f"{frames.name}: the dark run has no rate for {first_few(pixels)}. Mask the same pixels in both "
+            "runs, and see the nan_reason of its dcr."
+        )
+    return np.asarray(np.where(used, both, 0) * shutter_s)
 
 
 def _needs(run: Situation) -> str | None:
     return None if "a" in run.given else "g2 needs pixels. Give a, and as a rule b."
 
+
+_PIXELS: dict[str, Any] = {"optional": "pixels", "adds": True}
 
 G2 = register(
     Kind(
@@ -224,12 +265,32 @@ G2 = register(
             "g2_by_lag": Field("float64", ("lag",), "g2 over the window"),
             "g2_by_lag_error": Field("float64", ("lag",), "error of g2 over the window"),
             **with_error("g2_zero", "g2 of the bin at zero"),
+            "g2_zero_upper": Field(
+                "float64", (), "g2 at zero with cross-talk, where that cannot be left out"
+            ),
+            "g2_uncorrected": Field("float64", ("delta",), "counts over expected"),
+            "g2_uncorrected_error": Field("float64", ("delta",), "error of the uncorrected g2"),
+            "g2_by_lag_uncorrected": Field("float64", ("lag",), "counts over expected in the window"),
+            "g2_by_lag_uncorrected_error": Field("float64", ("lag",), "error of that ratio"),
+            **with_error("g2_zero_uncorrected", "uncorrected g2 of the bin at zero"),
             "shutter_periods": Field("float64", (), "M, the clock periods in the shutter"),
             "occupancy": Field("float64", ("arm",), "mean occupancy of the group's pixels"),
             "block_counts": Field("int64", ("block", "delta"), "time differences at lag 0", adds=True),
             "block_pairs": Field("int64", ("block", "lag"), "time differences in the window", adds=True),
             "block_frames": Field("int64", ("block", "lag"), "frame pairs observed", adds=True),
             "block_singles": Field("int64", ("block", "arm", "time"), "hits", adds=True),
+            "block_neighbours": Field("int64", ("block", "delta"), "those of neighbours at lag 0", **_PIXELS),
+            "block_distant": Field("int64", ("block",), "all the other differences at lag 0", **_PIXELS),
+            "hits": Field("int64", MAP, "hits of the groups' pixels", **_PIXELS),
+            "pixel_frames": Field("int64", MAP, "frames in which the pixel was not masked", **_PIXELS),
+            "partner_hits": Field("int64", MAP, "hits of B in those frames", **_PIXELS),
+            "gated_photons": Field(
+                "float64", MAP, "photons that came in the gate", optional="gated", adds=True
+            ),
+            "dark_counts": Field("float64", MAP, "dark counts expected", optional="dark", adds=True),
+            "dark_counts_error": Field(
+                "float64", MAP, "error of the dark counts", optional="dark", adds=True
+            ),
             "member_singles": Field("int64", ("member", "time"), "hits", adds=True, optional="members"),
             "member": coordinate("int64", ("member",), "pixel of A, then of B", optional="members"),
             "member_a": coordinate("int64", MAP, "place of the pixel in A, or -1"),
@@ -244,6 +305,7 @@ G2 = register(
             "bin_s": parameter("float64", "bin width", "s"),
             "tick_s": parameter("float64", "step to which times are rounded", "s"),
             "pairing": parameter(("all", "within", "one_to_one"), "pairing"),
+            "crosstalk_radius": parameter("int64", "largest offset that counts as cross-talk", "pixel"),
         }
         | DELTA
         | PIXELS
@@ -251,10 +313,18 @@ G2 = register(
         | PROVENANCE,
         relations={
             "counts are not negative": lambda r: (r.counts >= 0).all(),
-            "g2 is lag 0 over expected": lambda r: close(r.g2, r.counts.isel(lag=0) / r.expected),
+            "the uncorrected g2 is lag 0 over expected": lambda r: close(
+                r.g2_uncorrected, r.counts.isel(lag=0) / r.expected
+            ),
         },
-        computation=Computation(plan=_plan, derive=estimate, needs=_needs),
-        choice=Choice(suits=has_timestamps, recipe_keys={"a": "a", "b": "b"}),
+        migration=Migration(
+            renamed={
+                f"{name}{end}": f"{name}_uncorrected{end}" for name in _CORRECTED for end in ("", "_error")
+            },
+            derive=estimate,
+        ),
+        computation=Computation(version=2, plan=_plan, derive=estimate, needs=_needs),
+        choice=Choice(suits=has_timestamps, recipe_keys={"a": "a", "b": "b"}, takes={"dark": "dcr"}),
         display=Display(
             lighting="lit",
             title="Photon statistics",
@@ -265,7 +335,7 @@ G2 = register(
                     "g2(0)",
                     scanned=True,
                     meaning="A shutter of M clock periods brings a narrow peak or dip of g2 M times closer "
-                    "to 1.",
+                    "to 1. So do dark counts, unless a dark run is given.",
                     qualifier=views.periods_of,
                 )
             },

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy import int32, uint32, uint64
+from numpy import int64, uint32, uint64
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import MAX_CODE
-from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._compat.numba_internals import LANES, Array, kernel, put_within
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
 from kelpiex._tiles.hits import Pixels
@@ -16,16 +15,21 @@ from kelpiex._tiles.tile import Grid, Tile
 
 BLOCKS = 32  # the scatter between this many stretches of frames gives errors that are good to 13 %
 Pairing = Literal["all", "within", "one_to_one"]
+_BATCH = 2048  # differences are listed and then counted, since the end of each short loop is mispredicted
+_A, _B, _NEAR = range(3)  # the lists of hits
+_PLACE_BITS = 10
+MOST_TICKS = 2 ** (32 - _PLACE_BITS)
 
 
 class _Counters(NamedTuple):
     same_frame: Array  # (block, difference of ticks)
+    of_neighbours: Array  # the same
     shifted: Array  # (lag from 1, difference of ticks)
     in_window: Array  # (block, lag from 1)
     frames: Array  # (block, lag)
-    singles: Array  # (block, arm, tick)
-    by_member: Array  # (member, tick), where the pairing needs it
-    untimed: Array  # (code,)
+    singles: Array  # (block, in A + 2 * in B, tick)
+    by_member: Array  # (row of `stored`, tick)
+    untimed: Array  # (1,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,8 @@ class G2Sum:
 
     pixels: Pixels
     members: NDArray[np.int32]  # (arm, place in `pixels`), or -1
+    live: NDArray[np.bool_]  # by place: not masked
+    neighbours: NDArray[np.int64]  # (arm, pair): the places of the pairs that are counted apart too
     pairing: Pairing
     ticks: NDArray[np.int32]  # (code, place in `pixels`), or -1; the last row serves all later codes
     n_ticks: int
@@ -52,158 +58,222 @@ class G2Sum:
         return self.half * self.ticks_per_bin + self.ticks_per_bin // 2
 
     @property
-    def n_members(self) -> int:
-        return int(self.members.max()) + 1
+    def stored(self) -> NDArray[np.int64]:
+        """The members whose own singles are needed. Those of B are numbered after all of the larger arm."""
+        n_members = int(self.members.max()) + 1
+        if self.pairing != "all":
+            return np.arange(n_members * (1 + (self.pairing == "one_to_one")))
+        near = np.unique(self.neighbours)
+        return np.asarray(self.members[:, near].max(axis=0) + n_members * (self.members[1, near] >= 0), int64)
 
-    def start(self, grid: Grid, n_files: int) -> _Counters:
+    def _tables(self) -> tuple[Array, Array, Array]:
+        """By place: a bit for each list that its hits join, and its number among the places with neighbours.
+
+        By two such numbers: whether they are a pair of A with B.
+        """
+        near, index = np.unique(self.neighbours, return_inverse=True)
+        number, paired = np.full(len(self.pixels), -1, np.int32), np.zeros((len(near), len(near)), bool)
+        number[near], paired[*index.reshape(2, -1)] = np.arange(len(near)), True
+        return np.packbits(np.vstack([self.members, number]) >= 0, 0, "little")[0], number, paired
+
+    def start(self, grid: Grid, n_files: int) -> tuple[_Counters, tuple[Array, ...], list[Pixels]]:
         n_differences = 2 * max(self.n_ticks, self._reach) + 1
-        n_listed = {"all": 0, "within": 1, "one_to_one": 2}[self.pairing] * self.n_members
-        return _Counters(
+        counters = _Counters(
+            np.zeros((BLOCKS, n_differences), np.int64),
             np.zeros((BLOCKS, n_differences), np.int64),
             np.zeros((self.lookahead, n_differences), np.int64),
             np.zeros((BLOCKS, self.lookahead), np.int64),
             np.zeros((BLOCKS, self.lookahead + 1), np.int64),
-            np.zeros((BLOCKS, 2, self.n_ticks), np.uint32),
-            np.zeros((n_listed, self.n_ticks), np.uint32),
-            np.zeros(MAX_CODE + 1, np.int64),
+            np.zeros((BLOCKS, 4, self.n_ticks), np.uint32),
+            np.zeros((len(self.stored), self.n_ticks), np.uint32),
+            np.zeros(1, np.int64),
         )
+        return counters, self._tables(), [self.pixels[(arm >= 0) & self.live] for arm in self.members]
 
-    def add(self, state: _Counters, tile: Tile) -> None:
-        hits = tile.hits(self.pixels if self.listed else None)
-        observed = observed_frames(tile, *(self.pixels[arm >= 0] for arm in self.members))
+    def add(self, whole: tuple[_Counters, tuple[Array, ...], list[Pixels]], tile: Tile) -> None:
+        state, (lists, number, paired), groups = whole
+        hits, observed = tile.hits(self.pixels if self.listed else None), observed_frames(tile, *groups)
         if tile.unobserved is not None:
             hits = hits.in_frames(observed)
-        blocks = (tile.first + np.arange(tile.n_own)) // self.block_frames % BLOCKS
-        matched = self.pairing != "all"
-        at, tick, member = _arms(*hits, self.members, self.ticks, matched, tile.n_own, state.untimed)
-        _add_singles(at, tick, blocks, observed, state.frames, state.singles)
-        pairs = (blocks, self._reach, state.same_frame, state.shifted, state.in_window)
+        first, size = tile.first, self.block_frames
+        edges = np.r_[0, np.arange(size - first % size, tile.n_own, size), tile.n_own]
+        blocks = (first + edges[:-1]) // size % BLOCKS
+        _add_frames(observed, edges, blocks, state.frames)
+        at, listed = _listed(*hits, lists, self.ticks, edges, blocks, state.singles, state.untimed)
+        singles = state.by_member[: len(state.by_member) * (self.pairing == "all")]
+        _add_neighbours(at[_NEAR], listed[_NEAR], number, paired, edges, blocks, state.of_neighbours, singles)
+        pairs = (edges, blocks, self._reach, state.same_frame, state.shifted, state.in_window)
         if self.pairing != "one_to_one":
-            _add_all_pairs(at, tick, *pairs)
-        if matched:
-            _add_matched(at, tick, member, -1 if self.pairing == "within" else 1, state.by_member, *pairs)
+            _add_all_pairs(at, listed, *pairs)
+        if self.pairing != "all":
+            weight = -1 if self.pairing == "within" else 1
+            _add_matched(*hits, self.members, self.ticks, weight, state.by_member, *pairs)
 
-    def totals(self, state: _Counters) -> Totals:
+    def totals(self, whole: tuple[_Counters, tuple[Array, ...], list[Pixels]]) -> Totals:
         def in_bins(counts: Array) -> Array:
             zero = counts.shape[1] // 2
             window = counts[:, zero - self._reach : zero + self._reach + 1]
             return np.asarray(window.reshape(len(counts), 2 * self.half + 1, self.ticks_per_bin).sum(axis=2))
 
+        state = whole[0]
         same_frame = in_bins(state.same_frame)
         counts = np.concatenate([same_frame.sum(axis=0, keepdims=True), in_bins(state.shifted)])
         in_window = np.column_stack([same_frame.sum(axis=1), state.in_window])
+        distant = state.same_frame.sum(axis=1) - state.of_neighbours.sum(axis=1)
         totals = {
             "counts": Tally.of(counts, "lag", "delta"),
             "block_counts": Tally.of(same_frame, "block", "delta"),
+            "block_neighbours": Tally.of(in_bins(state.of_neighbours), "block", "delta"),
+            "block_distant": Tally.of(distant, "block"),
             "block_pairs": Tally.of(in_window, "block", "lag"),
             "block_frames": Tally.of(state.frames, "block", "lag"),
-            "block_singles": Tally.of(state.singles, "block", "arm", "time"),
-            "untimed": Tally.of(state.untimed, "code"),
+            "block_singles": Tally.of(state.singles[:, 1:3] + state.singles[:, 3:], "block", "arm", "time"),
+            "outside": Tally({}).add(state.untimed),
         }
-        if self.pairing != "all":
+        if len(state.by_member):
             totals["member_singles"] = Tally.of(state.by_member, "member", "time")
         return totals
 
 
+# In these kernels, the own frames from `edges[k]` to `edges[k + 1]` belong to `blocks[k]`.
+
+
 @kernel
-def _arms(
+def _add_frames(observed: Array, edges: Array, blocks: Array, frames: Array) -> None:
+    for k, block in enumerate(blocks):
+        for lag in range(frames.shape[1]):
+            n = 0
+            for frame in range(uint64(edges[k]), uint64(max(min(edges[k + 1], len(observed) - lag), 0))):
+                n += observed[frame] & observed[frame + uint64(lag)]
+            frames[block, lag] += n
+
+
+@kernel
+def _listed(
+    starts: Array,
+    pixel: Array,
+    code: Array,
+    lists: Array,
+    ticks: Array,
+    edges: Array,
+    blocks: Array,
+    singles: Array,
+    untimed: Array,
+) -> tuple[Array, Array]:
+    """Counts the singles, and sorts the hits that have a time into three lists, with their starts by frame.
+
+    Those of A and B hold ticks. That of the pixels with neighbours holds `tick << 10 | place`.
+    """
+    listed, at = np.empty((3, len(code) + LANES), uint32), np.zeros((3, len(starts)), int64)
+    of_a, of_b, near = listed[_A], listed[_B], listed[_NEAR]
+    table, n_columns, last_row = ticks.ravel(), uint64(ticks.shape[1]), uint64(len(ticks) - 1)
+    step, n_ticks = uint64(n_columns > 1), uint64(singles.shape[2])
+    n_a = n_b = n_near = uint64(0)
+    for k in range(len(edges)):
+        is_own = k < len(blocks)
+        counts = singles[blocks[k]].ravel() if is_own else np.empty(singles[0].size, uint32)
+        for frame in range(edges[k], edges[k + 1] if is_own else len(starts) - 1):
+            for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
+                place = uint64(pixel[hit])
+                time, joins = (
+                    table[min(uint64(code[hit]), last_row) * n_columns + place * step],
+                    uint64(lists[place]),
+                )
+                if time < 0:
+                    untimed[0] += is_own and joins > 0
+                    continue
+                counts[(joins & uint64(3)) * n_ticks + uint64(time)] += 1
+                of_a[n_a] = of_b[n_b] = time
+                near[n_near] = uint64(time) << uint64(_PLACE_BITS) | place
+                n_a += joins & uint64(1)
+                n_b += joins >> uint64(1) & uint64(1)
+                n_near += joins >> uint64(2)
+            at[_A, frame + 1], at[_B, frame + 1], at[_NEAR, frame + 1] = n_a, n_b, n_near
+    return at, listed
+
+
+@kernel
+def _add_neighbours(
+    at: Array,
+    near: Array,
+    number: Array,
+    paired: Array,
+    edges: Array,
+    blocks: Array,
+    same_frame: Array,
+    singles: Array,
+) -> None:
+    """Counts the pairs of neighbours. If `singles` has rows, these are the places with neighbours."""
+    zero, bits = same_frame.shape[1] // 2, uint32(_PLACE_BITS)
+    own = np.empty(at[edges[-1]], uint32)
+    for hit in range(uint64(len(own))):
+        own[hit] = number[near[hit] & uint32(2**_PLACE_BITS - 1)]
+        if len(singles):
+            singles[own[hit], uint64(near[hit] >> bits)] += 1
+    either = paired | paired.T
+    for k, block in enumerate(blocks if len(own) else blocks[:0]):
+        for frame in range(edges[k], edges[k + 1]):
+            for hit in range(uint64(at[frame] + 1), uint64(at[frame + 1])):
+                for other in range(uint64(at[frame]), hit):
+                    if either[own[hit], own[other]]:
+                        later = int64(near[other] >> bits) - int64(near[hit] >> bits)
+                        same_frame[block, zero + later] += paired[own[hit], own[other]]
+                        same_frame[block, zero - later] += paired[own[other], own[hit]]
+
+
+@kernel
+def _count(cells: Array, n: int, counts: Array) -> None:
+    fours = uint64(n // 4 * 4)
+    for first in range(uint64(0), fours, uint64(4)):
+        for step in range(4):
+            counts[cells[first + uint64(step)]] += 1
+    for rest in range(fours, uint64(n)):
+        counts[cells[rest]] += 1
+
+
+@kernel
+def _add_all_pairs(
+    at: Array,
+    listed: Array,
+    edges: Array,
+    blocks: Array,
+    reach: int,
+    same_frame: Array,
+    shifted: Array,
+    in_window: Array,
+) -> None:
+    """Every difference has a cell, so none is tested."""
+    zero, n_frames, of_a, of_b = same_frame.shape[1] // 2, at.shape[1] - 1, listed[_A], listed[_B]
+    cells = np.empty(_BATCH + 2**_PLACE_BITS + 4 * LANES, uint32)
+    for lag in range(len(shifted) + 1):
+        for k, block in enumerate(blocks):
+            counts, n = shifted[lag - 1] if lag else same_frame[block], 0
+            for frame in range(edges[k], min(edges[k + 1], n_frames - lag)):
+                stop = at[_B, frame + lag + 1]
+                for first in range(at[_B, frame + lag], stop, LANES):
+                    size = min(stop - first, LANES)
+                    for a in range(uint64(at[_A, frame]), uint64(at[_A, frame + 1])):
+                        put_within(cells, n, of_b, of_b, first, 0, 2**32 - 1, uint32(zero - of_a[a]))
+                        n += size
+                        if n >= _BATCH:
+                            _count(cells, n, counts)
+                            n = 0
+            _count(cells, n, counts)
+            if lag:  # what the window has gained since the last block is this block's
+                so_far = counts[zero - reach : zero + reach + 1].sum()
+                in_window[block, lag - 1] += so_far - in_window[:, lag - 1].sum()
+
+
+@kernel
+def _add_matched(
     starts: Array,
     pixel: Array,
     code: Array,
     members: Array,
     ticks: Array,
-    with_members: bool,
-    n_own: int,
-    untimed: Array,
-) -> tuple[Array, Array, Array]:
-    """For each arm, the hits that have a time: their starts by frame, their ticks and their members.
-
-    It is one loop over all hits: the mispredicted ends of a loop a frame would cost more than the work.
-    """
-    n_hits, n_columns, last_row = len(code), ticks.shape[1], len(ticks) - 1
-    tick, member = np.empty((2, n_hits + 1), int32), np.empty((2, n_hits * with_members + 1), int32)
-    before = np.empty((n_hits + 1, 2), uint32)
-    table, step = ticks.ravel(), int(n_columns > 1)
-    n_a = n_b = uint64(0)
-    for hit in range(uint64(n_hits)):
-        before[hit, 0], before[hit, 1] = n_a, n_b
-        place = uint64(pixel[hit])
-        time = table[uint64(min(code[hit], last_row) * n_columns + pixel[hit] * step)]
-        a, b = members[0, place], members[1, place]
-        if time < 0:
-            untimed[code[hit]] += max(a, b) >= 0 and hit < starts[n_own]
-            continue
-        tick[0, n_a] = tick[1, n_b] = time
-        if with_members:
-            member[0, n_a], member[1, n_b] = a, b
-        n_a += uint64(a >= 0)
-        n_b += uint64(b >= 0)
-    before[n_hits, 0], before[n_hits, 1] = n_a, n_b
-    at = np.empty((2, len(starts)), uint64)
-    for frame in range(len(starts)):
-        at[0, frame], at[1, frame] = before[starts[frame], 0], before[starts[frame], 1]
-    return at, tick, member
-
-
-@kernel
-def _add_singles(
-    at: Array, tick: Array, blocks: Array, observed: Array, frames: Array, singles: Array
-) -> None:
-    first = 0
-    for frame in range(len(blocks)):
-        block = uint64(blocks[frame])
-        for lag in range(min(frames.shape[1], len(observed) - frame)):
-            frames[block, lag] += observed[frame] & observed[frame + lag]
-        if frame + 1 == len(blocks) or blocks[frame + 1] != blocks[frame]:
-            for arm in range(2):
-                for hit in range(at[arm, first], at[arm, frame + 1]):
-                    singles[block, arm, uint32(tick[arm, hit])] += 1
-            first = frame + 1
-
-
-@kernel
-def _add_all_pairs(
-    at: Array, tick: Array, blocks: Array, reach: int, same_frame: Array, shifted: Array, in_window: Array
-) -> None:
-    """Every difference has a cell, so none is tested. Four of A at a time share a loop over B."""
-    width, n_frames = same_frame.shape[1], at.shape[1] - 1
-    tick_a, tick_b = tick[0], tick[1]
-    for lag in range(len(shifted) + 1):
-        counts = shifted.ravel() if lag else same_frame.ravel()
-        for frame in range(min(len(blocks), n_frames - lag)):
-            zero = (lag - 1 if lag else blocks[frame]) * width + width // 2
-            a, stop, later = np.int64(at[0, frame]), np.int64(at[0, frame + 1]), frame + lag
-            while a + 4 <= stop:
-                w, x, y, z = (
-                    zero - tick_a[a],
-                    zero - tick_a[a + 1],
-                    zero - tick_a[a + 2],
-                    zero - tick_a[a + 3],
-                )
-                for b in range(at[1, later], at[1, later + 1]):
-                    time = tick_b[b]
-                    counts[uint64(w + time)] += 1
-                    counts[uint64(x + time)] += 1
-                    counts[uint64(y + time)] += 1
-                    counts[uint64(z + time)] += 1
-                a += 4
-            for rest in range(a, stop):
-                w = zero - tick_a[rest]
-                for b in range(at[1, later], at[1, later + 1]):
-                    counts[uint64(w + tick_b[b])] += 1
-            if lag and (frame + 1 in (len(blocks), n_frames - lag) or blocks[frame + 1] != blocks[frame]):
-                # What the window has gained since the last block is this block's.
-                so_far = counts[zero - reach : zero + reach + 1].sum()
-                in_window[blocks[frame], lag - 1] += so_far - in_window[:, lag - 1].sum()
-
-
-@kernel
-def _add_matched(
-    at: Array,
-    tick: Array,
-    member: Array,
     weight: int,
     by_member: Array,
+    edges: Array,
     blocks: Array,
     reach: int,
     same_frame: Array,
@@ -211,20 +281,30 @@ def _add_matched(
     in_window: Array,
 ) -> None:
     """The pairs of each member of A with the same member of B. With a weight of -1, A is B."""
-    n_own, n_frames, zero = len(blocks), at.shape[1] - 1, same_frame.shape[1] // 2
+    n_frames, zero = len(starts) - 1, same_frame.shape[1] // 2
+    tick, member = np.empty(len(code), np.int32), np.empty((2, len(code)), np.int32)
+    for hit in range(uint64(len(code))):
+        place = uint64(pixel[hit])
+        tick[hit] = ticks[uint64(min(code[hit], len(ticks) - 1)), place * uint64(ticks.shape[1] > 1)]
+        for arm in range(2):
+            member[arm, hit] = members[arm, place] if tick[hit] >= 0 else -1
     for arm in range(1 + (weight > 0)):
-        for hit in range(at[arm, n_own]):
-            by_member[arm * len(by_member) // 2 + member[arm, hit], tick[arm, hit]] += 1
-    seen_in, seen_at = np.full(len(by_member), -1), np.zeros(len(by_member), np.int64)
-    for frame in range(n_own):
-        for hit in range(at[0, frame], at[0, frame + 1]):
-            seen_in[member[0, hit]], seen_at[member[0, hit]] = frame, tick[0, hit]
-        for lag in range(min(len(shifted) + 1, n_frames - frame)):
-            for hit in range(at[1, frame + lag], at[1, frame + lag + 1]):
-                if seen_in[member[1, hit]] == frame:
-                    difference = tick[1, hit] - seen_at[member[1, hit]]
-                    if lag:
-                        shifted[lag - 1, zero + difference] += weight
-                        in_window[blocks[frame], lag - 1] += weight * (abs(difference) <= reach)
-                    else:
-                        same_frame[blocks[frame], zero + difference] += weight
+        for hit in range(uint64(starts[edges[-1]])):
+            if member[arm, hit] >= 0:
+                by_member[arm * len(by_member) // 2 + member[arm, hit], tick[hit]] += 1
+    # The last entry takes the hits that are no member. It is never seen in a frame.
+    seen_in, seen_at = np.full(len(by_member) + 1, -1), np.zeros(len(by_member) + 1, np.int64)
+    for k, block in enumerate(blocks):
+        for frame in range(edges[k], edges[k + 1]):
+            for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
+                seen_in[member[0, hit]], seen_at[member[0, hit]] = frame, tick[hit]
+            seen_in[-1] = -1
+            for lag in range(min(len(shifted) + 1, n_frames - frame)):
+                for hit in range(uint64(starts[frame + lag]), uint64(starts[frame + lag + 1])):
+                    if seen_in[member[1, hit]] == frame:
+                        difference = tick[hit] - seen_at[member[1, hit]]
+                        if lag:
+                            shifted[lag - 1, zero + difference] += weight
+                            in_window[block, lag - 1] += weight * (abs(difference) <= reach)
+                        else:
+                            same_frame[block, zero + difference] += weight

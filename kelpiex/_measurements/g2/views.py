@@ -32,7 +32,8 @@ _MOST_BARS = 150
 
 def periods_of(result: xr.Dataset) -> str:
     periods = number(result, "shutter_periods")
-    return f"M = {short(periods)}" if periods > 0 else "M unknown"
+    folded = f"M = {short(periods)}" if periods > 0 else "M unknown"
+    return folded if "dark_counts" in result else f"{folded}, with dark counts"
 
 
 def g2_by_delta(ax: Axes, result: xr.Dataset) -> Caption:

@@ -16,7 +16,7 @@ from kelpiex._measurements.common.gates import GATE_IS_LOST
 from kelpiex._physics.accidentals import accidentals
 from kelpiex._physics.common_light import CommonLight, common_light
 from kelpiex._physics.crosstalk import RADIUS
-from kelpiex._physics.first_photon import undisplaced
+from kelpiex._physics.first_photon import photons_ahead, undisplaced
 from kelpiex._physics.pixel_pairs import ONTO, Geometry, pair_pixels, products, sums_by_pixel, symmetric
 from kelpiex._physics.significance import log_chance, sigmas
 from kelpiex._physics.time_shares import Bunching, TimeShares
@@ -324,7 +324,7 @@ class PairSums:
             ready = np.where(self.hits > 0, self.hits / photons, 1)
         flicker = self._flicker(recorded)
         ready = ready * np.exp(-flicker / 2)
-        ahead = -2 * np.log(ready) * (1 - np.log(ready) / 3)  # inverts the chance to second order
+        ahead = photons_ahead(ready)
         gain = 1 / (products(ready) * (1 + products(ahead) / 12))
         # A pair of photons adds to both pixels' photons, and only once to L.
         heralded = np.flatnonzero(recorded > _LEAST_HERALDED * self.frames)

@@ -120,25 +120,27 @@ def _with_wings(groups: Flags, found: xr.Dataset) -> tuple[Flags, Floats]:
             own = excess - ndimage.correlate(own, chance, mode="constant")
         return own, variance, own > _LEAST_OWN * excess
 
-    hits, growing = on_sensor(sums.hits), [True, True]
-    observed = on_sensor(sums.n_frames) > 0
+    hits, observed = on_sensor(sums.hits), on_sensor(sums.n_frames) > 0
     for side in range(2):
         if (kept := groups[side] & partners_of(groups[1 - side])[2]).any():
             groups[side] = kept
+    # Only what is seen to hold pairs has a next ring. That reaches across masked pixels.
+    seen = groups.copy()
     for side in [0, 1] * _MOST_RINGS:
         # A pixel beside the other group would add their cross-talk to the pairs.
         free = observed & ~ndimage.maximum_filter(groups[1 - side], 2 * radius + 1)
-        ring = ndimage.maximum_filter(groups[side], 3) & ~groups[side] & free
-        if growing[side] and ring.any():
-            added, growing[side] = _wing(ring, groups[side], hits, *partners_of(groups[1 - side]))
+        around = ndimage.maximum_filter(seen[side], 3)
+        if (ring := around & ~seen[side] & free).any():
+            added, hold_pairs = _wing(ring, seen[side] & observed, hits, *partners_of(groups[1 - side]))
             groups[side] |= added
+            seen[side] |= hold_pairs | (around & ~observed & hold_pairs.any())
     return groups, np.where(groups[0], partners_of(groups[1])[0], partners_of(groups[0])[0])
 
 
 def _wing(
     ring: Flags, group: Flags, hits: Floats, pairs: Floats, variance: Floats, is_own: Flags
-) -> tuple[Flags, bool]:
-    """The pixels of the ring that join the group, and whether they are seen to hold pairs."""
+) -> tuple[Flags, Flags]:
+    """The pixels of the ring that join the group, and those that are seen to hold pairs."""
     total, total_error = pairs[group].sum(), np.sqrt(variance[group].sum())
     significant = ring & is_own & (pairs > np.maximum(_SIGMAS * np.sqrt(variance), _NEGLIGIBLE * total / 3))
     # A hot pixel would bring far more noise than pairs.
@@ -146,4 +148,4 @@ def _wing(
     held, error = pairs[rest].sum(), np.sqrt(variance[rest].sum())
     is_seen = held > max(_SIGMAS * error, _NEGLIGIBLE * total)
     may_matter = held + 2 * error > max(_TOLERATED * total, total_error)
-    return significant | (rest & (is_seen or may_matter)), bool(is_seen or significant.any())
+    return significant | (rest & (is_seen or may_matter)), significant | (rest & is_seen)

@@ -11,9 +11,6 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._camera.frame import SIDE
-from kelpiex._camera.programs import see_other_spads
-from kelpiex._camera.settings import are_known_to_differ
-from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.finished import coincidence_histogram, variables_of
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, has_timestamps
@@ -25,7 +22,7 @@ from kelpiex._measurements.peak.corrections import Counted
 from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, shutter_periods, uncorrected, with_reasons
 from kelpiex._measurements.peak.fitter import NOT_CORRECTED, Fitter, Found
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
-from kelpiex._measurements.rates.dcr import dcr
+from kelpiex._measurements.rates.dcr import dark_rates
 from kelpiex._physics.accidentals import car
 from kelpiex._physics.first_photon import Unhidden, unhide
 from kelpiex._schema.labelled import as_result, labelled
@@ -112,9 +109,7 @@ def _of_coincidences(
     histogram: xr.Dataset, *, dark: xr.Dataset | None = None, window_s: float | None = None
 ) -> xr.Dataset:
     if dark is not None:
-        dark = as_result(dark, "dcr") if run_in(dark) is None else dcr(dark)
-        _require_alike(dark, as_result(histogram, "coincidences"))
-        dark = dark.compute()
+        dark = dark_rates(dark, as_result(histogram, "coincidences"))
     result = coincidence_histogram(histogram)
     record, faulty = Provenance.of(result).using(dark=dark), bool(faults_of(result, dark))
     usable = result.n_frames.values[0] > 0 if faulty else usable_pairs(result, "measured")
@@ -202,27 +197,6 @@ def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
                 f"{first_few(pixels)}. Mask the same pixels in both runs."
             )
     return counts
-
-
-def _require_alike(dark: xr.Dataset, lit: xr.Dataset) -> None:
-    of_dark, of_lit = Provenance.of(dark), Provenance.of(lit)
-    name, programs = of_dark.run or "dark", [str(each.program.item()) for each in (dark, lit)]
-    if see_other_spads(*programs):
-        raise KelpieError(
-            f"{name} is a run of {programs[0]}, which sees other SPADs than {programs[1]}. "
-            f"Take the dark run with {programs[1]}."
-        )
-    biases = float(dark.bias_voltage_v), float(lit.bias_voltage_v)
-    if are_known_to_differ(*biases):
-        raise KelpieError(
-            f"{name} was taken at {biases[0]:g} V, which gives other dark counts than {biases[1]:g} V. "
-            "Take the dark run at the same bias."
-        )
-    if of_dark.gates != of_lit.gates:
-        raise KelpieError(
-            f"{name} and {of_lit.run or 'the run'} are gated differently, so their dark counts "
-            "differ too. Give both the same gate."
-        )
 
 
 def _derive(sums: xr.Dataset) -> xr.Dataset:

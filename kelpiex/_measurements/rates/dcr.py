@@ -8,6 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kelpiex._camera.programs import see_other_spads
+from kelpiex._camera.settings import are_known_to_differ
+from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure
@@ -31,11 +34,13 @@ from kelpiex._physics.rates import (
     mean_rate,
     median_rate,
 )
+from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE
 from kelpiex._schema.spec import Counting, Field, Migration, close
 from kelpiex._style.style import with_error
+from kelpiex._util.errors import KelpieError
 
 NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."
 MAPS = ("dcr", "dcr_error", "dcr_lower", "dcr_upper")  # in the order of an Estimate
@@ -69,6 +74,30 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
         112 +- 1.2 /s
     """
     return measure(DCR, ds, drop_idle=drop_idle)
+
+
+def dark_rates(dark: xr.Dataset, lit: xr.Dataset) -> xr.Dataset:
+    """The computed `dcr` of a measurement's `dark=`, if it suits `lit`, which is a run or a result."""
+    dark = as_result(dark, "dcr") if run_in(dark) is None else dcr(dark)
+    of_dark, of_lit = Provenance.of(dark), Provenance.of(lit)
+    name, programs = of_dark.run or "dark", [str(np.asarray(each.get("program", ""))) for each in (dark, lit)]
+    if see_other_spads(*programs):
+        raise KelpieError(
+            f"{name} is a run of {programs[0]}, which sees other SPADs than {programs[1]}. "
+            f"Take the dark run with {programs[1]}."
+        )
+    biases = float(dark.bias_voltage_v), float(lit.get("bias_voltage_v", np.nan))
+    if are_known_to_differ(*biases):
+        raise KelpieError(
+            f"{name} was taken at {biases[0]:g} V, which gives other dark counts than {biases[1]:g} V. "
+            "Take the dark run at the same bias."
+        )
+    if of_dark.gates != of_lit.gates:
+        raise KelpieError(
+            f"{name} and {of_lit.run or 'the run'} are gated differently, so their dark counts "
+            "differ too. Give both the same gate."
+        )
+    return dark.compute()
 
 
 def _needs(run: Situation) -> str | None:

@@ -64,6 +64,8 @@ class Model:
     # For a parameter: the reason with which a fit still gives an upper bound on it.
     bounded: Mapping[str, str] = field(default_factory=dict)
     has_threshold: bool = False  # below which the curve is zero
+    # A visibility rests on the few counts at the minimum. Their error is larger upwards, and that is stated.
+    has_visibility: bool = False
     # The variance of a count over its mean, from the model's value and parameters.
     fano: Callable[..., Floats] | None = None
 
@@ -223,7 +225,8 @@ class _Curves:
             eigenvalues[eigenvalues[:, 0] < _LEAST_EIGENVALUE] = np.nan
             root = scale[:, :, None] * vectors / np.sqrt(eigenvalues)[:, None]
             # No count at all is not a certain zero. So the curve is taken to be at least its own error.
-            level = np.fmax(curve, np.linalg.norm(root.swapaxes(1, 2) @ jacobian, axis=1))
+            spread = np.linalg.norm(root.swapaxes(1, 2) @ jacobian, axis=1)
+            level = np.fmax(curve + spread / 2 * self.model.has_visibility, spread)
         errors = np.zeros_like(self.values)
         errors[:, self.free] = np.linalg.norm(root, axis=2)
         return errors

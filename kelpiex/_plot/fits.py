@@ -186,10 +186,10 @@ def _curves(ax: Axes, fit: xr.Dataset, *, log: bool | None = None) -> Caption:
     reach = 1.15 * max(2.5, float(abs(fit["residual"]).fillna(0).max()))
     below.set_ylim(-reach, reach)
     ax.tick_params(labelbottom=False)
-    finish_curves(ax, "", label_of(fit["data"]))
+    finish_curves(ax, "", label_of(fit["data"]), most_inside=0)
     finish_chart(below, label_of(fit[along]), "residual [\N{GREEK SMALL LETTER SIGMA}]")
     name = fit.attrs.get("fit_model") or fit.attrs.get("fit_function", "")
-    return Caption(f"Fit of {literal(name)}", _summary(fit, curves))
+    return Caption(capitalised(f"{literal(name.replace('_', ' '))} fit"), _summary(fit, curves))
 
 
 def _summary(fit: xr.Dataset, curves: list[Curve]) -> str:

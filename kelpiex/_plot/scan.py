@@ -177,7 +177,7 @@ def _draw_failed(ax: Axes, points: pd.DataFrame, *, keep_scale: bool) -> None:
             ax.plot(x[chosen], y[chosen].clip(low, high), marker=marker, label=label, **style)
 
 
-def finish_curves(ax: Axes, x_label: str, y_label: str) -> None:
+def finish_curves(ax: Axes, x_label: str, y_label: str, most_inside: int = _MOST_LABELS_INSIDE) -> None:
     finish_chart(ax, x_label, y_label, legend=False)
     entries = list(zip(*ax.get_legend_handles_labels(), strict=True))
     curves = [entry for entry in entries if entry[0] in ax.containers]
@@ -191,7 +191,7 @@ def finish_curves(ax: Axes, x_label: str, y_label: str) -> None:
             frameon=False,
             fontsize="small" if len(entries) <= 12 else "x-small",
             ncols=math.ceil(len(entries) / (_LABELS_A_COLUMN + 2)),
-            **(beside if len(entries) > _MOST_LABELS_INSIDE else {"loc": "best"}),
+            **(beside if len(entries) > most_inside else {"loc": "best"}),
         )
 
 

@@ -54,7 +54,7 @@ def test_pulls_have_unit_width_and_no_bias_down_to_zero_counts(make, level):
         assert abs((fit[name] - value).mean()) < 0.17 * (fit[name] - value).std(), name
         assert abs(pulls.mean()) < (0.4 if level < 100 else 0.1), name
         least = 0.7 if make is breakdown and level < 100 else 0.92  # a sparse threshold's error errs high
-        assert least < pulls.std() < (1.17 if level < 100 else 1.08), name
+        assert least < pulls.std() < (1.12 if level < 100 else 1.08), name
 
 
 def test_a_function_agrees_with_scipy():

@@ -104,7 +104,6 @@ class Display:
     together: View | None = None  # draws the scalars of a list of results, such as those of one folder
     headlines: Mapping[str, Headline] = field(default_factory=dict)  # by the catalogue's column
     title: str = ""  # of its headlines in the report's data sheet
-    across_runs: bool = False  # it is made from many runs, so the report does not list it as one
     listings: Mapping[str, Callable[[xr.Dataset], pd.DataFrame]] = field(default_factory=dict)  # by caption
     # The report shows a "dark" kind for dark runs only, and a "lit" kind tells it that a run is none.
     lighting: Literal["any", "dark", "lit"] = "any"

@@ -2,18 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import pandas as pd
-import xarray as xr
 
-from kelpiex._engine.kind import View
+from kelpiex._engine.registry import KINDS
 from kelpiex._plot.scan import curves_of, scanned
+from kelpiex._report.cache import Cache
 from kelpiex._report.entries import Entry
-from kelpiex._report.images import WIDE, Picture, picture
+from kelpiex._report.images import WIDE, Picture, picture, python_line
 from kelpiex._report.table import headlines_of
 from kelpiex._results.catalog_layout import COLUMNS
+from kelpiex._results.headlines import Value
+from kelpiex._results.results import read_results
 from kelpiex._results.summary import IS_DARK
 from kelpiex._style.style import capitalised
 
@@ -21,27 +25,27 @@ MOST_PICTURES = 24  # of each sort
 _MOST_SIDE_BY_SIDE = 4
 
 
-class AcrossRuns:
-    """Draws the figures that compare runs. A scan is drawn again only when its points have changed."""
-
-    def __init__(self) -> None:
-        self._drawn: dict[str, Picture] = {}
-
-    def pictures(self, entries: Sequence[Entry]) -> tuple[list[Picture], int]:
-        """With the number of those for which there is no room."""
-        scans, sets = list(_scans(entries)), list(_side_by_side(entries))
-        earlier, self._drawn = self._drawn, {}
-        for caption, remark, runs, x, y in scans[:MOST_PICTURES]:
-            key = caption + runs.to_csv()
-            scan = earlier.get(key) or picture(caption, runs, width=WIDE, x=x, y=y)
-            self._drawn[key] = scan._replace(remark=remark)
-        for caption, results in sets[:MOST_PICTURES]:
-            key = caption + repr([result.to_dict() for result in results])
-            self._drawn[key] = earlier.get(key) or picture(caption, results, width=WIDE)
-        return list(self._drawn.values()), len(scans[MOST_PICTURES:] + sets[MOST_PICTURES:])
+class _Wanted(NamedTuple):
+    caption: str
+    entries: list[Entry]
+    key: Any  # all that the figure depends on
+    draw: Callable[[], Picture]
+    code: str
+    remark: str = ""
 
 
-def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, str, str]]:
+def across_runs(entries: Sequence[Entry], folder: Path, cache: Cache) -> tuple[list[Picture], int]:
+    """The figures, and the number of those for which there is no room."""
+    scans, sets = list(_scans(entries, folder)), list(_side_by_side(entries))
+    pictures = []
+    for each in scans[:MOST_PICTURES] + sets[:MOST_PICTURES]:
+        sources = {Path(entry.path): entry.stamp for entry in each.entries}
+        drawn = cache.get([each.caption, each.key], sources, Picture, each.draw)
+        pictures.append(drawn._replace(code=each.code, remark=each.remark))
+    return pictures, len(scans) + len(sets) - len(pictures)
+
+
+def _scans(entries: Sequence[Entry], folder: Path) -> Iterator[_Wanted]:
     """Each scanned headline against each setting that varies along a curve. No run is left out."""
     for y, headline in headlines_of(entries).items():
         if not headline.column.scanned:
@@ -74,21 +78,47 @@ def _scans(entries: Sequence[Entry]) -> Iterator[tuple[str, str, pd.DataFrame, s
             if any(curve.runs[x].nunique() > 1 for curve in curves_of(given, x, y)):
                 drawn.append(x)
                 against = COLUMNS[x].long_name if x in COLUMNS else x
-                yield (
-                    f"{capitalised(headline.column.long_name)} against {against}",
+                caption = f"{capitalised(headline.column.long_name)} against {against}"
+                yield _Wanted(
+                    caption,
+                    [entry for entry, _ in shown],
+                    [runs.to_csv(), runs.attrs, x],
+                    partial(picture, caption, runs, width=WIDE, x=x, y=y),
+                    _scan_code(shown, folder, x, y, entries),
                     " ".join(filter(None, [headline.meaning, *remarks])),
-                    runs,
-                    x,
-                    y,
                 )
 
 
-def _side_by_side(entries: Sequence[Entry]) -> Iterator[tuple[str, list[xr.Dataset]]]:
-    sets: dict[tuple[View, str], list[xr.Dataset]] = defaultdict(list)
+def _scan_code(
+    shown: list[tuple[Entry, Value]], folder: Path, x: str, y: str, entries: Sequence[Entry]
+) -> str:
+    """From the catalogue if it has these runs and no others. Files of `kx.save` are in none."""
+    catalog = shown[0][0].catalog
+    n_listed = sum(entry.catalog == catalog and y in entry.summary.values for entry in entries)
+    if catalog and n_listed == len(shown) and all(entry.catalog == catalog for entry, _ in shown):
+        rows = f"kx.load_catalog({str(folder / catalog)!r}).query(\"status == 'done'\")"
+        return python_line(f"{rows}.dropna(subset=[{y!r}])", x=x, y=y)
+    groups = [(entry.path, value.group) for entry, value in shown]
+    return f"import kelpiex as kx; data = [kx.load(path)[group] for path, group in {groups!r}]"
+
+
+def _side_by_side(entries: Sequence[Entry]) -> Iterator[_Wanted]:
+    sets: dict[tuple[str, str], list[tuple[Entry, str]]] = defaultdict(list)
     for entry in entries:
-        for kind, result in entry.scalars:
-            if kind.display.together and entry.verdict != "fail":
-                sets[kind.display.together, str(PurePosixPath(entry.key).parent)].append(result)
-    for (view, folder), results in sets.items():
-        if 1 < len(results) <= _MOST_SIDE_BY_SIDE:
-            yield view.caption + (f": {folder}" if folder != "." else ""), results
+        for kind, group in entry.together if entry.verdict != "fail" else ():
+            sets[kind, str(PurePosixPath(entry.key).parent)].append((entry, group))
+    for (kind, folder), members in sets.items():
+        if 1 < len(members) <= _MOST_SIDE_BY_SIDE and (view := KINDS[kind].display.together):
+            caption = view.caption + (f": {folder}" if folder != "." else "")
+            groups = [(entry.path, group) for entry, group in members]
+            yield _Wanted(
+                caption,
+                [entry for entry, _ in members],
+                [(entry.content, group) for entry, group in members],
+                partial(_together, caption, groups),
+                python_line(f"[kx.load(path)[group] for path, group in {groups!r}]"),
+            )
+
+
+def _together(caption: str, groups: list[tuple[str, str]]) -> Picture:
+    return picture(caption, [read_results(path)[1][group] for path, group in groups], width=WIDE)

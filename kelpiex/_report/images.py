@@ -2,6 +2,9 @@
 
 import base64
 import io
+import json
+import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,22 +15,33 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
+from PIL import Image
 
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import analyses
 from kelpiex._plot.plot import plot
+from kelpiex._report.figure_data import panels_of
 from kelpiex._results.layout import kind_of
 from kelpiex._schema.provenance import Provenance
 
-WIDTH, WIDE, HEIGHT = 528, 748, 429
+# In pixels: the axes, and the room for labels and legends to their left, below, to their right and above.
+WIDTH, WIDE, _HEIGHT = 420, 620, 330
+_MARGINS = np.array([160, 190, 300, 100])
+_PAD = 6
 _DPI = 110
+_WHITE = 0xFFFFFFFF
+# Matplotlib remembers the size of each text for as long as its renderer lives.
+_canvas, _drawing = FigureCanvasAgg(), threading.Lock()
 
 
 class Picture(NamedTuple):
     caption: str
     uri: str
-    width: int = WIDTH
+    size: tuple[int, int] = (WIDTH, _HEIGHT)
+    numbers: str = ""  # its `panels_of`, as JSON, deflated, in base64
     remark: str = ""  # under the figure
+    source: tuple[str, str | None] | None = None  # the group and the view, if it is of one results file
+    code: str = ""  # a line of Python that loads its data and draws it
 
 
 class Group(NamedTuple):
@@ -57,15 +71,15 @@ def groups_of(results: Mapping[str, xr.Dataset]) -> list[Group]:
 def pictures_of(groups: Sequence[Group]) -> tuple[list[Picture], list[str]]:
     """Every view that has a caption, once, and a note on each that cannot be drawn."""
     pictures, notes = [], []
-    for caption, result, view in _chosen(groups):
+    for caption, group, view in _chosen(groups):
         try:
-            pictures.append(picture(caption, result, view=view))
+            pictures.append(picture(caption, group.result, view=view)._replace(source=(group.name, view)))
         except Exception as error:  # a valid file may hold any numbers, and the rest of the page is needed
             notes.append(f"The figure {caption!r} cannot be drawn. {error}")
     return pictures, notes
 
 
-def _chosen(groups: Sequence[Group]) -> Iterator[tuple[str, xr.Dataset, str | None]]:
+def _chosen(groups: Sequence[Group]) -> Iterator[tuple[str, Group, str | None]]:
     offered = [
         (group, (group.kind.name, name), view)
         for group in sorted(groups, key=lambda group: group.kind.rank if group.kind else 0)
@@ -81,32 +95,61 @@ def _chosen(groups: Sequence[Group]) -> Iterator[tuple[str, xr.Dataset, str | No
         if (group.run, view.unless) not in there
     }
     for group, name, view in distinct.values():
-        yield group.captioned(view.caption), group.result, name
-    for name, kind, result, _ in groups:
-        if kind is None and any(values.ndim for values in result.data_vars.values()):
-            yield name, result, None
+        yield group.captioned(view.caption), group, name
+    for group in groups:
+        if group.kind is None and any(values.ndim for values in group.result.data_vars.values()):
+            yield group.name, group, None
+
+
+def python_line(data: str, **options: str | None) -> str:
+    """`data` is an expression, in which the caller has written every text with `repr`."""
+    keywords = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+    return f"import kelpiex as kx; data = {data}; kx.plot(data{keywords})"
 
 
 def picture(caption: str, result: Any, *, width: int = WIDTH, **options: Any) -> Picture:
     return drawn(caption, lambda ax: plot(result, ax=ax, title="", **options), width=width)
 
 
-@style.context("default")  # the sizes here are fixed, so a user's large fonts would not fit
 def drawn(caption: str, draw: Callable[[Axes], object], *, width: int = WIDTH) -> Picture:
-    """Without pyplot, so that no window opens and no figure is kept."""
-    figure = Figure((width / _DPI, HEIGHT / _DPI), _DPI, facecolor="white")
-    canvas = FigureCanvasAgg(figure)
-    draw(figure.add_subplot())
-    _fit_margins(figure, canvas.get_renderer())
-    stream = io.BytesIO()
+    """Draws on a large sheet and cuts it to the ink, since measuring labels costs as much as drawing."""
+    # The sizes here are fixed, so a user's large fonts would not fit.
+    with _drawing, style.context("default"):
+        for margins in (_MARGINS, 3 * _MARGINS):
+            figure, pixels = _rendered(draw, width, margins)
+            ink = pixels.view(np.uint32)[..., 0] != _WHITE
+            rows, cols = np.flatnonzero(ink.any(axis=1)), np.flatnonzero(ink.any(axis=0))
+            top, left = rows.min(initial=ink.shape[0] // 2) - _PAD, cols.min(initial=ink.shape[1] // 2) - _PAD
+            bottom, right = rows.max(initial=top) + 1 + _PAD, cols.max(initial=left) + 1 + _PAD
+            # A text may cross the edge in the gap between two words.
+            if min(top, left, ink.shape[0] - bottom, ink.shape[1] - right) > _PAD:
+                break
+        top, left = max(top, 0), max(left, 0)
+        image = Image.fromarray(pixels[top:bottom, left:right, :3])
+        panels = panels_of(figure, Bbox.from_bounds(left, len(pixels) - top - image.height, *image.size))
     # Lossless WebP is half the size of PNG.
-    canvas.print_webp(stream, pil_kwargs={"lossless": True, "method": 1, "quality": 20})
-    return Picture(caption, f"data:image/webp;base64,{base64.b64encode(stream.getvalue()).decode()}", width)
+    image.save(stream := io.BytesIO(), "webp", lossless=True, method=1, quality=0)
+    numbers = zlib.compress(json.dumps(panels, separators=(",", ":")).encode()) if panels else b""
+    return Picture(
+        caption, f"data:image/webp;base64,{_base64(stream.getvalue())}", image.size, _base64(numbers)
+    )
 
 
-def _fit_margins(figure: Figure, renderer: Any) -> None:
-    """Makes room for the labels. A layout engine would measure them twice and draw the figure twice."""
-    outer = figure.get_tightbbox(renderer).transformed(figure.dpi_scale_trans - figure.transFigure)
-    inner, pad = Bbox.union([ax.get_position() for ax in figure.axes]), 0.015
-    (left, bottom), (right, top) = np.minimum(pad + abs(outer.get_points() - inner.get_points()), 0.49)
-    figure.subplots_adjust(left, bottom, 1 - right, 1 - top)
+def _rendered(draw: Callable[[Axes], object], width: int, margins: Any) -> tuple[Figure, Any]:
+    """Without pyplot, so that no window opens and no figure is kept."""
+    start = margins[:2]
+    sheet = start + np.array([WIDE, _HEIGHT]) + margins[2:]
+    figure, blank = Figure(sheet / _DPI, _DPI, facecolor="white"), _canvas.figure
+    figure.subplots_adjust(*start / sheet, *(start + np.array([width, _HEIGHT])) / sheet)
+    figure.set_canvas(_canvas)
+    _canvas.figure = figure
+    try:
+        draw(figure.add_subplot())
+        _canvas.draw()
+        return figure, np.asarray(_canvas.buffer_rgba())
+    finally:
+        _canvas.figure = blank
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

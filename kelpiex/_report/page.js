@@ -1,5 +1,4 @@
-"use strict";
-const byId = (id) => document.getElementById(id);
+// The table of runs, and the live section. It follows figures.js in one script.
 const table = byId("runs");
 const scroller = table.parentElement;
 const rows = [...table.tBodies[0].rows];
@@ -8,32 +7,78 @@ const [search, verdict, more, follow] = ["search", "verdict", "more", "follow"].
 const names = new Intl.Collator(undefined, { numeric: true });
 const runs = [...document.querySelectorAll(".run")];
 
-// "100 µs" and "100us" are the same word.
+// "100 µs" and "100us" are the same word, and so are "měření" and "mereni" however the accents are stored.
 function plain(text) {
-  return text.toLowerCase().replace(/[µμ]/g, "u").replace(/(\d) +(v|[munp]?s)\b/g, "$1$2");
+  return text
+    .normalize("NFKD")
+    .toLowerCase()
+    .replace(/\p{M}|°/gu, "")
+    .replace(/μ/g, "u")
+    .replace(/[−–]/g, "-")
+    .replace(/(\d),(?=\d)/g, "$1.")
+    .replace(/(\d) +([vck]|[munp]?[sw])(?![\p{L}\d])/gu, "$1$2")
+    .replace(/(?<!\p{L})(m|minus|neg)(?=[\d.]+c(?!\p{L}))/gu, "-");
 }
 
-// A number matches whole, so that 22 finds neither 220 nor 1.22. Four digits or more may start a date.
+// A number matches whole and with its sign, so that 22 finds neither 220, 1.22 nor -22, and 0C not S0C.
+// After a letter a hyphen may only part two words, unless a temperature follows. Four digits may start a date.
 function pattern(word) {
-  const before = /^\d/.test(word) ? "(?<!\\d|\\d\\.)" : "";
+  const sign = /^[\d.]+c$/.test(word) ? "(?<!(?<!\\d)-)" : "(?<!(?<![\\p{L}\\d])-)";
+  const program = "(?<!s(?=[0-3](?:[ct](?!\\p{L})|s[0-3]))|s[0-3]s)";
+  const before = /^\d/.test(word) ? `(?<!\\d|\\d\\.)${sign}${program}` : "";
   const after = /(?<!\d)\d{1,3}$/.test(word) ? "(?!\\d|\\.\\d)" : "";
-  return new RegExp(before + word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&") + after);
+  return new RegExp(before + word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&") + after, "u");
 }
+
+// A scan variable such as temperature_c has its unit in its name.
+const wordsOf = (row) => plain(`${row.dataset.words}, ${row.dataset.verdict}`.replace(/_([a-z]{1,2}) (-?[\d.]+)(?=,)/gi, "$&$1"));
+const words = new Map(rows.map((row) => [row, wordsOf(row)]));
+const shownRows = () => rows.filter((row) => !row.hidden);
 
 function filter() {
   const patterns = plain(search.value).split(/\s+/).map(pattern);
   for (const row of rows) {
-    const words = plain(`${row.dataset.words}, ${row.dataset.verdict}`);
     const suits = !verdict.value || row.dataset.verdict === verdict.value;
-    byId(row.dataset.run).hidden = row.hidden = !(suits && patterns.every((each) => each.test(words)));
+    const hidden = !(suits && patterns.every((each) => each.test(words.get(row))));
+    if (row.hidden !== hidden) byId(row.dataset.run).hidden = row.hidden = hidden;
   }
-  const shown = rows.filter((row) => !row.hidden);
-  byId("shown").textContent = shown.length < rows.length ? `${shown.length} of ${rows.length} runs` : "";
+  const shown = shownRows();
+  const count = `${shown.length} of ${rows.length} runs`;
+  const terms = [search.value.trim() && `"${search.value.trim()}"`, verdict.value && `the verdict "${verdict.value}"`];
+  byId("filtered").hidden = shown.length === rows.length;
+  byId("filtered").textContent = `Filtered by ${terms.filter(Boolean).join(" and ")}: ${count} are listed. The data sheet and the figures across runs are of all runs.`;
+  byId("shown").textContent = shown.length < rows.length ? count : "";
   headings.forEach((heading, column) => {
-    const empty = column > 1 && !shown.some((row) => row.cells[column].textContent);
+    const empty = column > 1 && !shown.some((row) => row.cells[column].firstChild);
     if (heading.hidden !== empty) [heading, ...rows.map((row) => row.cells[column])].forEach((cell) => (cell.hidden = empty));
   });
   tellOfHiddenColumns();
+}
+
+// The rows and columns on show, with all digits. An error and a remark each get a column of their own.
+function downloadTable() {
+  const shown = shownRows();
+  const columns = headings.filter((heading) => !heading.hidden).flatMap((heading) => {
+    const cells = shown.map((row) => row.cells[heading.cellIndex]);
+    const name = heading.textContent + (heading.dataset.units ? ` [${heading.dataset.units}]` : "");
+    if (!heading.classList.contains("number")) return [[name, ...cells.map((cell) => cell.textContent)]];
+    const numbers = (key) => cells.map((cell) => (key in cell.dataset ? Number(cell.dataset[key]) : null));
+    // A bound or a NaN is no number, and is told in words.
+    const remarks = cells.map((cell) => ("number" in cell.dataset ? cell.querySelector("small") : cell)?.textContent);
+    const further = [[`${name} error`, ...numbers("error")], [`${name} remark`, ...remarks]];
+    return [[name, ...numbers("number")], ...further.filter((column) => column.slice(1).some(Boolean))];
+  });
+  download(shown.length < rows.length ? "runs, filtered" : "runs", columns[0].map((_, row) => columns.map((column) => column[row])));
+}
+
+function fillIn(run) {
+  const folded = run.querySelector("noscript");
+  if (folded) folded.outerHTML = folded.textContent;
+}
+
+function unfold(run) {
+  fillIn(run);
+  run.open = true;
 }
 
 function tellOfHiddenColumns() {
@@ -71,12 +116,27 @@ function reveal(hash) {
     search.value = verdict.value = "";
     filter();
   }
-  run.open = true;
+  unfold(run);
 }
 
 // What the reader has done is kept over Back and over a reload. Runs may be added meanwhile, so the
 // place is the last part that starts above the window, and not a number of pixels.
 const KEY = `kelpiex report ${location.pathname}`;
+
+const CONTROLS = "a, button, input, select, summary, [tabindex]";
+
+// Most controls have no id, so one is known by its number within the nearest part that has.
+function focused() {
+  const control = document.activeElement;
+  const part = control.closest("[id]");
+  const caret = control === search && [search.selectionStart, search.selectionEnd];
+  return part && [part.id, [...part.querySelectorAll(CONTROLS)].indexOf(control), caret];
+}
+
+function refocus([id, number, caret]) {
+  (number < 0 ? byId(id) : byId(id)?.querySelectorAll(CONTROLS)[number])?.focus({ preventScroll: true });
+  if (caret) search.setSelectionRange(...caret);
+}
 
 function remember() {
   const sorted = headings.find((heading) => heading.hasAttribute("aria-sort"));
@@ -88,7 +148,8 @@ function remember() {
     folds: [...document.querySelectorAll("details")].map((each) => [each.id, each.open]),
     scroller: [scroller.scrollLeft, scroller.scrollTop],
     place: part && [part.id, part.getBoundingClientRect().top],
-    focus: document.activeElement.id,
+    focus: focused(),
+    clock: live && { writtenS, loadedS, skewS },
   });
 }
 
@@ -97,15 +158,51 @@ function restore(state, reloaded) {
   verdict.value = [...verdict.options].some((each) => each.value === state.filters[1]) ? state.filters[1] : "";
   const sorted = headings.find((heading) => heading.textContent === state.sorted?.[0]);
   if (sorted) sort(sorted, state.sorted[1]);
-  for (const [id, open] of state.folds) byId(id)?.toggleAttribute("open", open);
+  for (const [id, open] of state.folds) {
+    if (open && byId(id)) unfold(byId(id));
+    else byId(id)?.removeAttribute("open");
+  }
   filter();
   scroller.scrollTo(...state.scroller);
   if (!reloaded) return;
-  if (state.focus) byId(state.focus)?.focus({ preventScroll: true });
+  // A page that changed between two loads has just been written, whatever this computer's clock says.
+  if (live && state.clock) skewS = state.clock.writtenS !== writtenS && loadedS - state.clock.loadedS < 3 ? loadedS - writtenS : state.clock.skewS;
+  if (live) tellOfAge();
+  if (state.focus) {
+    refocus(state.focus);
+    // A browser clears the focus when it comes to the # of the address.
+    addEventListener("load", () => refocus(state.focus));
+  }
   const part = state.place && byId(state.place[0]);
   if (part) scrollBy(0, part.getBoundingClientRect().top - state.place[1]);
 }
 
+const live = byId("live");
+const [writtenS, loadedS] = [Number(live?.dataset.writtenS), Date.now() / 1000];
+const stated = live && { state: byId("state").textContent, alarm: byId("alarm").textContent };
+let skewS = 0;
+
+function duration(seconds) {
+  const [size, unit] = [[86400, "days"], [3600, "h"], [60, "min"]].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
+  return `${Math.floor(Math.max(0, seconds) / size)} ${unit}`;
+}
+
+// A killed command leaves its last page behind, so only the browser can tell.
+function tellOfAge() {
+  const [nowS, limitS] = [Date.now() / 1000 - skewS, 4 * live.dataset.heartbeatS];
+  let { state, alarm } = stated;
+  if (loadedS - skewS - writtenS > limitS) {
+    state = "Not updated";
+    alarm = "The command no longer writes this page. It has ended, or cannot reach the folder. Start kelpiex reprocess --watch again.";
+  } else if (nowS - writtenS > limitS) [state, alarm] = ["Paused", ""];
+  byId("state").textContent = state;
+  Object.assign(byId("alarm"), { textContent: alarm, hidden: !alarm });
+  const file = live.dataset.lastFileS && `The last file is ${duration(nowS - live.dataset.lastFileS)} old. `;
+  byId("ages").textContent = `${file}This page is ${duration(nowS - writtenS)} old.`;
+}
+
+byId("download").addEventListener("click", downloadTable);
+addEventListener("toggle", ({ target }) => target.open && fillIn(target), true);
 search.addEventListener("input", filter);
 verdict.addEventListener("change", filter);
 more.addEventListener("click", scrollOn);
@@ -116,19 +213,20 @@ for (const heading of headings) {
 }
 addEventListener("click", (event) => reveal(event.target.closest("a")?.hash));
 addEventListener("beforeprint", () => {
-  const folded = runs.filter((run) => !run.open);
-  folded.forEach((run) => (run.open = true));
-  for (const image of document.images) image.loading = "eager";
+  const folded = runs.filter((run) => !run.open && !run.hidden);
+  folded.forEach(unfold);
   addEventListener("afterprint", () => folded.forEach((run) => (run.open = false)), { once: true });
 });
 filter();
 
-if (follow) {
+if (live) {
   let lastUse = 0;
   for (const type of ["keydown", "pointerdown", "wheel", "touchmove"]) addEventListener(type, () => (lastUse = Date.now()), { passive: true });
-  // A reload would close the list of verdicts, or cut into typing and scrolling.
-  const isInUse = () => Date.now() - lastUse < (document.activeElement === verdict ? 5000 : 1000);
-  setInterval(() => follow.checked && !isInUse() && location.reload(), 1000 * document.body.dataset.reloadS);
+  // A reload would close the list of verdicts or a figure, or cut into typing and scrolling.
+  const isInUse = () => enlarged.open || Date.now() - Math.max(lastUse, lastPointed + 1000) < (document.activeElement === verdict ? 5000 : 1000);
+  setInterval(() => follow.checked && !isInUse() && location.reload(), 1000 * live.dataset.reloadS);
+  setInterval(tellOfAge, 1000);
+  tellOfAge();
 }
 
 const reloaded = performance.getEntriesByType("navigation")[0]?.type === "reload";

@@ -4,11 +4,12 @@ import base64
 import hashlib
 import os
 import re
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +18,18 @@ import jinja2
 
 from kelpiex._hdf5.publish import publishing
 from kelpiex._hdf5.reader import open_file
-from kelpiex._report.across_runs import AcrossRuns
-from kelpiex._report.entries import NOT_PROCESSED, SUPERSEDED, UNCHECKED, Entry, read_entry, with_catalogs
-from kelpiex._report.images import HEIGHT, Picture
+from kelpiex._report.across_runs import across_runs
+from kelpiex._report.cache import Cache, content_of, stamp_of
+from kelpiex._report.entries import (
+    NOT_PROCESSED,
+    SUPERSEDED,
+    UNCHECKED,
+    Entry,
+    located,
+    read_entry,
+    with_catalogs,
+)
+from kelpiex._report.images import Picture
 from kelpiex._report.table import columns_of, conditions_of, headlines_of
 from kelpiex._report.topics import topics_of
 from kelpiex._results.catalog import Row, read_catalog
@@ -27,12 +37,16 @@ from kelpiex._results.catalog_layout import CATALOG
 from kelpiex._results.layout import FORMATS
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.paths import absolute
+from kelpiex._util.permissions import Access, access_of
 from kelpiex._util.progress import progress_bar
 from kelpiex._util.version import __version__
 
 REPORT_NAME = "report.html"
 ABOUT_NAME = "about.txt"
+HEARTBEAT_S = 5  # a live page is written at least this often, so that a browser can tell when it is not
 _MOST_ABOUT_BYTES = 10_000
+_MOST_UNFOLDED = 30
 # How page.html starts, and so how we know a page that we may replace.
 _OUR_START = b'<!DOCTYPE html><html lang="en"><head><meta name="generator" content="kelpiex report">'
 
@@ -40,14 +54,26 @@ _OUR_START = b'<!DOCTYPE html><html lang="en"><head><meta name="generator" conte
 class Live(NamedTuple):
     """The section that leads the page of a running acquisition. With it, the page reloads itself."""
 
-    title: str
+    run: str
     lines: Sequence[str] = ()
     pictures: Sequence[Picture] = ()
     reload_s: float = 2
+    last_file_s: float | None = None  # when it was written, since 1970
+    patience_s: float = 60  # without a further file for so long, the camera has stopped
+    ending: str = ""  # what the camera has said of its end
+
+    def stopped(self, now_s: float) -> str:
+        """How it is known that the camera has stopped, or "" while it may be running."""
+        if self.last_file_s is None or self.ending:
+            return self.ending
+        return "No file has come for longer than usual." * (now_s - self.last_file_s > self.patience_s)
 
 
 def report(results: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:
     """Write one HTML page on a folder of results. The page needs no network and no other file.
+
+    What it draws is kept in a folder `.kelpiex` beside the page, and the next call draws only the runs whose
+    files have changed. Both can be read only by those who can read the results.
 
     Args:
         results: The folder. Every results file below it is shown, those of `save` too. A file that
@@ -79,20 +105,22 @@ class Report:
         self.path = self.folder / REPORT_NAME if out is None else Path(out).expanduser()
         _is_ours(self.path)  # before the long work
         self._read: dict[str, tuple[object, Entry | list[Row]]] = {}
-        self._across = AcrossRuns()
-        self._content = self._content_of([], {})
+        self._content = self._content_of([], {}, Cache(self.path))
+        self._access = Access()
 
     def refresh(self, *, progress: bool = False) -> dict[str, str]:
         """Returns why each file that is left out could not be read."""
         paths, problems = _find(self.folder)
-        earlier, self._read = self._read, {}
+        earlier, self._read, cache = self._read, {}, Cache(self.path)
         with progress_bar("Drawing", len(paths), "file") if progress else nullcontext() as bar:
             for path in paths:
                 key = storable_text(path.relative_to(self.folder).as_posix())  # as the catalogue spells it
-                stamp = _stamp(path)
+                stamp = stamp_of(path)
                 try:
                     is_known = key in earlier and earlier[key][0] == stamp
-                    self._read[key] = earlier[key] if is_known else (stamp, _read(path, key))
+                    self._read[key] = earlier[key] if is_known else (stamp, _read(path, key, cache))
+                    if isinstance(entry := self._read[key][1], Entry):
+                        cache.keep([key, entry.content])
                 except KelpieError as error:
                     problems[key] = str(error)
                 if bar is not None:
@@ -102,17 +130,22 @@ class Report:
             {key: each for key, (_, each) in self._read.items() if isinstance(each, list)},
         )
         problems = missing | problems
-        self._content = self._content_of(
-            [entries[key] for key in sorted(entries, key=_in_natural_order)], problems
-        )
+        ordered = [entries[key] for key in sorted(entries, key=_in_natural_order)]
+        content = self._content_of(ordered, problems, cache)
+        shown = [path for path in (*paths, self.folder / ABOUT_NAME) if os.access(path, os.R_OK)]
+        self._access, self._content = access_of(shown, self.path.parent), content
+        cache.remove_unused()
         return problems
 
-    def _content_of(self, entries: list[Entry], problems: dict[str, str]) -> dict[str, object]:
-        across, n_undrawn = self._across.pictures(entries)
+    def _content_of(self, files: list[Entry], problems: dict[str, str], cache: Cache) -> dict[str, object]:
+        entries = [entry for entry in files if not entry.fit_title]
+        across, n_undrawn = across_runs(entries, Path(absolute(self.folder)), cache)
         verdicts = Counter(entry.verdict for entry in entries)
         return {
             "about": _about(self.folder / ABOUT_NAME),
             "entries": entries,
+            "is_folded": len(entries) > _MOST_UNFOLDED,
+            "fits": [entry for entry in files if entry.fit_title],
             "topics": topics_of(entries),
             "columns": columns_of(entries),
             "meanings": dict.fromkeys(
@@ -132,27 +165,27 @@ class Report:
         page = _template().stream(
             self._content,
             live=live,
+            now_s=time.time(),
             title="/".join(self.folder.resolve().parts[1:][-2:]),
             created=datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC" if live else "%Y-%m-%d %H:%M UTC"),
         )
-        with publishing(self.path, overwrite=_is_ours(self.path)) as partial:
+        with publishing(self.path, overwrite=_is_ours(self.path)) as unfinished:
+            self._access.create(unfinished)
             # A file's name need not be valid Unicode.
-            page.dump(str(partial), "utf-8", "backslashreplace")
+            page.dump(str(unfinished), "utf-8", "backslashreplace")
         return self.path
 
 
-def _stamp(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return object()  # reading it will name the cause
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _read(path: Path, key: str, cache: Cache) -> Entry | list[Row]:
+    stamp, content = stamp_of(path), content_of(path)
+    entry = cache.get([key, content], {path: stamp}, Entry | None, partial(_read_unless_catalog, path, key))
+    return read_catalog(path) if entry is None else located(entry, absolute(path), content, stamp)
 
 
-def _read(path: Path, key: str) -> Entry | list[Row]:
+def _read_unless_catalog(path: Path, key: str) -> Entry | None:
     with open_file(path, *FORMATS) as (_, format):
         is_catalog = format is CATALOG
-    return read_catalog(path) if is_catalog else read_entry(path, key)
+    return None if is_catalog else read_entry(path, key)
 
 
 def _about(path: Path) -> str:
@@ -201,15 +234,17 @@ def _is_ours(path: Path) -> bool:
 
 @cache
 def _template() -> jinja2.Template:
-    page, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    page, style, *scripts = (
+        files(__package__).joinpath(name).read_text("utf-8")
+        for name in ("page.html", "page.css", "figures.js", "page.js")
     )
+    script = "".join(scripts)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     constants = {
         "version": __version__,
-        "image_height": HEIGHT,
+        "heartbeat_s": HEARTBEAT_S,
         "conditions_of": conditions_of,
         "style": style,
         "script": script,

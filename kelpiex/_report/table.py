@@ -14,11 +14,13 @@ class Cell(NamedTuple):
     number: float | None = None  # what it sorts by
     qualifier: str = ""
     is_nan: bool = False
+    error: float | None = None  # in the units of `number`
 
 
 class Column(NamedTuple):
     heading: str
     cells: list[Cell]
+    units: str = ""  # of the numbers, where the heading leaves them to the cells' text
 
     @property
     def is_numeric(self) -> bool:
@@ -66,7 +68,11 @@ def columns_of(entries: Sequence[Entry]) -> list[Column]:
 
 def _setting_columns(entries: Sequence[Entry], formats: _Formats) -> list[Column]:
     return [
-        Column(heading, [_cell(entry.summary.settings.get(name), text) for entry in entries])
+        Column(
+            heading,
+            [_cell(entry.summary.settings.get(name), text) for entry in entries],
+            "s" * name.endswith("_s"),
+        )
         for name, (heading, text) in formats.items()
     ]
 
@@ -77,8 +83,10 @@ def _result_columns(entries: Sequence[Entry], name: str) -> list[Column]:
     for row, entry in enumerate(entries):
         if value := entry.summary.values.get(name):
             heading = value.column.heading + (f" [{value.units}]" if value.units else "")
-            cells = columns.setdefault(heading, [Cell()] * len(entries))
-            cells[row] = Cell(value.text, value.number, value.remark, not value.is_known)
+            cells = columns.get(heading) or columns.setdefault(heading, [Cell()] * len(entries))
+            has_error = value.number is not None and value.error and value.error > 0
+            error = value._replace(value=value.error).number if has_error else None
+            cells[row] = Cell(value.text, value.number, value.remark, not value.is_known, error)
     return [Column(*each) for each in columns.items()]
 
 

@@ -13,6 +13,7 @@ from kelpiex._schema.spec import Field, Format, Layout
 
 RUN = ("run",)
 FILENAME = "catalog.h5"
+WORKING = ".kelpiex"  # what only saves time, and may be deleted
 STATUSES = ("done", "failed")
 _SUPERSEDED = re.compile(r"(?P<stem>.*)\.earlier-[0-9]{8}T[0-9]{6}(-[0-9]+)?\.h5", re.DOTALL)
 

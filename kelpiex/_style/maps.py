@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.image import AxesImage
 
 _LARGEST_SIDE = 1024
+_TRUE_VALUES = "true_values"
 # Beyond this many times the median, a linear scale would show the hot pixels and nothing else.
 _LINEAR_RANGE = 10
 _EXTEND = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
@@ -65,7 +66,7 @@ def _colour(image: AxesImage, data: NDArray[np.float64], norm: Normalize, label:
     colours = colormaps["viridis"].with_extremes(bad=NO_DATA)
     if isinstance(norm, LogNorm):
         # On a log scale zero would pass for "not observed".
-        data = np.where(data <= 0, low / 2, data)
+        vars(image)[_TRUE_VALUES], data = data, np.where(data <= 0, low / 2, data)
         colours = colours.with_extremes(under="black")
     if image.colorbar:
         image.colorbar.remove()
@@ -76,15 +77,17 @@ def _colour(image: AxesImage, data: NDArray[np.float64], norm: Normalize, label:
         label_log_axis(bar.ax.yaxis, low, high)
 
 
+def values_of(image: Any) -> NDArray[np.float64]:
+    """What an image or a mesh stands for, with the zeros that a log scale draws as small numbers."""
+    return np.ma.filled(vars(image).get(_TRUE_VALUES, image.get_array()).astype(float), np.nan)
+
+
 def share_scale(images: Sequence[Any]) -> None:
     """Put images of one quantity on one colour scale, which spans their own scales."""
     from matplotlib.colors import LogNorm, Normalize
     from matplotlib.image import AxesImage
 
-    maps = [np.ma.filled(image.get_array().astype(float), np.nan) for image in images]
-    for data, image in zip(maps, images, strict=True):
-        if isinstance(image.norm, LogNorm):
-            data[data < image.norm.vmin] = 0
+    maps = [values_of(image) for image in images]
     values = np.concatenate([data[np.isfinite(data)] for data in maps])
     ends = [image.get_clim() for image, data in zip(images, maps, strict=True) if np.isfinite(data).any()]
     if any(isinstance(image.norm, LogNorm) for image in images) and values.min() >= 0:

@@ -80,7 +80,7 @@ def _follow(watched: Watched, parent: Connection) -> None:
             except Exception as error:  # the next file may well be better
                 newest = NewestRun()
                 cause = error if isinstance(error, KelpieError) else f"{type(error).__name__}: {error}"
-                live = Live("Live", [f"The newest run cannot be shown: {cause}"], reload_s=RELOAD_S)
+                live = Live("", [f"The newest run cannot be shown: {cause}"], reload_s=RELOAD_S)
             if live:
                 parent.send(live)
             time.sleep(max(0, start + (_ROUND_S if live else _ROUND_S / 10) - time.monotonic()))

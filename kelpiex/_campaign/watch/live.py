@@ -48,6 +48,8 @@ HISTORY = 200  # files in the curves
 CATCH_UP = 50  # of the files that were written before a look, no more than these are read
 _READING_S = 0.4  # after this long, older files wait for the next round
 _MOST_NOTES = 3
+_MISSED_FILES = 3
+_LEAST_PATIENCE_S, _FIRST_PATIENCE_S = 10, 60
 
 
 class NewestRun:
@@ -56,6 +58,7 @@ class NewestRun:
     def __init__(self) -> None:
         self.is_behind = False
         self._subject: object = None
+        self._ending = ""
         self._samples: dict[RawFile, Sample | str] = {}  # or why there is none
         self._hitmaps: dict[RawFile, xr.Dataset] = {}
 
@@ -66,10 +69,18 @@ class NewestRun:
         subject = job.name, job.listing.settings, groups
         if subject != self._subject:
             self._subject, self._samples = subject, {}
-        before = set(self._samples)
+        before = set(self._samples), self._ending
         self._read(job, entries, groups)
-        if set(self._samples) == before:
+        self._ending = _ending(entries[-1])
+        if (set(self._samples), self._ending) == before:
             return None
+        live = Live(
+            job.name,
+            reload_s=RELOAD_S,
+            last_file_s=entries[-1].written_s,
+            patience_s=_patience_s(entries),
+            ending=self._ending,
+        )
 
         samples = {
             entry.name.number: each
@@ -79,7 +90,7 @@ class NewestRun:
         last = [entry for entry in entries[-LAST_FEW:] if isinstance(self._samples.get(entry.file), Sample)]
         lines = [_progress(job), *self._notes(entries[-LAST_FEW:])]
         if not last:
-            return Live(f"Live: {job.name}", lines, reload_s=RELOAD_S)
+            return live._replace(lines=lines)
         recent = [samples[entry.name.number] for entry in last]
         span = _span(last)
         hitmaps = [self._hitmaps[entry.file] for entry in last if entry.file in self._hitmaps]
@@ -114,7 +125,7 @@ class NewestRun:
             lines.append(_NOT_FOUND_YET if job.choices.find_pairs else _NO_GROUPS)
         caption = "Singles and pairs against file" if pairs else "Singles against file"
         pictures.append(drawn(caption, partial(_draw_against_file, singles=curves, pairs=pairs)))
-        return Live(f"Live: {job.name}", [lines[0], f"{summary}.", *lines[1:]], pictures, RELOAD_S)
+        return live._replace(lines=[lines[0], f"{summary}.", *lines[1:]], pictures=pictures)
 
     def _read(self, job: Job, entries: list[Entry], groups: Groups | None) -> None:
         files, last_few = ({entry.file for entry in each} for each in (entries, entries[-LAST_FEW:]))
@@ -159,6 +170,19 @@ def _progress(job: Job) -> str:
     written = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(newest.written_s))
     name = os.path.basename(newest.file.path)
     return f"{n_files:,} finished file{'s' * (n_files != 1)}. The last is {name}, written at {written}."
+
+
+def _ending(newest: Entry) -> str:
+    record = newest.record
+    return f"metadata.json says {record.status!r}." if record and record.status and not record.running else ""
+
+
+def _patience_s(entries: list[Entry]) -> float:
+    """How long a running camera may go without finishing a file, to judge by the last ones."""
+    pauses = np.diff([entry.written_s for entry in entries[-LAST_FEW:]])
+    return (
+        max(_MISSED_FILES * float(np.median(pauses)), _LEAST_PATIENCE_S) if len(pauses) else _FIRST_PATIENCE_S
+    )
 
 
 def _span(entries: list[Entry]) -> str:

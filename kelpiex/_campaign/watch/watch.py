@@ -22,7 +22,7 @@ from kelpiex._campaign.watch.results import Results
 from kelpiex._campaign.watch.tree import Tree
 from kelpiex._hdf5.publish import DiskFull, FileInUse
 from kelpiex._parallel.workers import threads
-from kelpiex._report.page import Live, Report
+from kelpiex._report.page import HEARTBEAT_S, Live, Report
 from kelpiex._results.catalog import load_catalog, write_csv
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import Background
@@ -32,7 +32,7 @@ _TICK_S = 0.5
 _REST_OVER_WORK = 3
 _LONGEST_REST_S = 10.0
 _NICENESS = 5
-_WAITING = Live("Live", ["Waiting for a finished file."], reload_s=RELOAD_S)
+_WAITING = Live("", ["Waiting for a finished file."], reload_s=RELOAD_S)
 
 
 def watch_tree(
@@ -123,11 +123,11 @@ class _Page:
         self.is_stale.set()
 
     def follow(self, connection: Connection) -> None:
-        live = _WAITING
-        self.is_stale.set()
+        live, due_at = _WAITING, time.monotonic()
         while True:
-            if self.is_stale.is_set():
+            if self.is_stale.is_set() or time.monotonic() >= due_at:
                 self.is_stale.clear()
+                due_at = time.monotonic() + HEARTBEAT_S
                 try:
                     self.report.write(live)
                 except DiskFull:

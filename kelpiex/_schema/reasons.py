@@ -55,9 +55,12 @@ def inheriting(result: xr.Dataset, source: xr.Dataset, /, **others: Any) -> xr.D
     It gets the numbers of frames that were left out of `source`, and is withheld if any input has a fault.
     """
     left_out = {name: variable(CHECKED[name], source[name]) for name in _LEFT_OUT if name in source}
-    return withheld(result.assign(left_out), faults_of(source, *others.values()))
+    lacking = {name: each for name, each in left_out.items() if not each.equals(result.variables.get(name))}
+    return withheld(result.assign(lacking) if lacking else result, faults_of(source, *others.values()))
 
 
 def _stating(result: xr.Dataset, lines: list[str]) -> xr.Dataset:
     text = "\n".join(dict.fromkeys([*reasons_of(result), *lines]))
+    if "nan_reason" in result.coords and result.variables["nan_reason"].values.tolist() == [text]:
+        return result  # assigning takes milliseconds in a result of many variables
     return result.assign_coords(nan_reason=variable(CHECKED["nan_reason"], text))

@@ -24,9 +24,10 @@ from kelpiex._physics.peak_fit import Wide
 from kelpiex._physics.significance import require_significance
 from kelpiex._schema.labelled import labelled, variable
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.reasons import explained, faults_of, inheriting
+from kelpiex._schema.reasons import faults_of, inheriting
 from kelpiex._schema.shared import (
     CALIBRATION_USED,
+    CHECKED,
     DELTA,
     FILES,
     PAIR,
@@ -100,7 +101,8 @@ def fit_peak(
     values, record, reasons = _fitted(result, fitter, per_pair=per_pair)
     values |= variables_of(result, PAIRS, DELTA, CALIBRATION_USED, SETTINGS, FILES, ("bin_s", "wrap"))
     values |= {"background_model": background, "shutter_periods": shutter_periods(result)}
-    return inheriting(with_reasons(labelled(FIT_PEAK, values, record.attrs(result.attrs)), reasons), result)
+    values |= variables_of(result, CHECKED) | {"nan_reason": "\n".join(lines_of(reasons))}
+    return inheriting(labelled(FIT_PEAK, values, record.attrs(result.attrs)), result)
 
 
 def _fitted(
@@ -143,10 +145,9 @@ def _fitted(
     return values | {"shift": shift}, record, [remark for remark in remarks if remark[0]]
 
 
-def with_reasons(result: xr.Dataset, reasons: list[Reason]) -> xr.Dataset:
-    for topic, sentence in reasons:
-        result = explained(result, topic, f"{sentence}.")
-    return result
+def lines_of(reasons: list[Reason]) -> list[str]:
+    """For `nan_reason`."""
+    return [f"{topic}: {sentence}." for topic, sentence in reasons]
 
 
 def _from_format_1(old: xr.Dataset) -> xr.Dataset:
@@ -195,8 +196,9 @@ def _from_format_1(old: xr.Dataset) -> xr.Dataset:
     record = record.noting(
         "Fitted again from the curves of format 1, which hold no measure of cross-talk.", kind="method"
     )
+    values["nan_reason"] = "\n".join(lines_of(reasons))
     fresh = {name: variable(FIT_PEAK.fields[name], value) for name, value in values.items()}
-    return with_reasons(xr.Dataset(fresh, attrs=record.attrs(old.attrs)), reasons)
+    return xr.Dataset(fresh, attrs=record.attrs(old.attrs))
 
 
 def uncorrected(*names: str) -> dict[str, str]:

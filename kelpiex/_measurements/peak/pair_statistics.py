@@ -22,7 +22,7 @@ from kelpiex._engine.registry import register
 from kelpiex._measurements.coincidences.coincidences import COINCIDENCES, Pixels, coincidences
 from kelpiex._measurements.coincidences.views import stated_car
 from kelpiex._measurements.peak.corrections import Counted
-from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, shutter_periods, uncorrected, with_reasons
+from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, lines_of, shutter_periods, uncorrected
 from kelpiex._measurements.peak.fitter import NOT_CORRECTED, Fitter, Found
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
 from kelpiex._measurements.rates.dcr import dcr
@@ -31,7 +31,16 @@ from kelpiex._physics.first_photon import Unhidden, unhide
 from kelpiex._schema.labelled import as_result, labelled
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained, faults_of, inheriting
-from kelpiex._schema.shared import CALIBRATION_USED, FILES, PAIR, PAIRS, PROVENANCE, SETTINGS, with_error
+from kelpiex._schema.shared import (
+    CALIBRATION_USED,
+    CHECKED,
+    FILES,
+    PAIR,
+    PAIRS,
+    PROVENANCE,
+    SETTINGS,
+    with_error,
+)
 from kelpiex._schema.spec import Field, Migration
 from kelpiex._style import style
 from kelpiex._style.style import BLUE, GREY, ORANGE, SKY, Caption, finish_chart, number, say
@@ -143,9 +152,10 @@ def _of_coincidences(
             PAIR_STATISTICS, sums | variables_of(result, PAIRS, CALIBRATION_USED, SETTINGS)
         ).values
     record = record.noting(*(f"{text}." for text in found.methods), kind="method")
-    statistics = labelled(PAIR_STATISTICS, values | variables_of(result, FILES), record.attrs(result.attrs))
     reasons = [reason for reason in found.reasons if reason[0] in ("window", "light", NOT_CORRECTED[0])]
-    return inheriting(with_reasons(statistics, reasons), result, dark=dark)
+    lines = [*filter(None, values["nan_reason"].values if "nan_reason" in values else ()), *lines_of(reasons)]
+    values = values | variables_of(result, FILES, CHECKED) | {"nan_reason": "\n".join(lines)}
+    return inheriting(labelled(PAIR_STATISTICS, values, record.attrs(result.attrs)), result, dark=dark)
 
 
 def _sums(pairs: PairSet, found: Found, dark: dict[str, Any], *, has_dark: bool) -> dict[str, Any]:

@@ -25,7 +25,7 @@ nav:
   - measurements.md
   - light.md
   - timing.md
-  - peaks.md
+  - pair-source.md
   - pairs.md
   - imaging.md
   - own-measurements.md

@@ -28,9 +28,19 @@ def stuck_tdc(codes: NDArray[np.integer]) -> StuckTdc:
     stuck = stuck_pixels(codes)
     # A few stuck pixels can fire in every frame and outnumber the rest.
     others = codes.sum(axis=0, dtype=np.int64) - codes[stuck].sum(axis=0, dtype=np.int64)
-    narrow = others.sum() >= MIN_HITS and in_a_handful(others)
-    narrow = narrow and not has_flanks(others, int(others.argmax()))
-    return StuckTdc(stuck, bool(narrow or stuck.mean() > 0.5), others)
+    return StuckTdc(stuck, _is_stuck(others) or bool(stuck.mean() > 0.5), others)
+
+
+def _is_stuck(pooled: NDArray[np.integer]) -> bool:
+    return bool(
+        pooled.sum() >= MIN_HITS and in_a_handful(pooled) and not has_flanks(pooled, int(pooled.argmax()))
+    )
+
+
+def stuck_for_a_while(pooled: NDArray[np.integer]) -> bool:
+    """Whether some of the histograms (file, code) are those of a stuck TDC, and others are spread."""
+    telling = pooled[pooled.sum(axis=1) >= MIN_HITS]
+    return not in_a_handful(telling).all() and any(map(_is_stuck, telling))
 
 
 def look_like_counts(codes: NDArray[np.integer]) -> bool:
@@ -42,7 +52,10 @@ def look_like_counts(codes: NDArray[np.integer]) -> bool:
     hits = codes.sum(axis=1)
     if hits.sum() < MIN_HITS or np.count_nonzero(hits) < _FEWEST_PIXELS:
         return False
-    like_counts = np.maximum(codes[:, 8::16].sum(axis=1), codes[:, :48].sum(axis=1))
+    in_comb = codes[:, 8::16].sum(axis=1)
+    if in_comb.sum() > _NEARLY_ALL * hits.sum():
+        return True
+    like_counts = np.maximum(in_comb, codes[:, :48].sum(axis=1))
     share = np.median(like_counts[hits > 0] / hits[hits > 0])
     return bool(share > _NEARLY_ALL and not locked_pulses(codes.sum(axis=0)))
 

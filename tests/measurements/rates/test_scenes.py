@@ -1,4 +1,7 @@
-"""By default, every rate of a drawn scene is within its errors of the truth, or NaN with a cause."""
+"""By default, every rate of a drawn scene is within its errors of the truth, or NaN with a cause.
+
+The checks are quiet wherever all the rates are right.
+"""
 
 import numpy as np
 import pytest
@@ -55,11 +58,18 @@ def test_dark_count_rates(tmp_path, seed):
     truth = mean[~masked] / shutter_s
     if program == "S0T" and seed % 4 == 1:
         run, truth = kx.gate(run, 60e-9, 90e-9), truth * 0.3
-    result = kx.dcr(run).compute()
+    results = kx.analyse(run, ["dcr", "quality"]).compute()
+    result, verdicts = results["dcr"].to_dataset(), results["quality"].verdict.to_series()
+    assert "fail" not in verdicts.values
+    assert set(verdicts.index[verdicts == "warn"]) <= ({"pile_up"} if result.nan_reason.item() else set())
+    if np.median(truth) * shutter_s * n > 1:  # with fewer hits, a hot pixel may have too few to be called so
+        assert holds(result, "hot_fraction", (truth > 10 * np.median(truth)).mean(), sigmas=2)
     assert holds(result, "median_dcr", np.median(truth))
     assert holds(result, "mean_dcr", truth.mean())
     is_ordinary = np.median(truth) * shutter_s * n > 0.3 and mean.max() < 4
-    assert not is_ordinary or result.nan_reason.item() == ""
+    if is_ordinary:
+        assert result.nan_reason.item() == ""
+        assert np.isfinite([result.median_dcr, result.mean_dcr, result.hot_fraction]).all()
     lower, upper = (result[name].values.ravel()[~masked] for name in ("dcr_lower", "dcr_upper"))
     assert ((lower <= truth) & ~(upper < truth)).mean() > 0.62
 
@@ -68,15 +78,17 @@ def test_dark_count_rates(tmp_path, seed):
 def test_on_chip_crosstalk(tmp_path, seed):
     rng, n, runs = np.random.default_rng(seed), 1500, {}
     chance, window = rng.choice([0.002, 0.01, 0.05]), rng.choice([0, 0.3, 1])  # in shutters
-    light = rng.choice([0, 0.02])
+    light, masked = rng.choice([0, 0.02]), rng.random((32, 32)) < rng.choice([0, 0.2])
     first, second = (sensor(rng, 1e-3) + light for _ in range(2))
     for role, program, shutter in (("both", "coincS0S1", rng.choice([1, 0.5])), ("either", "ORS0S1", 1)):
         one, other = (recordings.counts(rng, n, each * shutter) for each in (first, second))
         values = one + other
         if role == "both":
             values = rng.binomial(values, chance) + rng.binomial(one * other, window)
-        values = np.pad(values, [(rng.choice([0, 400]), 0), (0, 0)])
-        runs[role] = kx.open_run(recordings.write(tmp_path / role, program, values, shutter_s=8e-6 * shutter))
+        folder = recordings.write(
+            tmp_path / role, program, with_no_data(rng, values, 77), shutter_s=8e-6 * shutter
+        )
+        runs[role] = kx.mask_pixels(kx.open_run(folder), masked if role == "both" else masked.T)
     result = kx.crosstalk(**runs).compute()
     assert result.nan_reason.item() == ""
     assert holds(result, "pooled_crosstalk", chance, sigmas=3)

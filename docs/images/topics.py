@@ -51,14 +51,6 @@ def timing(left, right):
         kx.plot(histogram, view="counts", window_s=4e-9, ax=ax, title=f"{title} (simulated)")
 
 
-def peaks(left, right):
-    source = SOURCE | {"jitter_s": 400e-12, "efficiency": 0.3}
-    steady, pulsed = simulated(light=0.1, **source), simulated(20_000, pulse_period_s=12.5e-9, **source)
-    for ax, run, title in ((left, steady, "Steady source"), (right, pulsed, "Pulsed source")):
-        peak = kx.fit_peak(kx.coincidences(run, A, B))
-        kx.plot(peak, view="counts", window_s=30e-9, ax=ax, title=f"{title} (simulated)")
-
-
 def light(left, right):
     calibration = kx.calibrate_tdc(simulated(4000, light=0.5))
     decay = simulated(4000, light=0.05, pulse_period_s=25e-9, decay_s=2e-9)
@@ -95,7 +87,7 @@ def own_measurements(left, right):
     kx.plot(frames.sel(n=slice(60)), ax=right, title="With sum_tiles (simulated)")
 
 
-for draw in (opening_runs, quality, measurements, timing, peaks, light, pairs, events, own_measurements):
+for draw in (opening_runs, quality, measurements, timing, light, pairs, events, own_measurements):
     name = draw.__name__.replace("_", "-")
     if name in sys.argv[1:] or not sys.argv[1:]:
         figure, axes = plt.subplots(1, 2, figsize=(9.6, 3.8), layout="constrained")

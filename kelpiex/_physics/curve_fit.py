@@ -269,12 +269,13 @@ def _fit_block(
     over_zero = np.where(known, points.deviance(0 * curve) - deviance, 0) @ at_x
     # A scatter that was estimated from few points may be far too small.
     student = np.where(scale == 1, 0, special.stdtrit(freedom, _MISFIT_CHANCE / 2) ** 2)
+    least_gain = 3**2 if errors_known else scale**2 * np.maximum(3**2, student)
     fitted = Fitted(
         np.where(known, x, np.nan),
         SimpleNamespace(**curves.named(curves.values)),
         SimpleNamespace(**curves.named(errors)),
         over_constant / scale**2 / np.maximum(_LEAST_GAIN, student),
-        (over_zero.sum(axis=1) - over_zero.max(axis=1)) / scale**2 / np.maximum(3**2, student),
+        (over_zero.sum(axis=1) - over_zero.max(axis=1)) / least_gain,
     )
     is_misfit = scatters & errors_known & (scale > 2) & (over_constant < curves.total(deviance))
     objections = {TOO_FEW_POINTS: too_few, TOO_FEW_COUNTS: too_dim, MISFIT: is_misfit}

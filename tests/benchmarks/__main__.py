@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from dask.system import CPU_COUNT
 
-PARTS = ("speed", "scale", "ways", "events", "light", "watch", "campaign", "archive", "imaging")
+PARTS = ("speed", "scale", "ways", "events", "light", "watch", "campaign", "scans", "archive", "imaging")
 
 
 @click.command()

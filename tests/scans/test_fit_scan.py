@@ -99,6 +99,13 @@ def test_points_that_scatter_too_much_widen_the_errors():
     assert float(((fit.visibility - 0.5) / fit.visibility_error).std()) == pytest.approx(1, abs=0.2)
 
 
+def test_a_short_scan_with_an_outlier_keeps_its_value_with_a_wider_error():
+    scan = xr.Dataset({"y": ("t_c", [38, 96, 318, 1204])}, {"t_c": [-10, 5, 20, 35]})
+    fit = kx.fit_scan(scan, "y", "arrhenius", along="t_c")
+    assert float(fit.error_scale) == pytest.approx(float(fit.reduced_chi2) ** 0.5)
+    assert 0.5 < fit.activation_energy < 0.7
+
+
 def test_kelvin_celsius_gaps_and_order_give_one_energy():
     scan = arrhenius(400)[0].isel(curve=0)
     expected = kx.fit_scan(scan.drop_isel(t_c=3), "y", "arrhenius", along="t_c")

@@ -5,7 +5,7 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +14,17 @@ from kelpiex._campaign.catalog import Catalog, has_raw_files
 from kelpiex._campaign.earlier_results import is_of_other_data, move, raw_files_of, set_aside
 from kelpiex._campaign.job import SIGNATURE, Job
 from kelpiex._campaign.messages import Messages
-from kelpiex._campaign.result_file import Result, examine, publish, require_ours
+from kelpiex._campaign.output import WORKING
+from kelpiex._campaign.result_file import Result, examine, require_ours, write_partial
 from kelpiex._campaign.rows import at_todays_paths, done_row, failed_row
 from kelpiex._campaign.stored_sums import StoredSums, totals_path
-from kelpiex._campaign.work import MemoryBudget, Work
-from kelpiex._hdf5.publish import DiskFull
+from kelpiex._campaign.work import MemoryBudget, Work, Written
+from kelpiex._hdf5.publish import DiskFull, publish, remove_partials
 from kelpiex._results.catalog import Row
 from kelpiex._results.catalog_layout import original_name
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, KelpieWarning
+from kelpiex._util.interrupts import uninterrupted
 
 Say = Callable[[str], None]
 
@@ -42,12 +44,6 @@ class Step(NamedTuple):
     reason: str
 
 
-class Made(NamedTuple):
-    row: Row
-    skipped: Sequence[str]
-    failed: dict[str, str]
-
-
 @contextmanager
 def opened(out: Path, jobs: Sequence[Job], say: Say, **options: Any) -> Iterator["Campaign"]:
     """The caller holds the folder's lock. However the block ends, the catalogue and totals are written."""
@@ -65,7 +61,7 @@ def opened(out: Path, jobs: Sequence[Job], say: Say, **options: Any) -> Iterator
 
 
 class Campaign:
-    """`make` may run in many threads at once. The other methods belong to one."""
+    """`write` may run in many threads at once. The other methods belong to one."""
 
     def __init__(self, out: Path, say: Say, *, force: bool = False, keep_totals: bool = False) -> None:
         """With `keep_totals`, a run's totals stay in memory until `release`."""
@@ -73,10 +69,11 @@ class Campaign:
         self._force, self._keep_totals = force, keep_totals
         # Whoever watches an acquisition needs the warnings of each run as it comes.
         self._messages = Messages(say, for_each_run=keep_totals)
+        self.short: Collection[Job] = ()  # those that are not split between workers
         self._budget = MemoryBudget()
         self._sums: dict[str, StoredSums] = {}
         self.provided: dict[str, dict[str, Any]] = {}  # by result: keywords that analyses gave others
-        self._set_aside: dict[str, Path] = {}
+        self._begun: dict[Path, set[str]] = defaultdict(set)  # the names of files being written, by folder
         self._lock = threading.Lock()
 
     def review(self, jobs: Sequence[Job]) -> None:
@@ -129,7 +126,7 @@ class Campaign:
 
     def update(self, job: Job) -> Outcome:
         """All the steps for one job, in this thread. Call `catalog.write` when the rows should show."""
-        return self.settled(job) or self.record(job, lambda: self.make(job))
+        return self.settled(job) or self.record(job, lambda: self.write(job))
 
     def stamped(self, job: Job) -> tuple[Row, list[str]] | None:
         return None if self._force else self.catalog.stamped(job)
@@ -153,7 +150,9 @@ class Campaign:
             if result is None:
                 return None
             if result.scan != job.scan:
-                publish(path, job, result := result._replace(scan=job.scan), listed=True)
+                result = result._replace(scan=job.scan)
+                self._note_begun(job)
+                publish(write_partial(path, job, result), path, overwrite=True)
             row = done_row(job.result, result, path.stat().st_mtime, job)
             return self._up_to_date("skipped", job, row, result.skipped)
         except KelpieError as error:
@@ -162,39 +161,54 @@ class Campaign:
     def sums_of(self, job: Job) -> StoredSums:
         with self._lock:
             if job.result not in self._sums:
-                path = totals_path(self.out, job.result)
-                self._sums[job.result] = StoredSums(path, fresh=self._force, in_memory=self._keep_totals)
+                path, split = totals_path(self.out, job.result), job not in self.short
+                if self._force:
+                    path.unlink(missing_ok=True)
+                self._sums[job.result] = StoredSums(path, in_memory=self._keep_totals, split=split)
             return self._sums[job.result]
 
-    def make(self, job: Job) -> Made:
-        """Computes and publishes the result."""
+    def write(self, job: Job, elsewhere: Callable[[Job], Written | None] | None = None) -> Written:
+        """Writes the result, in this thread unless `elsewhere` does it. `record` then publishes it."""
+        sums = [self.sums_of(each) for each in (job, *(other.job for other in job.others))]
+        self._note_begun(job)
+        if elsewhere and (written := elsewhere(job)):
+            return written
+        try:
+            with self._budget.share() as reserve:
+                return Work(job, job.wanted, self.sums_of).written(self.out, reserve)
+        finally:
+            for each in () if self._keep_totals else sums:
+                each.release()
+
+    def _note_begun(self, job: Job) -> None:
+        path = self.out / job.result
+        with self._lock:
+            self._begun[path.parent].add(path.name)
+
+    def _publish(self, job: Job, written: Written) -> None:
         path = self.out / job.result
         try:
-            work = Work(job, job.wanted, self.sums_of)
-            with work.computed(self._budget) as result:
-                self.sums_of(job).forget_unused()
-                if is_of_other_data(path, job.listing.folder, job.file_identities, result.groups):
-                    self._set_aside[job.result] = set_aside(path)
-                publish(path, job, result, listed=self.catalog.lists(job))
-                self.provided[job.result] = work.provided
-                row = done_row(job.result, result, path.stat().st_mtime, job)
-                return Made(row, result.skipped, dict(result.failed))
+            if is_of_other_data(path, job.listing.folder, job.file_identities, written.counts):
+                self._keep(job, set_aside(path))
+            # Asked again, since hours may have passed.
+            is_there = require_ours(path, SIGNATURE, listed=self.catalog.lists(job))
+            publish(written.partial, path, overwrite=is_there)
         finally:
-            for each in () if self._keep_totals else (job, *(other.job for other in job.others)):
-                self.sums_of(each).release()
+            written.partial.unlink(missing_ok=True)
+        self.provided[job.result] = written.provided
 
-    def record(self, job: Job, made: Callable[[], Made]) -> Outcome:
+    def record(self, job: Job, written: Callable[[], Written]) -> Outcome:
+        """Gives the job's result its name and its row, or else notes why there is none."""
         try:
-            try:
-                row, skipped, failed = made()
-            finally:
-                if kept := self._set_aside.pop(job.result, None):
-                    self._keep(job, kept)
+            found = written()
+            with uninterrupted():
+                self._publish(job, found)
+                self.catalog.add(found.row)
         except Exception as error:  # whatever it is, it does not stop the other runs
             return self._failed(job, error)
+        row, skipped, failed = found.row, found.skipped, found.failed
         if not failed:
             return self._up_to_date("done", job, row, skipped)
-        self.catalog.add(row)
         errors = [f"The analysis {name} failed: {cause}" for name, cause in failed.items()]
         for line in row["notes"].splitlines():
             self._messages.tell(job.result, line, is_error=line in errors)
@@ -230,6 +244,10 @@ class Campaign:
     def close(self) -> None:
         self._messages.close()
         self._budget.close()
+        # A worker that was stopped or killed leaves its files half written.
+        remove_partials(self.out / WORKING, {each.path.name for each in self._sums.values()})
+        for folder, names in self._begun.items():
+            remove_partials(folder, names)
         self.catalog.write()
         for result in list(self._sums) if self._keep_totals else ():
             self.release(result)

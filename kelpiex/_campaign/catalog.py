@@ -24,7 +24,7 @@ from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.version import __version__
 
 _STAMPS = f"{WORKING}/stamps.json"
-_WRITING_SHARE = 0.1
+_WRITING_SHARE = 0.02
 
 
 class Catalog:
@@ -134,7 +134,7 @@ class Catalog:
             )
 
     def write(self, *, only_if_due: bool = False) -> None:
-        """A catalogue of a million files takes seconds, so it is due only a tenth of the time."""
+        """A catalogue of a million files takes seconds, so writing gets a small share of the time."""
         start = time.monotonic()
         if self._unwritten and (not only_if_due or start >= self._next_write):
             try:

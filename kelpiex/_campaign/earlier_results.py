@@ -3,15 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kelpiex._campaign.job import SIGNATURE
-from kelpiex._campaign.result_file import Groups
 from kelpiex._hdf5.reader import open_file, text_attrs
 from kelpiex._results.layout import RESULTS
 from kelpiex._runs.identity import Identity, identity_at
@@ -60,11 +59,11 @@ def _if_untouched(path: str, created_s: float) -> Identity | None:
 
 
 def is_of_other_data(
-    path: Path, folder: str, files: Collection[Identity], groups: Groups | None = None
+    path: Path, folder: str, files: Collection[Identity], counts: Mapping[str, Any] | None = None
 ) -> bool:
     """Whether the result at `path` is the only record of files that the run in `folder` lacks.
 
-    `files` and `groups` are those of that run.
+    `files` are those of that run, and `counts` the `hits` and `n_frames` of its hitmap.
     """
     held = raw_files_of(path)
     if held is None or set(held.identities) <= set(files):
@@ -74,19 +73,18 @@ def is_of_other_data(
     is_mixture = not set(held.identities).isdisjoint(files)
     for kept in path.parent.glob(f"{glob.escape(path.stem)}.earlier-*.h5") if is_mixture else ():
         lost -= set(its.identities if (its := raw_files_of(kept)) else ())
-    return bool(lost) and not (groups and _has_same_counts(path, groups))
+    return bool(lost) and not (counts and _has_same_counts(path, counts))
 
 
-def _has_same_counts(path: Path, groups: Groups) -> bool:
+def _has_same_counts(path: Path, new: Mapping[str, Any]) -> bool:
     """Whether the result at `path` has the very same hits, as after a copy that lost the files' times."""
-    new = groups["hitmap"]
     try:
         with open_file(path, RESULTS) as (file, _):
             same = all(np.array_equal(file["hitmap"][name], new[name]) for name in ("hits", "n_frames"))
     except KelpieError:
         return False
     # Dark or saturated runs can be equal by chance.
-    return same and int(np.count_nonzero(np.diff(new.hits.values.ravel()))) >= _NO_ACCIDENT
+    return same and int(np.count_nonzero(np.diff(new["hits"].ravel()))) >= _NO_ACCIDENT
 
 
 def set_aside(path: Path) -> Path:

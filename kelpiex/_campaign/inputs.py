@@ -28,11 +28,19 @@ class Inputs:
     def __init__(self) -> None:
         self.kinds = registry.analyses()  # the user's own follow ours
         self.own: dict[str, Snapshot] = {}  # the user's measurements, as they were when the command began
-        self._loaded: dict[tuple[str, str], Kind] = {}
+        self._loaded: dict[tuple[str, Any], str] = {}  # the names of those, by how they were given
         self._folders: dict[Path, None] = {}  # those of the recipe
         self._file_digests: dict[tuple[Any, ...], str] = {}
         self._masks: dict[str, tuple[NDArray[np.bool_], list[str]]] = {}
         self._calibrations: dict[Path, tuple[xr.Dataset, str]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker has the built-in kinds itself, and must look at the files itself."""
+        return vars(self) | {"kinds": {}, "_file_digests": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.kinds = registry.analyses() | {name: each.copy().kind for name, each in self.own.items()}
 
     def read(self, choices: Choices) -> None:
         self.mask(choices)
@@ -63,10 +71,10 @@ class Inputs:
                 raise KelpieError(
                     f"Cannot run {name}: another analysis is called {kind.analysis}. Rename it."
                 )
-            self._loaded[key] = self.kinds[kind.analysis] = kind
+            self._loaded[key], self.kinds[kind.analysis] = kind.analysis, kind
             self.own[kind.analysis] = snapshot
             self._folders |= dict.fromkeys(name.folders)
-        return self._loaded[key]
+        return self.kinds[self._loaded[key]]
 
     def code_identity(self, kind: Kind, options: Mapping[str, Any]) -> list[str]:
         """Of a user's measurement, and of the files that its options name. Ours have only a version."""

@@ -39,6 +39,7 @@ class Job:
     options: Options
     inputs: Inputs
     result: str = ""  # the path of its results file within the output folder
+    is_input: bool = False  # another run may take it, and then needs sums that its own result does not
     # For each analysis and keyword that takes another run: the runs that could be meant.
     candidates: dict[tuple[str, str], list["Job"]] = field(default_factory=dict)
 
@@ -104,6 +105,12 @@ class Job:
     @property
     def others(self) -> list[Other]:
         return [other for each in self.wanted.values() for other in each.others]
+
+    @property
+    def code_identities(self) -> dict[str, list[str]]:
+        """Of the user's own analyses, with the files that their options name as those are now."""
+        own = {name: each for name, each in self.wanted.items() if self.inputs.is_own(name)}
+        return {name: self.inputs.code_identity(each.kind, each.options) for name, each in own.items()}
 
     @cached_property
     def file_identities(self) -> list[Identity]:

@@ -14,7 +14,7 @@ from kelpiex._util.errors import KelpieError
 
 LOCK = ".kelpiex.lock"
 WORKING = ".kelpiex"  # what only saves time, and may be deleted
-_PARTIAL = re.compile(r".*\.(h5|npz|json)\.[0-9a-f]{12}\.partial", re.DOTALL)
+_PARTIAL = re.compile(r".*\.(h5|npz|json|pickle)\.[0-9a-f]{12}\.partial", re.DOTALL)
 # What `flock` answers on Lustre without its flock option, on NFS without a lock daemon, and on some shares.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _Item = TypeVar("_Item")

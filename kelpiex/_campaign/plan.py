@@ -61,6 +61,8 @@ def plan(
     _find_named_runs(jobs, growing=wanted.growing)
     jobs = [job for job in jobs if not job.choices.skip]
     _find_partners(jobs, inputs)
+    for other in {other for job in jobs for found in job.candidates.values() for other in found}:
+        other.is_input = True
     if not wanted.growing:
         _require_options_used(recipe, flags, jobs, inputs)
 

@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,14 +22,19 @@ from kelpiex._campaign.messages import Messages
 from kelpiex._campaign.output import locked
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.recipe import choices_of_flags, recipe_of
+from kelpiex._campaign.remote import session
+from kelpiex._campaign.stored_sums import Batch
+from kelpiex._campaign.work import Written
 from kelpiex._parallel.choice import Where
-from kelpiex._parallel.workers import RunPool, StartWorkers, started
+from kelpiex._parallel.workers import StartWorkers, Workers, started
 from kelpiex._results.catalog import load_catalog, require_own_csv, write_csv
 from kelpiex._results.catalog_layout import FILENAME
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.progress import progress_bar
 
-MAX_SIDE_BY_SIDE = 64
+MAX_SIDE_BY_SIDE = 256
+ALWAYS_SHORT_FRAMES, NEVER_SHORT_FRAMES = 2**17, 2**22  # 270 MB and 8.6 GB
+_RUNS_A_SHARE = 8
 _Path = str | os.PathLike[str]
 
 
@@ -179,27 +185,54 @@ class Reprocessing:
 def _computed(campaign: Campaign, jobs: list[Job], start: StartWorkers) -> dict[Job, Outcome]:
     samples = {job.listing.folder: on_disk(job.run.files[0].path) for job in jobs}
     total = sum(job.run.n_frames for job in jobs)
-    with (
-        started(start, samples.values()) as pool,
-        progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0) as bar,
-    ):
-        return _drive(campaign, jobs, pool, bar)
-
-
-def _drive(campaign: Campaign, jobs: list[Job], pool: RunPool, bar: Any) -> dict[Job, Outcome]:
     outcomes: dict[Job, Outcome] = {}
-    frames_done = 0
-    for ended, running in pool.side_by_side(campaign.make, jobs, MAX_SIDE_BY_SIDE):
-        for job, future in ended.items():
-            frames_done += job.run.n_frames
-            outcomes[job] = campaign.record(job, future.result)
-        campaign.catalog.write(only_if_due=True)
-        if not bar.disable:
-            batches = [campaign.sums_of(job).batch for job in running]
-            done = pool.workers.done_among([key for batch in batches for key in batch.tasks])
-            under_way = sum(
-                before + frames * len(done.intersection(tasks)) // max(len(tasks), 1)
-                for before, frames, tasks in batches
-            )
-            bar.update(max(0, frames_done + under_way - bar.n))
+    with ExitStack() as stack:
+        pool = stack.enter_context(started(start, samples.values()))
+        bar = stack.enter_context(progress_bar("Reprocessing", total, "frame", unit_scale=True, miniters=0))
+        groups = _in_two_rounds(jobs)
+        campaign.short = short = _short_runs(groups, pool.workers.n_threads)
+        call = pool.workers.call
+        shared = stack.enter_context(session(campaign.out, jobs[0].inputs)) if call else None
+
+        def on_a_worker(job: Job) -> Written | None:
+            return call(shared.task(job)) if call and shared and job in short else None
+
+        write, frames_done = partial(campaign.write, elsewhere=on_a_worker), 0
+        for ended, running in chain(*(pool.side_by_side(write, each, MAX_SIDE_BY_SIDE) for each in groups)):
+            for job, future in ended.items():
+                frames_done += job.run.n_frames
+                outcomes[job] = campaign.record(job, future.result)
+            campaign.catalog.write(only_if_due=True)
+            if not bar.disable:
+                under_way = _frames_read([campaign.sums_of(job).batch for job in running], pool.workers)
+                bar.update(max(0, frames_done + under_way - bar.n))
     return outcomes
+
+
+def _in_two_rounds(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+    """The first job to take another run stores that run's sums, which the later ones then need not read."""
+    first = {other.job.result: job for job in reversed(jobs) for other in job.others}
+    leading = set(first.values())
+    return [job for job in jobs if job in leading], [job for job in jobs if job not in leading]
+
+
+def _short_runs(rounds: tuple[list[Job], list[Job]], n_threads: int) -> set[Job]:
+    """Those that one worker does alone: they are short, or a small part of that worker's share."""
+    first, later = rounds
+    frames = {job: sum(each.run.n_frames for each in {job, *(o.job for o in job.others)}) for job in first}
+    frames |= {job: job.run.n_frames for job in later}
+    short = set()
+    for jobs in rounds:
+        share = sum(frames[job] for job in jobs) / n_threads
+        limit = min(max(share / _RUNS_A_SHARE, ALWAYS_SHORT_FRAMES), NEVER_SHORT_FRAMES)
+        short |= {job for job in jobs if frames[job] <= limit}
+    return short
+
+
+def _frames_read(batches: list[Batch], workers: Workers) -> int:
+    keys = [key for batch in batches for key in batch.tasks]
+    done = workers.done_among(keys) if keys else set()
+    return sum(
+        before + frames * len(done.intersection(tasks)) // max(len(tasks), 1)
+        for before, frames, tasks in batches
+    )

@@ -12,9 +12,10 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._campaign.job import SIGNATURE, Job
+from kelpiex._hdf5.publish import partial_file
 from kelpiex._hdf5.reader import open_file, text_attrs
 from kelpiex._hdf5.streams import HeapCheckingReader
-from kelpiex._hdf5.writer import stored_form, write_file
+from kelpiex._hdf5.writer import StoredForms, stored_forms, write_valid
 from kelpiex._results.catalog import Scan
 from kelpiex._results.layout import FORMATS, RESULTS
 from kelpiex._results.results import in_todays_format, read_as_stored
@@ -34,18 +35,20 @@ class Result(NamedTuple):
     failed: Mapping[str, str] = {}  # those that raised, and what. They are tried again next time.
 
 
-def publish(path: Path, job: Job, result: Result, *, listed: bool) -> None:
-    # Asked again, since hours may have passed.
-    overwrite = require_ours(path, SIGNATURE, listed=listed)
+def write_partial(path: Path, job: Job, result: Result) -> Path:
+    """Writes and validates the result under a name of its own, beside `path`."""
+    groups = stored_forms(RESULTS, result.groups, path)
     attrs = {
         "fingerprint": job.fingerprint,
         "file_identities": " ".join(map(str, job.file_identities)),
-        "checksum": _checksum(result.groups),
+        "checksum": _checksum_of(groups),
         "scan": json.dumps(result.scan),
         "skipped": json.dumps(result.skipped),
         "failed": json.dumps(result.failed),
     }
-    write_file(path, RESULTS, result.groups, overwrite=overwrite, compress=job.choices.compress, attrs=attrs)
+    with partial_file(path) as partial:
+        write_valid(partial, path, RESULTS, groups, job.choices.compress, attrs)
+    return partial
 
 
 def require_ours(path: Path, signature: str, *, listed: bool = False) -> bool:
@@ -120,10 +123,13 @@ def checksum_problems(path: str) -> list[str]:
 
 
 def _checksum(groups: Groups) -> str:
+    return _checksum_of(stored_forms(RESULTS, groups, "its file"))
+
+
+def _checksum_of(groups: StoredForms) -> str:
     """The validator reads only a part of each array, and not every number has a relation to break."""
     crc = 0
-    for group in sorted(groups):
-        _, result = stored_form(RESULTS, groups[group], f"Cannot save {group}")
+    for _, result in map(groups.__getitem__, sorted(groups)):
         for name in sorted(map(str, result.variables)):
             if (found := result.variables[name]).dtype.kind in "biuf":
                 crc = zlib.crc32(np.ascontiguousarray(found.values, found.dtype.newbyteorder("=")).data, crc)

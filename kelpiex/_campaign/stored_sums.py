@@ -23,7 +23,7 @@ import numpy as np
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
 from kelpiex._engine import registry
-from kelpiex._engine.graph import Reading, Request, added_up
+from kelpiex._engine.graph import MAX_TASK_FRAMES, Reading, Request, added_up
 from kelpiex._engine.tally import Tally, Totals, merge
 from kelpiex._hdf5.publish import FileInUse, publishing
 from kelpiex._runs.identity import Identity, digest, identity_of
@@ -84,14 +84,14 @@ def is_whole(reading: Reading, job: Job) -> bool:
 class StoredSums:
     """The totals of one run. They are loaded from their file when they are first needed."""
 
-    def __init__(self, path: Path, *, fresh: bool, in_memory: bool) -> None:
-        """`fresh` discards what is stored. Totals that stay `in_memory` are written only now and then."""
-        self._path, self._in_memory = path, in_memory
+    def __init__(
+        self, path: Path, *, in_memory: bool = False, split: bool = True, scheduler: str | None = None
+    ) -> None:
+        """Totals that stay `in_memory` are written only now and then. Without `split`, tasks are few."""
+        self.path, self.scheduler, self._in_memory = path, scheduler, in_memory
+        self._frames_per_task = None if split else MAX_TASK_FRAMES
         self._lock = threading.Lock()  # a run's own job and one that takes it as an input may meet
         self._loaded = False
-        if fresh:
-            with suppress(FileNotFoundError):
-                path.unlink()
         self._parts: list[Identity] = []  # the frames that count of each file
         self._entries: dict[str, Entry] = {}
         self._used: set[str] = set()
@@ -126,7 +126,7 @@ class StoredSums:
     def _match_files(self, job: Job) -> None:
         """A sum cannot give a file back, so it is dropped if one of its files has changed or gone."""
         if not self._loaded:
-            self._parts, self._entries = _load(self._path, _made_by())
+            self._parts, self._entries = _load(self.path, _made_by())
             self._loaded = True
         parts = [Identity.of([f.offset, f.nframes, f.replay_from], identity_of(f)) for f in job.run.files]
         if self._parts == parts:
@@ -160,10 +160,12 @@ class StoredSums:
         reading, files = requests[0].request.reading, frozenset(numbers)
         assert isinstance(reading.source, FileSource)
         sums, keys = [each.request.sum for each in requests], [request.key for request in requests]
-        tasks = reading.of(reading.source.of_files(files)).sum_tasks(sums, keys)
+        tasks = reading.of(reading.source.of_files(files)).sum_tasks(sums, keys, self._frames_per_task)
         self.batch = batch._replace(tasks=[task.key for task in tasks])
         # Fusing would rename the tasks that the progress bar follows.
-        found = dask.compute(*added_up(tasks, [each.request for each in requests]), optimize_graph=False)
+        lazy = added_up(tasks, [each.request for each in requests])
+        stop_if_asked()
+        found = dask.compute(*lazy, optimize_graph=False, scheduler=self.scheduler)
         self.batch = Batch(batch.frames_before + batch.frames)
         for request, totals in zip(requests, found, strict=True):
             self._add(request.key, Entry(files, totals, bool(request.owner)))
@@ -180,7 +182,7 @@ class StoredSums:
     def _save(self) -> None:
         if self._unsaved:
             with suppress(FileInUse):  # the next checkpoint tries again
-                _write(self._path, _made_by(), self._parts, self._entries)
+                _write(self.path, _made_by(), self._parts, self._entries)
                 self._unsaved, self._saved_at = False, time.monotonic()
 
 

@@ -1,19 +1,22 @@
 """Computes the result of one job from stored sums and a read. Each analysis stands or falls alone."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import dask
 import xarray as xr
 
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.recipes.analyses import Other, Wanted
 from kelpiex._campaign.recipes.modules import described
-from kelpiex._campaign.result_file import Result
+from kelpiex._campaign.result_file import Result, write_partial
+from kelpiex._campaign.rows import done_row
 from kelpiex._campaign.stored_sums import Needed, StoredSums, is_whole
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.graph import Request
@@ -22,10 +25,11 @@ from kelpiex._engine.sum_tiles import UsersSum
 from kelpiex._engine.tally import Totals
 from kelpiex._hdf5.publish import DiskFull
 from kelpiex._hdf5.writer import stored_form
+from kelpiex._results.catalog import Row
 from kelpiex._results.layout import RESULTS
 from kelpiex._runs.identity import digest
 from kelpiex._schema.provenance import Provenance, attrs_from
-from kelpiex._util.errors import KelpieError
+from kelpiex._util.errors import KelpieError, TooLarge
 
 _CODE_SUMS_BYTES = 70_000_000  # the checks of any timestamp run count its codes
 MEMORY_BUDGET = 600_000_000
@@ -84,6 +88,17 @@ def _reading() -> Iterator[None]:
         raise _ReadFailed from error
 
 
+class Written(NamedTuple):
+    """A result that is validated and on the disk, and lacks only its name."""
+
+    partial: Path
+    row: Row
+    skipped: Sequence[str]
+    failed: Mapping[str, str]
+    provided: dict[str, Any]
+    counts: dict[str, Any]  # the hits and frames of each pixel
+
+
 class Work:
     """Hands the analyses of one run to `execute`, with the stored sums as the source of their totals."""
 
@@ -93,18 +108,24 @@ class Work:
         self._skipped = {name: each.obstacle for name, each in wanted.items() if each.obstacle}
         self._failed: dict[str, str] = {}
         self._code = {name: self._code_identity(name) for name in wanted}
+        self._whole_or_none = False
         self._for_later: Sequence[Needed] = ()  # sums that join the first read
         self.provided: dict[str, Any] = {}  # the options that analyses have given to others
 
-    @contextmanager
-    def computed(self, budget: MemoryBudget) -> Iterator[Result]:
-        """The result lasts until the block ends, and so does its share of the budget."""
-        with budget.share() as resize:
-            groups = self._groups(lambda n: resize(n + self._frames.is_timestamps * _CODE_SUMS_BYTES))
-            try:
-                yield Result(groups, self._job.scan, list(self._skipped), self._failed)
-            finally:
-                groups.clear()
+    def written(self, out: Path, reserve: Callable[[int], None], *, whole_or_none: bool = False) -> Written:
+        """Computes and writes the result. `reserve` is told how much memory that will take.
+
+        With `whole_or_none`, an analysis that does not fit in memory raises, and is not skipped.
+        """
+        job, self._whole_or_none = self._job, whole_or_none
+        groups = self._groups(lambda n: reserve(n + self._frames.is_timestamps * _CODE_SUMS_BYTES))
+        if not job.is_input:
+            self._sums_of(job).forget_unused()
+        result = Result(groups, job.scan, list(self._skipped), self._failed)
+        row = done_row(job.result, result, time.time(), job)
+        counts = {name: groups["hitmap"].variables[name].values for name in ("hits", "n_frames")}
+        path = write_partial(out / job.result, job, result)
+        return Written(path, row, result.skipped, result.failed, self.provided, counts)
 
     def _groups(self, reserve: Callable[[int], None] = lambda n_bytes: None) -> dict[str, xr.Dataset]:
         analyses = self._analyses(list(self._wanted))
@@ -112,8 +133,11 @@ class Work:
         groups = {}
         for name in [name for name in self._job.inputs.kinds if name in results]:
             with self._attempt(name):
-                result = results.pop(name).compute()  # only its arithmetic is left, unless it is a user's
+                result = results.pop(name)
+                if dask.is_dask_collection(result):
+                    result = result.compute(scheduler=self._sums_of(self._job).scheduler)
                 if self._job.inputs.is_own(name):
+                    result = result.compute()  # it may hold arrays of a file that the function opened
                     stored_form(RESULTS, result, "its result cannot be saved")
                     if self._code[name] != self._code_identity(name):
                         raise KelpieError("a file that its options name was changed while it ran.")
@@ -137,7 +161,9 @@ class Work:
             raise
         except (Exception, SystemExit) as error:
             cause = error.__cause__ if isinstance(error, _ReadFailed) and error.__cause__ else error
-            if self._wanted[name].kind.choice.required:
+            if self._wanted[name].kind.choice.required or (
+                self._whole_or_none and isinstance(cause, TooLarge)
+            ):
                 raise cause from None
             text = " ".join((str(cause) if isinstance(cause, KelpieError) else described(cause)).splitlines())
             is_refusal = isinstance(error, KelpieError) and not self._job.inputs.is_own(name)

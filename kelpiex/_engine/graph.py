@@ -65,10 +65,13 @@ class Reading:
         graph = graph_with(name, layer, arrays)
         return [Delayed((name, number), graph, layer=name) for number in range(len(parts))]
 
-    def sum_tasks(self, sums: Sequence[Sum], tokens: Sequence[str]) -> list[Delayed]:
+    def sum_tasks(
+        self, sums: Sequence[Sum], tokens: Sequence[str], frames_per_task: int | None = None
+    ) -> list[Delayed]:
         """Each gives a list with the totals of every sum over its share of the frames."""
         work = partial(_add_up, sums, self.grid, self.n_files)
-        return self.tasks("sum", work, list(tokens), lookahead=max(each.lookahead for each in sums))
+        lookahead = max(each.lookahead for each in sums)
+        return self.tasks("sum", work, list(tokens), lookahead=lookahead, frames_per_task=frames_per_task)
 
 
 class Request(NamedTuple):

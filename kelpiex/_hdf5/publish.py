@@ -35,26 +35,49 @@ def refuse_existing(path: str | os.PathLike[str], *, overwrite: bool) -> None:
 @contextmanager
 def publishing(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
     """Gives a path of this writer's own, and moves that file to `path` when the block succeeds."""
-    final = Path(path).expanduser()
-    refuse_existing(final, overwrite=overwrite)
-    partial = final.with_name(f"{_start_of_partial(final.name)}.{uuid4().hex[:12]}.partial")
+    refuse_existing(path, overwrite=overwrite)
     with awaited():
-        try:
-            final.parent.mkdir(parents=True, exist_ok=True)
+        with partial_file(path) as partial:
             yield partial
-            stop_if_asked()
-            with open(partial, "r+b") as stream:
-                os.fsync(stream.fileno())
-            _move(partial, final, os.replace if overwrite else _claim)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else error
-            message = f"Cannot write {final}: {cause}. Nothing there has changed."
-            if error.errno in _FULL:
-                raise DiskFull(f"{message} Make free space on the disk, or choose another.") from error
-            raise KelpieError(f"{message} Check the folder's name and permissions.") from error
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+        publish(partial, path, overwrite=overwrite)
+
+
+@contextmanager
+def partial_file(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a path of this writer's own beside `path`. If the block succeeds, that file is on the disk."""
+    final = Path(path).expanduser()
+    partial = final.with_name(f"{_start_of_partial(final.name)}.{uuid4().hex[:12]}.partial")
+    with awaited(), _removed_on_failure(partial, final):
+        final.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        stop_if_asked()
+        with open(partial, "r+b") as stream:
+            os.fsync(stream.fileno())
+
+
+def publish(partial: Path, path: str | os.PathLike[str], *, overwrite: bool) -> None:
+    """Gives the file from `partial_file` its name. Another process may have written it."""
+    final = Path(path).expanduser()
+    with _removed_on_failure(partial, final):
+        _move(partial, final, os.replace if overwrite else _claim)
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def _removed_on_failure(partial: Path, final: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError):
+            partial.unlink()
+        if not isinstance(error, OSError):
+            raise
+        cause = os.strerror(error.errno) if error.errno else error
+        message = f"Cannot write {final}: {cause}. Nothing there has changed."
+        if error.errno in _FULL:
+            raise DiskFull(f"{message} Make free space on the disk, or choose another.") from error
+        raise KelpieError(f"{message} Check the folder's name and permissions.") from error
 
 
 def _start_of_partial(name: str) -> str:

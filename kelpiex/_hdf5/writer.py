@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -32,6 +33,7 @@ from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import stop_if_asked
 from kelpiex._util.version import __version__
 
+StoredForms = Mapping[str, tuple[Layout, xr.Dataset]]
 _APPEND_ROWS = 256
 _SMALL_BYTES = 2**22  # a larger dataset is written in slabs, between which Ctrl-C is heard
 _AS_OWN = "To save it as a Dataset of your own, remove its attribute analysis: ds.drop_attrs(deep=False)."
@@ -48,19 +50,26 @@ def write_file(
 ) -> None:
     """The `analysis` attribute of each Dataset names its kind. Any other Dataset describes itself."""
     with publishing(path, overwrite=overwrite) as partial:
-        with new_hdf5(partial, track_order=True) as file:
-            write_attrs(file["/"].id, root_attrs(format, attrs or {}))
-            for name, ds in groups.items():
-                failure = f"Cannot save {name} to {path}"
-                kind, stored = stored_form(format, ds, failure)
-                group = file.create_group(name, track_order=not kind.fields)
-                _write_group(group, kind, stored, compress, failure)
-                if DESCRIPTION not in kind.attrs:
-                    write_attrs(group.id, {GROUP_VERSION: format.version})
-        if problems := problems_of(partial, format):
-            raise KelpieError(
-                f"Cannot save {path}: {'; '.join(problems)}. Save results as they were returned."
-            )
+        write_valid(partial, path, format, stored_forms(format, groups, path), compress, attrs or {})
+
+
+def stored_forms(format: Format, groups: Mapping[str, xr.Dataset], path: object) -> StoredForms:
+    return {name: stored_form(format, ds, f"Cannot save {name} to {path}") for name, ds in groups.items()}
+
+
+def write_valid(
+    partial: Path, path: object, format: Format, groups: StoredForms, compress: bool, attrs: Mapping[str, Any]
+) -> None:
+    """Writes and validates the file that is to become `path`."""
+    with new_hdf5(partial, track_order=True) as file:
+        write_attrs(file["/"].id, root_attrs(format, attrs))
+        for name, (kind, stored) in groups.items():
+            group = file.create_group(name, track_order=not kind.fields)
+            _write_group(group, kind, stored, compress, f"Cannot save {name} to {path}")
+            if DESCRIPTION not in kind.attrs:
+                write_attrs(group.id, {GROUP_VERSION: format.version})
+    if problems := problems_of(partial, format):
+        raise KelpieError(f"Cannot save {path}: {'; '.join(problems)}. Save results as they were returned.")
 
 
 def root_attrs(format: Format, more: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,15 +6,19 @@ accept only TLS connections, with credentials that are made for the one command.
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
+from uuid import uuid4
 
 import dask
+from dask.core import flatten
 from dask.typing import Key
-from distributed import Client, LocalCluster
+from distributed import Client, Future, KilledWorker, LocalCluster
 
 from kelpiex._parallel.probe import probe
 from kelpiex._parallel.workers import Workers
@@ -68,12 +72,19 @@ def local_processes(n_workers: int) -> Cluster:
     @contextmanager
     def start() -> Iterator[LocalCluster]:
         with ExitStack() as stack:
+            stack.callback(_set_environment, dict(os.environ))  # Dask sets the workers' variables here
             # A cluster that is half started cannot be stopped cleanly, and starting takes only seconds.
             with uninterrupted():
                 started = stack.enter_context(local_cluster())
             yield started
 
     return Cluster("the local processes", start, "Try fewer --workers, or none.")
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def running_scheduler(address: str) -> Cluster:
@@ -102,13 +113,14 @@ def connected(
             timeout_s = max(1.0, min(wait_s, _CONNECT_S)) if isinstance(target, str) else _CONNECT_S * 6
             is_open = isinstance(target, Client)
             client = target if is_open else stack.enter_context(Client(target, timeout=timeout_s))
-            stack.enter_context(dask.config.set(scheduler=client.get))
             if cluster.is_ours:
                 client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_server.stop())
         except (OSError, ValueError, RuntimeError, TypeError) as error:  # TypeError: TLS without credentials
             remedy = _CHECK_OURS if cluster.is_ours else _CHECK_THEIRS
             raise KelpieError(f"Cannot connect to {cluster.name}: {error}. {remedy}") from error
         workers = _ClusterWorkers(client, cluster, samples, wait_s, say)
+        stack.callback(workers.cancel)
+        stack.enter_context(dask.config.set(scheduler=workers.get))
         while not workers.n_threads:
             workers.check()
             time.sleep(0 if workers.n_threads else _POLL_S)
@@ -124,7 +136,41 @@ class _ClusterWorkers:
         self._examined: set[str] = set()
         self._last_seen = time.monotonic()
         self._said_waiting = False
+        self._next_check = 0.0
+        self._under_way: dict[object, list[Future]] | None = {}  # None once all is cancelled
+        self._lock = threading.Lock()
         self.n_threads = 0
+
+    def get(self, graph: Any, keys: Any, **options: Any) -> Any:
+        return self._awaited(lambda: self._client.get(graph, keys, sync=False, **options))
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        with suppress(KilledWorker):
+            return self._awaited(lambda: self._client.submit(function, key=f"run-{uuid4().hex}"))
+        return None
+
+    def _awaited(self, submit: Callable[[], Any]) -> Any:
+        with self._lock:
+            if (under_way := self._under_way) is None:
+                raise CancelledError
+            futures = submit()
+            under_way[call := object()] = list(flatten([futures]))
+        try:
+            return self._client.gather(futures)
+        except BaseException:
+            self._next_check = 0.0  # the cluster may be lost
+            raise
+        finally:
+            del under_way[call]
+
+    def cancel(self) -> None:
+        """A client that stays open must not go on with the work of an interrupted call."""
+        with self._lock:
+            under_way, self._under_way = self._under_way or {}, None
+        futures = [each for its in list(under_way.values()) for each in its]
+        if futures and not self._cluster.is_ours and self._client.status == "running":
+            with suppress(OSError):
+                self._client.cancel(futures)
 
     @property
     def runs_at_once(self) -> int:
@@ -136,6 +182,9 @@ class _ClusterWorkers:
             return set(self._client.run_on_scheduler(_done_among, set(keys)))
 
     def check(self) -> None:
+        if self.n_threads and time.monotonic() < self._next_check:
+            return
+        self._next_check = time.monotonic() + _POLL_S
         with self._answering():
             threads = self._client.nthreads()
             if new := list(threads.keys() - self._examined):
@@ -173,6 +222,8 @@ class _ClusterWorkers:
             self._client.run(
                 lambda dask_worker: dask_worker.http_server.stop(), workers=workers, on_error="return"
             )
+            # A user's function may open files by relative paths, and a batch job starts among the logs.
+            self._client.run(os.chdir, os.getcwd(), workers=workers, on_error="return")
         # A file that is gone here too is the fault of its run.
         samples = [path for path in self._samples if os.access(path, os.R_OK)]
         for worker, answer in self._client.run(probe, samples, workers=workers, on_error="return").items():

@@ -23,6 +23,12 @@ _Run = TypeVar("_Run")
 class Workers(Protocol):
     """What computes Dask's tasks. While its context is open, every computation goes to it."""
 
+    n_threads: int
+
+    @property
+    def call(self) -> Callable[[Callable[[], Any]], Any] | None:
+        """For workers in other processes: runs a function on one, or gives None if it keeps killing them."""
+
     @property
     def runs_at_once(self) -> int:
         """How many runs keep the workers busy."""
@@ -41,9 +47,11 @@ StartWorkers = Callable[[list[str]], AbstractContextManager[Workers]]
 class _Threads(ThreadPoolExecutor):
     """One pool for all runs. Dask would give each its own, with a core's worth of memory a thread."""
 
+    call = None
+
     def __init__(self, n_threads: int) -> None:
         super().__init__(n_threads, "kelpiex-task")
-        self.runs_at_once = n_threads + 1
+        self.n_threads, self.runs_at_once = n_threads, n_threads + 1
         self._states: dict[object, Any] = {}
 
     def get(self, graph: Any, keys: Any, **options: Any) -> Any:

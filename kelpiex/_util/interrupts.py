@@ -190,7 +190,7 @@ class Background:
                 traceback.clear_frames(error.__traceback__)  # they hold the run's arrays
                 future.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=run, name="kelpiex-run", daemon=True).start()
         return future
 
     @contextmanager

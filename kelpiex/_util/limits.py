@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from kelpiex._util.address_space import address_space
-from kelpiex._util.errors import KelpieError
+from kelpiex._util.errors import KelpieError, TooLarge
 from kelpiex._util.units import parse_seconds
 
 _ALWAYS_FITS = 100_000_000  # Python itself takes more; such a request is spared a slow import
@@ -26,7 +26,7 @@ def require_memory(n_bytes: int, what: str, remedy: str) -> None:
     # The machine's, or less in a container or a batch job.
     limit = min(distributed.system.MEMORY_LIMIT, address_space()) // 2
     if n_bytes > limit:
-        raise KelpieError(
+        raise TooLarge(
             f"{what} needs {readable_size(n_bytes)}, more than half of the memory at hand "
             f"({readable_size(limit)}). {remedy}"
         )

@@ -11,6 +11,7 @@ def active_client() -> Any:
     import distributed  # waits, if another thread is still importing it
 
     try:
-        return distributed.default_client()
+        client = distributed.default_client()
     except ValueError:
         return None
+    return None if client.status == "closed" else client

@@ -1,7 +1,8 @@
 """How the points of a curve scatter about their true values. Arrays are (curve, point).
 
 The variance of a counted value is taken from the model and never from the count itself. Weights from the
-data favour the points that fell low, which biases a fit by about one count a point.
+data favour the points that fell low, which biases a fit by about one count a point. The deviance is
+Cash's statistic, and with a measured background XSPEC's W statistic, as Sherpa's `WStat` documents it.
 """
 
 from dataclasses import dataclass, replace

@@ -59,16 +59,6 @@ def scan_views(result: xr.Dataset) -> dict[str, Callable[..., Caption]]:
     return {name: partial(_variable, name=name) for name in (*leading[:1], *names)}
 
 
-def fit_figures(fit: xr.Dataset) -> dict[str, str]:
-    """The views that the report shows, with their captions."""
-    views = list(scan_views(fit))[:1]
-    subject = f"{fit.attrs['variable']} against {fit.attrs['along']}"
-    return {
-        view: f"Fit of {subject}" if view == "curves" else f"{_title(fit[view])}, from {subject}"
-        for view in views
-    }
-
-
 def _scanned(result: xr.Dataset) -> list[str]:
     return [name for name in str(result.attrs.get("by", "")).splitlines() if name in result.dims]
 

@@ -1,8 +1,11 @@
 """A recipe's fits are made, kept up to date, and never left behind when their runs change."""
 
+import html
+
 import pytest
 
 import kelpiex as kx
+from kelpiex._plot import scan
 
 RUNS = '[defaults]\nanalyses = ["dcr"]\nscan_from_name = "DCR_{bias_v}V"\n'
 FIT = '[[fits]]\nresult = "dcr"\nvariable = "mean_dcr"\nmodel = "breakdown"\nalong = "bias_v"\n'
@@ -30,6 +33,19 @@ def test_a_fit_follows_its_runs(raw, out, cook):
     take(raw, 23)
     assert "out of date" in cook(RUNS).stderr
     assert not (out / NAME).exists()
+
+
+def test_the_report_shows_the_fit_and_one_curve_through_coarse_and_fine_medians(raw, out, cook, monkeypatch):
+    for volts in (19, 20, 26):
+        take(raw, volts)
+    cook(RUNS + "is_dark = true\n" + FIT)
+    curves, draw = [], scan._draw_curve
+    monkeypatch.setattr(scan, "_draw_curve", lambda *its, **how: curves.append(its[2]) or draw(*its, **how))
+    page = html.unescape(kx.report(out).read_text("utf-8"))
+    assert [points.x.tolist() for points in curves] == [[19, 20, 26]]
+    assert '2 of 3 values are marked "coarse"' in page
+    fit = kx.load(out / NAME)["fit"]
+    assert f"{float(fit.breakdown_voltage):.3f} ± {float(fit.breakdown_voltage_error):.3f}" in page
 
 
 def test_own_model_failure_and_foreign_file(raw, out, cook, tmp_path):

@@ -1,7 +1,9 @@
 """Scans are compared with what `kx.load` reads from each file."""
 
 import shutil
+import tarfile
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,3 +158,12 @@ def test_other_settings_are_refused_by_name_unless_they_are_scanned(tmp_path):
         kx.load_scan(tmp_path / "out", "dcr", by="temperature_c")
     assert kx.load_scan(tmp_path / "out", "hitmap", by="shutter_s", ignore="temperature_c").hits.shape[0] == 2
     assert kx.load_scan(tmp_path / "out", "hitmap", by="temperature_c", ignore="shutter_s").hits.shape[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore::kelpiex.KelpieWarning")
+def test_results_of_format_1_give_todays_values(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "formats" / "version-1.tar.xz") as archive:
+        (tmp_path / "a.h5").write_bytes(archive.extractfile("campaign-v1/dark/a_S0T.h5").read())
+    scan, whole = kx.load_scan(tmp_path, "dcr", by="shutter_s"), kx.load(tmp_path / "a.h5")["dcr"]
+    assert (whole.dcr > whole.dcr_uncorrected).any()
+    np.testing.assert_array_equal(scan.dcr[0], whole.dcr)

@@ -100,7 +100,10 @@ def has_flanks(pooled: NDArray[np.integer], code: int) -> bool:
 
 def stuck_pixels(codes: NDArray[np.integer]) -> NDArray[np.bool_]:
     """Of histograms (pixel, code): those in a handful of codes that are not a pulse of light."""
-    narrow = (codes.sum(axis=1) >= PIXEL_HITS) & in_a_handful(codes)
+    hits = codes.sum(axis=1)
+    # The tallest code rules out most pixels, which spares sorting theirs.
+    narrow = (hits >= PIXEL_HITS) & (TAPS * codes.max(axis=1, initial=0) >= _HANDFUL_SHARE * hits)
+    narrow[narrow] = in_a_handful(codes[narrow])
     if not narrow.any():
         return narrow
     own, pooled = codes[narrow], codes.sum(axis=0)

@@ -22,7 +22,7 @@ nav:
   - getting-started.md
   - opening-runs.md
   - quality.md
-  - measurements.md
+  - sensor.md
   - light.md
   - timing.md
   - pair-source.md

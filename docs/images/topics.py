@@ -20,27 +20,6 @@ def simulated(nframes=8000, n_files=1, **scene):
     return kx.open_run(folder, clock_period_s=100e-9)
 
 
-def opening_runs(left, right):
-    run = simulated(light=0.02, hot_fraction=0, **SOURCE)
-    codes = run.time_series.isel(frame=300).compute()
-    frame = codes.where(codes > 0).reset_coords(drop=True).assign_attrs(long_name="TDC code")
-    kx.plot(frame, ax=left, title="One frame (simulated)")
-    kx.plot(kx.hitmap(run), ax=right, title="The whole run (simulated)")
-
-
-def quality(left, right):
-    run = simulated(2000, light=0.02, bursts=3, hot_fraction=0)
-    kx.plot(kx.multiplicity(run), ax=left, title="A run with three garbage frames (simulated)")
-    kx.plot(kx.multiplicity(kx.drop_bursts(run)), ax=right, title="After drop_bursts (simulated)")
-
-
-def measurements(left, right):
-    dcr = kx.dcr(simulated(2000, program="S0C", shutter_s=400e-6))
-    kx.plot(dcr, view="distribution", ax=left, title="Dark count rates (simulated)")
-    histogram = kx.coincidences(simulated(light=0.2, **SOURCE), A, B)
-    kx.plot(histogram, view="window", ax=right, title="Coincidences (simulated)")
-
-
 def timing(left, right):
     lamp = simulated(50_000, **SOURCE | {"pairs_per_frame": 40, "efficiency": 0.05})
     first, second = simulated(20_000, **SOURCE), simulated(20_000, seed=1, **SOURCE)
@@ -87,7 +66,7 @@ def own_measurements(left, right):
     kx.plot(frames.sel(n=slice(60)), ax=right, title="With sum_tiles (simulated)")
 
 
-for draw in (opening_runs, quality, measurements, timing, light, pairs, events, own_measurements):
+for draw in (timing, light, pairs, events, own_measurements):
     name = draw.__name__.replace("_", "-")
     if name in sys.argv[1:] or not sys.argv[1:]:
         figure, axes = plt.subplots(1, 2, figsize=(9.6, 3.8), layout="constrained")

@@ -1,6 +1,7 @@
 """Which frames of which files a Dataset holds, found without decoding any."""
 
-from collections import defaultdict
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from kelpiex._camera.reader import RawFile
 from kelpiex._dataset.arrays import LEAST_OWN_ID, SETTINGS_MASK, RunIndex
 from kelpiex._dataset.stand_in import Numbers, Piece
 from kelpiex._parallel.client import active_client
+from kelpiex._runs.identity import Identity, identity_of
 from kelpiex._runs.run import Run
 from kelpiex._tiles.arrays import Arrays, ArraySource, BlockSpan
 from kelpiex._tiles.files import FileSource, Span, sibling_of
@@ -86,9 +88,22 @@ def of_selection(pieces: Sequence[Piece], name: str) -> tuple[FileSource, FileTa
         Span(file, number, _sorted_once(chosen[file_id], name, file.path), sibling_of(file, run.files))
         for number, (file_id, (run, file)) in enumerate(found.items())
     ]
+    if len({index.run for index, _ in pieces}) > 1:
+        _refuse_copies(spans, name)
     origins = [(run, file.path) for run, file in found.values()]
     counts, first, last = np.array([(len(f), f[0], f[-1]) for _, _, f, _ in spans], np.int64).reshape(-1, 3).T
     return FileSource(tuple(spans)), FileTable(np.array(list(found), np.int64), counts, first, last, origins)
+
+
+def _refuse_copies(spans: Sequence[Span], name: str) -> None:
+    """A copy that kept its time, or an archive of the file, holds the same frames under another path."""
+    names = [os.path.basename(span.file.path) for span in spans]
+    uses, alike = Counter(names), defaultdict[Identity, list[Span]](list)
+    for span in (span for span, filename in zip(spans, names, strict=True) if uses[filename] > 1):
+        for other in alike[identity_of(span.file)]:
+            if np.intersect1d(other.frames, span.frames).size:
+                raise _twice(name, f"{other.file.path}, or of its copy {span.file.path},")
+        alike[identity_of(span.file)].append(span)
 
 
 def _by_file(index: RunIndex, frames: Numbers) -> Iterator[tuple[int, Numbers]]:

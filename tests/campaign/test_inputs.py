@@ -57,7 +57,7 @@ def test_the_verdict_of_a_calibration_follows_into_the_fit(cli, raw, out, tmp_pa
     )
     kx.save(tmp_path / "calibration.h5", calibration)
     cli("reprocess", raw, "--out", out, *PAIR_FLAGS, "--calibration", tmp_path / "calibration.h5")
-    assert "fit_peak rest on calibration: flat_ORT" in kx.load_catalog(out).notes[0]
+    assert "fit_peak and pair_statistics rest on calibration: flat_ORT" in kx.load_catalog(out).notes[0]
 
     fresh = kx.coincidences(kx.open_run(raw), [(3, 4)], [(20, 20)], calibration=calibration)
     for result in (fresh, kx.fit_peak(fresh), kx.rebin(fresh, bin_s=30e-12)):

@@ -1,6 +1,7 @@
 """Settings, masks and notes survive joining, slicing, loading and pickling, or the analysis refuses."""
 
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import kelpiex as kx
 from kelpiex._engine.frames import frames_of
 from tests import naive
 from tests.engine.operations import MINIMAL
+from tests.support.archives import archived
 
 N = 10
 JOINS = {"default": {}, "minimal": MINIMAL}
@@ -198,3 +200,14 @@ def test_cross_talk_refuses_a_hitmap_that_has_lost_its_files(tmp_path):
     for part in (by_file, by_file.isel(file=0), by_file.sum("file", keep_attrs=True)):
         with pytest.raises(kx.KelpieError, match=r"Pass"):
             kx.crosstalk(both=part, either=either)
+
+
+@pytest.mark.parametrize("copy", [shutil.copytree, archived])
+def test_a_run_is_not_joined_with_its_copy(tmp_path, copy):
+    naive.write_run(tmp_path / "here", "a_S0C", [1], N)
+    naive.write_metadata(tmp_path / "here", naive.record("a", "S0C", 1, N))
+    here, there = kx.open_run(tmp_path / "here"), kx.open_run(copy(tmp_path / "here", tmp_path / "there"))
+    with pytest.raises(kx.KelpieError, match=r"of its copy .*there"):
+        kx.hitmap(xr.concat([here, there], "frame"))
+    halves = [here.isel(frame=slice(4)), there.isel(frame=slice(4, None))]
+    np.testing.assert_array_equal(kx.hitmap(xr.concat(halves, "frame")).hits, kx.hitmap(here).hits)

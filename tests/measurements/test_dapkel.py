@@ -43,7 +43,13 @@ def test_hitmap_and_dcr(tmp_path, program, mode):
     rate = dcr_analysis.compute_dcr_32(
         str(tmp_path), NFRAMES, tag=program, mode=mode, open_shutter_time_s=2e-6
     )
-    np.testing.assert_allclose(kx.dcr(ds).dcr, rate, rtol=1e-12)
+    ours = kx.dcr(ds).compute()
+    np.testing.assert_allclose(ours.dcr_uncorrected, rate, rtol=1e-12)
+    if mode == "timestamp":
+        rate = dcr_analysis.compute_dcr_32(
+            str(tmp_path), NFRAMES, tag=program, mode=mode, open_shutter_time_s=2e-6, pileup_correct=True
+        )
+    np.testing.assert_allclose(ours.dcr, rate, rtol=1e-9)
 
 
 def test_crosstalk(tmp_path):
@@ -55,7 +61,7 @@ def test_crosstalk(tmp_path):
     ).compute()
     np.testing.assert_array_equal(ours.both_hits, both)
     np.testing.assert_array_equal(ours.either_hits, either)
-    np.testing.assert_allclose(ours.crosstalk, ratio, rtol=1e-12)
+    np.testing.assert_allclose(ours.crosstalk_uncorrected, ratio, rtol=1e-12)
 
 
 def test_code_histogram(tmp_path):

@@ -64,7 +64,7 @@ def crosstalk(*, both: xr.Dataset, either: xr.Dataset, drop_idle: bool = False) 
         >>> both, either = (kx.open_run("demo/raw/crosstalk", program=p) for p in ("coincS0S1", "ORS0S1"))
         >>> result = kx.crosstalk(both=both, either=either).compute()
         >>> print(f"{result.pooled_crosstalk:.2%} +- {result.pooled_crosstalk_error:.2%}")
-        1.33% +- 0.05%
+        1.18% +- 0.16%
     """
     top, bottom = _hitmap_of(both, drop_idle), _hitmap_of(either, drop_idle)
     _require_pair(top, bottom)

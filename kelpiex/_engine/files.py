@@ -101,7 +101,7 @@ def _refuse_copies(spans: Sequence[Span], name: str) -> None:
     uses, alike = Counter(names), defaultdict[Identity, list[Span]](list)
     for span in (span for span, filename in zip(spans, names, strict=True) if uses[filename] > 1):
         for other in alike[identity_of(span.file)]:
-            if np.intersect1d(other.frames, span.frames).size:
+            if other.file.path != span.file.path and np.intersect1d(other.frames, span.frames).size:
                 raise _twice(name, f"{other.file.path}, or of its copy {span.file.path},")
         alike[identity_of(span.file)].append(span)
 

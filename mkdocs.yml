@@ -22,10 +22,10 @@ nav:
   - getting-started.md
   - opening-runs.md
   - quality.md
-  - measurements.md
+  - sensor.md
   - light.md
   - timing.md
-  - peaks.md
+  - pair-source.md
   - pairs.md
   - imaging.md
   - own-measurements.md

@@ -59,16 +59,6 @@ def scan_views(result: xr.Dataset) -> dict[str, Callable[..., Caption]]:
     return {name: partial(_variable, name=name) for name in (*leading[:1], *names)}
 
 
-def fit_figures(fit: xr.Dataset) -> dict[str, str]:
-    """The views that the report shows, with their captions."""
-    views = list(scan_views(fit))[:1]
-    subject = f"{fit.attrs['variable']} against {fit.attrs['along']}"
-    return {
-        view: f"Fit of {subject}" if view == "curves" else f"{_title(fit[view])}, from {subject}"
-        for view in views
-    }
-
-
 def _scanned(result: xr.Dataset) -> list[str]:
     return [name for name in str(result.attrs.get("by", "")).splitlines() if name in result.dims]
 
@@ -186,10 +176,10 @@ def _curves(ax: Axes, fit: xr.Dataset, *, log: bool | None = None) -> Caption:
     reach = 1.15 * max(2.5, float(abs(fit["residual"]).fillna(0).max()))
     below.set_ylim(-reach, reach)
     ax.tick_params(labelbottom=False)
-    finish_curves(ax, "", label_of(fit["data"]))
+    finish_curves(ax, "", label_of(fit["data"]), most_inside=0)
     finish_chart(below, label_of(fit[along]), "residual [\N{GREEK SMALL LETTER SIGMA}]")
     name = fit.attrs.get("fit_model") or fit.attrs.get("fit_function", "")
-    return Caption(f"Fit of {literal(name)}", _summary(fit, curves))
+    return Caption(capitalised(f"{literal(name.replace('_', ' '))} fit"), _summary(fit, curves))
 
 
 def _summary(fit: xr.Dataset, curves: list[Curve]) -> str:

@@ -28,6 +28,7 @@ _TRIED_WIDTHS = (0.6, 1.2, 2.5, 5, 10)
 _LEAST_VARIANCE = 0.1
 _DISPLACED_GAIN = 25  # in chi-square
 _SHARPENINGS = 5
+_MOST_AREA_ERROR = 0.2
 _REACH = 4  # widths
 _LEAST_OBSERVED = 0.15  # of a spot's pairs. The rest is extrapolated, which the far tails alone do not allow
 
@@ -263,10 +264,11 @@ class Peak(NamedTuple):
     @property
     def is_hidden(self) -> bool:
         """Whether it may lie so largely on unobserved cells that its shape is unknown."""
-        narrow = self.spot.values.copy()
-        narrow[WIDTH] = (narrow - 2 * np.sqrt(np.diag(self.spot.covariance)))[WIDTH].clip(NARROWEST)
-        shape = self.fit.gaussian(narrow)
+        shape = self.fit.gaussian(self.spot.values)
         hidden = shape.sum(where=self.projected.observed) < _LEAST_OBSERVED * shape.sum()
+        # Faint light around the unobserved middle need not be the flank of what lies there.
+        is_at_zero = self.fit.mirrored and not self.spot.values[CENTRE].any()
+        hidden |= is_at_zero and not self.ridge and self.relative_area_error > _MOST_AREA_ERROR
         return bool(hidden or (self.ridge and self.ridge.is_hidden))
 
     @property

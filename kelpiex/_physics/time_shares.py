@@ -16,6 +16,7 @@ from kelpiex._physics.pixel_pairs import by_pair
 
 Floats = NDArray[np.float64]
 
+_FEW_PAIRS = 4000  # for more, it is quicker to multiply all pixels with all
 _ROUNDING = 0.01  # of the transform, in pairs of hits
 _TOOTH_SIGMAS, _TOOTH_RATIO = 6, 1.05
 
@@ -79,12 +80,14 @@ class TimeShares:
         apart = np.arange(n) + np.array([[-n], [0], [n]])
         arcs = np.diff([_below(edge, apart).sum(axis=0) for edge in edges], axis=0)
         (rows, row), (columns, column) = (np.unique(each, return_inverse=True) for each in (a, b))
-        spectra = fft.rfft(self.singles[rows].astype(np.float32), n)
-        later = self.singles[columns].astype(np.float32).T
-        pairs = [
-            (fft.irfft(spectra * fft.rfft(arc).astype(np.complex64))[:, : self.n_bins] @ later)[row, column]
-            for arc in arcs
-        ]
+        spectra = self._spectra[rows] if self.wrap else fft.rfft(self.singles[rows].astype(np.float32), n)
+        later, pairs = self.singles[columns].astype(np.float32), []
+        for arc in arcs:
+            shifted = fft.irfft(spectra * fft.rfft(arc).astype(np.complex64))[:, : self.n_bins]
+            if len(a) < _FEW_PAIRS:
+                pairs.append(np.einsum("pt,pt->p", shifted[row], later[column]))
+            else:
+                pairs.append((shifted @ later.T)[row, column])
         found = np.where(np.less(pairs, _ROUNDING), 0, pairs).astype(np.float64)
         return np.asarray(found / np.maximum(found.sum(axis=0), 1))
 

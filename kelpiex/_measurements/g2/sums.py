@@ -69,11 +69,13 @@ class G2Sum:
     def _tables(self) -> tuple[Array, Array, Array]:
         """By place: a bit for each list that its hits join, and its number among the places with neighbours.
 
-        By two such numbers: whether they are a pair of A with B.
+        By two such numbers: a bit if they are a pair of A with B, and one if of B with A.
         """
         near, index = np.unique(self.neighbours, return_inverse=True)
-        number, paired = np.full(len(self.pixels), -1, np.int32), np.zeros((len(near), len(near)), bool)
-        number[near], paired[*index.reshape(2, -1)] = np.arange(len(near)), True
+        number, paired = np.full(len(self.pixels), -1, np.int32), np.zeros((len(near), len(near)), np.uint8)
+        number[near], (a, b) = np.arange(len(near)), index.reshape(2, -1)
+        paired[a, b] = 1
+        paired[b, a] |= 2
         return np.packbits(np.vstack([self.members, number]) >= 0, 0, "little")[0], number, paired
 
     def start(self, grid: Grid, n_files: int) -> tuple[_Counters, tuple[Array, ...], list[Pixels]]:
@@ -95,10 +97,7 @@ class G2Sum:
         hits, observed = tile.hits(self.pixels if self.listed else None), observed_frames(tile, *groups)
         if tile.unobserved is not None:
             hits = hits.in_frames(observed)
-        first, size = tile.first, self.block_frames
-        edges = np.r_[0, np.arange(size - first % size, tile.n_own, size), tile.n_own]
-        blocks = (first + edges[:-1]) // size % BLOCKS
-        _add_frames(observed, edges, blocks, state.frames)
+        edges, blocks = _add_frames(observed, tile.first, tile.n_own, self.block_frames, state.frames)
         at, listed = _listed(*hits, lists, self.ticks, edges, blocks, state.singles, state.untimed)
         singles = state.by_member[: len(state.by_member) * (self.pairing == "all")]
         _add_neighbours(at[_NEAR], listed[_NEAR], number, paired, edges, blocks, state.of_neighbours, singles)
@@ -139,13 +138,17 @@ class G2Sum:
 
 
 @kernel
-def _add_frames(observed: Array, edges: Array, blocks: Array, frames: Array) -> None:
+def _add_frames(observed: Array, first: int, n_own: int, size: int, frames: Array) -> tuple[Array, Array]:
+    """Counts the pairs of observed frames at each lag. Returns the edges and the blocks."""
+    numbers = np.arange(first // size, (first + n_own - 1) // size + 2)
+    edges, blocks = np.minimum(np.maximum(numbers * size - first, 0), n_own), numbers[:-1] % BLOCKS
     for k, block in enumerate(blocks):
         for lag in range(frames.shape[1]):
             n = 0
             for frame in range(uint64(edges[k]), uint64(max(min(edges[k + 1], len(observed) - lag), 0))):
                 n += observed[frame] & observed[frame + uint64(lag)]
             frames[block, lag] += n
+    return edges, blocks
 
 
 @kernel
@@ -203,22 +206,36 @@ def _add_neighbours(
     same_frame: Array,
     singles: Array,
 ) -> None:
-    """Counts the pairs of neighbours. If `singles` has rows, these are the places with neighbours."""
-    zero, bits = same_frame.shape[1] // 2, uint32(_PLACE_BITS)
-    own = np.empty(at[edges[-1]], uint32)
-    for hit in range(uint64(len(own))):
+    """Counts the pairs of neighbours. If `singles` has rows, these are the places with neighbours.
+
+    Each hit is tried with the one before it, then with the second before it, and so on. Loops over the few
+    hits of a frame would be mispredicted.
+    """
+    zero, bits, n_hits = same_frame.shape[1] // 2, uint32(_PLACE_BITS), at[edges[-1]]
+    own, earlier = np.empty(n_hits, uint32), np.ones(n_hits + 1, uint32)  # `earlier` hits in its frame
+    for frame in range(uint64(edges[-1])):
+        earlier[uint64(at[frame])] = 0
+    n_earlier = uint32(0)
+    for hit in range(uint64(n_hits)):
+        earlier[hit] = n_earlier = uint32((n_earlier + 1) * earlier[hit])
         own[hit] = number[near[hit] & uint32(2**_PLACE_BITS - 1)]
         if len(singles):
             singles[own[hit], uint64(near[hit] >> bits)] += 1
-    either = paired | paired.T
-    for k, block in enumerate(blocks if len(own) else blocks[:0]):
-        for frame in range(edges[k], edges[k + 1]):
-            for hit in range(uint64(at[frame] + 1), uint64(at[frame + 1])):
-                for other in range(uint64(at[frame]), hit):
-                    if either[own[hit], own[other]]:
-                        later = int64(near[other] >> bits) - int64(near[hit] >> bits)
-                        same_frame[block, zero + later] += paired[own[hit], own[other]]
-                        same_frame[block, zero - later] += paired[own[other], own[hit]]
+    for k, block in enumerate(blocks):
+        left = np.arange(at[edges[k]], at[edges[k + 1]]).astype(uint32)
+        n_left, back = uint64(len(left)), uint32(0)
+        while n_left:
+            n_tried, n_left = n_left, uint64(0)
+            for each in range(n_tried):
+                one = left[n_left] = left[each]
+                n_left += uint64(earlier[one] > back)
+                other = uint32(one - back)
+                ways = paired[own[one], own[other]]
+                if ways:
+                    later = int64(near[other] >> bits) - int64(near[one] >> bits)
+                    same_frame[block, zero + later] += ways & 1
+                    same_frame[block, zero - later] += ways >> 1
+            back = uint32(back + 1)
 
 
 @kernel

@@ -33,8 +33,9 @@ _NEAR_FIELD = (
 )
 _SPECKLE = (
     "speckle",
-    "Nearby pixels are correlated beyond the time window or into the next frames, as by speckle, so their "
-    "pairs cannot be told. Use a timestamp program and a shorter shutter, or state a wider window_s.",
+    "Nearby pixels are correlated beyond the time window or into the next frames, as by speckle or by "
+    "delays, so their pairs cannot be told. Use a timestamp program and a shorter shutter, a calibration "
+    "with delays, or a wider window_s.",
 )
 
 

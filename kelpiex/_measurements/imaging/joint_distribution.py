@@ -28,7 +28,8 @@ from kelpiex._util.errors import KelpieError
 _BY_OFFSET = ("row_offset", "col_offset")
 _OFFSETS = np.arange(-RADIUS, RADIUS + 1)
 _WIDEST_SPECKLE = 8  # pixels
-_NOTABLE_SPECKLE = 0.05  # of the adjacent pixels' excess
+_NOTABLE_SPECKLE = 0.05  # of the nearby pixels' excess
+_SPECKLE_SIGMAS = 3.5
 _COMMON_TOLERANCE = 1.2  # common light is never quite a product
 
 
@@ -195,7 +196,10 @@ def _speckle_radius(sums: PairSums, found: Excess) -> int:
         np.bincount(pairs.distance, pairs.sums(each))[1:]
         for each in (local, variance[pairs.number], found.recorded[pairs.number])
     )
-    if local[0] < max(5 * np.sqrt(noise[0] + 1), _NOTABLE_SPECKLE * excess[0]):
+    # What lasts is sought where the excess is, at each distance.
+    weights = np.where(np.arange(len(excess)) <= RADIUS, excess.clip(0) / (noise + 1), 0)
+    least = _SPECKLE_SIGMAS * np.sqrt(weights**2 @ (noise + 1))
+    if weights @ local <= max(least, _NOTABLE_SPECKLE * weights @ excess):
         return 0
     return max(RADIUS, 1 + int(np.cumprod(local > 2 * np.sqrt(noise)).sum()))
 

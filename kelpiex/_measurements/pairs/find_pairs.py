@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
+from scipy import special
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._engine.frames import Frames
@@ -28,6 +29,7 @@ from kelpiex._schema.spec import Field, Migration, close, coordinate, parameter
 from kelpiex._util.limits import whole_number
 
 _MAX_OFFSET = 8
+_ROUGH_SHARE = 0.7
 _OFFSETS = ("row_offset", "col_offset")
 _CORRECTED = ("excess", "crosstalk")
 
@@ -194,8 +196,9 @@ def _significant(sums: PairSums, n_tested: int, least: float) -> tuple[NDArray[n
     window = sums.in_window
     on, off = window.counts, window.control
     ratio = window.ratio + np.maximum(window.common.counts, 0) / np.maximum(off, 1)
-    # The exact test is slow. Under two sigmas of this cheap one, no pair of a search can pass it.
-    likely = np.flatnonzero(on - ratio * off > (2 if n_tested > 100 else 0) * np.sqrt(ratio * (on + off)))
+    # The exact test is slow. A pair that passes it has far more than this in the cheap one.
+    rough = max(-_ROUGH_SHARE * special.ndtri(special.ndtr(-least) / max(n_tested, 1)) - 0.5, 0)
+    likely = np.flatnonzero(on - ratio * off > min(rough, 5) * np.sqrt(ratio * (on + off)))
     numbers = np.r_[likely, sums.delayed.numbers]
     log_p = np.r_[log_chance(on[likely], off[likely], ratio[likely]), sums.delayed.log_p]
     significance = sigmas(log_p, n_tested * (1 + sums.may_look_outside))

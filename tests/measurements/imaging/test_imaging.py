@@ -1,7 +1,5 @@
 """The joint distribution, its projections and conditional images."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import xarray as xr
@@ -29,8 +27,8 @@ LIGHTS = {
 }
 
 
-def pulls(peak, beam, width=0.8):
-    truth = {"n_pairs": beam.pairs_recorded, "width_row": width, "width_col": width}
+def pulls(peak, n_pairs, width=0.8):
+    truth = {"n_pairs": n_pairs, "width_row": width, "width_col": width}
     return np.array([(peak[name] - value) / peak[f"{name}_error"] for name, value in truth.items()])
 
 
@@ -127,15 +125,16 @@ def test_pairs_and_widths_are_within_three_per_cent_once_crosstalk_is_out():
         left_in, peak = (
             kx.project(kx.joint_distribution(beam.ds, crosstalk=each), onto) for each in (None, dark)
         )
-        print(
-            field, float(peak.n_pairs / beam.pairs_recorded), peak.width_row.values, left_in.width_row.values
+        for each in (peak, left_in)[: 1 + (field == "far")]:  # a far field shows its own cross-talk
+            assert each.n_pairs == pytest.approx(beam.pairs(), rel=0.03)
+            assert [each.width_row, each.width_col] == pytest.approx([0.8, 0.8], rel=0.03)
+            assert abs(pulls(each, beam.pairs())).max() < 3
+        assert abs(peak.width_row_uncorrected - 0.8) > 3 * peak.width_row_error
+        assert (
+            np.isnan(left_in.width_row)
+            == left_in.nan_reason.item().startswith("crosstalk")
+            == (field == "near")
         )
-        assert peak.n_pairs == pytest.approx(beam.pairs_recorded, rel=0.03)
-        assert [peak.width_row, peak.width_col] == pytest.approx([0.8, 0.8], rel=0.03)
-        assert abs(pulls(peak, beam)).max() < 3
-        assert abs(left_in.width_row - 0.8) > 3 * peak.width_row_error
-        assert "ross-talk" in left_in.notes
-        assert "ross-talk" not in peak.notes
 
 
 @pytest.mark.slow
@@ -149,7 +148,7 @@ def test_pulls_have_unit_width(field):
         found.append(kx.project(kx.joint_distribution(beam.ds, crosstalk=dark), ONTO[field]))
         recorded.append(beam)
     # The error of the number of pairs is that of a rate, so it is held against their mean.
-    mean = replace(beam, pairs_recorded=np.mean([each.pairs_recorded for each in recorded]))
+    mean = np.mean([each.pairs() for each in recorded])
     found = [pulls(peak, mean) for peak in found]
     print(np.mean(found, axis=0), np.std(found, axis=0))
     assert abs(np.mean(found)) < 0.3
@@ -161,7 +160,7 @@ def test_pulls_have_unit_width(field):
 def test_accidentals_are_right_in_every_light(light):
     beam = beams.record("far", LIGHTS[light], **SMALL)
     peak = kx.project(kx.joint_distribution(beam.ds), "sum")
-    assert abs(pulls(peak, beam)).max() < 3
+    assert abs(pulls(peak, beam.pairs())).max() < 3
     assert abs(peak.centre_row - 15) < 3 * peak.centre_row_error < 0.1
     assert ("not locked to the clock" in peak.notes) == (light == "free-running")
 
@@ -181,11 +180,41 @@ def test_accidentals_are_right_in_every_light(light):
 @pytest.mark.parametrize("field", ONTO)
 def test_count_runs_use_the_covariance(field, light):
     beam = beams.record(field, LIGHTS[light], counts=True, **SMALL | {"stray": 3})
-    peak = kx.project(kx.joint_distribution(beam.ds), ONTO[field])
-    assert abs(pulls(peak, beam)).max() < 3
+    dark = kx.joint_distribution(beams.record(field, counts=True, side=16, pairs=0, dark=0.02, seed=1).ds)
+    peak = kx.project(kx.joint_distribution(beam.ds, crosstalk=dark), ONTO[field])
+    assert abs(pulls(peak, beam.pairs())).max() < 3
     assert ("fire together" in peak.notes) == (light == "flickering")
     with pytest.raises(kx.KelpieError, match="needs timestamps"):
         kx.joint_distribution(beam.ds, window_s=1e-9)
+
+
+@pytest.mark.slow
+def test_common_light_leaves_no_trace_in_count_runs():
+    scene = {"side": 16, "n_frames": 10_000, "pairs": 2, "stray": 10, "counts": True}
+    made = [beams.record("far", Flickering(0.7), seed=seed, **scene) for seed in range(40)]
+    found = np.array(
+        [kx.project(kx.joint_distribution(beam.ds), "sum").n_pairs / beam.pairs() for beam in made]
+    )
+    print(found.mean(), found.std())
+    assert found.mean() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("counts", [False, True])
+@pytest.mark.parametrize("lasts", [1, 3, 50])
+def test_speckle_is_no_near_field(counts, lasts):
+    beam = beams.record("near", side=16, n_frames=5000, pairs=0, speckle=(8, lasts), counts=counts)
+    peak = kx.project(kx.joint_distribution(beam.ds), "minus")
+    assert not peak.peak_found
+    assert not abs(peak.n_pairs) > 3 * peak.n_pairs_error
+
+
+def test_masked_rows_change_no_width():
+    beam = beams.record("far", side=16, n_frames=30_000, pairs=3, beam=4, width=0.9)
+    masked = np.zeros((16, 16), bool)
+    masked[7:9] = True
+    peak = kx.project(kx.joint_distribution(kx.mask_pixels(beam.ds, np.argwhere(masked).tolist())), "sum")
+    assert abs(pulls(peak, beam.pairs(masked), 0.9)).max() < 3
+    assert peak.width_row_uncorrected < 0.9 - 3 * peak.width_row_error
 
 
 @pytest.mark.parametrize("window_s", [5e-9, 40e-9, 60e-9])
@@ -248,7 +277,7 @@ def test_projections_add_up_the_joint_distribution(near):
             there = (joint.row_a + sign * joint.row_b == row) & (joint.col_a + sign * joint.col_b == col)
             assert peak.excess.sel(row=row, col=col) == pytest.approx(float(joint.excess.where(there).sum()))
     assert np.isnan(peak.excess.sel(row=0, col=0))
-    assert abs(pulls(peak, near[0], 1.5)[1:]).max() < 3
+    assert abs(pulls(peak, 0, 1.5)[1:]).max() < 3
 
 
 def test_displaced_images_peak_off_centre():

@@ -23,6 +23,7 @@ from kelpiex._style.style import capitalised
 
 MOST_PICTURES = 24  # of each sort
 _MOST_SIDE_BY_SIDE = 4
+_CALIBRATED = "calibrated:"  # no recipe can name it
 
 
 class _Wanted(NamedTuple):
@@ -58,7 +59,9 @@ def _scans(entries: Sequence[Entry], folder: Path) -> Iterator[_Wanted]:
             and value.units == headline.units
         ]
         runs = pd.DataFrame(
-            {name: each for name, each in entry.scan.items() if name not in (IS_DARK, y, f"{y}_error")}
+            # A calibration changes what is measured, so its runs have a curve of their own.
+            {_CALIBRATED: "yes" if value.calibrated else "no"}
+            | {name: each for name, each in entry.scan.items() if name not in (IS_DARK, y, f"{y}_error")}
             | {**entry.summary.settings, "verdict": entry.verdict}
             | {y: value.value, f"{y}_error": value.error or math.nan}
             for entry, value in shown
@@ -66,7 +69,7 @@ def _scans(entries: Sequence[Entry], folder: Path) -> Iterator[_Wanted]:
         qualifiers = Counter(value.qualifier for _, value in shown if value.qualifier)
         remarks = [f'{n:,} of {len(shown):,} values are marked "{word}".' for word, n in qualifiers.items()]
         runs.attrs["headlines"] = dict.fromkeys((y, f"{y}_error"), headline.column._asdict())
-        settings = scanned(runs)
+        settings = [name for name in scanned(runs) if name != _CALIBRATED]
         # Boards and such name the curves, unless no number varies.
         numeric = [name for name in settings if pd.api.types.is_numeric_dtype(runs[name])]
         drawn: list[str] = []

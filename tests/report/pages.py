@@ -1,10 +1,12 @@
 """A small campaign, and what its page says."""
 
+import base64
 import html
 import json
 import os
 import re
 import shutil
+import zlib
 
 import h5py
 import xarray as xr
@@ -17,6 +19,7 @@ SCRIPT = "<script>document.title=1" if os.name == "posix" else "a script"
 FAILURE = "</script><img src=x onerror=alert(1)> is cut short"
 RATES = {9: 90_000, 10: 1_000, 11: 5_000}  # by bias; as text, both would sort in another order
 ABOUT = "All of this is <b>simulated</b>."
+FORMULA = '=SUM(1,2) "$x$"'
 LONG_NAME = "pairs/" + "a_long_name_" * 6
 
 
@@ -42,7 +45,8 @@ def make_campaign(root):
     run = record(photons=0.1, pairs=0.05, jitter_s=200e-12).ds
     fit = kx.fit_peak(kx.coincidences(run, [(0, 0)], [(0, 1)]))
     kx.save(out / f"{LONG_NAME}.h5", {"dcr": kx.dcr(run), "fit_peak": fit})
-    own = {"glow": ((), 12.5, {"units": "lx"}), "glow_error": 0.5, "profile": ("x", [1.0, 3.0, 2.0])}
+    own = {"glow": ((), 12.5, {"units": "lx"}), "glow_error": 0.5, "word": FORMULA}
+    own |= {"profile": ("x", [1.0, -3.25, 2.0], {"long_name": FORMULA}), "x": ["a", "-b", "c"]}
     kx.save(out / "mine.h5", {"lamp": xr.Dataset(own)})
 
     (out / "about.txt").write_text(ABOUT, "utf-8-sig")
@@ -87,6 +91,20 @@ def summary_of(page):
 
 def captions_of(page):
     return [text_of(each) for each in re.findall("<figcaption>(.*?)</figcaption>", page.read_text("utf-8"))]
+
+
+def unpacked(numbers):
+    return json.loads(zlib.decompress(base64.b64decode(numbers)))
+
+
+def figures_of(page):
+    found = re.findall(
+        '<figure data-numbers="(.*?)" data-code="(.*?)"><figcaption>(.*?)<', page.read_text("utf-8"), re.S
+    )
+    return [
+        {"panels": unpacked(numbers), "code": html.unescape(code), "caption": html.unescape(caption)}
+        for numbers, code, caption in found
+    ]
 
 
 def measured(text):

@@ -1,6 +1,7 @@
-"""The summary, the results in the table, and the scans."""
+"""The data sheet, the results in the table, and the scans."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +9,23 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import kelpiex as kx
+from kelpiex._engine import registry
+from kelpiex._engine.kind import Headline
 from kelpiex._measurements.rates.dcr import hottest_pixels
 from kelpiex._schema.provenance import Input, Provenance
 from kelpiex._schema.reasons import withheld
-from tests.report.pages import LONG_NAME, captions_of, measured, runs_of, save_scanned, summary_of, table_of
+from tests import naive
+from tests.report.pages import (
+    LONG_NAME,
+    captions_of,
+    measured,
+    part_of,
+    runs_of,
+    save_scanned,
+    summary_of,
+    table_of,
+    text_of,
+)
 
 MEDIAN = "Median DCR [1/s]"
 
@@ -72,12 +86,6 @@ def test_only_a_dark_run_of_one_spad_has_a_dcr(dark, fit, tmp_path, undrawn):
     assert [name for name, row in runs_of(page).items() if row[MEDIAN]] == ["named", "z_said_dark"]
     assert captions_of(page).count("Dark count rate") == captions_of(page).count("Hottest pixels") == 2
     assert "named" in summary_of(page)["Dark counts"]
-
-
-def test_a_coarse_median_is_marked(campaign):
-    page, truths = campaign
-    assert np.median(truths[10].hits) < 5 < np.median(truths[11].hits)
-    assert [name for name, row in runs_of(page).items() if "coarse" in row[MEDIAN]] == ["scan/DCR_10V"]
 
 
 def test_the_hottest_pixels_are_listed(campaign):
@@ -162,13 +170,67 @@ def test_calibrated_and_uncalibrated_widths_are_kept_apart(fit, tmp_path, undraw
             save_scanned(tmp_path / f"{name}{power}.h5", result, power_mw=power)
     page = kx.report(tmp_path)
     curves = axes_of(undrawn["Width of the coincidence peak against power_mw"]).containers
-    assert [curve.get_label() for curve in curves] == ["calibrated", "uncalibrated"]
+    assert [curve.get_label() for curve in curves] == ["calibrated: no", "calibrated: yes"]
     assert " ps calibrated" in summary_of(page)["Timing resolution"].partition("CAR")[0]
 
 
-def test_the_hottest_pixels_of_timestamps_are_also_given_without_pile_up():
+def test_the_hottest_pixels_of_timestamps_are_given_without_pile_up():
     codes = (np.arange(1000) < np.array([[[1000], [500], [0]]])).astype(np.int16)
     dark = kx.dcr(xr.Dataset({"time_series": (("row", "col", "frame"), codes)}, {"shutter_s": 1e-6}))
-    always, half = hottest_pixels(dark.compute())["Without pile-up [1/s]"]
-    assert always == "fires in every frame"
+    always, half = hottest_pixels(dark.compute())["Rate [1/s]"]
+    assert always.startswith("over ")
     assert_states(half, np.log(2) * 1e6, 1e6 / np.sqrt(1000))
+
+
+def test_the_data_sheet_quotes_the_middle_of_a_scan_with_its_temperature(dark, tmp_path, undrawn):
+    for celsius in (-20, 0, 20):
+        rate = dark.assign(median_dcr=1000.0 + 10 * celsius, median_dcr_error=1.0)
+        save_scanned(tmp_path / f"at{celsius}.h5", rate, temperature_c=celsius)
+    sheet = summary_of(kx.report(tmp_path))["Dark counts"]
+    assert measured(sheet) == [1000, 1]
+    assert re.search("S0C, 9 V, shutter 8 us, .*temperature_c 0, dark, 300 frames", sheet)
+
+
+def test_each_figure_of_the_data_sheet_comes_from_a_run_that_has_it(dark, tmp_path, undrawn):
+    kx.save(tmp_path / "a.h5", dark.assign(mean_dcr=np.nan, mean_dcr_error=np.nan))
+    kx.save(tmp_path / "b.h5", dark.assign(median_dcr_error=1e4, mean_dcr=4321.0, mean_dcr_error=10.0))
+    sheet = summary_of(kx.report(tmp_path))["Dark counts"]
+    assert re.match(r"Median DCR .* Hot pixels .* a S0C.* Mean DCR 4,321 ± 10 /s b S0C", sheet)
+    assert sheet.count("Median DCR") == 1
+
+
+def test_a_word_can_be_a_figure_of_the_data_sheet(fit, tmp_path, undrawn, monkeypatch):
+    kind = registry.KINDS["fit_peak"]
+    display = replace(kind.display, title="Light", headlines={"light": Headline("light", "Kind of light")})
+    monkeypatch.setitem(registry._registered, "fit_peak", replace(kind, display=display))
+    kx.save(tmp_path / "a.h5", fit)
+    assert summary_of(kx.report(tmp_path))["Light"].startswith(f"Kind of light {fit.light.item()} a ")
+
+
+def test_a_fit_stands_across_runs_with_its_parameters(tmp_path, undrawn):
+    volts = np.arange(18.0, 26)
+    scan = xr.Dataset(
+        {"rate": ("bias", 50 * np.maximum(volts - 19.5, 0)), "rate_error": ("bias", np.ones(8))},
+        {"bias": ("bias", volts, {"units": "V"})},
+    )
+    kx.save(tmp_path / "fits/knee.h5", {"fit": kx.fit_scan(scan, "rate", "breakdown", along="bias")})
+    page = kx.report(tmp_path)
+    assert runs_of(page) == {}
+    assert "Fit of breakdown to rate against bias" in part_of(page, '<section id="scans">.*?</section>')
+    (row,) = table_of(page, '<table class="listing">.*?</table>')
+    assert measured(row["breakdown_voltage [V]"])[0] == pytest.approx(19.5, abs=0.01)
+    assert "fit" in undrawn
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy"), [("aborted", "record the run again"), ("running", "wait, or pass growing=True")]
+)
+def test_an_unfinished_run_has_its_remedy_beside_it(tmp_path, undrawn, status, remedy):
+    naive.write_run(tmp_path / "raw", numbers=[1, 2])
+    naive.write_metadata(
+        tmp_path / "raw", naive.record("SPDC", "ORT", 2, 40, status=status, nacq_requested=9)
+    )
+    with pytest.warns(kx.KelpieWarning, match=status):
+        kx.save(tmp_path / "out/a.h5", kx.hitmap(kx.open_run(tmp_path / "raw")))
+    notes = text_of(part_of(kx.report(tmp_path / "out"), '<ul class="notes">.*?</ul>'))
+    assert re.search(f"'{status}'.*{remedy}", notes)

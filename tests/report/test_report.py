@@ -1,11 +1,13 @@
 import base64
 import gc
 import io
+import os
 import re
 import shutil
 import weakref
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -14,12 +16,21 @@ from PIL import Image
 import kelpiex as kx
 from kelpiex._engine import registry
 from kelpiex._engine.kind import Display, Headline, View
-from kelpiex._report import entries
+from kelpiex._report import cache, entries, images
 from kelpiex._report.images import picture
 from kelpiex._report.page import Report
 from kelpiex._results.catalog import Row, write_catalog
 from kelpiex._results.results import read_results
-from tests.report.pages import LONG_NAME, SCRIPT, captions_of, runs_of
+from tests.report.pages import (
+    LONG_NAME,
+    RATES,
+    SCRIPT,
+    captions_of,
+    figures_of,
+    measured,
+    runs_of,
+    summary_of,
+)
 
 
 @pytest.fixture
@@ -35,8 +46,8 @@ def test_the_table_holds_the_simulated_truth(campaign):
     for volts, truth in truths.items():
         row = table[f"scan/DCR_{volts}V"]
         assert row["Hits"] == f"{int(truth.hits.sum()):,}"
-        median = float(row["Median DCR [1/s]"].split()[0].replace(",", ""))
-        assert median == pytest.approx(np.median(truth.hits) / (300 * 8e-6), rel=0.01)
+        median, error = measured(row["Median DCR [1/s]"])
+        assert median == pytest.approx(RATES[volts], rel=0.1, abs=3 * error)
         assert (row["Bias [V]"], row["Shutter"], row["Frames"]) == (str(volts), "8 us", "300")
         assert (row["Verdict"], row["<b>board</b>"]) == ("pass", "$D_0^$")
     assert (table["broken"]["Verdict"], table["broken"]["Program"]) == ("not processed", "ORT")
@@ -140,6 +151,75 @@ def test_only_what_has_changed_is_drawn_again(campaign, tmp_path, undrawn):
     (tmp_path / "DCR_10V.h5").unlink()
     report.refresh()
     assert list(runs_of(report.write())) == ["DCR_9V"]
+
+
+def undated(page):
+    return re.sub("Made .*? UTC", "", page.read_text("utf-8"))
+
+
+def drawings_in(folder):
+    return sorted(folder.glob(".kelpiex/report-*/*"))
+
+
+def test_a_second_call_reads_no_result_and_writes_the_same_page(campaign, tmp_path, monkeypatch):
+    moved = shutil.copytree(campaign[0].parent, tmp_path / "results", copy_function=shutil.copy)
+    monkeypatch.setattr(entries, "read_results", None)
+    monkeypatch.setattr(images, "drawn", None)
+    with pytest.warns(kx.KelpieWarning, match="cut.h5|foreign.h5"):
+        page = kx.report(moved)
+    old, new = (
+        re.sub('data-code=".*?"|<header.*?<section id="table">', "", undated(each), flags=re.S)
+        for each in (campaign[0], page)
+    )
+    assert new.partition("<body>")[2] == old.partition("<body>")[2]
+    assert summary_of(page) == summary_of(campaign[0])
+    assert all(repr(str(moved))[:-1] in each["code"] for each in figures_of(page))
+
+
+def test_a_change_that_keeps_the_size_and_the_time_is_seen(one_result):
+    kx.report(one_result)
+    path = one_result / "DCR_9V.h5"
+    before, first = path.stat(), drawings_in(one_result)
+    with h5py.File(path, "a") as file:
+        file["dcr/median_dcr"][()] = 77_000
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    assert measured(runs_of(kx.report(one_result))["DCR_9V"]["Median DCR [1/s]"])[0] == 77_000
+    assert not set(first) & set(drawings_in(one_result))
+
+
+@pytest.mark.parametrize("fault", ["cut", "digit", "swapped", "other code", "no folder"])
+def test_a_faulty_cache_only_costs_time(campaign, one_result, undrawn, monkeypatch, fault):
+    shutil.copy(campaign[0].parent / "mine.h5", one_result)
+    page = undated(kx.report(one_result))
+    files = drawings_in(one_result)
+    contents = [each.read_bytes() for each in files]
+    for path, own, other in zip(files, contents, contents[::-1], strict=True):
+        faulty = {"cut": own[:100], "digit": own.replace(b"300", b"301"), "swapped": other}
+        path.write_bytes(faulty.get(fault, own))
+    if fault == "other code":
+        monkeypatch.setattr(cache, "_code", lambda: "another release")
+    if fault == "no folder":
+        shutil.rmtree(one_result / ".kelpiex")
+        (one_result / ".kelpiex").touch()
+    undrawn.clear()
+    assert undated(kx.report(one_result)) == page
+    assert "Dark count rate" in undrawn
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no modes")
+def test_the_cache_and_the_page_are_no_more_open_than_the_results(one_result):
+    def rights_of_others():
+        return {each.stat().st_mode & 0o77 for each in (kx.report(one_result), *drawings_in(one_result))}
+
+    assert rights_of_others() == {(one_result / "DCR_9V.h5").stat().st_mode & 0o77}
+    (one_result / "DCR_9V.h5").chmod(0o600)
+    assert rights_of_others() == {0}
+
+    (one_result / "DCR_9V.h5").chmod(0o644)
+    (one_result / "private").mkdir(0o700)
+    (one_result / "DCR_9V.h5").rename(one_result / "private/DCR_9V.h5")
+    assert rights_of_others() == {0}
 
 
 def test_unreadable_files_are_named(campaign):

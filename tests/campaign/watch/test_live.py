@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import kelpiex as kx
 from kelpiex._camera.settings import Options
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
-from kelpiex._campaign.watch import live
+from kelpiex._campaign.watch import live, watch
 from kelpiex._campaign.watch.samples import Differences
 from kelpiex._campaign.watch.tree import Tree
 from tests import naive
@@ -115,3 +116,30 @@ def test_the_tree_tells_what_has_changed_and_what_has_gone_quiet(tmp_path, monke
     assert tree.changed() == {old, new}
     (tmp_path / "old/metadata.json").touch()
     assert tree.changed() == {old}
+
+
+def test_it_tells_when_the_camera_has_stopped(tmp_path, drawings):
+    camera, newest = Acquisition(tmp_path, 40, 9), live.NewestRun()
+    for seed in range(4):
+        camera.write(naive.random_frames(40, seed=seed))
+    start = time.time()
+    for number in range(1, 5):
+        os.utime(tmp_path / f"SPDC_ORT{number}.bin", (start + 30 * number,) * 2)
+    camera.begin(naive.random_frames(40))
+    os.utime(camera.next_path, (start + 150,) * 2)
+    shown = section(newest, tmp_path)
+    assert shown.last_file_s == pytest.approx(start + 120, abs=0.01)
+    assert not shown.stopped(start + 120 + 80)
+    assert "No file has come" in shown.stopped(start + 120 + 100)
+
+    camera.next_path.unlink()
+    camera.close("aborted")
+    assert "'aborted'" in section(newest, tmp_path).stopped(start + 120)
+
+
+def test_the_page_is_written_even_while_nothing_happens(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "HEARTBEAT_S", 0)
+    report, follower = Mock(), Mock(**{"poll.side_effect": [False, False, EOFError]})
+    with pytest.raises(kx.KelpieError, match="has ended"):
+        watch._Page(report, print).follow(follower)
+    assert report.write.call_count == 3

@@ -1,6 +1,8 @@
 """The variables, coordinates and attributes of a run's Dataset."""
 
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import PIXELS, SETTINGS
 from kelpiex._util.errors import warn
+from kelpiex._util.paths import absolute
 
 FIELDS: tuple[Field, ...] = ("time_series", "photon_counts")
 _LONG_NAMES = {
@@ -41,11 +44,12 @@ def run_in(data: object) -> xr.Dataset | None:
 
 
 def open_source(source: Any, options: Options) -> Run:
-    return open_listing(find_listing(source, options), options)
+    run = open_listing(find_listing(source, options), options)
+    return replace(run, source=absolute(source)) if isinstance(source, str | os.PathLike) else run
 
 
 def open_listing(listing: Listing, options: Options) -> Run:
-    run = resolve(listing, options)
+    run = replace(resolve(listing, options), options=options)
     for note in run.notes:
         if not note.asked_for:
             warn(note.text)

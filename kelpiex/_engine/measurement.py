@@ -84,10 +84,11 @@ def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequen
     return found.__getitem__
 
 
-def read_now(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Totals | None]]:
-    """The source of computed results: one read of the frames, at once."""
+def read_now(asked: Mapping[str, Sequence[Request]], **scheduling: Any) -> Callable[[str], Sequence[Totals | None]]:
+    """The source of computed results: one read of the frames, at once. `dask.compute` gets the keywords."""
     lazy = read_later(asked)
-    totals = iter(dask.compute(*(each for name in asked for each in lazy(name) if each is not None)))
+    wanted = (each for name in asked for each in lazy(name) if each is not None)
+    totals = iter(dask.compute(*wanted, **scheduling))
     return {
         name: [None if each is None else next(totals) for each in lazy(name)] for name in asked
     }.__getitem__

@@ -27,6 +27,9 @@ class Run:
     notes: tuple[Note, ...]
     run_id: str
     start_time: int | None
+    # How a user opened it, for a script that does so again. A list of files is no `source`.
+    source: str | None = None
+    options: Options = Options()  # noqa: RUF009 (immutable)
 
     @cached_property
     def n_frames(self) -> int:

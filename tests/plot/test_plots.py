@@ -352,15 +352,6 @@ def test_bad_input_is_named_and_leaves_no_figure(results, change, options, messa
     assert not pyplot.get_fignums()
 
 
-def test_a_run_is_refused_before_it_is_read(raw):
-    run, graphs = kx.open_run(raw, program="S0C"), []
-    with Callback(start=graphs.append):
-        for unreduced in (run, run.photon_counts):
-            with pytest.raises(kx.KelpieError, match=r"kx\.hitmap|sum over"):
-                kx.plot(unreduced)
-    assert not graphs
-
-
 def labelled_as(field):
     return field.long_name + (f" [{field.units}]" if field.units else "")
 

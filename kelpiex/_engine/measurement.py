@@ -84,7 +84,9 @@ def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequen
     return found.__getitem__
 
 
-def read_now(asked: Mapping[str, Sequence[Request]], **scheduling: Any) -> Callable[[str], Sequence[Totals | None]]:
+def read_now(
+    asked: Mapping[str, Sequence[Request]], **scheduling: Any
+) -> Callable[[str], Sequence[Totals | None]]:
     """The source of computed results: one read of the frames, at once. `dask.compute` gets the keywords."""
     lazy = read_later(asked)
     wanted = (each for name in asked for each in lazy(name) if each is not None)

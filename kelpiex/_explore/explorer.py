@@ -1,6 +1,7 @@
 """The explorer: what is selected, and how the mouse and code change that."""
 
 import os
+import re
 import sys
 import threading
 import time
@@ -400,8 +401,8 @@ def _new_figure(inches: tuple[float, float], lock: Any) -> tuple[Figure, Callabl
     """
     from matplotlib import pyplot
 
-    backend = matplotlib.get_backend().lower()
-    if not (any(each in backend for each in ("inline", "ipympl", "widget")) and find_spec("ipympl")):
+    in_notebook = "ipykernel" in sys.modules and re.search("inline|ipympl|widget", matplotlib.get_backend())
+    if not (in_notebook and find_spec("ipympl")):
         return pyplot.figure(figsize=inches, layout="none"), lambda: None
 
     from ipympl.backend_nbagg import Canvas, FigureManager

@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Annotation
+from numpy.typing import NDArray
 
 from kelpiex._explore.answers import Answer, Group, Question, Subject, pixel_rates
 from kelpiex._measurements.coincidences import views as coincidence_views
@@ -21,6 +21,7 @@ from kelpiex._style.maps import draw_map
 from kelpiex._style.style import (
     GREEN,
     GREY,
+    NO_DATA,
     PS_PER_NS,
     RED,
     Caption,
@@ -38,24 +39,25 @@ REGION_COLOURS = {"a": "#ee3377", "b": "#33aadd"}  # both stand out from the map
 # For each panel its left, bottom, width and height in the figure. A layout engine would slow every drawing.
 _OF_TIMESTAMPS = {
     "map": (0.06, 0.335, 0.37, 0.5),
-    "files": (0.075, 0.095, 0.385, 0.12),
-    "pairs": (0.58, 0.465, 0.4, 0.32),
+    "files": (0.09, 0.095, 0.37, 0.12),
+    "pairs": (0.58, 0.465, 0.4, 0.31),
     "arrivals": (0.58, 0.095, 0.4, 0.225),
 }
-_OF_COUNTS = {"map": (0.06, 0.135, 0.37, 0.65), "files": (0.58, 0.135, 0.4, 0.65)}
+_OF_COUNTS = {"map": (0.06, 0.15, 0.37, 0.61), "files": (0.6, 0.15, 0.38, 0.61)}
 _TITLES = {
     "map": "Hitmap",
-    "files": "Rate against file",
+    "files": "Rate of a pixel against file",
     "pairs": "Coincidences",
     "arrivals": "Arrival times",
 }
-_LINE_LETTERS = 68
+_INK = "#333333"
+_LINE_LETTERS = 64
 _MOST_MARKERS = 100
 _small_text = rc_context({"font.size": 9, "axes.labelsize": 9, "xtick.labelsize": 9, "ytick.labelsize": 9})
 
 
 def figure_inches(subject: Subject) -> tuple[float, float]:
-    return 9.6, 7.0 if subject.start.is_timestamps else 4.8
+    return 9.6, 7.0 if subject.start.is_timestamps else 5.1
 
 
 class Panels:
@@ -81,7 +83,7 @@ class Panels:
         }
         self._spans = {topic: [self._new_span(topic) for _ in range(2)] for topic in self._curves}
         self._rate_unit = "/s" if subject.start.settings["frame_period_s"] else "hits a frame"
-        finish_chart(self.axes["files"], "file, counted from 0", f"a pixel [{self._rate_unit}]", legend=False)
+        finish_chart(self.axes["files"], "file, counted from 0", f"mean [{self._rate_unit}]", legend=False)
         whole_ticks(self.axes["files"].xaxis)
         self.axes["files"].locator_params("y", nbins=3)
 
@@ -103,16 +105,17 @@ class Panels:
     def _new_caption(self, topic: str) -> tuple[Any, Any]:
         """Texts of the figure, which stay when the axes are cleared."""
         corner = self.axes[topic].get_position()
-        place = {"xy": (corner.x0, corner.y1), "xycoords": "figure fraction", "textcoords": "offset points"}
-        summary = Annotation("", xytext=(0, 4), va="bottom", fontsize=8.5, color=GREY, **place)
-        title = Annotation(_TITLES[topic], xytext=(0, 6), va="bottom", fontsize=10.5, **place)
+        place: dict[str, Any] = {"textcoords": "offset points", "va": "bottom"}
+        summary = Annotation(" ", (corner.x0, corner.y1), (0, 4), "figure fraction", fontsize=8.5, **place)
+        title = Annotation(_TITLES[topic], (0, 1), (0, 2), summary, fontsize=10.5, **place)
         return self._figure.add_artist(title), self._figure.add_artist(summary)
 
-    def _new_region(self, name: str) -> tuple[LineCollection, Any]:
+    def _new_region(self, name: str) -> tuple[Any, Any]:
         ax, colour = self.axes["map"], REGION_COLOURS[name]
         halo = [withStroke(linewidth=3.5, foreground="white")]
-        outline = LineCollection([], colors=colour, linewidths=1.8, capstyle="projecting", path_effects=halo)
-        ax.add_collection(outline, autolim=False)
+        (outline,) = ax.plot(
+            [], [], color=colour, linewidth=1.8, path_effects=halo, scalex=False, scaley=False
+        )
         label = ax.text(0, 0, name.upper(), color=colour, fontweight="bold", path_effects=halo, va="bottom")
         return outline, label
 
@@ -137,7 +140,7 @@ class Panels:
         self._state = state
         for name, (outline, label) in self._regions.items():
             pixels = getattr(state, name)
-            outline.set_segments(_outline(pixels))
+            outline.set_data(*_outline(pixels).T)
             label.set_visible(bool(pixels))
             if pixels:
                 row, col = max(pixels)
@@ -160,7 +163,9 @@ class Panels:
     def fade(self, topic: str) -> None:
         """What a panel shows is no longer of the selection on show."""
         if topic in self.shown:
-            self._caption(topic, f"{_TITLES[topic]} (updating…)")
+            title, summary = self._captions[topic]
+            title.set_text(f"{_TITLES[topic]} (updating…)")
+            summary.set_color(NO_DATA)
 
     @_small_text
     def show(self, answer: Answer) -> None:
@@ -181,16 +186,15 @@ class Panels:
             problem = ""
         problem_lines = textwrap.wrap(problem, _LINE_LETTERS, max_lines=2, placeholder="…")
         lines = [*(problem_lines or caption.summary.splitlines()), self._coverage(answer)]
-        self._caption(topic, caption.title, lines, RED if problem else GREY)
+        self._caption(topic, caption.title, lines, RED if problem else _INK)
 
     def _short(self, message: str) -> str:
         return literal(message.removeprefix(f"{self._subject.start.name}: "), 300)
 
-    def _caption(self, topic: str, heading: str, lines: Iterable[str] = (), colour: str = GREY) -> None:
+    def _caption(self, topic: str, heading: str, lines: Iterable[str] = (), colour: str = _INK) -> None:
         title, summary = self._captions[topic]
-        lines = list(filter(None, lines))
-        summary.set(text="\n".join(lines), color=colour)
-        title.set(text=heading, position=(0, 6 + 10.4 * len(lines)) if lines else title.get_position())
+        summary.set(text="\n".join(filter(None, lines)) or " ", color=colour)
+        title.set_text(heading)
 
     def _coverage(self, answer: Answer) -> str:
         frames, n_read = answer.question.frames, answer.n_frames
@@ -203,7 +207,7 @@ class Panels:
                 if answer.is_final and not answer.problem
                 else f"the first {len(answer.results['rates']):,} of "
             )
-            return f"{part}{n_files:,} file{'s' * (n_files > 1)}, without the gate"
+            return f"{part}{n_files:,} file{'s' * (n_files > 1)}, ungated; grey is the whole sensor"
         gate = answer.question.gate
         gated = f", gate {1e9 * gate[0]:g} to {1e9 * gate[1]:g} ns" if gate else ""
         if n_read == self._subject.n_frames:
@@ -331,12 +335,12 @@ def _pair_rate(result: xr.Dataset) -> str:
     return f"pair rate {f'at most {short(upper)} /s' if np.isfinite(upper) else 'unknown'}. {literal(why)}"
 
 
-def _outline(pixels: Group) -> list[Any]:
-    """The edges that only one of the pixels has."""
+def _outline(pixels: Group) -> NDArray[np.float64]:
+    """The ends (x, y) of the edges that only one of the pixels has, with NaN between two edges."""
     edges: set[Any] = set()
     for row, col in pixels:
         left, right, low, high = col - 0.5, col + 0.5, row - 0.5, row + 0.5
         edges ^= {((x, low), (x, high)) for x in (left, right)} | {
             ((left, y), (right, y)) for y in (low, high)
         }
-    return sorted(edges)
+    return np.array([(*edge, (np.nan, np.nan)) for edge in edges]).reshape(-1, 2)

@@ -65,10 +65,9 @@ class RunIndex:
         fewest = math.ceil(nframes / CHUNK_FRAMES)
         return next((nframes // n for n in range(fewest, 4 * fewest) if not nframes % n), CHUNK_FRAMES)
 
-    @property
-    def blocks(self) -> list[range]:
-        frames = range(self.run.n_frames)
-        return [frames[start : start + self.chunk_frames] for start in frames[:: self.chunk_frames]]
+    def block(self, number: int) -> range:
+        """The frames of one chunk."""
+        return range(self.run.n_frames)[number * self.chunk_frames :][: self.chunk_frames]
 
     def stretches(self, frames: range | NDArray[np.integer]) -> Iterator[tuple[int, int, int, int]]:
         """Consecutive frames of one file: the position in `frames`, the file, its start and stop."""

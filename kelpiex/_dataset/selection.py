@@ -79,7 +79,7 @@ class _Trace:
             raise NotASelection
         # `open_run` made these Dask arrays itself, so their blocks are known without their tasks.
         self._known = {value.dask_name: value for value, _ in sources.values() if isinstance(value, RunArray)}
-        self._tasks: dict[Any, Any] = {}
+        self._tasks = _Tasks(self._known)
 
     def whole(self) -> StandIn:
         if self._array.name in self._known:
@@ -88,9 +88,6 @@ class _Trace:
         for name, layer in graph.layers.items():
             if name not in self._known:
                 self._tasks.update(layer.items())
-        for name, source in self._known.items():
-            for block, frames in enumerate(source.index.blocks):
-                self._tasks[(name, *(0,) * (source.ndim - 1), block)] = _Block(source, frames)
         keys = self._array.__dask_keys__()
         return self._joined(keys, 0) if self._array.ndim else _checked(self._value(keys[0]))
 
@@ -105,8 +102,8 @@ class _Trace:
             return self._values[key]
         if key not in self._tasks:  # it was persisted on a cluster
             raise NotASelection
-        if isinstance(block := self._tasks[key], _Block):
-            return StandIn.of(block.source, block.frames)
+        if source := self._tasks.source_of(key):
+            return StandIn.of(source, source.index.block(key[-1]))
         node = dask_internals.node_of(key, self._tasks)
         if key in node.dependencies:  # the same, where the graph holds its future
             raise NotASelection
@@ -121,11 +118,17 @@ class _Trace:
         return self._values[key]
 
 
-class _Block:
-    __slots__ = ("frames", "source")
+class _Tasks(dict[Any, Any]):
+    """A graph's tasks. The blocks of whole runs count as in it without being listed, since they are many."""
 
-    def __init__(self, source: RunArray, frames: range) -> None:
-        self.source, self.frames = source, frames
+    def __init__(self, runs: dict[str, RunArray]) -> None:
+        self._runs = runs
+
+    def source_of(self, key: Any) -> RunArray | None:
+        return self._runs.get(key[0]) if type(key) is tuple and key and type(key[0]) is str else None
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(key) or self.source_of(key) is not None
 
 
 def _holds_stand_in(value: Any) -> bool:

@@ -21,7 +21,7 @@ from matplotlib.widgets import Button, RectangleSelector, SpanSelector
 from kelpiex._camera.masks import PixelGroup, pixel_list
 from kelpiex._dataset.dataset import run_in
 from kelpiex._explore.answers import Answers, Group, Question, Subject
-from kelpiex._explore.panels import REGION_COLOURS, Panels, figure_inches
+from kelpiex._explore.panels import REGION_COLOURS, LayeredFigure, Panels, figure_inches
 from kelpiex._explore.script import script
 from kelpiex._measurements.common.code_times import code_times, folding_period_s
 from kelpiex._results.load_calibration import load_calibration
@@ -279,8 +279,9 @@ class Explorer:
         self._panels.status.set_text(literal(text, 150))
         for name, colour in REGION_COLOURS.items():
             button = self._buttons[name]
-            button.color = button.hovercolor = colour if name == self._next_region else _IDLE
-            button.ax.set_facecolor(button.color)
+            if button.color != (colour := colour if name == self._next_region else _IDLE):
+                button.color = button.hovercolor = colour
+                button.ax.set_facecolor(colour)
         if self.is_interactive:
             self.figure.canvas.draw_idle()
 
@@ -403,7 +404,7 @@ def _new_figure(inches: tuple[float, float], lock: Any) -> tuple[Figure, Callabl
 
     in_notebook = "ipykernel" in sys.modules and re.search("inline|ipympl|widget", matplotlib.get_backend())
     if not (in_notebook and find_spec("ipympl")):
-        return pyplot.figure(figsize=inches, layout="none"), lambda: None
+        return pyplot.figure(figsize=inches, layout="none", FigureClass=LayeredFigure), lambda: None
 
     from ipympl.backend_nbagg import Canvas, FigureManager
     from IPython.display import display
@@ -413,7 +414,7 @@ def _new_figure(inches: tuple[float, float], lock: Any) -> tuple[Figure, Callabl
             with lock:
                 return super().handle_event(event)
 
-    figure = Figure(inches, dpi=100, layout="none")
+    figure = LayeredFigure(inches, dpi=100, layout="none")
     canvas = LockedCanvas(figure)
     FigureManager(canvas, 0)
     canvas.header_visible = canvas.footer_visible = False

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib import rc_context
+from matplotlib.artist import allow_rasterization
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import DrawEvent
+from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
@@ -21,7 +24,6 @@ from kelpiex._style.maps import draw_map
 from kelpiex._style.style import (
     GREEN,
     GREY,
-    NO_DATA,
     PS_PER_NS,
     RED,
     Caption,
@@ -60,6 +62,40 @@ def figure_inches(subject: Subject) -> tuple[float, float]:
     return 9.6, 7.0 if subject.start.is_timestamps else 5.1
 
 
+class LayeredFigure(Figure):
+    """Renders only the axes and texts that have changed, and takes the pixels of the others from last time.
+
+    Rendering all of them would take longer than the analysis that answers a drag.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._layers: dict[Any, Any] = {}
+
+    @allow_rasterization
+    def draw(self, renderer: Any) -> None:
+        if not isinstance(renderer, RendererAgg) or self.canvas.is_saving():
+            self._layers = {}
+            return super().draw(renderer)
+        size, layers = (renderer.width, renderer.height, renderer.dpi), {}
+        self.patch.draw(renderer)
+        scratch, context = RendererAgg(*size), renderer.new_gc()
+        for artist in (*self.axes, *self.artists, *self.texts):
+            if artist.stale or (layer := self._layers.get((artist, size))) is None:
+                scratch.clear()
+                artist.draw(scratch)
+                artist.stale = False
+                pixels = np.asarray(scratch.buffer_rgba())[::-1]
+                inked = pixels.view(np.uint32)[..., 0] > 0x00FFFFFF
+                y, x = (np.flatnonzero(inked.any(axis)) for axis in (1, 0))
+                layer = (x[0], y[0], pixels[y[0] : y[-1] + 1, x[0] : x[-1] + 1].copy()) if len(x) else ()
+            if layer:
+                renderer.draw_image(context, *layer)
+            layers[artist, size] = layer
+        self._layers, self.stale = layers, False
+        self.canvas.callbacks.process("draw_event", DrawEvent("draw_event", self.canvas, renderer))
+
+
 class Panels:
     """The axes, and what each of them shows."""
 
@@ -75,7 +111,7 @@ class Panels:
             for topic, (x, y, width, height) in places.items()
         }
         self.shown: dict[str, Answer] = {}
-        self._state = Question("map", range(subject.n_frames))
+        self._state = Question("pairs", range(subject.n_frames))
         self._captions = {topic: self._new_caption(topic) for topic in self.axes}
         self._regions = {name: self._new_region(name) for name in REGION_COLOURS}
         self._curves = {
@@ -93,6 +129,7 @@ class Panels:
             0.01, top - 0.2 / figure.get_figheight(), self._settings(), va="top", fontsize=8.5, color=GREY
         )
         self.status = figure.text(0.01, 0.06 / figure.get_figheight(), "", va="bottom", fontsize=9)
+        self._mark_regions()
 
     def _settings(self) -> str:
         settings = self._subject.start.settings
@@ -136,26 +173,31 @@ class Panels:
 
     @_small_text
     def mark(self, state: Question) -> None:
-        """Draw the regions, the gate and the range of files."""
-        self._state = state
-        for name, (outline, label) in self._regions.items():
-            pixels = getattr(state, name)
-            outline.set_data(*_outline(pixels).T)
-            label.set_visible(bool(pixels))
-            if pixels:
-                row, col = max(pixels)
-                label.set_position((col + 0.7, min(row + 0.3, self.axes["map"].get_ylim()[1] - 2)))
-        if "map" in self.shown and self.shown["map"].results:
-            self._write(self.shown["map"], self._map_caption())
-        if "files" in self.shown:
+        """Draw the regions, the gate and the range of files, as far as they have changed."""
+        before, self._state = self._state, state
+        if (before.a, before.b) != (state.a, state.b):
+            self._mark_regions()
+        if "files" in self.shown and before._replace(gate=state.gate) != state:
             self._draw_files(self.shown["files"])
-        if "arrivals" in self.axes:
+        if before.gate != state.gate:
             start, stop = (1e9 * each for each in state.gate or (0, 0))
             period = 1e9 * (self._subject.period_s or self._subject.start.settings["clock_period_s"] or 0)
             wrapped = period if start < 0 else -period if stop > period else 0
             self._spans["arrivals"][0].set(x=start, width=stop - start)
             self._spans["arrivals"][1].set(x=start + wrapped, width=(stop - start) * bool(wrapped))
-        if "pairs" in self.axes and not (state.a and state.b):
+
+    def _mark_regions(self) -> None:
+        for name, (outline, label) in self._regions.items():
+            pixels = getattr(self._state, name)
+            outline.set_data(*_outline(pixels).T)
+            label.set_visible(bool(pixels))
+            if pixels:
+                row, col = max(pixels)
+                last_row, last_col = self._subject.start.rows.max(), self._subject.start.cols.max()
+                label.set_position((min(col + 0.7, last_col - 0.8), min(row + 0.3, last_row - 1.2)))
+        if "map" in self.shown and self.shown["map"].results:
+            self._write(self.shown["map"], self._map_caption())
+        if "pairs" in self.axes and not (self._state.a and self._state.b):
             self.shown.pop("pairs", None)
             self._caption("pairs", _TITLES["pairs"])
             self._say("Drag region A and then region B on the map,\nor press Find pairs.")
@@ -163,9 +205,7 @@ class Panels:
     def fade(self, topic: str) -> None:
         """What a panel shows is no longer of the selection on show."""
         if topic in self.shown:
-            title, summary = self._captions[topic]
-            title.set_text(f"{_TITLES[topic]} (updating…)")
-            summary.set_color(NO_DATA)
+            self._captions[topic][0].set(text=f"{_TITLES[topic]} (updating…)", color=RED)
 
     @_small_text
     def show(self, answer: Answer) -> None:
@@ -193,8 +233,10 @@ class Panels:
 
     def _caption(self, topic: str, heading: str, lines: Iterable[str] = (), colour: str = _INK) -> None:
         title, summary = self._captions[topic]
-        summary.set(text="\n".join(filter(None, lines)) or " ", color=colour)
-        title.set_text(heading)
+        text = "\n".join(filter(None, lines)) or " "
+        if (heading, text, colour) != (title.get_text(), summary.get_text(), summary.get_color()):
+            summary.set(text=text, color=colour)
+            title.set(text=heading, color="black")  # which also moves it above the new lines
 
     def _coverage(self, answer: Answer) -> str:
         frames, n_read = answer.question.frames, answer.n_frames

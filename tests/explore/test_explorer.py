@@ -96,8 +96,8 @@ def test_the_mouse_selects_and_the_code_gives_the_numbers_on_show(run, capsys):
     value, error = stated(explorer, "pair rate")
     assert value == pytest.approx(0.3 * 0.7**2 / SHUTTER_S, abs=4 * error)
 
-    drag(explorer, "files", (0.8, 1), (2.2, 1))
-    drag(explorer, "arrivals", (4, 1), (15, 1))
+    drag(explorer, "files", (0.8, 0.5), (2.2, 0.5))
+    drag(explorer, "arrivals", (4, 0.5), (15, 0.5))
     assert explorer.frames == slice(N, 3 * N)
     assert explorer.gate == pytest.approx((4e-9, 15e-9), abs=0.06e-9)
     assert "frames 1,000 to 2,999, gate" in text(explorer)
@@ -108,8 +108,8 @@ def test_the_mouse_selects_and_the_code_gives_the_numbers_on_show(run, capsys):
     assert float(made["pair_statistics"].pair_rate) == float(kx.pair_statistics(by_hand, A, B).pair_rate)
     explorer.figure.canvas.draw()
 
-    click(explorer, "arrivals", (10, 1))
-    click(explorer, "files", (1, 1))
+    click(explorer, "arrivals", (10, 0.5))
+    click(explorer, "files", (1, 0.5))
     assert (explorer.gate, explorer.frames) == (None, slice(0, 4 * N))
 
 
@@ -133,7 +133,7 @@ def test_counts_have_rates_and_hovering_gives_a_pixel(folder):
     per_frame = counts.photon_counts.sel(row=3).mean("frame").values
     send(explorer, "hover", "map", (5.2, 2.9))
     value, error = stated(explorer, "row 3, column 5:")
-    assert value == pytest.approx(per_frame[5] / float(counts.frame_period_s), abs=0.5 * error)
+    assert value == pytest.approx(float(kx.hitmap(counts).rate.sel(row=3, col=5)), abs=0.051 * error)
     assert stated(explorer, "A")[0] / value == pytest.approx(per_frame[5:7].sum() / per_frame[5], rel=0.02)
     send(explorer, "hover", "map", (4, 3))
     assert "row 3, column 4: not observed" in text(explorer)

@@ -163,7 +163,7 @@ def test_a_recipe_typed_another_way_redoes_nothing(cli, tmp_path):
     seen = []
     for a, b, mask, window in forms:
         recipe.write_text(
-            f'[defaults]\nanalyses = ["coincidences"]\na = {a}\nmask = {mask}\n'
+            f'[defaults]\nanalyses = ["coincidences"]\na = {a}\nb = "0,5"\nmask = {mask}\n'
             f"[defaults.options.coincidences]\nb = {b}\nwindow_s = {window}\n",
             encoding="utf-8",
         )

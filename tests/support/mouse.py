@@ -24,13 +24,14 @@ def axes(explorer, label):
 def send(explorer, name, label, point):
     ax, canvas = axes(explorer, label), explorer.figure.canvas
     ax.apply_aspect()
+    place = ax.transData if label == "map" else ax.get_xaxis_transform()
     button = None if name == "hover" else MouseButton.LEFT
     name = {"press": "button_press", "release": "button_release"}.get(name, "motion_notify") + "_event"
-    canvas.callbacks.process(name, MouseEvent(name, canvas, *ax.transData.transform(point), button))
+    canvas.callbacks.process(name, MouseEvent(name, canvas, *place.transform(point), button))
 
 
 def drag(explorer, label, start, stop):
-    """Between two points (x, y) of the axes with this label."""
+    """Between two points (x, y) of the axes with this label. Off the map, y is a share of the height."""
     for name, point in (("press", start), ("move", stop), ("release", stop)):
         send(explorer, name, label, point)
 

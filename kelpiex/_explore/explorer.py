@@ -418,4 +418,5 @@ def _new_figure(inches: tuple[float, float], lock: Any) -> tuple[Figure, Callabl
     canvas = LockedCanvas(figure)
     FigureManager(canvas, 0)
     canvas.header_visible = canvas.footer_visible = False
+    canvas.toolbar_visible = True  # beside the figure; by default it would cover a corner
     return figure, partial(display, canvas)

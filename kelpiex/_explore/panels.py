@@ -279,7 +279,9 @@ class Panels:
             for name in REGION_COLOURS
             if (pixels := getattr(self._state, name))
         ]
-        return Caption(_TITLES["map"], "; ".join(sums))
+        return Caption(
+            _TITLES["map"], "; ".join(sums) + " of camera time" * bool(sums and self._rate_unit == "/s")
+        )
 
     def _rate_of(self, pixels: Group) -> str:
         """Of these pixels together, without the masked ones."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 import xarray as xr
+import xxhash
 
 from kelpiex._campaign.job import SIGNATURE, Job
 from kelpiex._hdf5.publish import partial_file
@@ -41,7 +42,7 @@ def write_partial(path: Path, job: Job, result: Result) -> Path:
     attrs = {
         "fingerprint": job.fingerprint,
         "file_identities": " ".join(map(str, job.file_identities)),
-        "checksum": _checksum_of(groups),
+        "checksum": _checksum(groups),
         "scan": json.dumps(result.scan),
         "skipped": json.dumps(result.skipped),
         "failed": json.dumps(result.failed),
@@ -104,7 +105,7 @@ def examine(path: Path, job: Job, *, listed: bool) -> tuple[str, Result | None]:
 def read_result(path: Path) -> Result:
     attrs, groups = read_as_stored(path)
     try:
-        if attrs.get("checksum") != _checksum(groups):
+        if not _has_checksum(groups, attrs.get("checksum")):
             raise ValueError("its numbers do not match its checksum")
         said = {"scan": "{}", "skipped": "[]", "failed": "{}"}
         groups = in_todays_format(groups, attrs["version"], path)
@@ -117,20 +118,24 @@ def checksum_problems(path: str) -> list[str]:
     """Of a valid file of ours. Only the results of `reprocess` have a checksum."""
     with open_file(path, *FORMATS) as (file, _):
         stated = file.attrs.get("checksum")
-    if stated is None or stated == _checksum(read_as_stored(path)[1]):
+    if stated is None or _has_checksum(read_as_stored(path)[1], stated):
         return []
     return ["Its numbers do not match its checksum: it was changed or damaged. Run kelpiex reprocess again."]
 
 
-def _checksum(groups: Groups) -> str:
-    return _checksum_of(stored_forms(RESULTS, groups, "its file"))
+def _has_checksum(groups: Groups, stated: object) -> bool:
+    return stated == _checksum(stored_forms(RESULTS, groups, "its file"), str(stated).partition(":")[0])
 
 
-def _checksum_of(groups: StoredForms) -> str:
+def _checksum(groups: StoredForms, algorithm: str = "xxh3") -> str:
     """The validator reads only a part of each array, and not every number has a relation to break."""
-    crc = 0
+    crc, xxh3 = 0, xxhash.xxh3_64()
     for _, result in map(groups.__getitem__, sorted(groups)):
         for name in sorted(map(str, result.variables)):
             if (found := result.variables[name]).dtype.kind in "biuf":
-                crc = zlib.crc32(np.ascontiguousarray(found.values, found.dtype.newbyteorder("=")).data, crc)
-    return f"crc32:{crc:08x}"
+                numbers = np.ascontiguousarray(found.values, found.dtype.newbyteorder("=")).data
+                if algorithm == "crc32":  # of format 1, and ten times slower
+                    crc = zlib.crc32(numbers, crc)
+                else:
+                    xxh3.update(numbers)
+    return f"crc32:{crc:08x}" if algorithm == "crc32" else f"xxh3:{xxh3.hexdigest()}"

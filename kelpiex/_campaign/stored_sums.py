@@ -3,13 +3,11 @@
 On disk they are a zip archive of arrays, which has checksums and holds no pickles.
 """
 
-import io
 import json
 import math
 import threading
 import time
 import zipfile
-import zlib
 from bisect import bisect
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +17,7 @@ from typing import Any, NamedTuple
 
 import dask
 import numpy as np
+import zstandard
 
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
@@ -221,18 +220,21 @@ def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int
 
 
 def _write(path: Path, made_by: str, parts: list[Identity], entries: dict[str, Entry]) -> None:
-    sums = {}
+    sums, compressor = {}, zstandard.ZstdCompressor(level=1)  # zip's own takes longer than the read
     with (
         publishing(path, overwrite=True) as partial,
-        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        zipfile.ZipFile(partial, "w") as archive,
     ):
         for number, (key, entry) in enumerate(entries.items()):
             tallies: dict[str, list[Any]] = {}
             for name, tally in entry.totals.items():
                 stop_if_asked()
                 is_dense, values = tally.flat()
-                tallies[name] = [list(tally.sizes.items()), is_dense, f"{number}-{len(tallies)}.npy"]
-                with archive.open(tallies[name][-1], "w", force_zip64=True) as stream:
+                tallies[name] = [list(tally.sizes.items()), is_dense, f"{number}-{len(tallies)}.npy.zst"]
+                with (
+                    archive.open(tallies[name][-1], "w", force_zip64=True) as member,
+                    compressor.stream_writer(member, closefd=False) as stream,
+                ):
                     np.save(stream, values, allow_pickle=False)
             sums[key] = {"files": sorted(entry.files), "own": entry.own, "tallies": tallies}
         archive.writestr(
@@ -251,7 +253,8 @@ def _load(path: Path, made_by: str) -> tuple[list[Identity], dict[str, Entry]]:
             for key, stored in index["sums"].items():
                 totals = {}
                 for name, (sizes, is_dense, member) in stored["tallies"].items():
-                    values = np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
+                    with zstandard.ZstdDecompressor().stream_reader(archive.read(member)) as stream:
+                        values = np.lib.format.read_array(stream, allow_pickle=False)
                     totals[name] = Tally.of_flat(dict(sizes), is_dense, values)
                 entries[key] = Entry(frozenset(stored["files"]), totals, stored["own"])
             return list(map(Identity.parse, index["parts"])), entries
@@ -263,6 +266,6 @@ def _load(path: Path, made_by: str) -> tuple[list[Identity], dict[str, Entry]]:
         TypeError,
         RuntimeError,
         zipfile.BadZipFile,
-        zlib.error,
+        zstandard.ZstdError,
     ):
         return [], {}

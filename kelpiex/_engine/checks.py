@@ -55,6 +55,7 @@ class _Sampled:
     values: Tally
     pooled: Tally
     moments: NDArray[np.int64]
+    largest: int = TAPS
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ class _Sample:
     lookahead = 0
 
     def start(self, grid: Grid, n_files: int) -> _Sampled:
-        sizes = {"value": (SATURATED if grid.counts else MAX_CODE) + 1}
-        by_pixel, by_file = sizes | {"pixel": grid.n_pixels}, {"sampled_file": _SAMPLED_FILES} | sizes
+        n_values = (SATURATED if grid.counts else MAX_CODE) + 1
+        by_pixel = {"seen": n_values, "pixel": grid.n_pixels}
+        by_file = {"sampled_file": _SAMPLED_FILES, "value": n_values}
         return _Sampled(Tally(by_pixel), Tally(by_file), np.zeros(3, np.int64))
 
     def add(self, state: _Sampled, tile: Tile) -> None:
@@ -75,6 +77,7 @@ class _Sample:
             return
         n_frames, (starts, pixel, value) = min(tile.n_own, stop - tile.first), tile.hits(ungated=True)
         pixel, value = pixel[: starts[n_frames]], value[: starts[n_frames]]
+        state.largest = max(state.largest, int(value.max(initial=0)))
         state.values.count(value * np.int32(tile.grid.n_pixels) + pixel)
         sampled_file = min(int(tile.file).bit_length(), _SAMPLED_FILES - 1)
         state.pooled.add(np.bincount(value), sampled_file * state.pooled.sizes["value"])
@@ -83,7 +86,12 @@ class _Sample:
             state.moments += np.count_nonzero(tile.own < n_frames), sizes.sum(), sizes @ sizes
 
     def totals(self, state: _Sampled) -> Totals:
-        return {"sample": state.values, "by_file": state.pooled, "moments": Tally.of(state.moments, "power")}
+        # Up to the largest value only. The whole range would take 67 MB to look at.
+        sizes, (is_dense, values) = state.values.sizes | {"seen": state.largest + 1}, state.values.flat()
+        sample = Tally.of_flat(
+            sizes, is_dense, values[: sizes["seen"] * sizes["pixel"]] if is_dense else values
+        )
+        return {"sample": sample, "by_file": state.pooled, "moments": Tally.of(state.moments, "power")}
 
 
 @dataclass(frozen=True)
@@ -187,7 +195,9 @@ class Checks:
             histograms = [stuck.others]
             # The clock may have changed between files. Under pulses, one file has too few hits to tell.
             if not stuck.pixels.any():
-                histograms += [each for each in by_file if each.sum() >= _TELLING_HITS and not locked_pulses(each)]
+                histograms += [
+                    each for each in by_file if each.sum() >= _TELLING_HITS and not locked_pulses(each)
+                ]
             causes = (
                 clock_contradiction(each, clock_period_s, self.settings["shutter_s"]) for each in histograms
             )

@@ -41,7 +41,7 @@ def encode(field: Field, values: NDArray[Any]) -> NDArray[Any]:
     """Raises ValueError or TypeError where the values are not of the field's type."""
     if isinstance(field.type, tuple):
         codes = [field.type.index(label) if label else -1 for label in values.ravel().tolist()]
-        return np.array(codes, "i1").reshape(values.shape)
+        return np.array(codes, stored_dtype(field)).reshape(values.shape)
     if field.type == "time":
         is_whole = (values.astype("datetime64[s]") == values) | np.isnat(values)
         texts = np.datetime_as_string(values, "s" if is_whole.all() else "ns", "UTC")

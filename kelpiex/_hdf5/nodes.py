@@ -5,7 +5,7 @@ as long as HDF5 itself. So each is opened once here, and what was read of it is 
 """
 
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,7 @@ BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 TEXT = np.dtype(h5py.string_dtype())
 
 _DEEPEST = 16
+_IN_HEADER_BYTES = 1024
 _TEXT_IN_FILE, _TEXT_IN_MEMORY = h5t.py_create(TEXT, logical=True), h5t.py_create(TEXT)
 _SCALAR = h5s.create(h5s.SCALAR)
 _UTF8_NAME = h5p.create(h5p.LINK_CREATE)
@@ -32,14 +33,17 @@ class Node:
 
     def __init__(self, id: Any) -> None:
         self.id = id
-        names: list[bytes] = []
-        h5a.iterate(id, names.append)
-        self.attr_names = [name.decode() for name in names]
         self._attrs: dict[str, Any] = {}
+
+    @cached_property
+    def attr_names(self) -> list[str]:
+        names: list[bytes] = []
+        h5a.iterate(self.id, names.append)
+        return [name.decode() for name in names]
 
     def attr(self, name: str) -> Any:
         """Text as a str and a single number as Python's, or None if it is absent."""
-        if name not in self._attrs and name in self.attr_names:
+        if name not in self._attrs and h5a.exists(self.id, name.encode()):
             self._attrs[name] = self._read_attr(name)
         return self._attrs.get(name)
 
@@ -78,13 +82,18 @@ class Array(Node):
         """`head` says how many first entries to read along each axis. Text comes as bytes."""
         if all(size <= most for size, most in zip(self.shape, head, strict=False)):
             return self._whole
-        return np.asarray(h5py.Dataset(self.id)[tuple(map(slice, head))])
+        shape = (*map(min, self.shape, head), *self.shape[len(head) :])
+        values, in_file = np.zeros(shape, self.dtype), self.id.get_space()
+        if values.size:
+            in_file.select_hyperslab((0,) * len(shape), shape)
+            self.id.read(h5s.create_simple(shape), in_file, values, _type_in_memory(self.dtype))
+        return values
 
     @cached_property
     def _whole(self) -> NDArray[Any]:
         values = np.zeros(self.shape, self.dtype)
         if values.size:
-            self.id.read(h5s.ALL, h5s.ALL, values)
+            self.id.read(h5s.ALL, h5s.ALL, values, _type_in_memory(self.dtype))
         return values
 
 
@@ -122,32 +131,58 @@ class Group(Node):
         return groups
 
 
+def _type_in_memory(dtype: np.dtype[Any]) -> Any:
+    # Enums and text are told apart by their metadata, which a dtype's hash ignores.
+    return h5t.py_create(dtype) if dtype.metadata else _plain_type(dtype)
+
+
+_plain_type = cache(h5t.py_create)
+
+
+@lru_cache(256)
+def _space(shape: tuple[int, ...]) -> Any:
+    return h5s.create_simple(shape) if shape else _SCALAR
+
+
 def write_attrs(id: Any, attrs: Mapping[str, Any]) -> None:
     """The group or dataset must not have them yet."""
     for name, value in attrs.items():
         if isinstance(value, str):
             attr = h5a.create(id, name.encode(), _TEXT_IN_FILE, _SCALAR)
             attr.write(np.array(str(value), TEXT), mtype=_TEXT_IN_MEMORY)
+        elif _is_plain(array := np.asarray(value, order="C")):
+            stored = _plain_type(array.dtype)
+            h5a.create(id, name.encode(), stored, _space(array.shape)).write(array, mtype=stored)
         else:
             h5py.AttributeManager(SimpleNamespace(id=id)).create(name, value)
 
 
+def _is_plain(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "iuf" and not array.dtype.metadata and 0 < array.nbytes <= _IN_HEADER_BYTES
+
+
 def write_small(group: h5py.Group, name: str, values: NDArray[Any], fill_value: Any) -> Any:
-    """Write a contiguous dataset of numbers or text, and return its identifier."""
+    """Write an unchunked dataset of numbers, an enum or text, and return its identifier."""
     is_text = values.dtype == object
-    stored = _TEXT_IN_FILE if is_text else h5t.py_create(values.dtype)
-    space = h5s.create_simple(values.shape) if values.ndim else _SCALAR
-    properties = _creation_properties(values.dtype, fill_value)
-    id = h5d.create(group.id, name.encode(), stored, space, dcpl=properties, lcpl=_UTF8_NAME)
+    stored = in_memory = _TEXT_IN_MEMORY if is_text else _type_in_memory(values.dtype)
+    if is_text:
+        stored = _TEXT_IN_FILE
+    elif h5py.check_enum_dtype(values.dtype):  # netCDF readers need an enum's type to have a name
+        stored = in_memory = h5t.py_create(values.dtype, logical=True)
+        stored.commit(group.id, f"{name}_enum".encode(), lcpl=_UTF8_NAME)
+    properties = _creation_properties(values.dtype.str, fill_value, 0 < values.nbytes <= _IN_HEADER_BYTES)
+    id = h5d.create(group.id, name.encode(), stored, _space(values.shape), dcpl=properties, lcpl=_UTF8_NAME)
     if values.size:
-        id.write(h5s.ALL, h5s.ALL, np.asarray(values, order="C"), _TEXT_IN_MEMORY if is_text else stored)
+        id.write(h5s.ALL, h5s.ALL, np.asarray(values, order="C"), in_memory)
     return id
 
 
 @cache
-def _creation_properties(dtype: np.dtype[Any], fill_value: Any) -> Any:
+def _creation_properties(dtype: str, fill_value: Any, in_header: bool) -> Any:
     properties = h5p.create(h5p.DATASET_CREATE)
     properties.set_obj_track_times(False)
+    if in_header:  # it then costs no write and no read of its own
+        properties.set_layout(h5d.COMPACT)
     if fill_value is not None:
         properties.set_fill_value(np.array(fill_value, dtype))
     return properties

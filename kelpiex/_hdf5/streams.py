@@ -87,13 +87,12 @@ class _NeverFailing(io.RawIOBase):
         self._unwritten: list[tuple[int, bytes]] = []
         self._position = self._size = 0
 
-    @contextmanager
-    def _trying(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._failed = True
-            self._errors.append(error.with_traceback(None))  # its frames point into HDF5's buffers
+    def _put_aside(self, error: OSError) -> None:
+        self._failed = True
+        self._errors.append(error.with_traceback(None))  # its frames point into HDF5's buffers
+
+    def tell(self) -> int:
+        return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
@@ -101,16 +100,20 @@ class _NeverFailing(io.RawIOBase):
 
     def truncate(self, size: int | None = None) -> int:
         self._size = self._position if size is None else size
-        with self._trying():
+        try:
             self._stream.truncate(self._size)
+        except OSError as error:
+            self._put_aside(error)
         return self._size
 
     def write(self, buffer: Any) -> int:
         data = rest = memoryview(buffer).cast("B")
-        with self._trying():
+        try:
             self._stream.seek(self._position)
             while rest and not self._failed:
                 rest = rest[self._stream.write(rest) :]
+        except OSError as error:
+            self._put_aside(error)
         if self._failed:
             self._unwritten.append((self._position, bytes(data)))
         self._position += len(data)
@@ -120,9 +123,11 @@ class _NeverFailing(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         into, start = memoryview(buffer).cast("B"), self._position
         stored = b""
-        with self._trying():
+        try:
             self._stream.seek(start)
             stored = self._stream.read(len(into))
+        except OSError as error:
+            self._put_aside(error)
         into[:] = stored.ljust(len(into), b"\0")
         for offset, data in self._unwritten:
             low, high = max(start, offset), min(start + len(into), offset + len(data))

@@ -203,7 +203,7 @@ def _write_dataset(
         options |= {"maxshape": (None, *values.shape[1:]), "chunks": (_APPEND_ROWS, *values.shape[1:])}
     if compress and values.size > 1 and values.dtype != object:
         options |= {"compression": "gzip", "compression_opts": 1, "shuffle": True}
-    if options or isinstance(field.type, tuple) or values.nbytes > _SMALL_BYTES:
+    if options or values.nbytes > _SMALL_BYTES:
         dataset = create_dataset(group, name, field, values.shape, **options)
         fill(dataset, values)
         return dataset.id

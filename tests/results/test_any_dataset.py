@@ -12,8 +12,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import kelpiex as kx
-from kelpiex._campaign.result_file import _checksum
+from kelpiex._campaign.result_file import _checksum, _has_checksum
+from kelpiex._hdf5.writer import stored_forms
 from kelpiex._plot.plot import views_of
+from kelpiex._results.layout import RESULTS
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.shared import PROVENANCE
 
@@ -140,7 +142,7 @@ def test_pandas_types_are_stored_as_plain_ones_and_pass_a_campaigns_checksum(tmp
     np.testing.assert_array_equal([loaded.n, loaded.k], [[1, np.nan], [4, 4]])
     assert loaded.word.values.tolist() == ["a", ""]
     assert loaded.t.values[0] == np.datetime64("2025-12-31T23:00")
-    assert _checksum({"own": loaded}) == _checksum({"own": ds})
+    assert _has_checksum({"own": loaded}, _checksum(stored_forms(RESULTS, {"own": ds}, "")))
 
 
 def never(block):

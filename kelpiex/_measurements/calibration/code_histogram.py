@@ -30,6 +30,7 @@ from kelpiex._util.limits import whole_number
 
 # The fastest rings and their stray hits reach 4 % past the nominal last code.
 _CODE_MARGIN = 1.1
+_BLOCK = 16  # codes
 _AHEAD = 96  # hits, by which a counter is fetched before it is needed
 
 
@@ -77,9 +78,14 @@ def reached_codes(totals: xr.Dataset) -> Array:
     return np.asarray(codes[: np.flatnonzero(codes.any(axis=1)).max(initial=0) + 1])
 
 
-def _collect(sums: xr.Dataset, *, max_code: int) -> xr.Dataset:
-    outside = sums.code_counts.isel(code=slice(max_code + 1, None)).sum("code")
-    return sums.isel(code=slice(max_code + 1)).assign(outside=outside)
+def _collect(sums: xr.Dataset, *, max_code: int) -> dict[str, Any]:
+    by_code = sums.variables["code_counts"].values
+    inside, outside = by_code[: max_code + 1], by_code[max_code + 1 :]
+    by_pixel = np.zeros((*by_code.shape[1:], max_code + 1), np.int64)
+    for first in range(0, len(inside), _BLOCK):  # transposing all at once would miss the cache
+        block = inside[first : first + _BLOCK]
+        by_pixel[..., first : first + len(block)] = np.moveaxis(block, 0, -1)
+    return {"code_counts": by_pixel, "outside": outside.sum(axis=0), "n_frames": sums.variables["n_frames"]}
 
 
 @dataclass
@@ -109,9 +115,11 @@ class CodeSum:
         state.n_frames += tile.frames_observed()
 
     def totals(self, state: _Counters) -> Totals:
-        grid, reached = state.grid, state.cells.counts((state.largest + 1) * state.grid.n_pixels)
+        """The axis ends at the largest code that was seen, and is at least one lap long."""
+        grid, n_codes = state.grid, max(state.largest, TAPS) + 1
+        reached = state.cells.counts(n_codes * grid.n_pixels)
         return {
-            "code_counts": Tally({"code": MAX_CODE + 1} | grid.sizes).add(reached),
+            "code_counts": Tally({"code": n_codes} | grid.sizes).add(reached),
             "n_frames": Tally(grid.sizes).add(state.n_frames * grid.unmasked),
         }
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._camera.frame import TAPS
 from kelpiex._camera.settings import Note
 from kelpiex._engine.checks import LeftOut
 from kelpiex._engine.frames import Frames
@@ -99,9 +98,8 @@ def _finish(
     rows, cols = np.nonzero(observed)
     codes = None
     if "code_counts" in second:
-        counts = second.code_counts.transpose("row", "col", "code").values
-        last = np.flatnonzero(counts.any(axis=(0, 1))).max(initial=TAPS)
-        codes = counts[..., : last + 1][observed]
+        by_code = second.variables["code_counts"].values.reshape(second.sizes["code"], -1)
+        codes = (by_code if observed.all() else by_code.compress(observed.ravel(), axis=1)).T
     sums = Sums(
         pixels=list(zip(pixels["row"][rows].tolist(), pixels["col"][cols].tolist(), strict=True)),
         program=settings["program"],

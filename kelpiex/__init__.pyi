@@ -8,6 +8,7 @@ from ._engine.pool import pool as pool
 from ._engine.sum_tiles import sum_tiles as sum_tiles
 from ._engine.users import measurement as measurement
 from ._events.events import events as events
+from ._explore.explorer import explore as explore
 from ._measurements.arrivals.arrival_histogram import arrival_histogram as arrival_histogram
 from ._measurements.arrivals.fit_arrivals import fit_arrivals as fit_arrivals
 from ._measurements.calibration.calibrate_delays import calibrate_delays as calibrate_delays

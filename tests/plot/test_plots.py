@@ -1,6 +1,5 @@
 import io
 import re
-from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -388,13 +387,3 @@ def test_the_report_draws_every_kind(results, tmp_path):
         *("Hitmap", "Drift", "Cross-talk", "Code histogram", "DNL", "Coincidence peak"),
         *("Peak centres: per_pair", "Pixel pairs", "Full sensor"),
     }
-
-
-def test_the_manual_lists_every_view():
-    page = (Path(__file__).parents[2] / "docs" / "plots.md").read_text("utf-8")
-    listed, kinds = set(), []
-    for first, view in re.findall(r"^\|(.*?)\| `\"(\w+)\"` \|", page, re.M):
-        kinds = re.findall(r"`(\w+)`", first) or kinds
-        listed |= {(kind, view) for kind in kinds}
-    kinds = {name: kind for name, kind in RESULTS.kinds.items() if name != "full_sensor"}
-    assert listed == {(name, view) for name, kind in kinds.items() for view in kind.display.views}

@@ -50,7 +50,9 @@ def test_an_example_runs_without_warnings_and_shows_each_figure_once(path, execu
     for package in re.findall(r"pip install (\w+)", notebook.cells[0].source):
         pytest.importorskip(package)
     cells = execute(notebook)
-    assert [figures(cell) for cell in cells] == [int(".plot" in cell.source) for cell in cells]
+    assert [figures(cell) for cell in cells] == [
+        int(".plot" in cell.source or ".explore(" in cell.source) for cell in cells
+    ]
     assert not [out.text for cell in cells for out in cell.outputs if "Warning" in out.get("text", "")]
 
 

@@ -94,7 +94,8 @@ function spoken([heading, value]) {
 
 let pointing;
 async function point(event) {
-  const image = (pointing = event).target.closest?.("figure img");
+  pointing = event;
+  const image = event && document.elementFromPoint(event.clientX, event.clientY)?.closest("figure img");
   const panels = image ? await panelsOf(image.parentElement) : [];
   if (pointing !== event) return;
   const found = panels.flatMap((panel) => [...candidates(panel, image.getBoundingClientRect(), event.clientX, event.clientY)]);
@@ -132,7 +133,8 @@ function showCode(figure) {
 }
 
 for (const type of ["pointermove", "pointerdown"]) addEventListener(type, point, { passive: true });
-addEventListener("scroll", () => (pointed.hidden = true), { capture: true, passive: true });
+addEventListener("pointercancel", () => point(null)); // a finger has begun to scroll
+addEventListener("scroll", () => point(pointing), { capture: true, passive: true });
 enlarged.addEventListener("close", () => {
   pointed.hidden = true;
   enlarged.querySelector("div").replaceChildren();

@@ -35,6 +35,20 @@ const wordsOf = (row) => plain(`${row.dataset.words}, ${row.dataset.verdict}`.re
 const words = new Map(rows.map((row) => [row, wordsOf(row)]));
 const shownRows = () => rows.filter((row) => !row.hidden);
 
+// The table grows as it is scrolled.
+const FIRST_ROWS = Number(scroller.dataset.firstRows);
+let nLaidOut;
+
+function layOut(n) {
+  nLaidOut = n;
+  shownRows().forEach((row, i) => row.classList.toggle("later", i >= n));
+}
+
+function grow() {
+  const isNearEnd = scroller.scrollTop + 2 * scroller.clientHeight > scroller.scrollHeight;
+  if (isNearEnd && nLaidOut < rows.length) layOut(nLaidOut + FIRST_ROWS);
+}
+
 function filter() {
   const patterns = plain(search.value).split(/\s+/).map(pattern);
   for (const row of rows) {
@@ -42,6 +56,7 @@ function filter() {
     const hidden = !(suits && patterns.every((each) => each.test(words.get(row))));
     if (row.hidden !== hidden) byId(row.dataset.run).hidden = row.hidden = hidden;
   }
+  layOut(FIRST_ROWS);
   const shown = shownRows();
   const count = `${shown.length} of ${rows.length} runs`;
   const terms = [search.value.trim() && `"${search.value.trim()}"`, verdict.value && `the verdict "${verdict.value}"`];
@@ -72,8 +87,11 @@ function downloadTable() {
 }
 
 function fillIn(run) {
-  const folded = run.querySelector("noscript");
-  if (folded) folded.outerHTML = folded.textContent;
+  const text = byId(`about-${run.id}`);
+  // Until something follows it, it may have arrived only in part.
+  if (!text?.nextSibling) return;
+  run.insertAdjacentHTML("beforeend", text.textContent);
+  text.remove();
 }
 
 function unfold(run) {
@@ -107,9 +125,15 @@ function sort(heading, order) {
     return sign * names.compare(a.textContent, b.textContent);
   });
   table.tBodies[0].append(...rows);
+  layOut(FIRST_ROWS);
 }
 
 function reveal(hash) {
+  const link = hash?.startsWith("#row-") && byId(hash.slice(1));
+  if (link) {
+    layOut(Math.max(nLaidOut, shownRows().indexOf(link.closest("tr")) + FIRST_ROWS));
+    setTimeout(() => link.focus({ preventScroll: true })); // Firefox does not move the focus along
+  }
   const run = runs.find((each) => `#${each.id}` === hash);
   if (!run) return;
   if (run.hidden) {
@@ -146,6 +170,7 @@ function remember() {
     filters: [search.value, verdict.value],
     sorted: sorted && [sorted.textContent, sorted.getAttribute("aria-sort")],
     folds: [...document.querySelectorAll("details")].map((each) => [each.id, each.open]),
+    nLaidOut,
     scroller: [scroller.scrollLeft, scroller.scrollTop],
     place: part && [part.id, part.getBoundingClientRect().top],
     focus: focused(),
@@ -163,6 +188,7 @@ function restore(state, reloaded) {
     else byId(id)?.removeAttribute("open");
   }
   filter();
+  layOut(state.nLaidOut ?? FIRST_ROWS);
   scroller.scrollTo(...state.scroller);
   if (!reloaded) return;
   // A page that changed between two loads has just been written, whatever this computer's clock says.
@@ -207,6 +233,7 @@ search.addEventListener("input", filter);
 verdict.addEventListener("change", filter);
 more.addEventListener("click", scrollOn);
 scroller.addEventListener("scroll", tellOfHiddenColumns);
+scroller.addEventListener("scroll", grow);
 addEventListener("resize", tellOfHiddenColumns);
 for (const heading of headings) {
   heading.addEventListener("click", () => sort(heading, heading.getAttribute("aria-sort") === "ascending" ? "descending" : "ascending"));
@@ -223,7 +250,7 @@ if (live) {
   let lastUse = 0;
   for (const type of ["keydown", "pointerdown", "wheel", "touchmove"]) addEventListener(type, () => (lastUse = Date.now()), { passive: true });
   // A reload would close the list of verdicts or a figure, or cut into typing and scrolling.
-  const isInUse = () => enlarged.open || Date.now() - Math.max(lastUse, lastPointed + 1000) < (document.activeElement === verdict ? 5000 : 1000);
+  const isInUse = () => document.readyState !== "complete" || enlarged.open || Date.now() - Math.max(lastUse, lastPointed + 1000) < (document.activeElement === verdict ? 5000 : 1000);
   setInterval(() => follow.checked && !isInUse() && location.reload(), 1000 * live.dataset.reloadS);
   setInterval(tellOfAge, 1000);
   tellOfAge();
@@ -235,5 +262,9 @@ addEventListener("pagehide", () => {
   remember();
   history.scrollRestoration = follow ? "manual" : "auto";
 });
-// Last, since a browser may refuse its storage to a local file.
-if (sessionStorage[KEY] && performance.getEntriesByType("navigation")[0]?.type !== "navigate") restore(JSON.parse(sessionStorage[KEY]), reloaded);
+addEventListener("DOMContentLoaded", () => {
+  runs.filter((run) => run.open).forEach(fillIn);
+  // Last, since a browser may refuse its storage to a local file.
+  if (sessionStorage[KEY] && performance.getEntriesByType("navigation")[0]?.type !== "navigate") restore(JSON.parse(sessionStorage[KEY]), reloaded);
+});
+performance.mark("usable");

@@ -47,6 +47,7 @@ ABOUT_NAME = "about.txt"
 HEARTBEAT_S = 5  # a live page is written at least this often, so that a browser can tell when it is not
 _MOST_ABOUT_BYTES = 10_000
 _MOST_UNFOLDED = 30
+_FIRST_ROWS = 60  # more than a screen holds
 # How page.html starts, and so how we know a page that we may replace.
 _OUR_START = b'<!DOCTYPE html><html lang="en"><head><meta name="generator" content="kelpiex report">'
 
@@ -145,6 +146,7 @@ class Report:
             "about": _about(self.folder / ABOUT_NAME),
             "entries": entries,
             "is_folded": len(entries) > _MOST_UNFOLDED,
+            "first_rows": _FIRST_ROWS,
             "fits": [entry for entry in files if entry.fit_title],
             "topics": topics_of(entries),
             "columns": columns_of(entries),

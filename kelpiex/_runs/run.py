@@ -242,8 +242,15 @@ def _note_numbering(listing: Listing, name: str, findings: _Findings, *, growing
             )
         elif record.unfinished:
             text = f"{name}: metadata.json says {record.status!r}, so the run may be incomplete"
-            left_over = ", and an earlier run's files may be left over" if record.running else ""
-            findings.note("metadata", f"{text}{left_over}.")
+            remedy = (
+                ", and an earlier run's files may be left over. If the camera is still writing, wait, or "
+                "pass growing=True (--watch). If it has crashed, check the times of the files, or record "
+                "the run again"
+                if record.running
+                else ". Rates hold for the frames that are there. If you need more, or a fault ended it, "
+                "record the run again"
+            )
+            findings.note("metadata", f"{text}{remedy}.")
         elif record.states_its_files and not growing:
             bounds |= {min(record.numbers.start - 1, min(numbers)), max(record.numbers.stop, max(numbers))}
     gaps = []

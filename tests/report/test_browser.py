@@ -160,7 +160,9 @@ def test_back_applies_the_filter_and_the_way_to_the_table_takes_the_focus(browse
     assert shown(browser) == ["scan/DCR_10V"]
 
     select(browser, ".run:not([hidden]) .back")[0].send_keys("\n")
-    assert browser.switch_to.active_element == select(browser, "#runs tr:not([hidden]) a")[0]
+    wait_until(
+        browser, lambda: browser.switch_to.active_element == select(browser, "#runs tr:not([hidden]) a")[0]
+    )
 
 
 @pytest.mark.parametrize("width", [1280, 375])
@@ -254,6 +256,23 @@ def test_the_filter_knows_signs_programs_and_accents(browser, tmp_path):
     }.items():
         browser.execute_script("search.value = arguments[0]; search.dispatchEvent(new Event('input'))", text)
         assert set(shown(browser)) == expected, text
+
+
+def test_a_long_table_grows_as_it_is_scrolled_and_downloads_whole(browser, tmp_path, downloads):
+    rows = [Row({"result": f"{number}.h5", "status": "failed", "error": "No."}) for number in range(200)]
+    write_catalog(tmp_path / "catalog.h5", rows)
+    browser.get(kx.report(tmp_path).as_uri())
+    last = select(browser, "#runs a")[-1]
+    assert not last.is_displayed()
+    assert len(downloaded(browser, select(browser, "#download")[0], downloads)) == 200
+    wait_until(browser, lambda: browser.execute_script("scroller.scrollTop = 1e6") or last.is_displayed())
+
+    select(browser, "#search")[0].send_keys("150")
+    assert shown(browser) == ["150"]
+    select(browser, "#runs tr:not([hidden]) a")[0].click()
+    browser.execute_script("search.value = ''; filter()")
+    select(browser, ".run[open] .back")[0].click()
+    wait_until(browser, lambda: browser.switch_to.active_element.text == "150")
 
 
 def figure_named(browser, caption, number=0):

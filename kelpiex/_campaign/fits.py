@@ -8,6 +8,7 @@ from pathlib import Path
 
 import xarray as xr
 
+from kelpiex._campaign.output import FITS
 from kelpiex._campaign.recipes.choices import Fit
 from kelpiex._campaign.recipes.modules import OwnAnalysis, described, imported
 from kelpiex._campaign.result_file import require_ours
@@ -23,13 +24,12 @@ from kelpiex._scans.stored import status_of
 from kelpiex._util.errors import KelpieError, KelpieWarning
 from kelpiex._util.version import __version__
 
-FOLDER = "fits"
 _SIGNATURE = "kelpiex-fit:"
 
 
 def write_fits(fits: Sequence[Fit], out: Path, say: Callable[[str], None]) -> list[str]:
     """Returns why each fit that cannot be made has failed. A fit of results that have changed is removed."""
-    stored = {path: _fingerprint_in(path) for path in sorted((out / FOLDER).glob("*.h5"))}
+    stored = {path: _fingerprint_in(path) for path in sorted((out / FITS).glob("*.h5"))}
     if not fits and not any(stored.values()):
         return []
     runs = load_catalog(out)
@@ -39,7 +39,7 @@ def write_fits(fits: Sequence[Fit], out: Path, say: Callable[[str], None]) -> li
     outdated = {path for path, its in stored.items() if its and not its.startswith(of_runs)}
     failures = []
     for fit in fits:
-        path = out / FOLDER / f"{fit.stem}.h5"
+        path = out / FITS / f"{fit.stem}.h5"
         fingerprint = of_runs + digest([__version__, repr(fit)])
         # A user's function may have changed under its name.
         if stored.get(path) == fingerprint and isinstance(fit.model, str):

@@ -14,6 +14,7 @@ from kelpiex._util.errors import KelpieError
 
 LOCK = ".kelpiex.lock"
 WORKING = ".kelpiex"  # what only saves time, and may be deleted
+FITS = "fits"
 _PARTIAL = re.compile(r".*\.(h5|npz|json|pickle)\.[0-9a-f]{12}\.partial", re.DOTALL)
 # What `flock` answers on Lustre without its flock option, on NFS without a lock daemon, and on some shares.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -39,7 +40,7 @@ def locked(
         if items is None or set(os.listdir(out)) - {LOCK}:
             items = plan()
         if has_lock:
-            _remove_partials({out, out / WORKING, *(out / folder_of(item) for item in items)})
+            _remove_partials({out, out / WORKING, out / FITS, *(out / folder_of(item) for item in items)})
         yield items
 
 

@@ -29,7 +29,7 @@ _EQUAL_LENGTH = 1e-3  # runs whose frames differ by more than this share have no
 _METHODS = {
     "counts": "The fit maximises the likelihood of the counts.",
     "errors": "The fit is by least squares, with the stated errors.",
-    "scatter": "The variable has no errors, so the points weigh the same, and their scatter gives the errors.",
+    "scatter": "The variable has no errors. The points weigh the same, and their scatter gives the errors.",
 }
 
 

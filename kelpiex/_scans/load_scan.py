@@ -165,8 +165,8 @@ def _grid(chosen: Selection, by: Sequence[str]) -> tuple[dict[str, NDArray[Any]]
         positions.append([position[value] for value in values])
     if (n_points := math.prod(map(len, axes.values()))) > MOST_POINTS:
         raise KelpieError(
-            f"{chosen.folder}: {' and '.join(by)} span {n_points:,} points for {len(chosen.runs):,} runs, and "
-            f"a scan has at most {MOST_POINTS:,}. Name in by only what was set, and the others in ignore."
+            f"{chosen.folder}: {' and '.join(by)} span {n_points:,} points for {len(chosen.runs):,} runs, "
+            f"and a scan has at most {MOST_POINTS:,}. Name in by what was set, and the others in ignore."
         )
     at = defaultdict(list)
     for run, place in zip(chosen.runs, zip(*positions, strict=True), strict=True):
@@ -260,7 +260,7 @@ def _cautions(
         cause = beside[0].problems[0].partition(" ")[2]
         yield f"{first_few([run.name for run in beside], 3)}: left out, and the repeats are used. {cause}"
     if dropped:
-        yield f"{first_few(dropped)}: left out, since the runs do not share their axes or do not all have them."
+        yield f"{first_few(dropped)}: left out, since not all runs have them with the same axes."
 
 
 def _shares(stored: Sequence[StoredResult]) -> NDArray[np.float64]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path, PurePosixPath
+from textwrap import shorten
 from typing import Any
 
 import pandas as pd
@@ -181,6 +182,7 @@ def _conditions(stored: StoredResult) -> Iterator[tuple[str, Any]]:
     record, attrs = stored.provenance, stored.attrs
     yield from ((name, _given(value)) for name, value in stored.parameters.items())
     yield "analysis", attrs.get("analysis")
+    yield "mask", " ".join(f"{row},{col}" for row, col in stored.masked) or None
     yield "filters", " ".join(record.filters) or None
     yield "inputs", " and ".join(sorted({each.role for each in record.inputs} - {OWN_RUN})) or None
     if MEASUREMENT_VERSION in attrs:
@@ -213,7 +215,7 @@ def _require_alike(
 
 
 def _shown(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else repr(value)
+    return f"{value:g}" if isinstance(value, float) else shorten(repr(value), 100, placeholder=" …")
 
 
 def _is_same_quantity(values: Sequence[Any], others: Sequence[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from kelpiex._results.layout import FORMATS, RESULTS
 from kelpiex._results.results import read_one_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import reasons_of
-from kelpiex._schema.shared import PAIRS
+from kelpiex._schema.shared import MAP, PAIRS, PIXELS
 from kelpiex._schema.spec import DESCRIPTION, PARAMETER_VALUES
 from kelpiex._util.errors import KelpieError
 
@@ -65,6 +65,8 @@ class StoredResult:
             self.reasons = [
                 line for text in texts if isinstance(text, bytes) for line in text.decode().splitlines()
             ]
+            # A map shows its masked pixels as NaN. Any other result would only be smaller for them.
+            self.masked = [] if "row" in self.axes else _masked_pixels(file, self.axes)
             self.failures = list(_failed_checks(file)) if may_fail else []
         if whole is not None and self._is_old:
             self.reasons = reasons_of(whole)
@@ -105,6 +107,19 @@ def status_of(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None  # opening it names the cause
     return status.st_size, status.st_mtime_ns
+
+
+def _masked_pixels(file: h5py.File, axes: Mapping[str, NDArray[Any]]) -> list[tuple[int, int]]:
+    """As far as the run's hitmap tells. Of a result for pairs of pixels, only those among them."""
+    if not all(f"hitmap/{name}" in file for name in PIXELS) or file["hitmap/masked"].ndim != len(MAP):
+        return []
+    rows, cols = np.nonzero(file["hitmap/masked"][()])
+    masked = set(
+        zip(file["hitmap/row"][()][rows].tolist(), file["hitmap/col"][()][cols].tolist(), strict=True)
+    )
+    if PAIRS.keys() <= axes.keys():
+        masked &= {each for arm in "ab" for each in zip(axes[f"row_{arm}"], axes[f"col_{arm}"], strict=True)}
+    return sorted((int(row), int(col)) for row, col in masked)
 
 
 def _failed_checks(file: h5py.File) -> Iterator[str]:

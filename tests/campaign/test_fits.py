@@ -5,6 +5,7 @@ import html
 import pytest
 
 import kelpiex as kx
+from kelpiex._measurements.rates.dcr import DCR
 from kelpiex._plot import scan
 
 RUNS = '[defaults]\nanalyses = ["dcr"]\nscan_from_name = "DCR_{bias_v}V"\n'
@@ -35,7 +36,10 @@ def test_a_fit_follows_its_runs(raw, out, cook):
     assert not (out / NAME).exists()
 
 
-def test_the_report_shows_the_fit_and_one_curve_through_coarse_and_fine_medians(raw, out, cook, monkeypatch):
+def test_the_report_shows_the_fit_and_one_curve_whatever_the_qualifiers(raw, out, cook, monkeypatch):
+    headlines = DCR.display.headlines
+    marked = headlines["median_dcr"]._replace(qualifier=lambda r: "coarse" * bool(r.bias_voltage_v < 26))
+    monkeypatch.setitem(headlines, "median_dcr", marked)
     for volts in (19, 20, 26):
         take(raw, volts)
     cook(RUNS + "is_dark = true\n" + FIT)

@@ -51,13 +51,15 @@ def test_workers_take_the_same_groups(dip, out, cook):
 
 @pytest.mark.slow
 def test_a_watch_goes_back_to_earlier_runs_when_the_named_one_comes(raw, out):
-    kx.simulate(raw, prefix="BOTTOM", light=0.001, **SOURCE)
+    kx.simulate(raw, prefix="BOTTOM", light=0.001, **SOURCE | {"tail": True})
+    (raw / "metadata.json").touch()  # the camera writes it last
     arguments = raw, recipe_of(tomllib.loads(RECIPE)), Choices(), Options(growing=True)
     with opened(out, [], lambda text: None, keep_totals=True) as campaign:
         results = Results(campaign)
         assert results.update(plan(*arguments)) == {}
         assert "there is no run 'TOP_ORT'" in kx.load(out / "BOTTOM_ORT.h5")["hitmap"].attrs["notes"]
-        kx.simulate(raw, prefix="TOP", pairs_per_frame=0.5, **SOURCE)
+        kx.simulate(raw, prefix="TOP", pairs_per_frame=0.5, **SOURCE | {"tail": True})
+        (raw / "metadata.json").touch()  # the camera writes it last
         assert results.update(plan(*arguments)) == {"TOP_ORT": (A, B), "BOTTOM_ORT": (A, B)}
     assert groups(out / "BOTTOM_ORT.h5") == (A, B)
 

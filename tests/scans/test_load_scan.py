@@ -167,3 +167,14 @@ def test_results_of_format_1_give_todays_values(tmp_path):
     scan, whole = kx.load_scan(tmp_path, "dcr", by="shutter_s"), kx.load(tmp_path / "a.h5")["dcr"]
     assert (whole.dcr > whole.dcr_uncorrected).any()
     np.testing.assert_array_equal(scan.dcr[0], whole.dcr)
+
+
+def test_a_mask_that_differs_is_refused_unless_the_result_is_a_map(tmp_path):
+    for celsius in (0, 10):
+        take(tmp_path / "raw", celsius, 10, median_dcr=3000)
+    recipe = RECIPE | {"runs": [{"match": "T10C*", "mask": [[3, 4]]}]}
+    kx.reprocess(tmp_path / "raw", out=tmp_path / "out", recipe=recipe, analyses=[brightness])
+    with pytest.raises(kx.KelpieError, match=r"mask is not given in T0C.* and '3,4' in T10C"):
+        kx.load_scan(tmp_path / "out", "brightness", by="temperature_c")
+    scan = kx.load_scan(tmp_path / "out", "hitmap", by="temperature_c").chunk(temperature_c=1)
+    assert scan.rate[:, 3, 4].isnull().values.tolist() == [False, True]

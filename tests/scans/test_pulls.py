@@ -62,12 +62,6 @@ def test_pulls_have_unit_width_and_no_bias(tmp_path, case):
     fit = kx.fit_scan(scan, variable, model, along="x_c")
     for name, value in parameters.items():
         pulls = (fit[name] - (truth[name] if value is None else value)) / fit[f"{name}_error"]
-        print(
-            case,
-            name,
-            int(pulls.count()),
-            f"{pulls.mean():.2f} {pulls.std():.2f} {fit.reduced_chi2.mean():.2f}",
-        )
         assert pulls.count() > 1000
         assert abs(pulls.mean()) < 0.15, name
         assert float(pulls.std()) == pytest.approx(1, abs=0.1), name

@@ -72,7 +72,9 @@ class _Sample:
         return _Sampled(Tally(by_pixel), Tally(by_file), np.zeros(3, np.int64))
 
     def add(self, state: _Sampled, tile: Tile) -> None:
-        stop = LATER_SAMPLE_FRAMES if tile.file else self.first_frame + FIRST_SAMPLE_FRAMES
+        stop = LATER_SAMPLE_FRAMES if tile.file else FIRST_SAMPLE_FRAMES
+        # Counts are only told from timestamps, which takes few frames.
+        stop = stop // (8 if tile.grid.counts else 1) + (0 if tile.file else self.first_frame)
         if tile.file & (tile.file - 1) or tile.first >= stop:
             return
         n_frames, (starts, pixel, value) = min(tile.n_own, stop - tile.first), tile.hits(ungated=True)

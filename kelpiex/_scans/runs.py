@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path, PurePosixPath
 from textwrap import shorten
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import xarray as xr
@@ -26,7 +26,7 @@ from kelpiex._schema.spec import MEASUREMENT_VERSION
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.progress import progress_bar
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 # These tell runs apart without changing a result.
 _MAY_DIFFER = ("run_number", "start_time")
 _WITH_THE_SHUTTER = ("frame_period_s", "frame_overhead_s")

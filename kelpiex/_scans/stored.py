@@ -51,7 +51,7 @@ class StoredResult:
             self._is_old = root.attr("version") < RESULTS.version
             self.form = (self._is_old, members, node.attr(DESCRIPTION), self.attrs.get("analysis"))
             whole = read_one_result(file, name, path) if self._is_old or self.form not in examples else None
-            example = examples[self.form] = examples.get(self.form, whole)  # type: ignore[assignment]
+            example = examples[self.form] if whole is None else examples.setdefault(self.form, whole)
 
             def read(key: Any) -> NDArray[Any]:
                 return Array(h5py.h5d.open(group.id, key.encode())).read()

@@ -138,9 +138,12 @@ class Reprocessing:
         if self._csv:
             require_own_csv(self._csv)
 
+    def jobs(self) -> list[Job]:
+        return plan(*self._to_plan)
+
     def steps(self) -> list[Step]:
         """What `run` would do. Nothing is written."""
-        jobs, messages = plan(*self._to_plan), Messages(self._say)
+        jobs, messages = self.jobs(), Messages(self._say)
         campaign = Campaign(self.out, self._say, force=self._force)
         steps = []
         for job in jobs:
@@ -159,7 +162,7 @@ class Reprocessing:
     def run(self) -> list[Outcome]:
         """The outcome of each job. The workers are started only if there is something to compute."""
         with (
-            locked(self.out, partial(plan, *self._to_plan), self._say, lambda job: job.folder) as jobs,
+            locked(self.out, self.jobs, self._say, lambda job: job.folder) as jobs,
             opened(self.out, jobs, self._say, force=self._force) as campaign,
         ):
             with progress_bar("Comparing", len(jobs), "run", iterable=jobs) as each:

@@ -32,6 +32,14 @@ LOOPBACK = "127.0.0.1"
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 # Ctrl-C reaches every process of the terminal. This one stops the workers, which would print tracebacks.
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
+# Dask has glibc hand freed memory back at once. Getting it again would add a fifth to a short run.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# These serve the dashboard, and would cost the command more than its own work.
+_NO_MONITORING = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+}
 _CONNECT_S = 10.0
 _POLL_S = 0.5
 _CHECK_OURS = "Check this machine's network, and any host or interface under [cluster]."
@@ -72,7 +80,6 @@ def local_processes(n_workers: int) -> Cluster:
     @contextmanager
     def start() -> Iterator[LocalCluster]:
         with ExitStack() as stack:
-            stack.callback(_set_environment, dict(os.environ))  # Dask sets the workers' variables here
             # A cluster that is half started cannot be stopped cleanly, and starting takes only seconds.
             with uninterrupted():
                 started = stack.enter_context(local_cluster())
@@ -108,6 +115,10 @@ def connected(
         # Dask logs tracebacks for what it then recovers from, or for what we report ourselves.
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
+        if cluster.is_ours:
+            stack.callback(_set_environment, dict(os.environ))  # Dask sets the workers' variables here too
+            os.environ.update(_KEEP_FREED_MEMORY | os.environ)
+            stack.enter_context(dask.config.set(_NO_MONITORING))
         try:
             target = stack.enter_context(cluster.open())
             timeout_s = max(1.0, min(wait_s, _CONNECT_S)) if isinstance(target, str) else _CONNECT_S * 6

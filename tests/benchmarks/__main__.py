@@ -8,7 +8,19 @@ from pathlib import Path
 import click
 from dask.system import CPU_COUNT
 
-PARTS = ("speed", "scale", "ways", "events", "light", "watch", "campaign", "scans", "archive", "imaging")
+PARTS = (
+    "speed",
+    "scale",
+    "ways",
+    "events",
+    "light",
+    "watch",
+    "campaign",
+    "short_runs",
+    "scans",
+    "archive",
+    "imaging",
+)
 
 
 @click.command()
@@ -16,7 +28,10 @@ PARTS = ("speed", "scale", "ways", "events", "light", "watch", "campaign", "scan
 @click.option("--data", type=click.Path(path_type=Path), help="Keeps the simulated files (12 GB) here.")
 @click.option("--files", default=100, show_default=True, help="Files of 10,000 frames in each run.")
 @click.option("--rounds", default=3, show_default=True, help="How often dapkel does each piece of work.")
-def main(parts, data, files, rounds):
+@click.option(
+    "--against", type=click.Path(exists=True, path_type=Path), help="A checkout with a .venv, for short_runs."
+)
+def main(parts, data, files, rounds, against):
     """Measure kelpiex beside dapkel and a bare read. The exit status is 1 if a target is missed."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("dapkel", "numpy", "xarray", "dask", "numba"))
     print(f"{CPU_COUNT} cores, {platform.machine()}, Python {platform.python_version()}, {versions}\n")

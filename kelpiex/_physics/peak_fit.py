@@ -117,20 +117,23 @@ class Fit:
     rival: tuple[Floats, float] | None = None
 
 
-def _narrowed(bump: Bump, counts: NDArray[np.int64]) -> Bump:
-    """Between the teeth of pulsed light a box can grow at no cost, far beyond the peak that it holds."""
-    running = np.cumsum(counts[bump.start : bump.start + bump.width])
-    low, high = np.searchsorted(running, np.array([0.05, 0.95]) * running[-1]).tolist()
-    return (
-        bump._replace(start=bump.start + low, width=high - low + 1) if high - low < bump.width / 2 else bump
-    )
+def fitted_peak(
+    counts: NDArray[np.int64], background: Background, bump: Bump, wide: Wide, code_bins: float
+) -> Fit | None:
+    """None if the fit fails. A wide part that the data does not need is left out."""
+    fit, cell = _Likelihood(counts, background, bump, wide).fit(code_bins), bump.width // _CELLS_PER_WIDTH
+    if not fit or cell < 2 or fit.values[SIGMA] > 2 * cell:
+        return fit
+    # Tails, or the gaps between pulses, have made the bump far wider than its core, which needs finer cells.
+    width = max(round(4 * fit.values[SIGMA]), _CELLS_PER_WIDTH)
+    core = bump._replace(start=max(round(fit.values[CENTRE] - width / 2), 0), width=width)
+    return _Likelihood(counts, background, core, wide).fit(code_bins) or fit
 
 
-class Likelihood:
+class _Likelihood:
     """Bins merge into cells that widen away from the bump: a few hundred, however long the histogram."""
 
     def __init__(self, counts: NDArray[np.int64], background: Background, bump: Bump, wide: Wide) -> None:
-        bump = _narrowed(bump, counts)
         self.background, self.bump, self.wide, self.n_bins = background, bump, wide, len(counts)
         middle, reach = bump.middle, [0]
         # Without sidebands, a free scale could not be told from the peak.
@@ -186,7 +189,6 @@ class Likelihood:
         return found
 
     def fit(self, code_bins: float) -> Fit | None:
-        """None if it fails. A wide part that the data does not need is left out."""
         bump = self.bump
         under = self.background.shape[bump.start : bump.start + bump.width].sum()
         scale = max(self.counts.sum() - self.in_bump, 1) / max(self.shape.sum() - under, under)

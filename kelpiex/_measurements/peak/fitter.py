@@ -21,7 +21,7 @@ from kelpiex._physics.accidentals import (
     with_dip_allowed_for,
 )
 from kelpiex._physics.alignment import delay_variance
-from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Likelihood, Wide
+from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Wide
 from kelpiex._physics.peak_search import Bump, find_peak
 from kelpiex._physics.side_teeth import Comb, find_comb
 from kelpiex._schema.provenance import Provenance
@@ -195,7 +195,7 @@ class _Histogram:
     def _fit(self) -> None:
         counts, wide, found = self.pairs.counts, self.options.wide, self.found
         code_bins = NOMINAL_CODE_PS / self.axis.bin_ps
-        fit = Likelihood(counts, self.background.without_lattice(code_bins), self.bump, wide).fit(code_bins)
+        fit = peak_fit.fitted_peak(counts, self.background.without_lattice(code_bins), self.bump, wide, code_bins)
         if not fit:
             found.reasons.append(_FIT_FAILED)
             return

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
-from kelpiex._physics.accidentals import Axis, Background, Floats
+from kelpiex._physics.accidentals import Axis, Background, Flags, Floats
 from kelpiex._physics.peak_search import Bump, likelihood_ratio
 from kelpiex._physics.significance import log_chance, sigmas
 
@@ -29,6 +29,8 @@ _FAR_WIDER = 8
 _LEAST_CONTRAST = 1.05
 _SHAPES_DIFFER_PS = 3000  # within this, uncalibrated rings give each tooth a shape of its own
 _UNEQUAL = 0.01
+_TELLING_FALL = 0.06  # from one tooth to the next
+_SAME_TOOTH = 0.025  # of the period; two of the rings' scatter
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,9 @@ class Comb:
     around: _Around
     spacing: float
     width: int  # of a tooth
+    height: tuple[float, float] | None = (
+        None  # the centre's over the side teeth's, and its variance, if known
+    )
 
     def of(self, counts: NDArray[np.int64]) -> "Comb":
         """The same teeth in another histogram."""
@@ -94,7 +99,7 @@ class Comb:
     def for_window(self, centre: int, width: float) -> "Comb":
         """Judged by the same window on every tooth, if the histogram holds any."""
         around = self.around if centre == self.around.centre else replace(self.around, centre=centre)
-        moved = Comb(around, self.spacing, int(min(width, self.spacing - 1)) // 2 * 2 + 1)
+        moved = replace(self, around=around, width=int(min(width, self.spacing - 1)) // 2 * 2 + 1)
         return moved if len(moved._teeth[0]) else self
 
     @cached_property
@@ -124,6 +129,8 @@ class Comb:
 
         Teeth fall with their order, since fewer pulses of a shutter lie further apart.
         """
+        if self.height:
+            return *self.height, 1.0
         orders, counts, triangle = self._teeth
         expected = triangle * max(counts.sum(), 1) / triangle.sum()
         mean_order = np.average(abs(orders), weights=expected)
@@ -136,6 +143,40 @@ class Comb:
         freedom = len(orders) - 1 - np.isfinite(leverage)
         unequal = freedom > 0 and special.chdtrc(freedom, chi2) < _UNEQUAL
         return max(1 - slope * mean_order, 0.5), mean_order**2 / leverage, chi2 / freedom if unequal else 1.0
+
+    @property
+    def mixes_orders(self) -> bool:
+        """Whether folding by the clock has put teeth beside each other, and not on each other."""
+        circle = self.around.circle
+        rest = abs(circle - self.spacing * round(circle / self.spacing))
+        return bool(circle and (rest > _SAME_TOOTH * circle or self.height or not self.is_even))
+
+    def hides_centre(self, shutter: float) -> bool:
+        """Whether the side teeth may be lower than the centre, without showing by how much.
+
+        They are lower because a shutter holds fewer pulses that lie further apart.
+        """
+        few = abs(self._teeth[0]).max() <= 2 and self.spacing / shutter > _TELLING_FALL
+        return self.mixes_orders and (few or not self.is_even)
+
+    def sharpened(self) -> "Comb":
+        """With the spacing at which the side teeth add up most sharply. The search only found their boxes."""
+        orders, tooth = self._teeth[0], np.arange(-self.width, self.width + 1)
+        spacings = self.spacing + np.linspace(-0.5, 0.5, 21) * self.width / abs(orders).max()
+        places = np.rint(spacings[:, None] * orders).astype(int)
+        stacks = self.around.at(places[..., None] + tooth)[0].sum(axis=1)
+        best = replace(self, spacing=float(spacings[(stacks**2).sum(axis=1).argmax()]))
+        return best if len(best._teeth[0]) else self
+
+    def with_centre(self, accidentals: float, variance: float) -> "Comb":
+        """With so many accidentals in the central box, if that is more than the side teeth have."""
+        _, counts, triangle = self._teeth
+        side = max(counts.sum(), 1) / triangle.sum() * self.around.axis.triangle[self.central].sum()
+        return replace(self, height=(accidentals / side, variance / side**2)) if accidentals > side else self
+
+    @property
+    def central(self) -> Flags:
+        return np.asarray(abs(self.around.offsets) <= self.width // 2)
 
     @property
     def is_even(self) -> bool:
@@ -178,7 +219,7 @@ class Comb:
         narrowest = min(2 * self.width, narrowest) if around.axis.calibrated else max(narrowest, self.width)
         for factor in (1, 2, 4):
             comb = self.for_window(around.centre, factor * narrowest)
-            box = abs(around.offsets) <= comb.width // 2
+            box = comb.central
             _, counts, triangle = comb._teeth
             expected = comb._height[0] * counts.sum() / triangle.sum() * around.axis.triangle[box].sum()
             log_p.append(log_chance(around.counts[box].sum(), expected / comb._weight, comb._weight))
@@ -216,4 +257,4 @@ def find_comb(counts: NDArray[np.int64], axis: Axis, bump: Bump) -> Comb | None:
         return None
     # Folded by the clock, pulses far apart give teeth between those of neighbouring pulses, and lower ones.
     better = not comb.is_even and len(of_tallest._teeth[0]) and of_tallest.is_even and of_tallest.stands_out()
-    return of_tallest if better else comb
+    return (of_tallest if better else comb).sharpened()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -85,6 +86,14 @@ class Grid:
     @property
     def unmasked(self) -> Flags:
         return np.ones(self.n_pixels, bool) if self.places is None else self.places >= 0
+
+
+@lru_cache(64)
+def _reach(n_own: int, n_frames: int, max_lag: int) -> NDArray[np.int64]:
+    """For each lag, the own frames that have a frame that much later. Most tiles share one such array."""
+    reach = np.minimum(n_own, np.maximum(n_frames - np.arange(max_lag + 1), 0))
+    reach.flags.writeable = False
+    return np.asarray(reach)
 
 
 class Tile:
@@ -184,7 +193,7 @@ class Tile:
 
     def frame_pairs(self, max_lag: int) -> NDArray[np.int64]:
         """For each lag from 0, the own frames that count and whose frame that much later does too."""
-        reach = np.minimum(self.n_own, np.maximum(self.n_frames - np.arange(max_lag + 1), 0))
+        reach = _reach(self.n_own, self.n_frames, max_lag)
         if self.kept is None:
             return reach
         return np.array(

@@ -16,7 +16,8 @@ from kelpiex._schema.provenance import Provenance
 _CONTACTS = np.array([1, 2])  # the squared distances of neighbours
 _USUAL_CROSSTALK = np.array([0.01, 0.004])
 _CROSSTALK_SCATTER = 0.3  # between directions and pixels
-_WITHIN_A_PULSE_PS = 2000
+_FLICKER_SIGMAS = 3
+WITHIN_A_PULSE_PS = 2000
 _DARK_SHARE = 0.25  # of the hits; the range of an unknown one
 
 
@@ -27,6 +28,7 @@ class Crosstalk:
     pairs: PairSet
     chance: Floats
     error: Floats
+    flicker: tuple[float, float] = (0.0, 0.0)  # the share that it adds to a lone tooth, and its error
 
     @classmethod
     def within_groups(cls, pairs: PairSet, comb: Comb | None = None) -> "Crosstalk":
@@ -37,16 +39,20 @@ class Crosstalk:
             pairs.result.variables[f"neighbour_{name}"].values
             for name in ("hits", "prompt", "other", "prompt_shifted", "other_shifted")
         )
+        flicker = (0.0, 0.0)
         if comb:
             share = comb.share_within(PROMPT_PS / pairs.axis.bin_ps)
             chance = accidentals(share, 1 - share, other)
         else:
             n_frames = pairs.along_pairs("n_frames").sum(axis=1)
             scale = n_frames[0] / max(n_frames[1], 1)
-            chance = accidentals(template, beside * (beside > 0.4 * template), other, weight=1, scale=scale)
+            beside = beside * (beside > 0.4 * template)
+            if not beside.any() and template.all():
+                flicker = _flicker(prompt, template, scale)
+            chance = accidentals(template, beside, other, weight=1, scale=scale * (1 + flicker[0]))
         hits = np.where(hits > 0, hits, np.nan)
         found, error = (prompt - chance.expected) / hits, np.sqrt(prompt + chance.variance) / hits
-        return cls(pairs, np.where(found < -3 * error, 0, found), error)  # a dip is antibunching
+        return cls(pairs, np.where(found < -3 * error, 0, found), error, flicker)  # a dip is antibunching
 
     def _places(self, arm: str) -> Any:
         return self.pairs.along_pairs(f"row_{arm}") + 1j * self.pairs.along_pairs(f"col_{arm}")
@@ -84,6 +90,19 @@ class Crosstalk:
             exposure[number] = rate @ (apart[..., None] == _CONTACTS).sum(axis=1) / max(rate.sum(), 1e-12)
         error = np.hypot(*exposure.sum(axis=0) * np.nan_to_num(self.error))
         return exposure @ np.nan_to_num(self.chance), float(error)
+
+
+def _flicker(prompt: Floats, shifted: Floats, scale: float) -> tuple[float, float]:
+    """Pulses whose energy varies lift neighbours across a side and a corner alike, and cross-talk does not.
+
+    That across a corner is taken to lie between none and half of that across a side.
+    """
+    side, corner = ratios = prompt / (scale * shifted)
+    noise = ratios * np.sqrt(1 / np.maximum(prompt, 1) + 1 / shifted)
+    if 2 * corner - side - 1 < _FLICKER_SIGMAS * np.hypot(noise[0], 2 * noise[1]):
+        return 0.0, 0.0
+    by_crosstalk = max(side - corner, 0) / 2
+    return corner - 1 - by_crosstalk, float(np.linalg.norm([by_crosstalk, noise[0] / 2, 1.5 * noise[1]]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +226,7 @@ def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> 
     lost = np.minimum(delays_ps / shutter, 0.9)
     if not teeth:
         return 1 - lost, 0.0
-    lost = np.where(delays_ps > _WITHIN_A_PULSE_PS, lost, 0)
+    lost = np.where(delays_ps > WITHIN_A_PULSE_PS, lost, 0)
     lit = ndimage.maximum_filter1d(teeth.sidebands, 2 * pairs.axis.lap + 1)
     pulse = len(lit) * pairs.axis.bin_ps / max(np.count_nonzero(lit & ~np.roll(lit, 1)), 1) / shutter
     part = lost.mean() / pulse % 1

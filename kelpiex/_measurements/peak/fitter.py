@@ -7,7 +7,13 @@ import numpy as np
 from scipy import optimize, special
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
-from kelpiex._measurements.peak.corrections import Counted, shown_share, without_talking_neighbours
+from kelpiex._measurements.peak.corrections import (
+    WITHIN_A_PULSE_PS,
+    Counted,
+    Crosstalk,
+    shown_share,
+    without_talking_neighbours,
+)
 from kelpiex._measurements.peak.histogram import PairSet
 from kelpiex._physics import peak_fit
 from kelpiex._physics.accidentals import (
@@ -39,6 +45,7 @@ _METHODS = {
     "shutter's clock periods dilute it), so it is no proof of pairs",
 }
 _LONE_TOOTH = "No other tooth gives the accidentals' scale, so it is that of the shifted frames"
+_UNEQUAL_PULSES = "The pulses' energy varies, so neighbours within a group give the accidentals' scale"
 _ALIGNED = "The pixels' peaks lie apart, so each pair's own delay was taken off before they were summed"
 _NEIGHBOURS = "Neighbours across the two groups are left out of the fit, and counted less their cross-talk"
 _FURTHER = "Pairs were also found away from the peak, and the window takes them in"
@@ -84,7 +91,6 @@ _WIDEST_WINDOW = 0.35  # of the period, on each side
 _LACKING = 0.35  # of the accidentals
 _RESOLVED_BINS = 0.3
 _POOR_P_VALUE = 1e-4
-_WITHIN_A_PULSE_PS = 2000
 _WIDE_PART = {"gaussian": ("wide_share", "sigma_wide"), "tails": ("tail_share", "tail")}
 
 
@@ -138,6 +144,7 @@ class _Histogram:
         self.background = pairs.ideal() if options.triangle or not pairs.measured else pairs.measured
         self.comb: Comb | None = None
         self.fit: Fit | None = None
+        self.flicker = self.flicker_error = 0.0  # the share that it adds to a lone tooth
         self.peak = np.zeros(len(self.axis.delta), bool)  # the bins that pairs may reach
         self.found = Found({"light": "steady", "shift": self.axis.bin_ps * pairs.shifts})
         self.found.methods += [_ALIGNED] * bool(pairs.shifts.any()) + [_NEIGHBOURS] * (not pairs.summed.all())
@@ -178,7 +185,9 @@ class _Histogram:
     def _find_teeth(self) -> None:
         pairs, bump = self.pairs, self.bump
         if self.background.teeth:
-            self.background = replace(self.background, scale=pairs.scale_left_by_pairs(self.background))
+            self.flicker, self.flicker_error = Crosstalk.within_groups(pairs).flicker
+            scale = pairs.scale_left_by_pairs(self.background, self.flicker)
+            self.background = replace(self.background, scale=scale)
             self.found.name_light("pulsed")
             return
         where = bump if bump.significance > 0 else Bump(self.axis.bin_at(self.options.centre_ps or 0.0), 1, 0)
@@ -187,6 +196,11 @@ class _Histogram:
             smooth = running_mean(pairs.measured.raw, 4 * axis.lap + 1).clip(0)
             axis = replace(axis, envelope=smooth / max(smooth.max(), 1e-9))
         if comb := find_comb(pairs.counts, axis, where._replace(start=where.start % len(self.peak))):
+            if pairs.measured and comb.hides_centre(pairs.timebase.shutter_ps / axis.bin_ps):
+                wide = comb.for_window(comb.around.centre, 2 * half_window_ps(axis.half_base) / axis.bin_ps)
+                n_pairs, variance = pairs.pairs_by_totals(pairs.measured.weight)
+                chance = pairs.counts[wide.central].sum() - n_pairs
+                comb = replace(comb, height=wide.with_centre(chance, max(variance - chance, 0)).height)
             self.comb, self.background = comb, comb.background()
             of_tooth = comb.significance(self.options.n_histograms)
             self.bump = bump._replace(significance=min(bump.significance, of_tooth))
@@ -195,7 +209,9 @@ class _Histogram:
     def _fit(self) -> None:
         counts, wide, found = self.pairs.counts, self.options.wide, self.found
         code_bins = NOMINAL_CODE_PS / self.axis.bin_ps
-        fit = peak_fit.fitted_peak(counts, self.background.without_lattice(code_bins), self.bump, wide, code_bins)
+        fit = peak_fit.fitted_peak(
+            counts, self.background.without_lattice(code_bins), self.bump, wide, code_bins
+        )
         if not fit:
             found.reasons.append(_FIT_FAILED)
             return
@@ -238,14 +254,19 @@ class _Histogram:
 
         gradient = optimize.approx_fprime(fit.values, peak_fit.fwhm, 1e-6, wide)
         fwhm, error = peak_fit.fwhm(fit.values, wide), np.sqrt(abs(gradient @ fit.covariance @ gradient))
+        doubts = []  # relative errors of both widths, beyond those of the fit
         if fit.rival:
             # Tails that this run is too faint to prove would make the core narrower.
             values, chance = fit.rival
-            by_tails = np.sqrt(chance) * (peak_fit.fwhm(values, wide) / fwhm - 1)
-            error = np.hypot(error, by_tails * fwhm)
-            found.values["sigma_error"] = np.hypot(
-                found.values["sigma_error"], by_tails * found.values["sigma"]
-            )
+            doubts.append(np.sqrt(chance) * (peak_fit.fwhm(values, wide) / fwhm - 1))
+        if self.pairs.shifts.any():
+            # Delays are taken off in whole bins, which widens the peak a little.
+            doubts.append(1 / (12 * fit.values[SIGMA] ** 2))
+        if self.comb and self.comb.mixes_orders:
+            # The side teeth then have another shape than the one under the peak.
+            tooth = self.background.raw[self.comb.central].sum()
+            doubts.append(tooth / (tooth + fit.values[AREA]) / 2)
+        error, sigma = np.hypot(error, np.linalg.norm(doubts) * fwhm), found.values["sigma"]
         # Under five codes, a poor fit is the comb of the codes themselves, and its envelope is the answer.
         if is_poor and fwhm * bin_ps > 5 * NOMINAL_CODE_PS:
             excess = self.pairs.counts - fit.values[SCALE] * self.background.shape
@@ -253,17 +274,9 @@ class _Histogram:
             read = peak_fit.half_maximum_width(excess * near, self.pairs.counts, fwhm / 5)
             if np.isfinite(read[0]) and abs(read[0] - fwhm) > 2 * read[1]:
                 found.methods.append(_POOR_FIT)
-                found.values["sigma_error"] = np.hypot(
-                    found.values["sigma_error"], found.values["sigma"] * (read[0] / fwhm - 1)
-                )
+                doubts.append(read[0] / fwhm - 1)
                 fwhm, error = read
-        if self.pairs.shifts.any():
-            # Delays are taken off in whole bins, which widens the peak a little.
-            by_rounding = 1 / (12 * fit.values[SIGMA] ** 2)
-            error = np.hypot(error, by_rounding * fwhm)
-            found.values["sigma_error"] = np.hypot(
-                found.values["sigma_error"], by_rounding * found.values["sigma"]
-            )
+        found.values["sigma_error"] = np.hypot(found.values["sigma_error"], np.linalg.norm(doubts) * sigma)
         found.state("fwhm", bin_ps * fwhm, bin_ps * error)
         self._state_jitter(fwhm)
 
@@ -385,7 +398,7 @@ class _Histogram:
         if self.axis.is_circle or self.comb or not measured or not any(pairs.outside):
             return False
         delays = abs(pairs.delays_ps(self.centre_ps))
-        if measured.teeth and not self.axis.period and self.has_peak and delays.max() > _WITHIN_A_PULSE_PS:
+        if measured.teeth and not self.axis.period and self.has_peak and delays.max() > WITHIN_A_PULSE_PS:
             return True  # either all or none of a pulse's pairs straddle the clock's edge
         beside = ~self.peak if self.has_peak else np.ones_like(self.peak)
         beside = beside & (measured.raw[beside].sum() > 0.4 * measured.raw[~beside].sum())
@@ -400,9 +413,11 @@ class _Histogram:
         found, pairs, axis = self.found, self.pairs, self.axis
         teeth = self.background if pairs.measured and pairs.measured.teeth else None
         sigma_ps = np.nan_to_num(found.values.get("sigma", 0.0))
-        found.counted = counted = Counted.of(pairs, count, self.centre_ps, sigma_ps, teeth, self.comb)
         if teeth and not count.beside:
-            found.methods.append(_LONE_TOOTH)
+            found.methods.append(_UNEQUAL_PULSES if self.flicker else _LONE_TOOTH)
+            of_flicker = self.flicker_error * count.accidentals / count.scale / pairs.undisplaced.mean()
+            count = count._replace(variance=count.variance + of_flicker**2)
+        found.counted = counted = Counted.of(pairs, count, self.centre_ps, sigma_ps, teeth, self.comb)
         offsets = axis.distance(self.centre_ps) * np.sign(axis.delta - self.centre_ps)
         if axis.period:
             offsets = (axis.delta - self.centre_ps + axis.period / 2) % axis.period - axis.period / 2

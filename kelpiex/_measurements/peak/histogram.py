@@ -281,17 +281,24 @@ class PairSet:
         taken_off = self.along_pairs("delay_taken_off") if "delay_taken_off" in self.result else 0
         return np.asarray(centre_ps + self.axis.bin_ps * self.shifts + taken_off)
 
-    def scale_left_by_pairs(self, teeth: Background) -> float:
-        """The share of a tooth that is not displaced, if shifted frames lack nothing but pairs."""
+    def pairs_by_totals(self, weight: float) -> tuple[float, float]:
+        """The pairs that explain how often both pixels fire, whatever the times, and their variance."""
+        neither = np.prod([1 - hits / self.n_frames for hits in self.hits], axis=0)
+        found = ((self.both - self.by_chance) / self.undisplaced)[self.summed].sum()
+        return found, ((1 + weight) * self.by_chance * neither / self.undisplaced**2)[self.summed].sum()
+
+    def scale_left_by_pairs(self, teeth: Background, flicker: float) -> float:
+        """A tooth over that of shifted frames, which lack the pairs, and the share `flicker` of the tooth."""
         by_chance = max(self.by_chance[self.summed].sum(), 1e-9)
-        displaced = ((self.both - self.by_chance) * (1 / self.undisplaced - 1))[self.summed].sum() / by_chance
         # A pair displaces accidentals that hold one of its photons, so it spares those of two dark counts.
         parts = np.array_split(np.flatnonzero(teeth.usable), MIN_BINS)
         floor = np.median(
             [teeth.raw[part].sum() / max(self.axis.triangle[part].sum(), 1e-9) for part in parts]
         )
         in_teeth = 1 - floor * self.axis.half_base / self.axis.bin_ps / by_chance
-        return float(max(1 - displaced / np.sqrt(max(in_teeth, 0.05)), 1e-3))
+        added = self.both - self.by_chance * (1 + flicker * in_teeth)
+        displaced = (added * (1 / self.undisplaced - 1))[self.summed].sum() / by_chance
+        return float(max(1 + flicker - displaced / np.sqrt(max(in_teeth, 0.05)), 1e-3))
 
     def ideal(self) -> Background:
         """Under a triangle of the wrong base, the accidentals themselves would be fitted as a peak."""

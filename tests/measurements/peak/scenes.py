@@ -15,6 +15,14 @@ B_BESIDE_A = ((0, 2), (0, 3), (1, 2), (1, 3))
 TAIL_PS = 1000
 
 
+class UnequalPulses(Flickering):
+    """One pulse in each period of 100 ns, with an energy that changes from frame to frame."""
+
+    def emit(self, rng, mean, n_frames, shutter_s):
+        frame, time = super().emit(rng, mean, n_frames, shutter_s)
+        return frame, time // 100e-9 * 100e-9 + 5e-9
+
+
 @dataclass(frozen=True)
 class Scene:
     """Times are in ps, and amounts of light are a frame's."""

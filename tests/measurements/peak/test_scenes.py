@@ -7,7 +7,7 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._measurements.peak.pair_statistics import PAIR_STATISTICS
-from tests.measurements.peak.scenes import B_BESIDE_A, A, B, Scene
+from tests.measurements.peak.scenes import B_BESIDE_A, A, B, Scene, UnequalPulses
 from tests.support.marks import slow
 from tests.support.photons import Pulsed
 
@@ -79,6 +79,33 @@ def test_pairs_count_wherever_they_lie(tmp_path, scene):
         assert abs(fit.centre - scene.delay) < 50
     assert float((fit.model - fit.background).sum()) == pytest.approx(float(fit.area), rel=1e-3)
     assert abs(fit.model.sum() - fit.counts.sum()) < 0.03 * fit.counts.sum()
+
+
+@pytest.mark.parametrize(
+    ("period_s", "periods"), [(37.3e-9, 1), *slow((37.3e-9, 2), (45e-9, 4), (25e-9, 1))], ids=str
+)
+def test_a_free_running_laser_with_few_pulses_in_the_shutter(tmp_path, period_s, periods):
+    """Its side teeth are lower than the one under the peak."""
+    scene = Scene(light=Pulsed(period_s, locked=False), periods=periods, n_frames=60_000)
+    fit, source, pulls = measured(scene, tmp_path)
+    assert fit.light == "free_running"
+    assert_right(pulls)
+    assert source.pair_rate_error < 0.03 * source.pair_rate
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crosstalk", [0, 0.01])
+def test_pulses_of_unequal_energy_are_no_pairs(tmp_path, crosstalk):
+    scene = Scene(light=UnequalPulses(), pairs=3, crosstalk=crosstalk, n_frames=60_000)
+    fit, _, pulls = measured(scene, tmp_path)
+    assert "energy varies" in fit.notes
+    assert_right(pulls)
+
+
+def test_a_narrow_core_is_resolved_between_long_tails(tmp_path):
+    fit, _, pulls = measured(Scene(pixel_delays=5e3, jitter=60, tails=0.2), tmp_path)
+    assert_right(pulls)
+    assert fit.fwhm_error < 0.1 * fit.fwhm
 
 
 def test_a_peak_on_the_end_of_a_wrapped_histogram_is_whole(tmp_path):

@@ -228,7 +228,7 @@ class Comb:
 
 def find_comb(counts: NDArray[np.int64], axis: Axis, bump: Bump) -> Comb | None:
     """Tries every spacing and a few widths of teeth about a bump."""
-    around = _Around(counts, axis, bump.middle)
+    around = _Around(counts, axis, bump.middle % len(counts))
     closest = max(_CLOSEST_PS / axis.bin_ps, 1.5 * bump.width)
     total, room = around.side_total(int(closest / 2))
     reach = min(len(counts) / 2, axis.half_base / axis.bin_ps) + 1

@@ -22,7 +22,7 @@ _DARK_SHARE = 0.25  # of the hits; the range of an unknown one
 
 
 @dataclass(frozen=True, eq=False)
-class Crosstalk:
+class GroupCrosstalk:
     """The chance that a hit fires a neighbour across a side and across a corner. NaN where not measured."""
 
     pairs: PairSet
@@ -31,7 +31,7 @@ class Crosstalk:
     flicker: tuple[float, float] = (0.0, 0.0)  # the share that it adds to a lone tooth, and its error
 
     @classmethod
-    def within_groups(cls, pairs: PairSet, comb: Comb | None = None) -> "Crosstalk":
+    def within_groups(cls, pairs: PairSet, comb: Comb | None = None) -> "GroupCrosstalk":
         """Neighbours of one group get no pairs, so their prompt excess is cross-talk."""
         if "neighbour_hits" not in pairs.result or len(pairs.pairs) < 2:
             return cls(pairs, np.full(2, np.nan), np.full(2, np.nan))
@@ -139,7 +139,7 @@ class Counted:
         variance = ((max(on, 1) + more**2 * count.variance) / kept - max(on, 1)) / kept
         count = count._replace(on=excess.sum() + chance / kept, accidentals=chance / kept, variance=variance)
 
-        talk = Crosstalk.within_groups(pairs, comb)
+        talk = GroupCrosstalk.within_groups(pairs, comb)
         between = (np.zeros(len(excess)), 0.0, 0.0)
         if pairs.axis.distance(0.0)[count.window].min() <= pairs.axis.bin_ps:
             between = talk.between_groups()
@@ -150,7 +150,9 @@ class Counted:
         """For the singles of a histogram whose pairs could not be counted."""
         none, count = np.zeros(len(pairs.pairs)), Count(np.zeros(0, bool), 0, 0, 0, 1, 0)
         excess = (pairs.both - pairs.by_chance) / pairs.undisplaced
-        return cls(pairs, count, excess, none, 0, 0, *Crosstalk.within_groups(pairs).copies(), none + 1, 0)
+        return cls(
+            pairs, count, excess, none, 0, 0, *GroupCrosstalk.within_groups(pairs).copies(), none + 1, 0
+        )
 
     @property
     def recorded(self) -> tuple[float, float]:
@@ -234,5 +236,5 @@ def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> 
 
 
 def without_talking_neighbours(pairs: PairSet) -> PairSet:
-    summed = Crosstalk.within_groups(pairs).free_pairs
+    summed = GroupCrosstalk.within_groups(pairs).free_pairs
     return pairs if summed.all() else replace(pairs, summed=summed)

@@ -10,7 +10,7 @@ from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._measurements.peak.corrections import (
     WITHIN_A_PULSE_PS,
     Counted,
-    Crosstalk,
+    GroupCrosstalk,
     shown_share,
     without_talking_neighbours,
 )
@@ -185,7 +185,7 @@ class _Histogram:
     def _find_teeth(self) -> None:
         pairs, bump = self.pairs, self.bump
         if self.background.teeth:
-            self.flicker, self.flicker_error = Crosstalk.within_groups(pairs).flicker
+            self.flicker, self.flicker_error = GroupCrosstalk.within_groups(pairs).flicker
             scale = pairs.scale_left_by_pairs(self.background, self.flicker)
             self.background = replace(self.background, scale=scale)
             self.found.name_light("pulsed")
@@ -195,7 +195,7 @@ class _Histogram:
         if pairs.measured and Provenance.of(pairs.result).gates:
             smooth = running_mean(pairs.measured.raw, 4 * axis.lap + 1).clip(0)
             axis = replace(axis, envelope=smooth / max(smooth.max(), 1e-9))
-        if comb := find_comb(pairs.counts, axis, where._replace(start=where.start % len(self.peak))):
+        if comb := find_comb(pairs.counts, axis, where):
             if pairs.measured and comb.hides_centre(pairs.timebase.shutter_ps / axis.bin_ps):
                 wide = comb.for_window(comb.around.centre, 2 * half_window_ps(axis.half_base) / axis.bin_ps)
                 n_pairs, variance = pairs.pairs_by_totals(pairs.measured.weight)

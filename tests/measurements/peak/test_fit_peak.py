@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import xarray as xr
@@ -154,10 +152,16 @@ def test_without_lags_only_the_triangle_serves(run):
         kx.fit_peak(histogram(run.drop_vars("clock_period_s")), background="triangle")
 
 
-def test_the_triangle_of_a_wrong_clock_is_refused():
-    run = run_with(0).assign_coords(clock_period_s=500e-9)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(kx.KelpieError, match="clock_period_s"):
-        kx.fit_peak(histogram(run), background="triangle")
+@pytest.mark.parametrize("background", ["measured", "triangle"])
+def test_a_wrong_clock_gives_no_fit(background):
+    fit = kx.fit_peak(histogram(run_with(2000).assign_coords(clock_period_s=500e-9)), background=background)
+    assert np.isnan([fit.sigma, fit.n_coincidences, fit.car]).all()
+    assert "Correct clock_period_s" in fit.nan_reason.item()
+
+
+def test_the_triangle_of_a_wrong_shutter_is_refused():
+    with pytest.raises(kx.KelpieError, match="shutter_s"):
+        kx.fit_peak(histogram(run_with(0).assign_coords(shutter_s=20e-9)), background="triangle")
 
 
 def test_bad_input_is_refused(run):

@@ -70,6 +70,13 @@ def test_light_without_pairs_has_no_peak_and_is_named(tmp_path, light, name, cal
     assert fit.light == name
 
 
+def test_large_groups_get_wider_default_bins(tmp_path):
+    run = record(shape=(2, 32), n_frames=10)
+    a, b = ([(row, col) for col in range(32)] for row in range(2))
+    widths = [kx.coincidences(run.ds, a[:n], b, calibration=taps_of(run, tmp_path)).bin_s for n in (8, 32)]
+    assert widths == [10e-12, 30e-12]
+
+
 def test_a_laser_without_pairs_gives_no_delays(tmp_path):
     run = record(Pulsed(), photons=0.2, delay_s=300e-12, shape=(2, 2), a=[(0, 0), (0, 1)], b=[(1, 0), (1, 1)])
     taps = taps_of(run, tmp_path)

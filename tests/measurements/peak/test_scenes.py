@@ -81,9 +81,8 @@ def test_pairs_count_wherever_they_lie(tmp_path, scene):
     assert abs(fit.model.sum() - fit.counts.sum()) < 0.03 * fit.counts.sum()
 
 
-@pytest.mark.parametrize(
-    ("period_s", "periods"), [(37.3e-9, 1), *slow((37.3e-9, 2), (45e-9, 4), (25e-9, 1))], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("period_s", "periods"), [(37.3e-9, 1), (37.3e-9, 2), (45e-9, 4), (25e-9, 1)])
 def test_a_free_running_laser_with_few_pulses_in_the_shutter(tmp_path, period_s, periods):
     """Its side teeth are lower than the one under the peak."""
     scene = Scene(light=Pulsed(period_s, locked=False), periods=periods, n_frames=60_000)

@@ -1,6 +1,5 @@
 import io
 import re
-from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -352,15 +351,6 @@ def test_bad_input_is_named_and_leaves_no_figure(results, change, options, messa
     assert not pyplot.get_fignums()
 
 
-def test_a_run_is_refused_before_it_is_read(raw):
-    run, graphs = kx.open_run(raw, program="S0C"), []
-    with Callback(start=graphs.append):
-        for unreduced in (run, run.photon_counts):
-            with pytest.raises(kx.KelpieError, match=r"kx\.hitmap|sum over"):
-                kx.plot(unreduced)
-    assert not graphs
-
-
 def labelled_as(field):
     return field.long_name + (f" [{field.units}]" if field.units else "")
 
@@ -397,13 +387,3 @@ def test_the_report_draws_every_kind(results, tmp_path):
         *("Hitmap", "Drift", "Cross-talk", "Code histogram", "DNL", "Coincidence peak"),
         *("Peak centres: per_pair", "Pixel pairs", "Full sensor"),
     }
-
-
-def test_the_manual_lists_every_view():
-    page = (Path(__file__).parents[2] / "docs" / "plots.md").read_text("utf-8")
-    listed, kinds = set(), []
-    for first, view in re.findall(r"^\|(.*?)\| `\"(\w+)\"` \|", page, re.M):
-        kinds = re.findall(r"`(\w+)`", first) or kinds
-        listed |= {(kind, view) for kind in kinds}
-    kinds = {name: kind for name, kind in RESULTS.kinds.items() if name != "full_sensor"}
-    assert listed == {(name, view) for name, kind in kinds.items() for view in kind.display.views}

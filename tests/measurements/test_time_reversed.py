@@ -43,6 +43,7 @@ def test_differences_have_the_true_sign(tmp_path, calibrated):
     options, delta = {"calibration": taps if calibrated else None}, made.delay_ps[1, 1] - made.delay_ps[0, 0]
     assert abs(delta) > 300
     assert float(kx.fit_peak(kx.coincidences(run, A, B, **options)).centre) == pytest.approx(delta, abs=20)
+    options["crosstalk_radius"] = 0
     g2 = kx.g2(run, A, B, bin_s=225e-12, window_s=5e-9, **options).compute()
     assert float(g2.g2.idxmax()) == pytest.approx(delta, abs=230)
     assert kx.pair_groups(kx.find_pairs(run, window_s=5e-9, **options)) == (A, B)

@@ -8,15 +8,22 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from kelpiex._campaign.catalog import Catalog, has_raw_files
-from kelpiex._campaign.earlier_results import is_of_other_data, move, raw_files_of, set_aside
+from kelpiex._campaign.catalog import Catalog, at_todays_paths, done_row, failed_row, has_raw_files
 from kelpiex._campaign.job import SIGNATURE, Job
-from kelpiex._campaign.messages import Messages
+from kelpiex._campaign.outcomes import Messages, Outcome
 from kelpiex._campaign.output import WORKING
-from kelpiex._campaign.result_file import Result, examine, require_ours, write_partial
-from kelpiex._campaign.rows import at_todays_paths, done_row, failed_row
+from kelpiex._campaign.result_file import (
+    Result,
+    examine,
+    is_of_other_data,
+    move,
+    raw_files_of,
+    require_ours,
+    set_aside,
+    write_partial,
+)
 from kelpiex._campaign.stored_sums import StoredSums, totals_path
 from kelpiex._campaign.work import MemoryBudget, Work, Written
 from kelpiex._hdf5.publish import DiskFull, publish, remove_partials
@@ -27,21 +34,6 @@ from kelpiex._util.errors import KelpieError, KelpieWarning
 from kelpiex._util.interrupts import uninterrupted
 
 Say = Callable[[str], None]
-
-
-class Outcome(NamedTuple):
-    status: str  # "done", "skipped" or "failed"
-    row: Row
-    skipped: Sequence[str] = ()  # the analyses that cannot be done
-    failed: Sequence[str] = ()  # those that raised, while the others have their result
-
-
-class Step(NamedTuple):
-    """What a dry run says of a job."""
-
-    job: Job
-    action: str  # "compute", "skip" or "fail"
-    reason: str
 
 
 @contextmanager

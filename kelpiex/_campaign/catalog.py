@@ -1,24 +1,28 @@
-"""The catalogue of an output folder, while a command keeps it."""
+"""The catalogue of an output folder while a command keeps it, and the row of each run."""
 
 import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kelpiex._camera.names import on_disk
+import numpy as np
+
+from kelpiex._camera.names import on_disk, parse_name
 from kelpiex._camera.reader import RawFile
-from kelpiex._campaign.earlier_results import raw_files_of
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.output import WORKING
-from kelpiex._campaign.result_file import read_result, require_ours
-from kelpiex._campaign.rows import done_row
+from kelpiex._campaign.result_file import Result, raw_files_of, read_result, require_ours
 from kelpiex._hdf5.publish import FileInUse, publishing
 from kelpiex._results.catalog import Row, read_catalog, write_catalog
-from kelpiex._results.catalog_layout import CATALOG, FILENAME, original_name
+from kelpiex._results.catalog_layout import CATALOG, FILENAME, original_name, superseded_note
+from kelpiex._results.headlines import as_columns
+from kelpiex._results.summary import summarise
 from kelpiex._runs.identity import digest, identity_at, identity_of
+from kelpiex._schema.shared import SETTINGS
 from kelpiex._schema.spec import storable_text
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.version import __version__
@@ -191,3 +195,46 @@ def _hdf5_files(out: Path) -> Iterator[Path]:
             continue
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         yield from (Path(folder, name) for name in sorted(names) if name.endswith(".h5"))
+
+
+def done_row(name: str, result: Result, finished_s: float, job: Job | None = None) -> Row:
+    """`job` knows where the raw files lie today."""
+    groups = result.groups
+    summary = summarise(groups, result.scan)
+    paths = groups["hitmap"].file_path.values.tolist()
+    notes = [*summary.warnings, *(job.scan_notes if job else ())]
+    if original_name(name):
+        summary, notes = replace(summary, values={}), [superseded_note(name), *notes]
+    values, described = as_columns(summary.values)
+    prefix = job.listing.prefix if job else parse_name(os.path.basename(paths[0])).prefix
+    columns = _identity(name, prefix, finished_s) | {
+        "status": "done",
+        "verdict": summary.verdict,
+        "analyses": " ".join(sorted(groups)),
+        "notes": "\n".join(dict.fromkeys(notes)),
+        **summary.settings,
+    }
+    hot = np.argwhere(groups["dcr"].hot.values).tolist() if "hot_fraction" in summary.values else []
+    row = Row(columns | values, paths, [(row, col) for row, col in hot], result.scan, described)
+    return at_todays_paths(row, job) if job else row
+
+
+def at_todays_paths(row: Row, job: Job) -> Row:
+    return replace(row, files=[file.path for file in job.run.files])
+
+
+def failed_row(job: Job, error: str, finished_s: float) -> Row:
+    settings = {name: value for name, value in job.listing.settings.given().items() if name in SETTINGS}
+    columns = {"status": "failed", "error": error, "program": job.program, "n_files": len(job.paths)}
+    return Row(
+        _identity(job.result, job.listing.prefix, finished_s) | settings | columns, job.paths, [], job.scan
+    )
+
+
+def _identity(name: str, prefix: str, finished_s: float) -> dict[str, Any]:
+    return {
+        "result": name,
+        "folder": PurePosixPath(name).parent.as_posix(),
+        "prefix": prefix,
+        "finished": np.datetime64(int(finished_s), "s"),
+    }

@@ -14,11 +14,10 @@ import pandas as pd
 
 from kelpiex._camera.names import on_disk
 from kelpiex._camera.settings import Options
-from kelpiex._campaign import tables
-from kelpiex._campaign.campaign import Campaign, Outcome, Say, Step, opened
+from kelpiex._campaign.campaign import Campaign, Say, opened
 from kelpiex._campaign.fits import write_fits
 from kelpiex._campaign.job import Job
-from kelpiex._campaign.messages import Messages
+from kelpiex._campaign.outcomes import PLAN_COLUMNS, Messages, Outcome, Step, failure, plan_cells
 from kelpiex._campaign.output import locked
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.recipe import choices_of_flags, recipe_of
@@ -80,7 +79,7 @@ def reprocess(
         source, _print, str, out=out, recipe=recipe, force=force, dry_run=dry_run, watch=watch, **flags
     )
     if dry_run:
-        return pd.DataFrame(map(tables.plan_cells, campaign.steps()), columns=tables.PLAN_COLUMNS)
+        return pd.DataFrame(map(plan_cells, campaign.steps()), columns=PLAN_COLUMNS)
     if watch:
         with suppress(KeyboardInterrupt):  # the only way to end it
             campaign.watch(lower_priority=False)
@@ -89,7 +88,7 @@ def reprocess(
     campaign.export()
     for cause in campaign.failed_fits:
         warn(cause)
-    if failed := [tables.failure(each) for each in outcomes if each.status == "failed"]:
+    if failed := [failure(each) for each in outcomes if each.status == "failed"]:
         listed = first_few(failed, 5, "\n")
         warn(f"{len(failed)} of {len(outcomes)} runs failed, and the next call tries them again:\n{listed}")
     return load_catalog(campaign.out)

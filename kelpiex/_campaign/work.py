@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import dask
 import xarray as xr
 
+from kelpiex._campaign.catalog import done_row
 from kelpiex._campaign.job import Job
 from kelpiex._campaign.recipes.analyses import Other, Wanted
 from kelpiex._campaign.recipes.modules import described
 from kelpiex._campaign.result_file import Result, write_partial
-from kelpiex._campaign.rows import done_row
 from kelpiex._campaign.stored_sums import Needed, StoredSums, is_whole
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.graph import Request

@@ -42,7 +42,7 @@ class BatchJobs(BaseModel):
 
     jobs: Annotated[int, Field(ge=1, le=10_000)] = 1
     cores: Annotated[int, Field(ge=1, le=4096)] = 1
-    processes: Annotated[int, Field(ge=1, le=4096)] = 1
+    processes: Annotated[int, Field(ge=1, le=4096)] | None = None
     memory: Annotated[str, Field(pattern=r"^[0-9.]+ ?[A-Za-z]+$"), AfterValidator(_memory)] | None = None
     walltime: Annotated[str, AfterValidator(_walltime)] | None = None
     queue: _Word | None = None
@@ -63,11 +63,13 @@ def job_options(system: str, batch: BatchJobs, name: str) -> dict[str, Any]:
     memory = parse_bytes(batch.memory) if batch.memory else batch.cores * parse_bytes(MEMORY_PER_CORE)
     walltime_s = _seconds(system, batch.walltime or str(configured(system, "walltime")))
     directives = configured(system, "job-extra-directives") if batch.directives is None else batch.directives
+    # Threads of one process would take turns at short runs, since most of that work is Python's.
+    processes = batch.cores if memory >= batch.cores * parse_bytes(MEMORY_PER_CORE) else 1
 
     options = {
         "job_name": name,
         "cores": batch.cores,
-        "processes": batch.processes,
+        "processes": batch.processes or processes,
         "memory": memory,
         "walltime": _spelt(system, walltime_s) if walltime_s else batch.walltime,
         "queue": batch.queue,

@@ -53,7 +53,7 @@ def batch_system(system: str, batch: BatchJobs, logs: Path) -> Cluster:
     submit = jobqueue.job_cls.submit_command
     if not shutil.which(submit):
         raise KelpieError(f"--cluster {system} needs {submit}, which is not here. Run on a login node.")
-    if batch.cores % batch.processes:
+    if batch.cores % (batch.processes or 1):
         raise KelpieError("Under [cluster], processes must divide cores.")
     jobs = _Jobs(jobqueue, system, batch, logs.absolute())
     remedy = "Check the queue, and that its nodes can reach this machine (interface under [cluster])."

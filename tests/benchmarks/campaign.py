@@ -10,10 +10,10 @@ from pathlib import Path
 
 from kelpiex._camera.settings import Options
 from kelpiex._campaign.campaign import opened
+from kelpiex._campaign.catalog import done_row
 from kelpiex._campaign.plan import plan
 from kelpiex._campaign.recipes.choices import Choices, Recipe
 from kelpiex._campaign.result_file import read_result
-from kelpiex._campaign.rows import done_row
 from tests import naive
 
 N_RUNS, FILES_A_RUN, NFRAMES = 500, 10, 10_000

@@ -3,7 +3,7 @@
 import pytest
 
 import kelpiex as kx
-from kelpiex._campaign.messages import Messages
+from kelpiex._campaign.outcomes import Messages
 from tests import naive
 
 

@@ -7,9 +7,8 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
-from kelpiex._campaign import tables
-from kelpiex._campaign.campaign import Outcome
-from kelpiex._campaign.tables import outcome_cells
+from kelpiex._campaign import outcomes
+from kelpiex._campaign.outcomes import Outcome, outcome_cells
 from kelpiex._engine import registry
 from kelpiex._engine.kind import Display, Headline
 from kelpiex._results.catalog import Row, read_catalog, write_catalog
@@ -66,7 +65,7 @@ def test_a_bound_and_a_cause_reach_the_catalogue_and_the_closing_table(tmp_path,
     hitmap, display = registry.KINDS["hitmap"], Display(headlines={"share": Headline("share", "Share", True)})
     kind = replace(hitmap, fields={**hitmap.fields, "share": Field("float64", (), "share")}, display=display)
     monkeypatch.setitem(registry._registered, "hitmap", kind)
-    monkeypatch.setattr(tables, "analyses", lambda: {"hitmap": kind})
+    monkeypatch.setattr(outcomes, "analyses", lambda: {"hitmap": kind})
     reasons = "dark: Without a dark run, share is not known.\nother: This is about something else."
     values = {"share": np.nan, "share_lower": bounds[0], "share_upper": bounds[1], "nan_reason": reasons}
     cells, labels = as_columns(

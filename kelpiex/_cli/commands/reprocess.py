@@ -67,7 +67,7 @@ def reprocess(root: Path, dry_run: bool, errors: str, **flags: Any) -> None:
       kelpiex reprocess raw --out results --clock 10MHz --find-pairs --watch
       kelpiex reprocess raw --out results --recipe recipe.toml --cluster slurm --jobs 10
     """
-    from kelpiex._campaign import tables
+    from kelpiex._campaign.outcomes import OUTCOME_COLUMNS, PLAN_COLUMNS, outcome_cells, plan_cells, tally
     from kelpiex._campaign.plan import RecipeError
     from kelpiex._campaign.reprocess import Reprocessing
 
@@ -81,12 +81,12 @@ def reprocess(root: Path, dry_run: bool, errors: str, **flags: Any) -> None:
             campaign.watch(lower_priority=True)
         if dry_run:
             steps = campaign.steps()
-            print_table(tables.PLAN_COLUMNS, map(tables.plan_cells, steps))
+            print_table(PLAN_COLUMNS, map(plan_cells, steps))
             has_failed = any(step.action == "fail" for step in steps)
         else:
             outcomes = campaign.run()
-            print_table(tables.OUTCOME_COLUMNS, map(tables.outcome_cells, outcomes))
-            click.echo(f"{tables.tally(outcomes)} Results are in {click.format_filename(campaign.out)}.")
+            print_table(OUTCOME_COLUMNS, map(outcome_cells, outcomes))
+            click.echo(f"{tally(outcomes)} Results are in {click.format_filename(campaign.out)}.")
             campaign.export()
             for cause in campaign.failed_fits:
                 say(f"Error: {cause}")

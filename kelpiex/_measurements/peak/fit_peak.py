@@ -99,7 +99,7 @@ def fit_peak(
     min_significance = require_significance(min_significance)
     result = coincidence_histogram(coincidences)
     fitter = Fitter(wide, background == "triangle", window_ps, centre_ps, min_significance)
-    values, record, reasons = _fitted(result, fitter, per_pair=per_pair)
+    values, record, reasons = _fitted(result, fitter, per_pair=per_pair, source=coincidences)
     values |= variables_of(result, PAIRS, DELTA, CALIBRATION_USED, SETTINGS, FILES, ("bin_s", "wrap"))
     values |= {"background_model": background, "shutter_periods": shutter_periods(result)}
     values |= variables_of(result, CHECKED) | {"nan_reason": "\n".join(lines_of(reasons))}
@@ -107,7 +107,7 @@ def fit_peak(
 
 
 def _fitted(
-    result: xr.Dataset, fitter: Fitter, *, per_pair: bool
+    result: xr.Dataset, fitter: Fitter, *, per_pair: bool, source: object = None
 ) -> tuple[dict[str, Any], Provenance, list[Reason]]:
     usable = (
         usable_pairs(result, "triangle" if fitter.triangle else "measured") if not faults_of(result) else None
@@ -131,7 +131,7 @@ def _fitted(
     for number, pairs in enumerate(sets):
         found = Found(reasons=[] if usable is None else [("peak", "There are no frames, or no shifted ones")])
         if len(pairs) and usable is not None:
-            found = fitter.describe(PairSet.of(result, pairs, timebase))
+            found = fitter.describe_once(PairSet.of(result, pairs, timebase), source)
             shift[pairs] = found.values.pop("shift")
         for name, value in (found.values | {"counts": result.counts.values[0, pairs].sum(axis=0)}).items():
             values[name][number] = value

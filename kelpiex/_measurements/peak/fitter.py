@@ -1,9 +1,13 @@
 """Names the light of one histogram, and finds, fits and counts its peak."""
 
+import weakref
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xarray as xr
+from dask.base import is_dask_collection, tokenize
 from scipy import optimize, special
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
@@ -111,6 +115,9 @@ class Found:
         self.values |= {name: value, f"{name}_error": error}
 
 
+_LAST_FOUND: dict[int, tuple[Any, Found]] = {}  # by the id of a result, for as long as that lives
+
+
 @dataclass(frozen=True)
 class Fitter:
     """The options of `fit_peak`. `pair_statistics` uses the same defaults, so that a run has one count."""
@@ -121,6 +128,18 @@ class Fitter:
     centre_ps: float | None = None
     min_significance: float = 3.0
     n_histograms: int = 1
+
+    def describe_once(self, pairs: PairSet, source: object) -> Found:
+        """`fit_peak` and `pair_statistics` of one computed result, `source`, share their fit."""
+        if self.n_histograms > 1 or not isinstance(source, xr.Dataset) or is_dask_collection(source):
+            return self.describe(pairs)
+        key = self, tokenize(pairs.result, pairs.pairs)  # its arrays may have been changed in place
+        if (last := _LAST_FOUND.get(id(source))) is None:
+            weakref.finalize(source, _LAST_FOUND.pop, id(source), None)
+        if last is None or last[0] != key:
+            last = _LAST_FOUND[id(source)] = key, self.describe(pairs)
+        found = last[1]
+        return Found(deepcopy(found.values), list(found.methods), list(found.reasons), found.counted)
 
     def describe(self, pairs: PairSet) -> Found:
         pairs = without_talking_neighbours(pairs).aligned()

@@ -141,7 +141,7 @@ def _of_coincidences(
             f"{record.name}: some pixel pairs fire in every frame, so their rates are unknown. "
             "Use less light or a shorter shutter, or mask hot pixels."
         )
-    found = Found() if faulty else Fitter(window_ps=_window_ps(window_s)).describe(pairs)
+    found = Found() if faulty else Fitter(window_ps=_window_ps(window_s)).describe_once(pairs, histogram)
     sums = _sums(pairs, found, _dark_counts(pairs, None if faulty else dark), has_dark=dark is not None)
     for name, values in sums.items():
         if np.ndim(values):

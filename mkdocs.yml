@@ -30,7 +30,7 @@ nav:
   - imaging.md
   - own-measurements.md
   - events.md
-  - plots.md
+  - report.md
   - cluster.md
   - resuming.md
   - watch.md

@@ -72,8 +72,10 @@ class SpotFit:
         """The significance of the best spot, and rough values for it."""
         found = []
         for width in _TRIED_WIDTHS:
+            # The two filters must reach equally far, or distant cells add to the excess but not its noise.
+            reach: dict[str, Any] = {"mode": "constant", "radius": round(3 * width)}
             excess, variance = (
-                ndimage.gaussian_filter(each * self.fitted, size, mode="constant") * 2 * np.pi * size**2
+                ndimage.gaussian_filter(each * self.fitted, size, **reach) * 2 * np.pi * size**2
                 for each, size in ((self.excess, width), (self.variance, width / np.sqrt(2)))
             )
             sigmas = excess / np.sqrt(np.maximum(variance, 1))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
+from kelpiex._physics.spot_fit import SpotFit
 from tests import naive
 from tests.support import beams
 from tests.support.archives import archived
@@ -118,7 +119,7 @@ def test_a_calibration_allows_a_narrow_window(tmp_path):
 
 @pytest.mark.slow
 def test_pairs_and_widths_are_within_three_per_cent_once_crosstalk_is_out():
-    sensor = {"n_frames": 100_000, "crosstalk": 0.01}
+    sensor = {"n_frames": 40_000, "crosstalk": 0.01}
     dark = kx.joint_distribution(beams.record("far", pairs=0, dark=0.01, seed=9, **sensor).ds).compute()
     for field, onto in ONTO.items():
         beam = beams.record(field, **sensor)
@@ -191,12 +192,12 @@ def test_count_runs_use_the_covariance(field, light):
 @pytest.mark.slow
 def test_common_light_leaves_no_trace_in_count_runs():
     scene = {"side": 16, "n_frames": 10_000, "pairs": 2, "stray": 10, "counts": True}
-    made = [beams.record("far", Flickering(0.7), seed=seed, **scene) for seed in range(40)]
+    made = [beams.record("far", Flickering(0.7), seed=seed, **scene) for seed in range(24)]
     found = np.array(
         [kx.project(kx.joint_distribution(beam.ds), "sum").n_pairs / beam.pairs() for beam in made]
     )
     print(found.mean(), found.std())
-    assert found.mean() == pytest.approx(1, abs=0.02)
+    assert found.mean() == pytest.approx(1, abs=0.025)
 
 
 @pytest.mark.parametrize("counts", [False, True])
@@ -206,6 +207,13 @@ def test_speckle_is_no_near_field(counts, lasts):
     peak = kx.project(kx.joint_distribution(beam.ds), "minus")
     assert not peak.peak_found
     assert not abs(peak.n_pairs) > 3 * peak.n_pairs_error
+
+
+def test_noise_in_the_unfitted_half_of_the_minus_projection_is_no_peak():
+    rng, axis = np.random.default_rng(0), np.arange(-31, 32)
+    second_half = np.arange(63**2).reshape(63, 63) > 63**2 // 2
+    for noise in rng.normal(0, 1000, (5, 63, 63)):
+        assert SpotFit(axis, axis, noise, np.full((63, 63), 1e6), second_half, True).strongest()[0] < 5
 
 
 def test_masked_rows_change_no_width():

@@ -82,33 +82,36 @@ def _flicker(with_others: Floats, mean: Floats, n_frames: float) -> tuple[Floats
     return flicker, abs(flicker) * min(1, total / common[0])
 
 
-class InFrame(NamedTuple):
-    probability: Floats
-    error: Floats
-    pooled: Summary
-    fano: float  # of the whole sensor, as recorded
+def recorded_fano(excess: Excess, hits: NDArray[Any], n_frames: NDArray[Any]) -> float:
+    """The Fano factor of the whole sensor, without drift but with dead time."""
+    fano, recorded = 1 + excess.value[0] / (hits / n_frames), 1.0
+    if not (used := np.isfinite(fano)).any():
+        return np.nan
+    for _ in range(3):  # the weights depend on the result
+        variance = _fano_variance(excess, hits, n_frames, _chance(recorded))
+        recorded = float(np.average(fano[used], weights=1 / variance[used]))
+    return recorded
 
 
-def within_frame(excess: Excess, hits: NDArray[Any], n_frames: NDArray[Any], dead_share: float) -> InFrame:
-    """The afterpulsing probability of each pixel and of the sensor.
+def _fano_variance(excess: Excess, hits: NDArray[Any], n_frames: NDArray[Any], chance: Any) -> Floats:
+    chance = np.maximum(chance, 1 / (np.nansum(hits) + 1))  # no afterpulse at all has the error of one
+    of_clusters = 4 * chance * (1 + chance) / (1 - chance) ** 3 / hits
+    return np.asarray(_fano(chance) ** 2 * excess.variance[0] / (hits / n_frames) ** 2 + of_clusters)
+
+
+def within_frame(
+    excess: Excess, hits: NDArray[Any], n_frames: NDArray[Any], dead_share: float
+) -> tuple[Floats, Floats, Summary]:
+    """The afterpulsing probability of each pixel, its error, and that of the sensor.
 
     A dead time that is the share x of the shutter lowers F by the factor (1 - x n)^2. It is fitted to the
     way F falls from dim to bright pixels. Where they are too alike to show it, x is 0 +- `dead_share`.
     """
-    mean = hits / n_frames
+    mean, recorded = hits / n_frames, recorded_fano(excess, hits, n_frames)
     fano = 1 + excess.value[0] / mean
     if not (used := np.isfinite(fano)).any():
-        return InFrame(fano, fano, Summary(), np.nan)
-
-    def variance_of(chance: Any) -> Floats:
-        chance = np.maximum(chance, 1 / hits[used].sum())
-        of_clusters = 4 * chance * (1 + chance) / (1 - chance) ** 3 / hits
-        return np.asarray(_fano(chance) ** 2 * excess.variance[0] / mean**2 + of_clusters)
-
-    recorded = 1.0
-    for _ in range(3):  # the weights depend on the probability
-        variance = variance_of(_chance(recorded))
-        recorded = float(np.average(fano[used], weights=1 / variance[used]))
+        return fano, fano, Summary()
+    variance = _fano_variance(excess, hits, n_frames, _chance(recorded))
     (pooled, dead), covariance = _with_dead_time(fano[used], variance[used], mean[used], recorded, dead_share)
     live = 1 - dead * mean
     corrected = fano / live**2
@@ -118,11 +121,12 @@ def within_frame(excess: Excess, hits: NDArray[Any], n_frames: NDArray[Any], dea
     spread = max(np.average((corrected - pooled)[used] ** 2 - variance[used], weights=weight), 0)
     likely = _chance(pooled + (corrected - pooled) * spread / (spread + variance))
     of_light = excess.of_light[0] / mean
-    errors = np.sqrt(variance_of(likely) + of_light**2 + (2 * corrected * mean / live) ** 2 * covariance[1, 1])
+    of_dead_time = (2 * corrected * mean / live) ** 2 * covariance[1, 1]
+    errors = np.sqrt(_fano_variance(excess, hits, n_frames, likely) + of_light**2 + of_dead_time)
     pooled_error = np.sqrt(covariance[0, 0] + np.average(of_light[used], weights=1 / variance[used]) ** 2)
     chance = _chance(pooled)
     summary = Summary(float(chance), float(pooled_error * (1 - chance) ** 2 / 2))
-    return InFrame(_chance(corrected), errors * (1 - likely) ** 2 / 2, summary, recorded)
+    return _chance(corrected), errors * (1 - likely) ** 2 / 2, summary
 
 
 def _with_dead_time(

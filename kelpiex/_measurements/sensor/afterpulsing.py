@@ -21,6 +21,7 @@ from kelpiex._physics.afterpulses import (
     Products,
     excess_products,
     in_later_frames,
+    recorded_fano,
     within_frame,
 )
 from kelpiex._schema.reasons import explained
@@ -159,8 +160,9 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     (excess, hits, n_frames), shape = excess_of(r), (r.sizes["row"], r.sizes["col"])
     is_counts = "saturated_frames" in r
     dead_share = DEAD_TIME_RANGE_S / np.fmax(float(r.shutter_s), _SHORTEST_SHUTTER_S)
-    found = within_frame(excess, hits if is_counts else hits * np.nan, n_frames, dead_share)
-    by_lag, by_lag_error = in_later_frames(excess, hits, n_frames, found.fano if is_counts else None)
+    each, errors, pooled = within_frame(excess, hits if is_counts else hits * np.nan, n_frames, dead_share)
+    fano = recorded_fano(excess, hits, n_frames) if is_counts else None
+    by_lag, by_lag_error = in_later_frames(excess, hits, n_frames, fano)
     if is_counts:
         r = with_saturation_explained(r, "their counts, and no probability")
     else:
@@ -172,10 +174,10 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         cause = "by_lag and pooled_probability need frames that follow each other."
         r = explained(r, "few_frames", f"{cause} Select a stretch of frames, or lower max_lag.")
     return r.assign(
-        probability=(MAP, found.probability.reshape(shape)),
-        probability_error=(MAP, found.error.reshape(shape)),
-        pooled_probability=found.pooled.value,
-        pooled_probability_error=found.pooled.error,
+        probability=(MAP, each.reshape(shape)),
+        probability_error=(MAP, errors.reshape(shape)),
+        pooled_probability=pooled.value,
+        pooled_probability_error=pooled.error,
         by_lag=("lag", by_lag),
         by_lag_error=("lag", by_lag_error),
     )

@@ -43,7 +43,12 @@ def as_run(values, *, timestamps=False, n_files=1, **settings):
     if timestamps:
         values[values > 0] = np.random.default_rng(0).integers(1, 1335, np.count_nonzero(values))
     file, in_file = np.divmod(np.arange(n_frames), n_frames // n_files)
-    coords = {"row": np.arange(side), "col": np.arange(side), "shutter_s": SHUTTER_S, "frame_period_s": FRAME_S}
+    coords = {
+        "row": np.arange(side),
+        "col": np.arange(side),
+        "shutter_s": SHUTTER_S,
+        "frame_period_s": FRAME_S,
+    }
     coords |= {"file_id": ("frame", file), "frame_in_file": ("frame", in_file)}
     coords |= {"program": "S0T" if timestamps else "S0C"} | settings
     frames = ("row", "col", "frame"), values.T.reshape(side, side, -1)

@@ -146,7 +146,13 @@ def _series(sums: xr.Dataset, block_frames: int, used: Array, first_photon: bool
 
 
 def _collect(
-    blocks: list[int], totals: xr.Dataset, *sums: xr.Dataset, shutter_s: float, frame_s: float, labels: tuple[Array, Array], is_gated: bool
+    blocks: list[int],
+    totals: xr.Dataset,
+    *sums: xr.Dataset,
+    shutter_s: float,
+    frame_s: float,
+    labels: tuple[Array, Array],
+    is_gated: bool,
 ) -> dict[str, Any]:
     shape, first_photon = totals.hits.shape, "saturated_frames" not in totals
     used = totals.n_frames.values.ravel() > 0
@@ -237,7 +243,11 @@ def blinking_table(result: xr.Dataset) -> pd.DataFrame:
     pixels = result[["blinks", *_FIGURES]].reset_coords(drop=True).to_dataframe(list(MAP))
     pixels = pixels[pixels["blinks"]].sort_values("high", ascending=False).head(20).reset_index()
     table = {"Row": pixels["row"], "Column": pixels["col"]}
-    for name, heading, scale in (("low", "Low [1/s]", 1), ("high", "High [1/s]", 1), ("dwell", "Dwell [ms]", 1e-9)):
+    for name, heading, scale in (
+        ("low", "Low [1/s]", 1),
+        ("high", "High [1/s]", 1),
+        ("dwell", "Dwell [ms]", 1e-9),
+    ):
         pairs = zip(pixels[name] * scale, pixels[f"{name}_error"] * scale, strict=True)
         table[heading] = ["" if np.isnan(value) else style.with_error(value, error) for value, error in pairs]
     return pd.DataFrame(table)

@@ -71,7 +71,9 @@ def _plan(frames: Frames, *, dark: xr.Dataset | None = None) -> Plan:
     return replace(plan, sums=[*plan.sums, *products], coords=coords, collect=collect)
 
 
-def _collect(photons: Callable[..., Any], n_own: int, faults: list[str], *totals: xr.Dataset) -> dict[str, Any]:
+def _collect(
+    photons: Callable[..., Any], n_own: int, faults: list[str], *totals: xr.Dataset
+) -> dict[str, Any]:
     values = {name: each for name, each in photons(*totals[:n_own]).items() if name != "idle_frames"}
     fano = recorded_fano(*excess_of(totals[0].assign(totals[-1]))) if totals[n_own:] else np.nan
     extra = np.nan_to_num(fano - 1) * int(values["hits"].sum())
@@ -127,7 +129,9 @@ def _spread(
     """The non-uniformity, the shading, and why the first is only a bound."""
     deviations = gain - np.average(gain, weights=1 / (np.median((gain - 1) ** 2) + typical_noise))
     spread = uniformity.true_spread(deviations, noise, typical_noise)
-    of_shading = uniformity.shading_variance(deviations, 1 / (max(spread.variance, 0) + typical_noise), *places)
+    of_shading = uniformity.shading_variance(
+        deviations, 1 / (max(spread.variance, 0) + typical_noise), *places
+    )
     of_dark = 0.0 if has_dark else uniformity.dark_variance(deviations, noise)
     prnu, error, *_ = spread.summary()
     bound, shading = Summary(upper=prnu + 2 * error), float(np.sqrt(of_shading))

@@ -59,7 +59,10 @@ def test_each_pixel_has_unit_pulls_where_the_pixels_differ():
 def test_the_sensors_figures_have_unit_pulls(timestamps):
     rng, later = np.random.default_rng(3), np.array([0.02, 0.005, 0])
     results = [
-        measured(sensors.counts(rng, DIM, 6000, in_frame=0.03 * (not timestamps), later=later), timestamps=timestamps)
+        measured(
+            sensors.counts(rng, DIM, 6000, in_frame=0.03 * (not timestamps), later=later),
+            timestamps=timestamps,
+        )
         for _ in range(60)
     ]
     assert_unit_pulls(np.concatenate([pulls(each, "by_lag", later) for each in results]))

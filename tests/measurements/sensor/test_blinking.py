@@ -61,7 +61,9 @@ def test_it_is_not_fooled(scene):
         "flicker": lambda f, p: np.where(p >= 240, flicker[f], 1),
     }.get(scene)
     chance = rng.uniform(0, 0.4, 256) * (scene == "afterpulses")
-    result = kx.blinking(as_run(sensors.counts(rng, sensor(rng), N, factor=factor, in_frame=chance))).compute()
+    result = kx.blinking(
+        as_run(sensors.counts(rng, sensor(rng), N, factor=factor, in_frame=chance))
+    ).compute()
     assert found(result) == []
     assert float(result.blinking_fraction) == 0
 
@@ -86,7 +88,10 @@ def test_a_few_pixels_cannot_show_the_drift():
 @pytest.mark.parametrize(("timestamps", "dwell"), [(False, 500), (True, 500), (False, 150)])
 def test_rates_and_dwell_have_unit_pulls(timestamps, dwell):
     rng = np.random.default_rng(4)
-    mean, dwells = np.append(np.full(300, 0.03), rng.uniform(0.4, 1, 100)), dict.fromkeys(range(300, 400), dwell)
+    mean, dwells = (
+        np.append(np.full(300, 0.03), rng.uniform(0.4, 1, 100)),
+        dict.fromkeys(range(300, 400), dwell),
+    )
     values = with_blinking(rng, mean, dwells, 0.3, drift=0.3)
     result = kx.blinking(as_run(values, timestamps=timestamps)).compute()
     assert found(result) == list(dwells)
@@ -104,4 +109,6 @@ def test_under_one_steady_run_in_a_hundred_has_a_finding():
     drift = np.linspace(0.8, 1.2, 256)[:, None]
     runs = (rng.poisson(frames * drift * sensor(rng, 1024)) * 1.0 for _ in range(300))
     with np.errstate(all="ignore"):
-        assert sum(bool(blinking_pixels([Series(each, frames, 256)], first_photon=False)) for each in runs) <= 3
+        assert (
+            sum(bool(blinking_pixels([Series(each, frames, 256)], first_photon=False)) for each in runs) <= 3
+        )

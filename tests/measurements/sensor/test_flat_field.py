@@ -19,7 +19,9 @@ def dark_means(rng, n_pixels=1024):
 
 def measured(rng, lit, dark=None, n_frames=1000, timestamps=False, **options):
     runs = [
-        None if mean is None else as_run(sensors.counts(rng, mean, n_frames, **options), timestamps=timestamps)
+        None
+        if mean is None
+        else as_run(sensors.counts(rng, mean, n_frames, **options), timestamps=timestamps)
         for mean in (lit, dark)
     ]
     return kx.flat_field(runs[0], dark=runs[1]).compute()

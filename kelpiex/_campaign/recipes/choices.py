@@ -1,6 +1,8 @@
 """Defines and validates the keys of a recipe, which are also the flags of `kelpiex reprocess`."""
 
 import os
+import re
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +11,7 @@ import xarray as xr
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from kelpiex._camera.frame import PIXELS, SATURATED
-from kelpiex._camera.masks import pixel_list
+from kelpiex._camera.masks import is_boolean, pixel_list
 from kelpiex._camera.programs import require_program
 from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Options
 from kelpiex._campaign.recipes.modules import OwnAnalysis
@@ -19,10 +21,11 @@ from kelpiex._engine.snapshot import Snapshot
 from kelpiex._engine.users import Measurement
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG
 from kelpiex._parallel.batch_jobs import BatchJobs
+from kelpiex._physics.scan_models import MODELS
 from kelpiex._results.catalog_layout import COLUMNS, LIST_COLUMNS
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import seconds
-from kelpiex._util.units import parse_seconds
+from kelpiex._util.units import names_pixels, parse_seconds
 
 MAX_PLACEHOLDERS = 6
 SINGLE_QUOTES = r"Between double quotes a backslash is an escape. Use single quotes, as in 'C:\Users\me'."
@@ -61,10 +64,14 @@ def _path(value: Any, info: ValidationInfo) -> Path | None:
 
 
 def _mask(value: Any, info: ValidationInfo) -> Any:
-    """Masks that add up: each is a path or a list of pixels."""
-    if isinstance(value, list) and not any(isinstance(each, str) for each in value):
+    """Masks that add up: each is a path or a group of pixels."""
+    if is_boolean(value) or (isinstance(value, list) and not any(isinstance(each, str) for each in value)):
         return [_pixels(value, info)]
-    return [path for each in (value if isinstance(value, list) else [value]) if (path := _path(each, info))]
+    masks = (
+        _pixels(each, info) if isinstance(each, str) and names_pixels(each) else _path(each, info)
+        for each in (value if isinstance(value, list) else [value])
+    )
+    return list(filter(None, masks))
 
 
 def _bursts(value: Any, info: ValidationInfo) -> bool | int:
@@ -99,14 +106,10 @@ def _options(table: Any, info: ValidationInfo) -> dict[str, Any]:
             if keyword == "calibration":
                 options[keyword] = _path(value, info)
             elif keyword.endswith("_s") and isinstance(value, str):
-                options[keyword] = _signed_time(value, period="period" in keyword) if value else None
+                options[keyword] = parse_seconds(value, period="period" in keyword) if value else None
         except (KelpieError, ValueError) as error:
             raise ValueError(f"{keyword}: {error}") from None
     return options
-
-
-def _signed_time(text: str, *, period: bool) -> float:
-    return (-1 if text.startswith("-") else 1) * parse_seconds(text.removeprefix("-"), period=period)
 
 
 def _scan_name(name: str) -> str:
@@ -210,7 +213,48 @@ class Rule(Choices):
     match: Annotated[str, Field(min_length=1)]
 
 
+def _model(model: Any, info: ValidationInfo) -> Any:
+    if callable(model) or (isinstance(model, str) and model in MODELS):
+        return model
+    module, _, function = str(model).partition(":")
+    if not all(word.isidentifier() for word in (*module.split("."), function)):
+        raise ValueError(
+            f"{model!r} is no model. Choose from {', '.join(MODELS)}, or name the function line of your "
+            'mylab.py as "mylab:line".'
+        )
+    return OwnAnalysis(module, function, tuple((info.context or {}).get("modules", ())))
+
+
+_Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Fit(_Table):
+    """The arguments of `load_scan` and `fit_scan`. `by` need not repeat `along`."""
+
+    result: str
+    variable: str = ""  # by default that of the result's name
+    model: Annotated[Any, _checked(_model)]
+    along: str
+    by: _Names = []
+    match: _Names = []
+    ignore: _Names = []
+    fixed: dict[str, float] = {}
+    name: Annotated[str, Field(pattern=r"^[\w+-]{0,100}$")] = ""
+
+    @property
+    def stem(self) -> str:
+        """Of its file."""
+        return self.name or re.sub(r"\W", "_", f"{self.variable or self.result}_against_{self.along}")
+
+
+def _with_own_files(fits: list[Fit]) -> list[Fit]:
+    if shared := [stem for stem, n in Counter(fit.stem.casefold() for fit in fits).items() if n > 1]:
+        raise ValueError(f"Two fits are called {shared[0]}. Give each its own name.")
+    return fits
+
+
 class Recipe(_Table):
     defaults: Choices = Choices()
     runs: list[Rule] = []
+    fits: Annotated[list[Fit], AfterValidator(_with_own_files)] = []
     cluster: BatchJobs = BatchJobs()

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from kelpiex._camera.frame import SIDE
+from kelpiex._camera.frame import PIXELS, SIDE
 from kelpiex._camera.masks import pixel_list
 from kelpiex._camera.programs import field_of, require_program
 from kelpiex._camera.replay import BLOCK
 from kelpiex._simulator.photons import Scene
-from kelpiex._simulator.sensor import Sensor
+from kelpiex._simulator.sensor import Blinking, Sensor
 from kelpiex._simulator.source import Beam, Source
 from kelpiex._util.errors import KelpieError
 
@@ -40,6 +40,11 @@ class Options(BaseModel):
     temperature_c: Annotated[float, Field(ge=-200, le=100)] | None
     breakdown_voltage_v: Annotated[float, Field(ge=0, le=21)] | None
     dead_time_s: _Spread
+    afterpulsing: Annotated[float, Field(ge=0, le=0.5)]
+    afterpulse_delay_s: _Time
+    blinking_fraction: _Share
+    blinking_dwell_frames: Annotated[float, Field(ge=1)]
+    gain_spread: Annotated[float, Field(ge=0, le=0.3)]
     median_dcr: Annotated[float, Field(ge=0, le=1e6)]
     hot_fraction: _Share
     light: Any
@@ -83,6 +88,15 @@ class Options(BaseModel):
         drawn = Sensor.draw(self.sensor_seed, self.median_dcr, self.hot_fraction, self.delay_rms_s)
         return drawn.at(self.sensor_seed, self.temperature_c, self.bias_voltage_v, self.breakdown_voltage_v)
 
+    def gain(self) -> NDArray[np.float64]:
+        gain = np.random.default_rng([self.sensor_seed, 23]).normal(1, self.gain_spread, PIXELS).clip(0)
+        return np.asarray(gain / gain.mean())
+
+    def _blinking(self) -> Blinking | None:
+        chosen, is_high = np.random.default_rng([self.sensor_seed, 24]).random((2, PIXELS))
+        pixels = np.flatnonzero(chosen < self.blinking_fraction)
+        return Blinking(pixels, self.blinking_dwell_frames, is_high[pixels] < 0.5) if len(pixels) else None
+
     def _passing(self) -> tuple[float, float]:
         """The chance that one photon of a pair passes its polariser, and that its partner then does too."""
         if self.polarisers_deg is None:
@@ -102,7 +116,7 @@ class Options(BaseModel):
             program=require_program("program", self.program),
             shutter_s=self.shutter_s,
             clock_period_s=self.clock_period_s,
-            light=self._image("light", 1000),
+            light=self._image("light", 1000) * self.gain(),
             pairs_per_frame=self.pairs_per_frame,
             spots=(a, b),
             efficiency=self.efficiency,
@@ -116,6 +130,9 @@ class Options(BaseModel):
             beam=beam if self.pair_field else None,
             passing=self._passing(),
             dead_time_s=self.dead_time_s,
+            afterpulsing=self.afterpulsing,
+            afterpulse_delay_s=self.afterpulse_delay_s,
+            blinking=self._blinking(),
         )
         if cause := self._contradiction(scene, masked=bool((mask < 1).any())):
             raise KelpieError(f"Cannot simulate into {self.folder}. {cause}")
@@ -163,6 +180,7 @@ class Options(BaseModel):
             "breakdown_voltage_v needs bias_voltage_v, and is simulated for dark runs only.": (
                 self.breakdown_voltage_v is not None and (lit or self.bias_voltage_v is None)
             ),
+            "gain_spread scales light. Give light.": self.gain_spread and not scene.light.any(),
             "polarisers_deg needs pairs. Give pairs_per_frame.": (
                 self.polarisers_deg and not self.pairs_per_frame
             ),

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import PIXELS, SATURATED, SIDE, pixels_from_codes, pixels_from_counts
+from kelpiex._camera.metadata import READOUT_S
 from kelpiex._camera.programs import EITHER_OF_BOTH, field_of
-from kelpiex._simulator.sensor import Sensor
+from kelpiex._simulator.sensor import BLINKING_FACTOR, Blinking, Sensor
 from kelpiex._simulator.source import Beam, Emission, Source
 
 _NEIGHBOURS = ((0, 1), (0, -1), (1, 0), (-1, 0))
@@ -41,6 +42,9 @@ class Scene:
     beam: Beam | None = None
     passing: tuple[float, float] = (1.0, 1.0)  # a photon passes its polariser; then its partner does too
     dead_time_s: float = 0.0
+    afterpulsing: float = 0.0
+    afterpulse_delay_s: float = 0.0
+    blinking: Blinking | None = None
 
     def mean_counts(self) -> NDArray[np.float64]:
         """Returns the mean number of uncorrelated events that the program counts in a pixel and frame."""
@@ -54,13 +58,22 @@ class Scene:
             return np.asarray(self.crosstalk * (first + second) + first * second)
         return np.asarray(first + second)
 
+    def dark_counts(self) -> NDArray[np.float64]:
+        return replace(self, light=0 * self.light).mean_counts()
+
     def record(
         self, n_frames: int, rng: np.random.Generator, bursts: Sequence[int] = ()
     ) -> tuple[NDArray[np.uint16], dict[str, Any]]:
         """Returns the 14-bit values (frame, row, col), and the true numbers of hits and recorded pairs."""
         is_plain = self.source.is_steady and self.beam is None and not self.single_photons_per_frame
         cell, time_s, n_pairs = self._steady(n_frames, rng) if is_plain else self._shaped(n_frames, rng)
+        if self.blinking:
+            high = self.blinking.high_cells(n_frames, rng)
+            more = high.repeat(rng.poisson((BLINKING_FACTOR - 1) * self.dark_counts()[high % PIXELS]))
+            cell, time_s = np.append(cell, more), np.append(time_s, rng.uniform(0, self.shutter_s, len(more)))
         cell, time_s = self._with_neighbours(cell, time_s, rng)
+        if self.afterpulsing:
+            cell, time_s = self._with_afterpulses(cell, time_s, n_frames, rng)
         garbage = np.array(
             [frame * PIXELS + rng.choice(PIXELS, BURST_PIXELS, replace=False) for frame in bursts], np.int64
         )
@@ -170,6 +183,22 @@ class Scene:
         )
         cell = np.append((frame * PIXELS + pixel)[is_open], dark_cell)
         return cell, np.append(time_s[is_open], dark_time_s), int(whole.sum())
+
+    def _with_afterpulses(
+        self, cell: NDArray[np.int64], time_s: NDArray[np.float64], n_frames: int, rng: np.random.Generator
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """An afterpulse can have one too. One that comes while the shutter is closed is lost."""
+        frame_s = READOUT_S + self.shutter_s * (self.shutter_s > READOUT_S)
+        cells, times = [cell], [time_s]
+        while len(cells[-1]):
+            source = np.flatnonzero(rng.random(len(cells[-1])) < self.afterpulsing)
+            delay_s = self.dead_time_s + rng.exponential(self.afterpulse_delay_s, len(source))
+            later, time_s = np.divmod(times[-1][source] + delay_s, frame_s)
+            cell = cells[-1][source] + later.astype(np.int64) * PIXELS
+            is_seen = (time_s < self.shutter_s) & (cell < n_frames * PIXELS)
+            cells.append(cell[is_seen])
+            times.append(time_s[is_seen])
+        return np.concatenate(cells), np.concatenate(times)
 
     def _with_neighbours(
         self, cell: NDArray[np.int64], time_s: NDArray[np.float64], rng: np.random.Generator

@@ -12,6 +12,7 @@ HOT_FRACTION = 0.044
 HOT_RANGE = (10.0, 290.0)  # times the median
 _HOT_SLOPE = -0.45  # gives the real mean of 414 cps
 _DCR_SPREAD = 0.5
+BLINKING_FACTOR = 5
 # The dark rates hold at this temperature and bias. How they change with both is invented.
 REFERENCE_C, REFERENCE_V = 20.0, 22.0
 _ACTIVATION_EV = (0.6, 0.05)  # mean and rms over the pixels
@@ -69,3 +70,20 @@ class Sensor:
         laps, rest = np.divmod(phase_ps, ends[pixel, -1])
         tap = sum(rest >= ends[pixel, k] for k in range(TAPS - 1))
         return np.asarray(laps.astype(np.int64) * TAPS + in_time_order[tap])
+
+
+@dataclass(frozen=True, eq=False)
+class Blinking:
+    """Pixels whose dark rate jumps to `BLINKING_FACTOR` times its value and back, at random times."""
+
+    pixels: NDArray[np.int64]
+    dwell_frames: float
+    is_high: NDArray[np.bool_]  # it changes, so that each stretch of frames goes on from the last
+
+    def high_cells(self, n_frames: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        """Returns frame * 1024 + pixel wherever a pixel is at its high rate in the next frames."""
+        jumps = rng.random((n_frames, len(self.pixels))) < 1 / self.dwell_frames
+        is_high = np.logical_xor.accumulate(jumps) ^ self.is_high
+        self.is_high[:] = is_high[-1]
+        frame, which = np.nonzero(is_high)
+        return np.asarray(frame * PIXELS + self.pixels[which])

@@ -38,6 +38,11 @@ def simulate(
     temperature_c: float | None = None,
     breakdown_voltage_v: float | None = None,
     dead_time_s: float = 0.0,
+    afterpulsing: float = 0.0,
+    afterpulse_delay_s: float = 30e-9,
+    blinking_fraction: float = 0.0,
+    blinking_dwell_frames: float = 500,
+    gain_spread: float = 0.0,
     median_dcr: float = MEDIAN_DCR,
     hot_fraction: float = HOT_FRACTION,
     light: ArrayLike = 0.0,
@@ -89,6 +94,11 @@ def simulate(
         breakdown_voltage_v: Makes each pixel's dark rate rise in proportion to the bias above its own
             breakdown voltage, which lies within about 0.1 V of this.
         dead_time_s: The time after each count of a count program in which a pixel counts nothing.
+        afterpulsing: The chance that an avalanche is followed by an afterpulse.
+        afterpulse_delay_s: Its mean delay. One that is long enough can reach a later frame.
+        blinking_fraction: The share of pixels whose dark rate jumps to five times its value and back.
+        blinking_dwell_frames: Their mean stay at either rate.
+        gain_spread: The relative rms spread of the pixels' sensitivity to `light`.
         median_dcr: The median dark count rate of one SPAD at 20 °C and 22 V, in 1/s.
         hot_fraction: The share of SPADs with 10 to 290 times that rate.
         light: Photons in each pixel and frame, as one number or a (32, 32) image.
@@ -137,7 +147,8 @@ def simulate(
         Where they apply, it also has `pair_rate`, before losses; `width_sum` and `width_minus`, free of
         pixelation; `pulse_time`; `decay`; `g2` of `light` at zero delay; and `burst_file`, counted from 0,
         with `burst_frame`.
-        A scan's runs have the maps `activation_energy` and `breakdown_voltage`, or `chsh`.
+        A scan's runs have the maps `activation_energy` and `breakdown_voltage`, or `chsh`. With blinking
+        there is the map `blinks`, and `rate` is the low one. With a gain spread there is `gain`.
 
     Examples:
         >>> truth = kx.simulate("laser", nframes=100, tail=False, light=0.01, pulse_period_s=25e-9)
@@ -202,6 +213,10 @@ def _simulate(run: Options) -> xr.Dataset:
         truth["burst_frame"] = "burst", bursts.ravel()
     for name, (values, units) in run.sensor()[1].items():
         truth[name] = _MAP, values.reshape(SIDE, SIDE), {"units": units}
+    if scene.blinking:
+        truth["blinks"] = _MAP, np.isin(np.arange(SIDE**2), scene.blinking.pixels).reshape(SIDE, SIDE)
+    if run.gain_spread:
+        truth["gain"] = _MAP, run.gain().reshape(SIDE, SIDE)
     if run.polarisers_deg:
         truth["chsh"] = 2 * math.sqrt(2) * run.visibility
     return truth.assign(_truth_of_light(scene))

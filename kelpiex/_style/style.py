@@ -66,7 +66,11 @@ def run_name(result: object) -> str:
     attrs = result.attrs if isinstance(result, xr.Dataset) else {}
     if isinstance(result, xr.Dataset) and OPERATION in attrs:
         return short_name(result)
-    name = "full sensor" if attrs.get("analysis") == "full_sensor" else Provenance.of(attrs).run
+    name = (
+        "full sensor"
+        if attrs.get("analysis") == "full_sensor" or "interleaved" in attrs
+        else Provenance.of(attrs).run
+    )
     return PureWindowsPath(str(name)).name  # splits at both kinds of slash
 
 

@@ -162,3 +162,28 @@ def test_dead_time_is_that_of_a_non_paralysable_counter(tmp_path):
     options = {"program": "S0C", "n_files": 1, "nframes": 20, "tail": False, "median_dcr": 0}
     truth = kx.simulate(tmp_path, light=16, shutter_s=8e-6, dead_time_s=5e-7, **options)
     assert float(truth.hits.mean()) / 20 == pytest.approx(16 / (1 + 1), rel=0.01)
+
+
+def test_afterpulses_blinking_and_gains_are_as_stated(tmp_path):
+    """Judged by plain moments of the files' counts."""
+    scenes = {
+        "afterpulses": {"light": 0.1, "afterpulsing": 0.1, "hot_fraction": 0},
+        "blinks": {
+            "median_dcr": 5e4,
+            "hot_fraction": 0,
+            "blinking_fraction": 0.2,
+            "blinking_dwell_frames": 50,
+        },
+        "gains": {"light": 1, "gain_spread": 0.1, "median_dcr": 0},
+    }
+    truth, counts = {}, {}
+    for name, scene in scenes.items():
+        truth[name] = kx.simulate(
+            tmp_path / name, program="S0C", n_files=1, nframes=1000, tail=False, **scene
+        )
+        counts[name] = kx.open_run(tmp_path / name).photon_counts.values.astype(float)
+    assert counts["afterpulses"].var() / counts["afterpulses"].mean() == pytest.approx(1.1 / 0.9, rel=0.02)
+    ratio = counts["blinks"].mean(-1) / (truth["blinks"].rate * 8e-6)
+    assert ratio.groupby(truth["blinks"].blinks).mean().values == pytest.approx([1, 3], rel=0.03)
+    assert (counts["gains"].mean(-1) - truth["gains"].gain).std() == pytest.approx(1000**-0.5, rel=0.1)
+    assert truth["gains"].gain.std() == pytest.approx(0.1, rel=0.1)

@@ -16,6 +16,9 @@ from kelpiex._cli.options import Seconds, usage_errors
     "--clock", "clock_period_s", type=Seconds(period=True), help="Reference clock.  [default: 10MHz]"
 )
 @click.option("--median-dcr", type=float, help="Dark counts a second in the median SPAD.  [default: 117]")
+@click.option("--afterpulsing", type=float, help="The chance that a count is followed by an afterpulse.")
+@click.option("--blinking-fraction", type=float, help="The share of pixels whose dark rate jumps.")
+@click.option("--gain-spread", type=float, help="The relative spread of the pixels' sensitivity.")
 @click.option("--light", type=float, help="Photons in each pixel and frame.")
 @click.option("--pairs-per-frame", type=float, help="Photon pairs that reach the two spots in a frame.")
 @click.option("--efficiency", type=float, help="The chance that a pair's photon is detected.  [default: 0.2]")

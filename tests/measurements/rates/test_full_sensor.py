@@ -78,3 +78,50 @@ def test_results_that_make_no_map_are_refused(camera):
     for results in ([], first):
         with pytest.raises(kx.KelpieError, match="full_sensor needs"):
             kx.full_sensor(results)
+
+
+def test_any_maps_interleave_and_other_figures_stay_with_their_spad(camera, tmp_path):
+    runs, _ = camera
+    parts = {spad: kx.afterpulsing(runs[f"S{spad}C"]) for spad in (3, 0, 2)}
+    sensor = kx.full_sensor(list(parts.values()))
+    for spad, part in parts.items():
+        np.testing.assert_array_equal(cells(sensor.probability, spad), part.probability)
+        np.testing.assert_array_equal(cells(sensor.own_products[2], spad), part.own_products[2])
+        assert sensor.pooled_probability.sel(of_spad=spad) == part.pooled_probability
+    assert np.isnan(cells(sensor.probability, 1)).all()
+    assert "no result for S1" in sensor.notes
+    kx.save(tmp_path / "sensor.h5", {"sensor": sensor})
+    xr.testing.assert_equal(kx.load(tmp_path / "sensor.h5")["sensor"].to_dataset(), sensor)
+    assert kx.plot(sensor.probability).axes[0].images[0].get_array().shape == (64, 64)
+
+
+def test_a_users_own_maps_interleave_by_their_program_or_their_key(camera):
+    runs, hits = camera
+    own = {f"s{spad}": runs[f"S{spad}C"].photon_counts.sum("frame") for spad in range(4)}
+    bare = {key: each.reset_coords(drop=True) for key, each in own.items()}
+    for results in (list(own.values()), bare):
+        sensor = kx.full_sensor(results)
+        for spad in range(4):
+            np.testing.assert_array_equal(cells(sensor.photon_counts, spad), hits[f"S{spad}C"])
+    with pytest.raises(kx.KelpieError, match="names no single SPAD"):
+        kx.full_sensor(list(bare.values()))
+    with pytest.raises(kx.KelpieError, match="needs maps"):
+        kx.full_sensor([each.sum("row") for each in own.values()])
+
+
+def test_the_fits_of_a_scan_interleave(tmp_path):
+    small, truth = {"n_files": 1, "nframes": 100, "tail": False, "median_dcr": 1e5, "hot_fraction": 0}, {}
+    for program in ("S0C", "S2C"):
+        for celsius in (0, 10, 20):
+            truth = kx.simulate(
+                tmp_path / "raw", program=program, prefix=f"{celsius}C", temperature_c=celsius, **small
+            )
+    recipe = {"defaults": {"scan_from_name": "{temperature_c}C", "analyses": ["dcr"]}}
+    kx.reprocess(tmp_path / "raw", out=tmp_path / "out", recipe=recipe)
+    scans = [kx.load_scan(tmp_path / "out", "dcr", by="temperature_c", match=f"*{p}") for p in ("S0C", "S2C")]
+    both = kx.load_scan(tmp_path / "out", "dcr", by=["program", "temperature_c"])
+    *fits, fit = (kx.fit_scan(each, "dcr", "arrhenius", along="temperature_c") for each in (*scans, both))
+    for sensor in (kx.full_sensor(fits), kx.full_sensor(fit)):
+        np.testing.assert_allclose(cells(sensor.activation_energy, 2), fits[1].activation_energy, rtol=1e-4)
+        assert np.nanmean(sensor.activation_energy) == pytest.approx(truth.activation_energy.mean(), rel=0.03)
+        assert sensor["data"].sizes == {"temperature_c": 3, "row": 64, "col": 64}

@@ -129,15 +129,16 @@ def _unrest(residuals: Floats, expected: Floats) -> tuple[Floats, Floats]:
 
 def _shared(residuals: Floats, expected: Floats, unrest: Floats) -> NDArray[np.bool_]:
     """Whether a pixel is steady once either of two others is taken off. Then the light has changed."""
-    # Products of successive blocks hold the signal without the noise.
-    covariance = residuals[1:].T @ residuals[:-1]
+    # Products of different blocks hold the signal without the noise.
+    last_eight = ndimage.uniform_filter1d(residuals, 8, axis=0, mode="constant", origin=3)
+    covariance = residuals[1:].T @ last_eight[:-1]
     covariance += covariance.T
     signal = np.abs(np.diag(covariance))
     likeness = covariance / np.sqrt(np.outer(signal, signal))
     np.fill_diagonal(likeness, -np.inf)
     # A much weaker partner proves nothing, and may be a neighbour that cross-talk fires.
     unfit = (signal < 0.01 * signal[:, None]) | (unrest < np.minimum(unrest, 20)[:, None] / 2)
-    partners = np.argsort(np.where(unfit, np.inf, -likeness), axis=1)[:, :3]
+    partners = np.argsort(np.where(unfit, np.inf, -likeness), axis=1)[:, :4]
     pixels, n_alike = np.arange(len(signal)), np.zeros(len(signal), int)
     for other in partners.T:
         slope = covariance[pixels, other] / signal[other]

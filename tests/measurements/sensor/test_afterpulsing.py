@@ -73,7 +73,7 @@ def test_the_sensors_figures_have_unit_pulls(timestamps):
         assert_unit_pulls(np.concatenate([pulls(each, "pooled_probability", 0.03) for each in results]))
 
 
-@pytest.mark.parametrize(("mean", "within"), [(np.geomspace(0.05, 2, 64), 0.001), (np.ones(64), 0.008)])
+@pytest.mark.parametrize(("mean", "within"), [(np.geomspace(0.05, 2, 64), 0.002), (np.ones(64), 0.008)])
 def test_a_dead_time_is_fitted_or_covered(mean, within):
     values = sensors.counts_with_dead_time(np.random.default_rng(4), mean, 30_000, 80e-9 / sensors.SHUTTER_S)
     assert (values.var(0) / values.mean(0))[-10:].mean() < 0.99

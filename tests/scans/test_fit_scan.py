@@ -54,7 +54,7 @@ def test_pulls_have_unit_width_and_no_bias_down_to_zero_counts(make, level):
         assert abs((fit[name] - value).mean()) < 0.17 * (fit[name] - value).std(), name
         assert abs(pulls.mean()) < (0.4 if level < 100 else 0.1), name
         least = 0.7 if make is breakdown and level < 100 else 0.92  # a sparse threshold's error errs high
-        assert least < pulls.std() < (1.17 if level < 100 else 1.08), name
+        assert least < pulls.std() < (1.12 if level < 100 else 1.08), name
 
 
 def test_a_function_agrees_with_scipy():
@@ -97,6 +97,13 @@ def test_points_that_scatter_too_much_widen_the_errors():
     fit = kx.fit_scan(scan, "y", "fringe", along="x", fixed={"period": 180})
     assert fit.error_scale.median() > 2.5
     assert float(((fit.visibility - 0.5) / fit.visibility_error).std()) == pytest.approx(1, abs=0.2)
+
+
+def test_a_short_scan_with_an_outlier_keeps_its_value_with_a_wider_error():
+    scan = xr.Dataset({"y": ("t_c", [38, 96, 318, 1204])}, {"t_c": [-10, 5, 20, 35]})
+    fit = kx.fit_scan(scan, "y", "arrhenius", along="t_c")
+    assert float(fit.error_scale) == pytest.approx(float(fit.reduced_chi2) ** 0.5)
+    assert 0.5 < fit.activation_energy < 0.7
 
 
 def test_kelvin_celsius_gaps_and_order_give_one_energy():

@@ -1,12 +1,15 @@
 """dapkel 0.3.0 as the oracle."""
 
+import inspect
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import kelpiex as kx
 
-pytest.importorskip("dapkel")
-from dapkel.functions import (
+dapkel = pytest.importorskip("dapkel")
+from dapkel.functions import (  # noqa: E402
     crosstalk_analysis,
     dcr_analysis,
     delta_t,
@@ -82,3 +85,11 @@ def test_coincidences_at_every_lag(tmp_path, pairing, mode):
     zero, half = int(np.argmin(abs(centres))), ours.sizes["delta"] // 2
     assert ours.counts.sum() > 1000
     np.testing.assert_array_equal(ours.counts, counts[..., zero - half : zero + half + 1])
+
+
+def test_the_manual_maps_every_public_call():
+    page = (Path(__file__).parents[2] / "docs/from-dapkel.md").read_text(encoding="utf-8")
+    modules = [getattr(dapkel.functions, name) for name in dapkel.functions.__all__]
+    calls = [name for each in modules for name in each.__all__ if inspect.isfunction(getattr(each, name))]
+    assert len(calls) > 50
+    assert [name for name in calls if "plot_" not in name and f"`{name}`" not in page] == []

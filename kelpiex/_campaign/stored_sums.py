@@ -53,7 +53,7 @@ class Entry(NamedTuple):
 
     files: frozenset[int]  # their numbers in the run
     totals: Totals
-    own: bool  # a user's sum, which may depend on those numbers in any way
+    by_number: bool  # it may depend on those numbers in any way, as a user's sum or a time series does
 
 
 class Batch(NamedTuple):
@@ -168,11 +168,12 @@ class StoredSums:
         found = dask.compute(*lazy, optimize_graph=False, scheduler=self.scheduler)
         self.batch = Batch(batch.frames_before + batch.frames)
         for request, totals in zip(requests, found, strict=True):
-            self._add(request.key, Entry(files, totals, bool(request.owner)))
+            by_number = bool(request.owner) or getattr(request.request.sum, "in_file_order", False)
+            self._add(request.key, Entry(files, totals, by_number))
 
     def _add(self, key: str, entry: Entry) -> None:
         if before := self._entries.get(key):
-            entry = Entry(before.files | entry.files, merge(before.totals, entry.totals), entry.own)
+            entry = Entry(before.files | entry.files, merge(before.totals, entry.totals), entry.by_number)
         self._entries[key], self._unsaved = entry, True
 
     def _save_if_due(self) -> None:
@@ -195,7 +196,7 @@ def _renumbered(entry: Entry, moved: dict[int, int], n_before: int, n_files: int
     """The entry under the new numbers of its files: those copied by name arrive as 1, 10, 11, 2."""
     if not entry.files <= moved.keys():
         return None
-    if entry.own:
+    if entry.by_number:
         return entry if all(moved[number] == number for number in entry.files) else None
     place = np.array([moved.get(number, 0) for number in range(n_before)])
     totals = dict(entry.totals)
@@ -234,7 +235,7 @@ def _write(path: Path, made_by: str, parts: list[Identity], entries: dict[str, E
                 tallies[name] = [list(tally.sizes.items()), is_dense, f"{number}-{len(tallies)}.npy"]
                 with archive.open(tallies[name][-1], "w", force_zip64=True) as stream:
                     np.save(stream, values, allow_pickle=False)
-            sums[key] = {"files": sorted(entry.files), "own": entry.own, "tallies": tallies}
+            sums[key] = {"files": sorted(entry.files), "by_number": entry.by_number, "tallies": tallies}
         archive.writestr(
             _INDEX, json.dumps({"made_by": made_by, "parts": list(map(str, parts)), "sums": sums})
         )
@@ -253,7 +254,7 @@ def _load(path: Path, made_by: str) -> tuple[list[Identity], dict[str, Entry]]:
                 for name, (sizes, is_dense, member) in stored["tallies"].items():
                     values = np.load(io.BytesIO(archive.read(member)), allow_pickle=False)
                     totals[name] = Tally.of_flat(dict(sizes), is_dense, values)
-                entries[key] = Entry(frozenset(stored["files"]), totals, stored["own"])
+                entries[key] = Entry(frozenset(stored["files"]), totals, stored["by_number"])
             return list(map(Identity.parse, index["parts"])), entries
     except (
         OSError,

@@ -9,7 +9,8 @@ from kelpiex._tiles.tile import Grid, Tile
 class Sum(Protocol):
     """A frozen dataclass of what is to be counted. Equal sums are made once, so it holds nothing of the run.
 
-    Its totals must be the same however the frames are cut into tiles and tasks.
+    Its totals must be the same however the frames are cut into tiles and tasks. One that depends on the
+    order of the files, and has no dimension `file`, says so with `in_file_order = True`.
     """
 
     @property

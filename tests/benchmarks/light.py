@@ -1,4 +1,4 @@
-"""A gated hitmap beside the code histogram, and what the checks and g2 cost."""
+"""What gates, checks, g2 and the sensor's figures cost, beside the code histogram."""
 
 from statistics import median
 
@@ -16,6 +16,7 @@ GATE_S = (20e-9, 70e-9)
 def report(data, n_files, rounds):
     """At 2 % occupancy, from cached raw files. Each time includes setting the analysis up."""
     run = open_run(make_run(data / "times", "ORT", -np.log(1 - 0.02), n_files))
+    counts = open_run(make_run(data / "counts", "S0C", 0.02, n_files))
     np.save(data / "taps.npy", np.random.default_rng(0).normal(74.9, 3.2, (32, 32, 8)))
     calibration = kx.load_calibration(data / "taps.npy")
 
@@ -30,6 +31,11 @@ def report(data, n_files, rounds):
         "arrival histogram, calibrated": (lambda: kx.arrival_histogram(run, calibration=calibration), None),
         "hitmap without bursts": (lambda: kx.hitmap(kx.drop_bursts(run)), None),
         "quality checks": (lambda: kx.analyse(run, ["quality"]), None),
+        "afterpulsing": (lambda: kx.afterpulsing(run), 2),
+        "afterpulsing, counts": (lambda: kx.afterpulsing(counts), 2),
+        "blinking": (lambda: kx.blinking(run), 2),
+        "flat field": (lambda: kx.flat_field(run), 2),
+        "flat field, counts": (lambda: kx.flat_field(counts), 2),
         "multiplicity": (lambda: kx.multiplicity(run), None),
         "g2 of two halves, lag 0": (lambda: kx.g2(run, LEFT, RIGHT, max_lag=0), None),
         "g2 of two halves, 8 lags": (lambda: kx.g2(run, LEFT, RIGHT), None),

@@ -112,3 +112,18 @@ def test_under_one_steady_run_in_a_hundred_has_a_finding():
         assert (
             sum(bool(blinking_pixels([Series(each, frames, 256)], first_photon=False)) for each in runs) <= 3
         )
+
+
+@pytest.mark.slow
+def test_a_campaign_puts_a_late_first_file_in_its_place(tmp_path):
+    scene = {"program": "S0C", "median_dcr": 2e4, "blinking_fraction": 0.005, "hot_fraction": 0}
+    truth = kx.simulate(tmp_path / "raw", n_files=3, nframes=1500, tail=False, metadata=False, **scene)
+    options = {"out": tmp_path / "out", "analyses": ["blinking"], "nframes": 1500, "shutter": "8us"}
+    late = (tmp_path / "raw/SIM_S0C1.bin").rename(tmp_path / "late")
+    kx.reprocess(tmp_path / "raw", **options)
+    late.rename(tmp_path / "raw/SIM_S0C1.bin")
+    kx.reprocess(tmp_path / "raw", **options)
+    stored = kx.load(tmp_path / "out/SIM_S0C.h5")["blinking"]
+    fresh = kx.blinking(kx.open_run(tmp_path / "raw", nframes=1500, shutter_s=8e-6))
+    np.testing.assert_array_equal(stored.trace_rate, fresh.trace_rate)
+    np.testing.assert_array_equal(stored.blinks, truth.blinks)

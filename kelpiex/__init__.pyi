@@ -31,6 +31,9 @@ from ._measurements.rates.crosstalk import crosstalk as crosstalk
 from ._measurements.rates.dcr import dcr as dcr
 from ._measurements.rates.full_sensor import full_sensor as full_sensor
 from ._measurements.rates.hitmap import hitmap as hitmap
+from ._measurements.sensor.afterpulsing import afterpulsing as afterpulsing
+from ._measurements.sensor.blinking import blinking as blinking
+from ._measurements.sensor.flat_field import flat_field as flat_field
 from ._plot.plot import plot as plot
 from ._report.page import report as report
 from ._results.catalog import load_catalog as load_catalog

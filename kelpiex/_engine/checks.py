@@ -187,7 +187,9 @@ class Checks:
             histograms = [stuck.others]
             # The clock may have changed between files. Under pulses, one file has too few hits to tell.
             if not stuck.pixels.any():
-                histograms += [each for each in by_file if each.sum() >= _TELLING_HITS and not locked_pulses(each)]
+                histograms += [
+                    each for each in by_file if each.sum() >= _TELLING_HITS and not locked_pulses(each)
+                ]
             causes = (
                 clock_contradiction(each, clock_period_s, self.settings["shutter_s"]) for each in histograms
             )

@@ -34,7 +34,7 @@ class Excess(NamedTuple):
 
     value: Floats
     variance: Floats  # that of independent counts
-    of_light: Floats  # how much of what was taken off for the light may not have been flicker
+    of_light: Floats  # the error of what was taken off for flickering light
 
 
 def excess_products(sums: Products) -> Excess:
@@ -50,8 +50,8 @@ def excess_products(sums: Products) -> Excess:
     # A lag leaves out as many frames at both ends of each stretch of frames, which lag 0 has.
     at_ends = 2 * np.einsum("kl,lm,km->k", weights, np.minimum.outer(lags, lags), weights)
     variance = weights**2 @ share * square + at_ends[:, None] * mean**3 * (n_frames - pairs[1]) / n_frames**2
-    flicker, doubt = _flicker(weights @ others, np.nan_to_num(mean), n_frames.max(initial=0))
-    return Excess(weights @ own - flicker, variance, doubt)
+    flicker, flicker_error = _flicker(weights @ others, np.nan_to_num(mean), n_frames.max(initial=0))
+    return Excess(weights @ own - flicker, variance, flicker_error)
 
 
 def _excess_weights(frame_pairs: Floats) -> Floats:
@@ -72,7 +72,7 @@ def _flicker(with_others: Floats, mean: Floats, n_frames: float) -> tuple[Floats
 
     Such light correlates pixels i and j by v l_i l_j, where l is the light on a pixel, and so a pixel with
     itself by v l_i^2. Photon pairs and cross-talk correlate pixels too, but not a pixel with itself. They
-    can give at most one partner to each count, and that much of the correction is in doubt.
+    can give at most one partner to each count, and that much of the correction is its error.
     """
     common, total = with_others.sum(axis=1), mean.sum()
     if not common[0] > _CLEARLY * 2 * total / np.sqrt(n_frames):

@@ -16,7 +16,7 @@ GATE_S = (20e-9, 70e-9)
 def report(data, n_files, rounds):
     """At 2 % occupancy, from cached raw files. Each time includes setting the analysis up."""
     run = open_run(make_run(data / "times", "ORT", -np.log(1 - 0.02), n_files))
-    counts = open_run(make_run(data / "counts", "S0C", 0.02, n_files))
+    counts = open_run(make_run(data / "counts", "ORC", -np.log(1 - 0.02), n_files))
     np.save(data / "taps.npy", np.random.default_rng(0).normal(74.9, 3.2, (32, 32, 8)))
     calibration = kx.load_calibration(data / "taps.npy")
 

@@ -68,7 +68,8 @@ def page():
     for title, names in SECTIONS.items():
         parts.append(f"\n## {title}")
         parts += [
-            f"\n### {name}\n\n```text\n{signature(name)}\n```\n\n{description(name)}" for name in names.split()
+            f"\n### {name}\n\n```text\n{signature(name)}\n```\n\n{description(name)}"
+            for name in names.split()
         ]
     return "\n".join(parts) + "\n"
 

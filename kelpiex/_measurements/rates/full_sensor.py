@@ -62,7 +62,8 @@ def full_sensor(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset] | xr.Da
     Returns:
         A computed result with the maps of that analysis on 64 x 64, and `spad`, the number of each
         cell's SPAD. A SPAD without a result is NaN. For `dcr`, `hot`, `median_dcr` and `mean_dcr`
-        are those of the whole sensor. Of other analyses, what is no map is kept for each SPAD, along `of_spad`.
+        are those of the whole sensor. Of other analyses, what is no map stays with its SPAD, along
+        `of_spad`.
 
     Examples:
         >>> runs = [kx.open_run("demo/raw/dark", program=f"S{spad}C") for spad in range(4)]

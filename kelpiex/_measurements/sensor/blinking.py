@@ -178,7 +178,7 @@ def _collect(
     is_tested = np.count_nonzero(totals.hits.values) >= FEWEST_PIXELS
     share = blinks.sum() / n_used if is_tested else np.nan
     reasons = {
-        f"few_pixels: Under {FEWEST_PIXELS} pixels have hits, so the drift and blinking_fraction are unknown. "
+        f"few_pixels: Under {FEWEST_PIXELS} pixels have hits, so blinking_fraction is unknown. "
         "Analyse the whole sensor.": not is_tested,
         "few_jumps: Some pixels jumped too seldom for more than a bound on dwell. Record a longer run.": (
             (maps["dwell_lower"] > 0).any()

@@ -16,20 +16,22 @@ from kelpiex._schema.provenance import Provenance
 _CONTACTS = np.array([1, 2])  # the squared distances of neighbours
 _USUAL_CROSSTALK = np.array([0.01, 0.004])
 _CROSSTALK_SCATTER = 0.3  # between directions and pixels
-_WITHIN_A_PULSE_PS = 2000
+_FLICKER_SIGMAS = 3
+WITHIN_A_PULSE_PS = 2000
 _DARK_SHARE = 0.25  # of the hits; the range of an unknown one
 
 
 @dataclass(frozen=True, eq=False)
-class Crosstalk:
+class GroupCrosstalk:
     """The chance that a hit fires a neighbour across a side and across a corner. NaN where not measured."""
 
     pairs: PairSet
     chance: Floats
     error: Floats
+    flicker: tuple[float, float] = (0.0, 0.0)  # the share that it adds to a lone tooth, and its error
 
     @classmethod
-    def within_groups(cls, pairs: PairSet, comb: Comb | None = None) -> "Crosstalk":
+    def within_groups(cls, pairs: PairSet, comb: Comb | None = None) -> "GroupCrosstalk":
         """Neighbours of one group get no pairs, so their prompt excess is cross-talk."""
         if "neighbour_hits" not in pairs.result or len(pairs.pairs) < 2:
             return cls(pairs, np.full(2, np.nan), np.full(2, np.nan))
@@ -37,16 +39,20 @@ class Crosstalk:
             pairs.result.variables[f"neighbour_{name}"].values
             for name in ("hits", "prompt", "other", "prompt_shifted", "other_shifted")
         )
+        flicker = (0.0, 0.0)
         if comb:
             share = comb.share_within(PROMPT_PS / pairs.axis.bin_ps)
             chance = accidentals(share, 1 - share, other)
         else:
             n_frames = pairs.along_pairs("n_frames").sum(axis=1)
             scale = n_frames[0] / max(n_frames[1], 1)
-            chance = accidentals(template, beside * (beside > 0.4 * template), other, weight=1, scale=scale)
+            beside = beside * (beside > 0.4 * template)
+            if not beside.any() and template.all():
+                flicker = _flicker(prompt, template, scale)
+            chance = accidentals(template, beside, other, weight=1, scale=scale * (1 + flicker[0]))
         hits = np.where(hits > 0, hits, np.nan)
         found, error = (prompt - chance.expected) / hits, np.sqrt(prompt + chance.variance) / hits
-        return cls(pairs, np.where(found < -3 * error, 0, found), error)  # a dip is antibunching
+        return cls(pairs, np.where(found < -3 * error, 0, found), error, flicker)  # a dip is antibunching
 
     def _places(self, arm: str) -> Any:
         return self.pairs.along_pairs(f"row_{arm}") + 1j * self.pairs.along_pairs(f"col_{arm}")
@@ -86,6 +92,19 @@ class Crosstalk:
         return exposure @ np.nan_to_num(self.chance), float(error)
 
 
+def _flicker(prompt: Floats, shifted: Floats, scale: float) -> tuple[float, float]:
+    """Pulses whose energy varies lift neighbours across a side and a corner alike, and cross-talk does not.
+
+    That across a corner is taken to lie between none and half of that across a side.
+    """
+    side, corner = ratios = prompt / (scale * shifted)
+    noise = ratios * np.sqrt(1 / np.maximum(prompt, 1) + 1 / shifted)
+    if 2 * corner - side - 1 < _FLICKER_SIGMAS * np.hypot(noise[0], 2 * noise[1]):
+        return 0.0, 0.0
+    by_crosstalk = max(side - corner, 0) / 2
+    return corner - 1 - by_crosstalk, float(np.linalg.norm([by_crosstalk, noise[0] / 2, 1.5 * noise[1]]))
+
+
 @dataclass(frozen=True, eq=False)
 class Counted:
     """The pairs in a window. Arrays lie along the pairs of pixels."""
@@ -120,7 +139,7 @@ class Counted:
         variance = ((max(on, 1) + more**2 * count.variance) / kept - max(on, 1)) / kept
         count = count._replace(on=excess.sum() + chance / kept, accidentals=chance / kept, variance=variance)
 
-        talk = Crosstalk.within_groups(pairs, comb)
+        talk = GroupCrosstalk.within_groups(pairs, comb)
         between = (np.zeros(len(excess)), 0.0, 0.0)
         if pairs.axis.distance(0.0)[count.window].min() <= pairs.axis.bin_ps:
             between = talk.between_groups()
@@ -131,7 +150,9 @@ class Counted:
         """For the singles of a histogram whose pairs could not be counted."""
         none, count = np.zeros(len(pairs.pairs)), Count(np.zeros(0, bool), 0, 0, 0, 1, 0)
         excess = (pairs.both - pairs.by_chance) / pairs.undisplaced
-        return cls(pairs, count, excess, none, 0, 0, *Crosstalk.within_groups(pairs).copies(), none + 1, 0)
+        return cls(
+            pairs, count, excess, none, 0, 0, *GroupCrosstalk.within_groups(pairs).copies(), none + 1, 0
+        )
 
     @property
     def recorded(self) -> tuple[float, float]:
@@ -207,7 +228,7 @@ def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> 
     lost = np.minimum(delays_ps / shutter, 0.9)
     if not teeth:
         return 1 - lost, 0.0
-    lost = np.where(delays_ps > _WITHIN_A_PULSE_PS, lost, 0)
+    lost = np.where(delays_ps > WITHIN_A_PULSE_PS, lost, 0)
     lit = ndimage.maximum_filter1d(teeth.sidebands, 2 * pairs.axis.lap + 1)
     pulse = len(lit) * pairs.axis.bin_ps / max(np.count_nonzero(lit & ~np.roll(lit, 1)), 1) / shutter
     part = lost.mean() / pulse % 1
@@ -215,5 +236,5 @@ def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> 
 
 
 def without_talking_neighbours(pairs: PairSet) -> PairSet:
-    summed = Crosstalk.within_groups(pairs).free_pairs
+    summed = GroupCrosstalk.within_groups(pairs).free_pairs
     return pairs if summed.all() else replace(pairs, summed=summed)

@@ -75,7 +75,8 @@ def _needs(run: Situation) -> str | None:
     return None if (run.settings["shutter_s"] or 0) > 0 else NO_SHUTTER
 
 
-def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
+def plan_photons(frames: Frames, *, drop_idle: bool = False) -> Plan:
+    """The sums that `photons_of` starts from."""
     sums: list[Any] = [hit_sum(frames, drop_idle=drop_idle)]
     coords = frames.pixels | {"drop_idle": drop_idle}
     optional = [] if frames.is_timestamps else ["counts"]
@@ -88,17 +89,17 @@ def _with_gated_photons(gates: GateCorrection, maps: xr.Dataset, codes: xr.Datas
     return maps.assign(gated_photons=maps.hits / gates.live_share(codes))
 
 
-def _derive(r: xr.Dataset) -> xr.Dataset:
+def photons_of(r: xr.Dataset, withheld: str) -> tuple[xr.Dataset, Estimate]:
+    """The photons that came to each pixel in all its frames, and the result with why some have a bound."""
     hits, n_frames = (r[name].variable.transpose(*MAP).values for name in ("hits", "n_frames"))
     n_frames = np.where(n_frames > 0, n_frames, np.nan)
-    live_s, withheld = n_frames * float(r.shutter_s), "dcr and mean_dcr"
     if "saturated_frames" in r:
         photons = counted(hits).bounded(r.saturated_frames.variable.transpose(*MAP).values > 0)
         r = with_saturation_explained(r, withheld)
     elif "gated_photons" in r:
         gated = r.gated_photons.variable.transpose(*MAP).values
         photons = counted(hits).times(np.where(gated > 0, gated / hits, 1)).bounded(np.isnan(gated))
-        if np.isnan(gated[live_s > 0]).any():
+        if np.isnan(gated[n_frames > 0]).any():
             cause = "The photons that hid those in the gate are unknown, which leaves no more than a bound on"
             remedy = "Gate the lazy run and analyse it as it is, state its clock, or dim the light."
             r = explained(r, "gate", f"{cause} {withheld}. {remedy}")
@@ -107,6 +108,13 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         if names := named_pixels(r, hits == n_frames):
             cause = f"Every frame has a hit in {names}, which leaves no more than a bound on {withheld}."
             r = explained(r, "pile_up", f"{cause} Shorten the shutter, or mask those pixels.")
+    return r, photons
+
+
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    hits, n_frames = (r[name].variable.transpose(*MAP).values for name in ("hits", "n_frames"))
+    live_s = np.where(n_frames > 0, n_frames * float(r.shutter_s), np.nan)
+    r, photons = photons_of(r, "dcr and mean_dcr")
     rate = photons.times(1 / live_s)
     r = r.assign({name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)})
     return summarised(r.assign(dcr_uncorrected=(MAP, hits / live_s)), live_s)
@@ -220,7 +228,7 @@ DCR = register(
             ),
             "dcr lies in its interval": lambda r: not ((r.dcr < r.dcr_lower) | (r.dcr > r.dcr_upper)).any(),
         },
-        computation=Computation(version=2, plan=_plan, derive=_derive, needs=_needs),
+        computation=Computation(version=2, plan=plan_photons, derive=_derive, needs=_needs),
         migration=Migration(
             renamed=RENAMED | {name.removesuffix("_uncorrected"): name for name in _STORED_ERRORS},
             derive=_from_version_1,

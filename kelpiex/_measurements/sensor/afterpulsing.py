@@ -167,7 +167,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         r = with_saturation_explained(r, "their counts, and no probability")
     else:
         cause = (
-            "A timestamp program sees one photon a frame, so there is no probability or pooled_probability."
+            "A timestamp program sees one photon a frame, so has no probability or pooled_probability."
         )
         r = explained(r, "timestamps", f"{cause} Use a count program, such as S0C.")
     if not np.nansum(hits):

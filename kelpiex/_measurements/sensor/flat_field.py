@@ -62,9 +62,10 @@ def _plan(frames: Frames, *, dark: xr.Dataset | None = None) -> Plan:
     if dark is not None:
         if not frames.settings["shutter_s"]:
             raise KelpieError(f"{frames.name}: {NO_SHUTTER}")
-        rates = dark_rates(dark, frames.settings, frames.provenance).sel(row=frames.rows, col=frames.cols)
-        coords |= {"dark_rate": rates.dcr.values, "dark_rate_error": rates.dcr_error.values}
-        faults = faults_of(rates)
+        dark = dark_rates(dark, frames.ds)
+        rates = dark[["dcr", "dcr_error"]].reset_coords(drop=True).reindex(row=frames.rows, col=frames.cols)
+        coords |= {"dark_rate": rates.dcr.variable, "dark_rate_error": rates.dcr_error.variable}
+        faults = faults_of(dark)
     # Afterpulses and dead time change the noise of counts, and the run itself shows by how much.
     products = [] if frames.is_timestamps else [ProductSum(REFERENCE_SPAN)]
     collect = partial(_collect, plan.collect, len(plan.sums), faults)

@@ -110,10 +110,10 @@ def test_a_users_own_maps_interleave_by_their_program_or_their_key(camera):
 
 
 def test_the_fits_of_a_scan_interleave(tmp_path):
-    small, truth = {"n_files": 1, "nframes": 100, "tail": False, "median_dcr": 1e5, "hot_fraction": 0}, {}
+    small = {"n_files": 1, "nframes": 100, "tail": False, "median_dcr": 1e5, "hot_fraction": 0}
     for program in ("S0C", "S2C"):
         for celsius in (0, 10, 20):
-            truth = kx.simulate(
+            kx.simulate(
                 tmp_path / "raw", program=program, prefix=f"{celsius}C", temperature_c=celsius, **small
             )
     recipe = {"defaults": {"scan_from_name": "{temperature_c}C", "analyses": ["dcr"]}}
@@ -123,5 +123,5 @@ def test_the_fits_of_a_scan_interleave(tmp_path):
     *fits, fit = (kx.fit_scan(each, "dcr", "arrhenius", along="temperature_c") for each in (*scans, both))
     for sensor in (kx.full_sensor(fits), kx.full_sensor(fit)):
         np.testing.assert_allclose(cells(sensor.activation_energy, 2), fits[1].activation_energy, rtol=1e-4)
-        assert np.nanmean(sensor.activation_energy) == pytest.approx(truth.activation_energy.mean(), rel=0.03)
+        assert np.nanmean(sensor.activation_energy) == pytest.approx(0.6, rel=0.03)
         assert sensor["data"].sizes == {"temperature_c": 3, "row": 64, "col": 64}

@@ -1,12 +1,14 @@
-"""Delays from a raw run, for `kelpiex calibrate`. The calibration keeps what the checks find in the run."""
+"""Makes the calibration of `kelpiex calibrate`, which keeps what the checks find in its raw runs."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import xarray as xr
 
+from kelpiex._dataset.open_run import open_run
 from kelpiex._measurements.arrivals.arrival_histogram import arrival_histogram
 from kelpiex._measurements.calibration.calibrate_delays import calibrate_delays
-from kelpiex._measurements.calibration.calibrate_tdc import checked_codes
+from kelpiex._measurements.calibration.calibrate_tdc import calibrate_tdc, checked_codes
 from kelpiex._measurements.coincidences.coincidences import Pixels, coincidences
 from kelpiex._measurements.pairs.find_pairs import find_pairs
 from kelpiex._measurements.pairs.pair_groups import pair_groups
@@ -17,6 +19,24 @@ Source = Literal["pairs", "laser", "crosstalk"]
 # Before the delays are known, the peaks of a search lie apart.
 _SEARCH_WINDOW_S = 5e-9
 _BIN_S = 20e-12
+_OF_BOTH_RUNS = ("clock_period_s", "time_reversed", "header", "errors")
+
+
+def calibration_of(
+    flat: str,
+    opening: Mapping[str, Any],
+    model: str,
+    order: str | None,
+    source: Source | None,
+    delay_run: str | None,
+    a: Pixels | None,
+    b: Pixels | None,
+) -> xr.Dataset:
+    """From the flat run, with delays from `source` in `delay_run`, or else in the flat run itself."""
+    run = open_run(flat, **opening)
+    second = open_run(delay_run, **{key: opening[key] for key in _OF_BOTH_RUNS}) if delay_run else run
+    calibration = calibrate_tdc(run, model=model, order=order)
+    return with_delays(calibration, second, source, a, b) if source else calibration
 
 
 def with_delays(

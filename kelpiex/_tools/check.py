@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+import h5py
+
 from kelpiex._archive.layout import ARCHIVE, OTHER_FILES
 from kelpiex._archive.reader import ArchivedFile
 from kelpiex._camera.blocks import tiles
+from kelpiex._camera.names import is_archive_name
 from kelpiex._camera.reader import RawFile, open_slots
 from kelpiex._camera.replay import contradiction
 from kelpiex._camera.settings import Note, Options
@@ -23,9 +26,21 @@ from kelpiex._measurements.quality.quality import file_findings
 from kelpiex._results.layout import FORMATS
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
+from kelpiex._runs.source import find_listings
 from kelpiex._tools.archive.verify import problems_in
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.paths import absolute, folders_under
+
+
+def check_path(path: str, options: Options, masks: Sequence[str]) -> Iterator[tuple[str, dict[str, Finding]]]:
+    """The name and the findings of each run and archive at `path`, or of the one results file."""
+    is_hdf5 = os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path))
+    if is_hdf5 and (not is_archive_name(path) or os.path.basename(path) == OTHER_FILES):
+        yield path, check_stored(path)
+        return
+    for listing in find_listings(path, options):
+        yield f"{listing.folder}: {listing}", check_run(listing, options, masks)
+    yield from check_other_files(path)
 
 
 def check_run(listing: Listing, options: Options, masks: Sequence[str] = ()) -> dict[str, Finding]:

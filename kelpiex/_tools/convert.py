@@ -1,7 +1,7 @@
 """Copies a run's files with headers that state its settings, and without the replayed tail."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +17,13 @@ from kelpiex._hdf5.publish import publishing, remove_partials
 from kelpiex._runs.entry import Entry
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
+from kelpiex._runs.source import find_listings
 from kelpiex._runs.unfinished import unfinished_until_done
 from kelpiex._tools.check import frames_checksum
 from kelpiex._util.errors import KelpieError, warn
+from kelpiex._util.paths import absolute
 from kelpiex._util.permissions import Access, access_of, mirror_folders
+from kelpiex._util.progress import progress_bar
 
 DAPKEL_WARNING = (
     "Do not give these copies to dapkel. It takes the header for frames, and so puts every pixel "
@@ -32,6 +35,28 @@ def require_separate(source: Path, out: Path) -> None:
     folder = (source if source.is_dir() else source.parent).resolve()
     if out.resolve() == folder or (source.is_dir() and out.resolve().is_relative_to(folder)):
         raise KelpieError(f"{out} is, or lies in, the raw data's folder. Copies are never made in place.")
+
+
+def convert_all(
+    src: Path, out: Path, options: Options, run_number: int | None, say: Callable[[str], None]
+) -> list[tuple[Path, str, int, int]]:
+    """For each run: where it went, its status, and how many files were written and were already there."""
+    listings = find_listings(str(src), options)
+    root = absolute(src) if src.is_dir() else listings[0].folder
+    rows = []
+    with progress_bar("Converting", sum(len(listing.entries) for listing in listings), "file") as bar:
+        for listing in listings:
+            relative = Path(listing.folder).relative_to(root)
+            written, status = [], "done"
+            try:
+                for is_new in convert_run(listing, options, root, out, run_number):
+                    written.append(is_new)
+                    bar.update()
+            except KelpieError as error:
+                say(f"Error: {error}")
+                status = "failed"
+            rows.append((out / relative / listing.stem, status, sum(written), len(written) - sum(written)))
+    return rows
 
 
 def convert_run(

@@ -13,6 +13,7 @@ import dask
 import pytest
 from distributed import Client, LocalCluster, SchedulerPlugin, WorkerPlugin
 
+import kelpiex as kx
 from tests.campaign.own_module import assert_workers_run_the_module
 from tests.support.campaigns import (
     PAIR_FLAGS,
@@ -86,13 +87,45 @@ class DiesWhileReading(WorkerPlugin):
 
 
 @pytest.mark.slow
-def test_a_worker_killed_mid_run_changes_nothing(cli, campaign, scheduler, tmp_path):
+def test_a_worker_killed_mid_run_changes_nothing(cli, campaign, scheduler, tmp_path, monkeypatch):
+    monkeypatch.setattr("kelpiex._campaign.reprocess.NEVER_SHORT_FRAMES", 0)
     with Client(scheduler, set_as_default=False) as client:
         client.register_plugin(DiesWhileReading(tmp_path / "grave"))
         done = cli("reprocess", campaign[0], "--out", tmp_path / "out", *PAIR_FLAGS, "--scheduler", scheduler)
         assert len(client.nthreads()) == 1
     assert done.exit_code == 0
     assert_same_results(tmp_path / "out", campaign[1])
+
+
+DIES_ONCE = """
+import os
+from pathlib import Path
+import xarray as xr
+import kelpiex as kx
+
+@kx.measurement
+def process_id(ds):
+    if not Path("grave").exists():
+        Path("grave").mkdir()
+        Path("out/A_S0C.h5.0123456789ab.partial").write_text("half")
+        os._exit(1)
+    return xr.Dataset({"pid": os.getpid()})
+"""
+
+
+@pytest.mark.slow
+def test_a_short_run_whose_worker_dies_is_done_by_the_next_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    add_run(tmp_path / "raw", "A_S0C")
+    Path("mylab.py").write_text(DIES_ONCE, "utf-8")
+    with process(
+        "reprocess", "raw", "--out", "out", "--analyses", "mylab:process_id", "--workers", 1
+    ) as command:
+        _, stderr = command.communicate(timeout=300)
+    assert command.returncode == 0, stderr
+    assert Path("grave").exists()
+    assert kx.load_catalog("out").process_id_pid.item() != command.pid
+    assert list(tmp_path.rglob("*.partial")) == []
 
 
 @pytest.mark.slow

@@ -7,8 +7,6 @@ from kelpiex._cli.options import direction_option, parse_pixels, run_options, sa
 from kelpiex._cli.table import print_table, printable
 from kelpiex._util.errors import warn
 
-_OF_BOTH_RUNS = ("clock_period_s", "time_reversed", "header", "errors")
-
 
 @click.command()
 @click.argument("flat")
@@ -62,7 +60,7 @@ def calibrate(
     from kelpiex._camera.settings import Options
     from kelpiex._hdf5.publish import refuse_existing
     from kelpiex._schema.provenance import Provenance
-    from kelpiex._tools.calibrate_runs import with_delays
+    from kelpiex._tools.calibrate_runs import Source, calibration_of
 
     if sum(map(bool, (pairs, laser, crosstalk))) > 1:
         raise click.UsageError("Delays come from one of --pairs, --laser and --crosstalk. Choose one.")
@@ -71,15 +69,8 @@ def calibrate(
     with usage_errors():
         Options.of(**keywords)
     refuse_existing(out, overwrite=overwrite)
-    run = second = kx.open_run(flat, **keywords)
-    if path := pairs or laser:
-        second = kx.open_run(path, **{key: keywords[key] for key in _OF_BOTH_RUNS})
-
-    calibration = kx.calibrate_tdc(run, model=model, order=order)
-    if path or crosstalk:
-        calibration = with_delays(
-            calibration, second, "pairs" if pairs else "laser" if laser else "crosstalk", a, b
-        )
+    source: Source | None = "pairs" if pairs else "laser" if laser else "crosstalk" if crosstalk else None
+    calibration = calibration_of(flat, keywords, model, order, source, pairs or laser, a, b)
     kx.save(out, calibration, overwrite=overwrite)
 
     rows = [("pixels calibrated", f"{int((~calibration.dead).sum()):,}")]

@@ -1,6 +1,4 @@
 import json
-import os
-from itertools import chain
 from typing import Any
 
 import click
@@ -29,30 +27,17 @@ def check(path: str, masks: tuple[str, ...], as_json: bool, **keywords: Any) -> 
     Example:
       kelpiex check demo/raw/pairs --clock 10MHz
     """
-    import h5py
-
-    from kelpiex._archive.layout import OTHER_FILES
-    from kelpiex._camera.names import is_archive_name
     from kelpiex._camera.settings import Options
     from kelpiex._dataset.masks import sensor_mask
     from kelpiex._measurements.quality.quality import worst
-    from kelpiex._runs.source import find_listings
-    from kelpiex._tools.check import check_other_files, check_run, check_stored
+    from kelpiex._tools.check import check_path
 
     with usage_errors():
         options = Options.of(**keywords)
         for mask in masks:
             sensor_mask(mask)
-    is_hdf5 = os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path))
-    if is_hdf5 and (not is_archive_name(path) or os.path.basename(path) == OTHER_FILES):
-        checked = iter([(path, check_stored(path))])
-    else:
-        listings = find_listings(path, options)
-        runs = ((f"{each.folder}: {each}", check_run(each, options, masks)) for each in listings)
-        checked = chain(runs, check_other_files(path))
-
     report = []
-    for name, findings in checked:
+    for name, findings in check_path(path, options, masks):
         rows = [(check, verdict, message) for check, (verdict, message) in findings.items()]
         columns = ("check", "verdict", "message")
         overall = worst(verdict for _, verdict, _ in rows)

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from kelpiex._cli.options import direction_option, parse_pixels, run_options, salvage_option, usage_errors
-from kelpiex._util.errors import KelpieError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -49,28 +48,18 @@ def export(
     Example:
       kelpiex export demo/raw/pairs --out photons.parquet
     """
-    import kelpiex as kx
     from kelpiex._camera.settings import Options
     from kelpiex._dataset.masks import sensor_mask
-    from kelpiex._events.export import export_run, writer_for
-    from kelpiex._util.progress import progress_bar
+    from kelpiex._tools.export import NoPixels, export_source, require_target
 
     with usage_errors():
         Options.of(**keywords)
-        writer_for(out)
-        if out.exists() and not overwrite:
-            raise KelpieError(f"{out} exists. Choose another --out, or pass --overwrite.")
-        if out.exists() and any(each and out.samefile(each) for each in (src, calibration)):
-            raise KelpieError(f"{out} is an input of this command, and is left alone. Choose another --out.")
-        left_out = [*masks, *([] if pixels is None else [~sensor_mask(pixels)[0]])]
-    ds = kx.open_run(src, **keywords)
-    for each in left_out:
-        ds = kx.mask_pixels(ds, each)
-    if left_out and ds.masked.all():
-        raise click.UsageError("No pixel is left to export. Choose other --pixels, or another --mask.")
-    times = kx.load_calibration(calibration) if calibration else None
-    with progress_bar("Exporting", ds.sizes["frame"], "frame", unit_scale=True) as bar:
-        n_rows = export_run(
-            ds, out, calibration=times, overwrite=overwrite, compress=compress, on_frames=bar.update
+        require_target(out, (src, calibration), overwrite=overwrite)
+        chosen = None if pixels is None else sensor_mask(pixels)[0]
+    try:
+        n_rows, n_frames = export_source(
+            src, out, keywords, chosen, masks, calibration, overwrite=overwrite, compress=compress
         )
-    click.echo(f"Wrote {n_rows:,} rows from {ds.sizes['frame']:,} frames to {out}.")
+    except NoPixels as error:
+        raise click.UsageError(str(error)) from error
+    click.echo(f"Wrote {n_rows:,} rows from {n_frames:,} frames to {out}.")

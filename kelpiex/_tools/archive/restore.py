@@ -1,15 +1,22 @@
 """Writes the files that an archive holds back to disk, each tested against its checksum."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from kelpiex._archive.index import Index
+from kelpiex._archive.index import Index, index_of
 from kelpiex._archive.reader import Original, archived_file, content_of, open_blocks
 from kelpiex._camera.metadata import FILENAMES
-from kelpiex._camera.names import ARCHIVE_ENDING, UNFINISHED, is_raw_name, is_scratch, parse_name
+from kelpiex._camera.names import (
+    ARCHIVE_ENDING,
+    UNFINISHED,
+    is_archive_name,
+    is_raw_name,
+    is_scratch,
+    parse_name,
+)
 from kelpiex._camera.reader import RawFile
 from kelpiex._hdf5.publish import DiskFull, publishing, remove_partials
 from kelpiex._runs.archived_folder import checksum_of
@@ -18,7 +25,54 @@ from kelpiex._tools.archive.plan import dated_name
 from kelpiex._tools.archive.records import MERGED_BY, document_in, merged
 from kelpiex._util.errors import KelpieError, first_few, warn
 from kelpiex._util.interrupts import stop_if_asked
-from kelpiex._util.permissions import Access, access_of
+from kelpiex._util.paths import absolute, folders_under
+from kelpiex._util.permissions import Access, access_of, mirror_folders
+from kelpiex._util.progress import progress_bar
+
+
+def restore_all(src: Path, out: Path, say: Callable[[str], None]) -> list[tuple[object, str, int, int]]:
+    """For each archive: its name, its status, and how many files were written and were already there."""
+    rows, order, n_files = {}, {}, 0
+    out, root = out.expanduser(), absolute(src if src.is_dir() else src.parent)
+    folders = _archives(src, out)
+    for path in folders:
+        try:
+            index = index_of(path)
+            order[path] = -metadata_time(index)
+            n_files += len(index.held)
+        except KelpieError as error:
+            say(f"Error: {error}")
+        rows[path] = (os.path.relpath(path, src) if src.is_dir() else src, "failed", 0, 0)
+    with progress_bar("Restoring", n_files, "file") as bar:
+        for path in sorted(order, key=order.__getitem__):
+            written, status = [], "done"
+            try:
+                mirror_folders(root, out, folders[path].relative_to(out))
+                for is_new in restore(index_of(path), folders[path]):
+                    written.append(is_new)
+                    bar.update()
+            except DiskFull:
+                raise
+            except KelpieError as error:
+                say(f"Error: {error}")
+                status = "failed"
+            rows[path] = (rows[path][0], status, sum(written), len(written) - sum(written))
+    return list(rows.values())
+
+
+def _archives(src: Path, out: Path) -> dict[str, Path]:
+    """Each archive, with the folder for its files."""
+    root = absolute(src)
+    if not src.is_dir():
+        return {root: out}
+    found = {
+        os.path.join(folder, name): out / os.path.relpath(folder, root)
+        for folder, names in folders_under(root)
+        for name in sorted(filter(is_archive_name, names))
+    }
+    if not found:
+        raise KelpieError(f"{src} holds no archive, whose name ends in {ARCHIVE_ENDING}. Check the path.")
+    return found
 
 
 def metadata_time(index: Index) -> int:

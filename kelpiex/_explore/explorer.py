@@ -402,12 +402,15 @@ def _new_figure(inches: tuple[float, float], lock: Any) -> tuple[Figure, Callabl
     """
     from matplotlib import pyplot
 
-    in_notebook = "ipykernel" in sys.modules and re.search("inline|ipympl|widget", matplotlib.get_backend())
+    backend = matplotlib.get_backend()
+    in_notebook = "ipykernel" in sys.modules and re.search("inline|ipympl|widget", backend)
     if not (in_notebook and find_spec("ipympl")):
         return pyplot.figure(figsize=inches, layout="none", FigureClass=LayeredFigure), lambda: None
 
     from ipympl.backend_nbagg import Canvas, FigureManager
     from IPython.display import display
+
+    matplotlib.use(backend)  # importing ipympl makes it the backend of all figures
 
     class LockedCanvas(Canvas):
         def handle_event(self, event: Any) -> Any:

@@ -254,7 +254,7 @@ class Panels:
         gated = f", gate {1e9 * gate[0]:g} to {1e9 * gate[1]:g} ns" if gate else ""
         if n_read == self._subject.n_frames:
             return f"all {n_read:,} frames{gated}"
-        share = "" if n_read == len(frames) else f" ({100 * n_read / len(frames):.2g} % read)"
+        share = "" if n_read == len(frames) else f" ({min(99, 100 * n_read / len(frames)):.2g} % read)"
         return f"frames {frames.start:,} to {frames.start + n_read - 1:,}{share}{gated}"
 
     def _say(self, text: str) -> None:

@@ -1,3 +1,4 @@
+import io
 import re
 import shutil
 import threading
@@ -156,6 +157,7 @@ def test_a_button_finds_the_pairs(run):
     assert "no significant pair" in text(explorer)
 
 
+@slow
 def test_it_sharpens_in_the_background_and_says_what_it_covers(run, live, monkeypatch):
     reading_on, answer = threading.Event(), answers.Subject.answer
 
@@ -225,6 +227,7 @@ def test_an_archived_run_with_a_calibration_and_a_period(folder, tmp_path):
     assert_code_gives_what_is_on_show(explorer)
 
 
+@slow
 def test_the_code_does_not_pretend_to_open_a_run_that_was_changed(run):
     for changed in (kx.gate(run, "2ns", "18ns"), run.assign_coords(shutter_s=1e-7)):
         explorer = kx.explore(changed, a=A, b=B)
@@ -232,6 +235,7 @@ def test_the_code_does_not_pretend_to_open_a_run_that_was_changed(run):
     assert_code_gives_what_is_on_show(explorer, run=changed)
 
 
+@slow
 def test_what_cannot_be_measured_is_said_in_its_panel(folder, tmp_path):
     shutil.copy(folder / "SIM_ORT1.bin", tmp_path)
     explorer = kx.explore(kx.open_run(tmp_path, nframes=N), a=A, b=B)
@@ -243,6 +247,19 @@ def test_what_cannot_be_measured_is_said_in_its_panel(folder, tmp_path):
     explorer.a, explorer.b = "0-9,0-9", "10-19,0-9"
     assert "Choose smaller regions" in " ".join(text(explorer).split())
     assert "CAR" not in text(explorer)
+
+
+def test_a_picture_made_of_kept_layers_is_the_picture_drawn_anew(folder):
+    explorer = kx.explore(kx.open_run(folder, program="S0C"))
+    canvas = explorer.figure.canvas
+    canvas.draw()
+    explorer.a, explorer.frames = "3-5,3-5", slice(200)
+    axes(explorer, "map").set_xlim(0, 9)
+    send(explorer, "hover", "map", (4, 4))
+    canvas.draw()
+    layered = np.array(canvas.buffer_rgba(), int)
+    explorer.figure.savefig(picture := io.BytesIO(), format="rgba")
+    assert abs(layered.ravel() - np.frombuffer(picture.getvalue(), np.uint8)).max() < 8
 
 
 def test_what_cannot_be_selected_is_refused(folder, run):

@@ -153,6 +153,7 @@ def test_pixels_are_written_as_they_are_read(pixels):
     assert parse_pixels(format_pixels(list(pixels))) == sorted(pixels)
 
 
+@slow
 def test_a_recipe_typed_another_way_redoes_nothing(cli, tmp_path):
     raw, out, recipe = (tmp_path / name for name in ("raw", "out", "recipe.toml"))
     add_run(raw, "X_ORT")

@@ -20,6 +20,7 @@ PARTS = (
     "scans",
     "archive",
     "imaging",
+    "explore",
 )
 
 

@@ -243,7 +243,7 @@ def _collect(
         require_codes_fit_clock(sums.code_counts.values, *clock, name=name, shutter_s=shutter_s)
     if gate:
         ungated, codes = before_gate
-        live_share = gate.live_share(codes).ravel()
+        live_share = gate.live_share(codes, np.union1d(*positions)).ravel()
         for arm, position in zip("ab", positions, strict=True):
             hits = sums[f"hits_{arm}"]
             photons = (hits / live_share[position]).where(sums.n_frames[0] > 0, 0)

@@ -141,21 +141,23 @@ class GateCorrection:
         bits = self.bits[: math.ceil(n_codes / 8)]
         return np.unpackbits(bits, axis=0, count=n_codes, bitorder="little").view(bool)
 
-    def live_share(self, totals: xr.Dataset) -> NDArray[np.float64]:
+    def live_share(self, totals: xr.Dataset, wanted: Any = slice(None)) -> NDArray[np.float64]:
         """Each pixel's gated hits over the photons that came in the gates, from the totals of `sum`.
 
         It holds the photons that an earlier one hid, and a shutter in which the gate is open more or less
-        often than other phases. It is NaN where they cannot be known.
+        often than other phases. It is NaN where they cannot be known, and outside the `wanted` positions.
         """
+        shares = np.full(totals.n_frames.shape, np.nan)
         if self.bits is None:
-            return np.full(totals.n_frames.shape, np.nan)
-        codes, n_frames = reached_codes(totals), totals.n_frames.values.ravel()
-        fired, gated = codes.sum(axis=0), codes * self.kept(len(codes))
+            return shares
+        codes, n_frames = reached_codes(totals)[:, wanted], totals.n_frames.values.ravel()[wanted]
+        fired, gated = codes.sum(axis=0), codes * self.kept(len(codes))[:, wanted]
         chance = self.exposure.survival(codes, fired, n_frames)
         photons = np.divide(gated, chance, out=np.zeros(chance.shape), where=gated > 0).sum(axis=0)
         share = np.divide(gated.sum(axis=0), photons, out=np.ones(len(photons)), where=photons > 0)
-        share = np.where(self.exposure.is_correctable(fired, n_frames), share * self.openings, np.nan)
-        return share.reshape(totals.n_frames.shape)
+        is_known = self.exposure.is_correctable(fired, n_frames)
+        shares.flat[wanted] = np.where(is_known, share * self.openings, np.nan)
+        return shares
 
 
 def gate_correction(frames: Frames) -> GateCorrection | None:

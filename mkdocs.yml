@@ -10,13 +10,6 @@ validation:
 exclude_docs: "*.py"
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            heading_level: 3
 nav:
   - index.md
   - getting-started.md

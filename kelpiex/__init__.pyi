@@ -27,6 +27,7 @@ from ._measurements.pairs.find_pairs import find_pairs as find_pairs
 from ._measurements.pairs.pair_groups import pair_groups as pair_groups
 from ._measurements.peak.fit_peak import fit_peak as fit_peak
 from ._measurements.peak.pair_statistics import pair_statistics as pair_statistics
+from ._measurements.peak_causes.explain_peak import explain_peak as explain_peak
 from ._measurements.quality.bursts import drop_bursts as drop_bursts
 from ._measurements.rates.crosstalk import crosstalk as crosstalk
 from ._measurements.rates.dcr import dcr as dcr

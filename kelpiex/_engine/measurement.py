@@ -53,6 +53,7 @@ class Plan:
     # shows that they cannot be relied on, the derived values are NaN, and `nan_reason` says why.
     timed: Used = None
     counted: Used = None
+    on_fault: Mapping[str, Any] = field(default_factory=dict)  # for verdicts, which cannot become NaN
 
 
 class Analysis(NamedTuple):
@@ -178,14 +179,18 @@ def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
     return replace(
         plan,
         sums=[*plan.sums, *checks.sums],
-        collect=partial(_with_checks, plan.collect, checks),
+        collect=partial(_with_checks, plan.collect, checks, plan.on_fault),
         attrs=Provenance.of(attrs).using(frames.ds, **options).attrs(attrs),
     )
 
 
-def _with_checks(collect: Callable[..., Any], checks: Checks, *totals: xr.Dataset) -> dict[Any, Any]:
+def _with_checks(
+    collect: Callable[..., Any], checks: Checks, on_fault: Mapping[str, Any], *totals: xr.Dataset
+) -> dict[Any, Any]:
     n_own = len(totals) - len(checks.sums)
     values, found = dict(collect(*totals[:n_own])), checks.found(*totals[n_own:])
+    if found["nan_reason"]:
+        values |= on_fault
     reasons = [found["nan_reason"], variable(CHECKED["nan_reason"], values.get("nan_reason")).item()]
     return values | found | {"nan_reason": "\n".join(filter(None, reasons))}
 

@@ -13,6 +13,9 @@ from kelpiex._compat.numba_internals import Array, kernel
 _EVENT_BYTES = 4
 _FEW_ARRAYS, _SMALL_ARRAY = 16, 2**14
 _LISTED_CELLS = 2**48
+# A listed Tally whose first dimension is RANK keeps only its lowest cells. With ranks drawn at random, that
+# is a sample of bounded size, and the same one however its parts were merged.
+RANK, MOST_SAMPLED = "rank", 2**20
 _COUNTERS = (np.uint8, np.uint16, np.uint32, np.int64)
 
 
@@ -102,6 +105,8 @@ class Tally:
             if self._extent < self._cells:
                 dense = dense[: self._extent].copy()  # a view would keep the rest in memory
             self._spans, self._dense = [(0, dense)], None
+        if next(iter(self.sizes), None) == RANK and sum(map(len, self._events)) > MOST_SAMPLED:
+            self._events = [np.partition(np.concatenate(self._events), MOST_SAMPLED)[:MOST_SAMPLED].copy()]
         small = [cells for cells in self._events if len(cells) < _SMALL_ARRAY]
         if len(small) > _FEW_ARRAYS:
             self._events = [

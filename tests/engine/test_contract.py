@@ -131,6 +131,15 @@ def check_fit(result, codes, **_):
     assert float(result.sigma) == pytest.approx(delta.std(), rel=0.35)
 
 
+def check_explanation(result, codes, **_):
+    """One pair of pixels has only its laps to widen the peak: a straight line against the code."""
+    close = (codes[A] > 0) & (codes[B] > 0) & (abs(codes[A] - codes[B]) <= CLOSE_CODES)
+    code, delta = codes[A][close], 74.9 * (codes[B] - codes[A])[close]
+    line = np.polyval(np.polyfit(code, delta, 1), code)
+    assert float(result.sigma) == pytest.approx(delta.std(), rel=0.35)
+    assert float(result.widening.sel(cause="laps")) == pytest.approx(line.std(), rel=0.15)
+
+
 def check_pair_statistics(result, codes, **_):
     both = ((codes[A] > 0) & (codes[B] > 0)).sum()
     equal(result, hits_a=hits(codes)[A], hits_b=hits(codes)[B], both=both, n_frames=len(FRAMES))
@@ -219,6 +228,13 @@ CASES = {
             "car": ("car", "CAR"),
             "shutter_periods": ("shutter_periods", "M"),
         },
+        pools="never",
+    ),
+    "explain_peak": Case(
+        "spots",
+        check_explanation,
+        {"a": GROUPS["a"], "b": GROUPS["b"]},
+        {"main_cause": ("main_cause", "Main cause"), "peak_floor": ("floor", "Peak floor [ps]")},
         pools="never",
     ),
     "pair_statistics": Case(
@@ -454,6 +470,9 @@ def test_reprocess_stores_it_and_catalogue_and_report_quote_it(bench, cli, tmp_p
             if not result.get("peak_found", True):
                 assert name == "minus_projection"  # of a far field
                 assert np.isnan(row.get(column, np.nan))
+                continue
+            if result[variable].dtype == object:
+                assert row[column] == result[variable].item() == report[run][heading].split()[0]
                 continue
             assert row[column] == pytest.approx(float(result[variable]), rel=1e-6), column
             if f"{variable}_error" in result:

@@ -18,7 +18,7 @@ NEIGHBOURS = [(divmod(i, 32), divmod(i + 1, 32)) for i in range(255) if i % 32 !
 N_CROSSTALK, SIGMA_PS = 103.6, 132
 
 
-def write_linospad2(folder):
+def write_linospad2(folder, offsets=True):
     """A file for each cycle, cut into frames of 500 ns. Returns daplis's own figures."""
     default = Path(__file__).parents[3] / "shared" / "linospad2_crosstalk.npz"
     path = Path(os.environ.get("KELPIEX_LINOSPAD2", default))
@@ -26,7 +26,7 @@ def write_linospad2(folder):
         pytest.skip("the LinoSPAD2 photons are not here")
     with np.load(path) as data:
         pixel, cycle, reference = data["pixel"].astype(int), data["cycle"], json.loads(str(data["reference"]))
-        frame, time_ps = np.divmod(data["time_ps"] + data["offset_ps"][pixel], FRAME_PS)
+        frame, time_ps = np.divmod(data["time_ps"] + offsets * data["offset_ps"][pixel], FRAME_PS)
     codes = 1 + (time_ps / 74.9).astype(int)
     fine = -codes % 8
     values = 16 * ((codes + fine) // 8 + (fine < 4)) + fine

@@ -204,6 +204,16 @@ def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArra
     return np.where((group[found] == group[:, None]) & (group[:, None] > 0), found, -1).astype(np.int16)
 
 
+def paired_positions(
+    frames: Frames, a: Pixels, b: Pixels, pairing: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The flat positions of each pair's pixel of A, and of B."""
+    pair_a, pair_b = _pairs(pixel_list("a", a), pixel_list("b", b), pairing)
+    flat_a, flat_b = frames.positions(pair_a), frames.positions(pair_b)
+    _refuse_repeats(pair_a, flat_a, flat_b)
+    return flat_a, flat_b
+
+
 def _pairs(
     a: NDArray[np.int64], b: NDArray[np.int64], pairing: str
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

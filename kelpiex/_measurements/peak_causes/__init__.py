@@ -1,0 +1,1 @@
+"""Why a coincidence peak is wide."""

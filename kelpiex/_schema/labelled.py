@@ -10,7 +10,7 @@ import xarray as xr
 from kelpiex._compat.xarray_datasets import dataset_of
 from kelpiex._schema.arithmetic import OPERATION
 from kelpiex._schema.opened import from_opened, results_in
-from kelpiex._schema.provenance import Provenance, built_on
+from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.spec import (
     GROUP_VERSION,
     MEASUREMENT_VERSION,
@@ -20,8 +20,6 @@ from kelpiex._schema.spec import (
     storable_text,
 )
 from kelpiex._util.errors import KelpieError, first_few
-
-METHOD = "method"  # the attribute with those notes that only say how a result was made
 
 
 def variable(field: Field, value: Any) -> xr.Variable:
@@ -126,7 +124,9 @@ def as_dataset(result: object, *kinds: str) -> xr.Dataset:
         raise _unexpected(f"a plain {type(result).__name__}", kinds, "Read a file with kx.load." * is_path)
     ds = _in_todays_form(from_opened(result))
     # What is made of a tree's group inherits the verdict of the checks beside it.
-    return ds.assign_attrs(built_on(result)) if kinds and isinstance(result, xr.DataTree) else ds
+    if kinds and isinstance(result, xr.DataTree) and Provenance.of(result).inputs:
+        return ds.assign_attrs(Provenance.of(result).attrs(ds.attrs))
+    return ds
 
 
 def _in_todays_form(ds: xr.Dataset) -> xr.Dataset:
@@ -169,15 +169,3 @@ def _unexpected(got: str, kinds: tuple[str, ...], remedy: str = "") -> KelpieErr
     )
     expected = " or ".join(kinds) or "a kelpiex analysis"
     return KelpieError(f"Expected a result of {expected}, but got {got}. {remedy}")
-
-
-def notes_with(result: xr.Dataset, *more: str) -> str:
-    """The `notes` attribute: one line for each thing skipped, dropped or assumed."""
-    lines = [line for text in (result.attrs.get("notes", ""), *more) for line in text.splitlines()]
-    return "\n".join(dict.fromkeys(lines))
-
-
-def cautions_of(result: xr.Dataset) -> list[str]:
-    """The notes that whatever uses a result repeats."""
-    notes, method = (str(result.attrs.get(key, "")).splitlines() for key in ("notes", METHOD))
-    return [line for line in notes if line not in method]

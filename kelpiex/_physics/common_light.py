@@ -32,7 +32,7 @@ _NOTABLE_SHARE, _MOST_SHARE_ERROR = 0.1, 1.0  # of the excess
 
 class CommonLight(NamedTuple):
     counts: NDArray[np.float64] | float = 0.0  # by pair
-    error: float = 0.0  # of their total
+    error: float = 0.0  # of their total, if all were as uncertain as those on the ridge
     separable: bool = True  # False where there is such light, and too few pixels to tell it from pairs
 
 
@@ -105,7 +105,8 @@ def _fitted(
                 and product.sum(where=distant) > _LEAST_DISTANT * total
             )
             if extended and product.sum(where=used) > _LEAST_USED * total:
-                return CommonLight(by_pair(product), total / 2 / sigmas)
+                error = max(1 / sigmas, _error_on_ridge(g, variance, used, distant & ~used))
+                return CommonLight(by_pair(product), total / 2 * error)
             break
         used = used & ~ndimage.binary_dilation(peaks, np.ones((3, 3))).ravel()[projections[best].cells]
     return None
@@ -134,13 +135,28 @@ def _factor(excess: NDArray[np.float64], variance: NDArray[np.float64], used: ND
     """The g whose used products add up, for each pixel, to that pixel's excess."""
     totals, weights = excess.sum(axis=1, where=used), used.astype(np.float64)
     # Faint common light is lost in a pixel's noise. So each total is drawn towards what it would be
-    # if it followed the pixel's coincidences, as far as the scatter about that is noise.
+    # if it followed the pixel's coincidences, if most of the scatter about that is noise.
     noise = variance.sum(axis=1, where=used)
     smooth = noise * totals.sum() / noise.sum()
-    totals = smooth + (totals - smooth) * max(0, 1 - noise.sum() / ((totals - smooth) ** 2).sum())
+    totals = smooth + (totals - smooth) * np.clip(2 - 2 * noise.sum() / ((totals - smooth) ** 2).sum(), 0, 1)
     g = totals / np.sqrt(totals.sum())
     for _ in range(20):
         # A pixel with few lit partners says little of its own g, so that is kept from running away.
         partners = np.maximum(weights @ g, 0.1 * g.sum())
         g = (g + totals / partners) / 2
     return g
+
+
+def _error_on_ridge(g: Any, variance: Any, used: NDArray[np.bool_], ridge: NDArray[np.bool_]) -> float:
+    """The relative error of the product's sum over the ridge, to which it is extrapolated.
+
+    A count more in a used pair moves that sum by the `response` of its two pixels.
+    """
+    weights, on_ridge, response = used.astype(np.float64), ridge @ g, np.zeros(len(g))
+    if not (total := g @ on_ridge / 2) > 0:
+        return 0.0
+    partners = np.maximum(weights @ g, 0.1 * g.sum())
+    for _ in range(20):
+        response = (response + (on_ridge - weights @ (g * response)) / partners) / 2
+    weights *= variance
+    return float(np.sqrt(response**2 @ weights.sum(axis=1) + response @ weights @ response) / total)

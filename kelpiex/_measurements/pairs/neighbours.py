@@ -24,6 +24,7 @@ _WIDTH = 2 * RADIUS + 1
 _HALVINGS = 5
 _LEAST_BINS = 2
 _SIGMAS = 3
+_SEEN_SIGMAS = 4  # less cannot make a peak, which needs 5
 _DIM_SHARES = (0.03, 0.1, 0.3)  # of the hits
 _UNEVEN = 1.25  # by so much, cross-talk itself may differ across the sensor
 
@@ -125,8 +126,11 @@ def own_crosstalk(
     total, noise = by_offset(excess), by_offset(variance)
     hits = by_offset((sums.occupancy[pairs.a] + sums.occupancy[pairs.b]) * sums.frames[pairs.number])
     uncorrected = excess_per_hit(total, noise, hits)
+    common = np.broadcast_to(found.common.counts, len(correction))
+    of_common = by_offset(common[pairs.number]) * found.common.error / max(common.sum(), 1)
     is_seen = any(
-        total[each].sum() > _SIGMAS * np.sqrt(noise[each].sum() + 1) for each in (pairs.is_adjacent, is_near)
+        total[each].sum() > _SEEN_SIGMAS * np.sqrt(noise[each].sum() + of_common[each].sum() ** 2 + 1)
+        for each in (pairs.is_adjacent, is_near)
     )
     ridge = _ridge(sums, found, correction) if is_seen else None
     lie_apart = ridge is not None

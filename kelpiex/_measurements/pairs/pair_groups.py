@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
-from scipy import ndimage
+from scipy import ndimage, sparse
 from scipy.sparse import csgraph
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._measurements.pairs.excess import PairSums
 from kelpiex._physics.crosstalk import RADIUS, Crosstalk
 from kelpiex._physics.pixel_pairs import symmetric
+from kelpiex._physics.significance import log_chance, sigmas
 from kelpiex._schema.labelled import as_result
 from kelpiex._util.errors import KelpieError
 
@@ -24,6 +25,7 @@ _MOST_RINGS = 8
 _SIGMAS = 3
 _LEAST_OWN = 0.5  # of a pixel's pairs; the others are its neighbours' cross-talk
 _NEGLIGIBLE, _TOLERATED = 0.005, 0.03  # shares of the pairs that a ring may be seen to hold, and may hide
+_TOLERANCE = 1.1  # in a sum over many pairs, small errors of their accidentals add up
 _HOT = 10  # times the median
 
 
@@ -32,7 +34,8 @@ def pair_groups(found: xr.Dataset, *, min_share: float = 0.0) -> tuple[Group, Gr
 
     Pixels that are too faint to be significant alone can hold most of a spot's pairs. So each group takes
     in the ring of pixels around it, again and again, until the data shows that a ring is empty. The faint
-    copy of a spot's pairs that cross-talk gives its neighbours does not count.
+    copy of a spot's pairs that cross-talk gives its neighbours does not count. If the search listed no
+    pair, the groups start from the two squares of 3 x 3 pixels that have most pairs, if that is significant.
 
     Args:
         found: A result of `find_pairs`.
@@ -53,15 +56,17 @@ def pair_groups(found: xr.Dataset, *, min_share: float = 0.0) -> tuple[Group, Gr
     found = as_result(found, "find_pairs")
     if not isinstance(min_share, Real) or not 0 <= float(min_share) <= 1:
         raise KelpieError(f"min_share is {min_share!r}. Give a share from 0 to 1.")
-    if not found.excess.size:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        sums = PairSums(found, imaging=False) if "time_counts" in found else None
+        sides = _sides(found) if found.excess.size else sums and _faint_spots(sums)
+        if sides and sums:
+            sides = _with_wings(sides[0], sums)
+    if not sides:
         raise KelpieError(
             f"{found.attrs.get('run', 'The search')}: there is no significant pair of distant pixels. "
             "Take more frames, or name the pixels yourself."
         )
-    groups, strength = _sides(found)
-    if "time_counts" in found:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            groups, strength = _with_wings(groups, found)
+    groups, strength = sides
     a, b = (
         group & (strength >= min_share * strength[group].max()) if min_share else group for group in groups
     )
@@ -97,8 +102,34 @@ def _sides(found: xr.Dataset) -> tuple[Flags, Floats]:
     return groups, strength
 
 
-def _with_wings(groups: Flags, found: xr.Dataset) -> tuple[Flags, Floats]:
-    sums = PairSums(found, imaging=False)
+def _faint_spots(sums: PairSums) -> tuple[Flags, Floats] | None:
+    """As `_sides`, where no two pixels are significant, but two squares of 3 x 3 pixels are."""
+    window, geometry = sums.in_window, sums.geometry
+    if not window.common.separable:
+        return None
+    judged = symmetric(~np.isnan(window.recorded)) & ~geometry.neighbours(int(sums.r.crosstalk_radius) + 2)
+    near = geometry.neighbours(1)
+    boxes, chance = sparse.csr_array(near * 1.0), window.ratio * window.control + window.common.counts
+    squares = [np.where(judged, symmetric(each * 1.0), 0) for each in (window.counts, window.control, chance)]
+    on, off, expected = (boxes @ (boxes @ each).T for each in squares)
+    expected *= _TOLERANCE
+    ratio = np.where(off > 0, expected / off, np.nanmean(window.ratio))
+    height = np.nan_to_num((on - expected) / np.sqrt(ratio * (on + off) + 1))
+    best = np.unravel_index(height.argmax(), height.shape)
+    log_p = log_chance(on[best], off[best], ratio[best])
+    if not sigmas(log_p, int(sums.r.n_tested)) >= float(sums.r.min_significance):
+        return None
+    groups, strength, (rows, cols) = np.zeros((2, SIDE, SIDE), bool), np.zeros((SIDE, SIDE)), geometry.places
+    ends = sorted(best, key=lambda pixel: (rows[pixel], cols[pixel]))
+    for group, own, other in zip(groups, ends, ends[::-1], strict=True):
+        pairs = (squares[0] - squares[2])[near[other]].sum(axis=0) * near[own]
+        chosen = pairs >= pairs.max() / 2
+        group[rows[chosen], cols[chosen]], strength[rows[chosen], cols[chosen]] = True, pairs[chosen]
+    return None if (groups[0] & groups[1]).any() else (groups, strength)
+
+
+def _with_wings(groups: Flags, sums: PairSums) -> tuple[Flags, Floats]:
+    found = sums.r
     pairs = sums.in_frame if sums.pixels_have_delays else sums.in_window
     radius, places = int(found.crosstalk_radius), sums.geometry.places
     distant = ~sums.geometry.neighbours(radius)

@@ -191,13 +191,14 @@ def test_count_runs_use_the_covariance(field, light):
 
 @pytest.mark.slow
 def test_common_light_leaves_no_trace_in_count_runs():
-    scene = {"side": 16, "n_frames": 10_000, "pairs": 2, "stray": 10, "counts": True}
-    made = [beams.record("far", Flickering(0.7), seed=seed, **scene) for seed in range(24)]
-    found = np.array(
-        [kx.project(kx.joint_distribution(beam.ds), "sum").n_pairs / beam.pairs() for beam in made]
-    )
-    print(found.mean(), found.std())
-    assert found.mean() == pytest.approx(1, abs=0.025)
+    """It has 24 times as many coincidences as the pairs have."""
+    scene, found = {"side": 16, "n_frames": 10_000, "pairs": 2, "stray": 10, "counts": True}, []
+    for seed in range(24):
+        beam = beams.record("far", Flickering(0.7), seed=seed, **scene)
+        found.append(pulls(kx.project(kx.joint_distribution(beam.ds), "sum"), beam.pairs())[0])
+    print(np.mean(found), np.std(found))
+    assert abs(np.mean(found)) < 0.45
+    assert 0.7 < np.std(found) < 1.3
 
 
 @pytest.mark.parametrize("counts", [False, True])

@@ -8,6 +8,7 @@ from scipy import stats
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
 from kelpiex._physics.pixel_pairs import pair_number, pair_pixels
+from tests.support import beams
 from tests.support.timing_data import reloaded, run_of, true_times
 
 A = [(8, 8), (8, 9), (9, 8), (9, 9)]
@@ -168,6 +169,14 @@ def test_groups_of_separate_pairs_face_one_way_and_drop_faint_pixels():
     found = kx.find_pairs(run_of(codes))
     assert kx.pair_groups(found, min_share=0.1) == ([(4, 1), (6, 2)], [(3, 17), (5, 18)])
     assert (9, 18) in kx.pair_groups(found)[1]
+
+
+def test_spots_that_are_too_faint_for_any_one_pair_are_found_whole():
+    beam = beams.record("spots", side=16, n_frames=6000, pairs=0.3, stray=1, width=1.3)
+    found = kx.find_pairs(beam.ds)
+    assert not found.sizes["pair"]
+    a, b = ([16 * row + col for row, col in group] for group in kx.pair_groups(found))
+    assert (np.isin(beam.pair_pixels[0], a) & np.isin(beam.pair_pixels[1], b)).mean() > 0.9
 
 
 def test_bad_input_is_refused(small):

@@ -58,6 +58,19 @@ def shading_variance(deviations: Floats, weights: Floats, rows: Floats, cols: Fl
     return explained - (rank - 1) * by_chance if explained > 25 * by_chance else 0.0  # one run in 7,000
 
 
+def dark_change(signal: Floats, noise: Floats, dark: Floats) -> float:
+    """By what share the dark rates were higher under the light than in the dark run, if that is clear.
+
+    A few tenths of a degree change them by per cents, which shows as signal in the hot pixels.
+    """
+    middle = np.median(signal)
+    weights = 1 / (np.median((signal - middle) ** 2) * _MAD_TO_SIGMA**2 + noise)
+    leverage = dark - np.average(dark, weights=weights)
+    information = weights @ leverage**2
+    slope = (weights * leverage) @ signal / information
+    return float(slope) if abs(slope) * np.sqrt(information) > _CLEARLY else 0.0
+
+
 def stand_out(signal: Floats, noise: Floats) -> NDArray[np.bool_]:
     """The pixels that lie so far above the others that dark counts are the likely cause."""
     roots = np.sqrt(signal)  # their scatter is even on both sides, also at few counts

@@ -26,6 +26,7 @@ from kelpiex._util.errors import KelpieError
 
 _FEWEST_PIXELS = 4
 _LARGEST_SPREAD = 0.5  # beyond, the light is an image and no flat field
+_UNSTEADY = 0.1  # a hot pixel's rate may differ so much between two runs, and it weighs less for that
 _LARGEST_DARK_SHARE = 0.3  # of the variance
 
 
@@ -39,8 +40,9 @@ def flat_field(ds: xr.Dataset, *, dark: xr.Dataset | None = None) -> xr.Dataset:
 
     Args:
         ds: A run of counts or timestamps under even light.
-        dark: A dark run or its `dcr`. Without one, pixels that stand out like hot ones get no gain, and the
-            error covers the dark counts of the others. If those matter much, there is only `prnu_upper`.
+        dark: A dark run or its `dcr`. Its rates are scaled if the hot pixels show that they have changed.
+            Without one, pixels that stand out like hot ones get no gain, and the error covers the dark
+            counts of the others. If those matter much, there is only `prnu_upper`.
 
     Returns:
         A lazy result with `gain`, whose mean is 1, and `prnu`, each with its `_error`.
@@ -103,12 +105,16 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
             used[used] = ~hot
             cause = f"{hot.sum()} pixels stand out as hot pixels do, and have no gain."
             r = explained(r, "hot_pixels", f"{cause} Give a dark run as dark=.")
+        if has_dark and (change := uniformity.dark_change(signal[used], noise[used], dark[used])):
+            signal = signal - change * dark
+            r = r.assign_attrs(notes=f"The dark rates are changed by {change:+.1%}, as the hot pixels show.")
         mean = signal[used].mean()
         gain[used], gain_error[used] = signal[used] / mean, np.sqrt(noise[used]) / mean
         # What the noise would be at the mean signal. A first photon's is larger than Poisson's.
         own = mean + dark[used]
         own = own if "saturated_frames" in r else np.expm1(own)
-        typical = fano * (own / n_frames[used] + dark_error[used] ** 2) / mean**2
+        typical = fano * (own / n_frames[used] + dark_error[used] ** 2) + (_UNSTEADY * dark[used]) ** 2
+        typical /= mean**2
         places = np.meshgrid(r["row"].values, r["col"].values, indexing="ij")
         prnu, shading, reason = _spread(
             gain[used], gain_error[used] ** 2, typical, [each[used] * 1.0 for each in places], has_dark

@@ -85,3 +85,11 @@ def test_a_dark_run_at_another_bias_is_refused():
     lit, dark = (as_run(np.ones((10, 4)), bias_voltage_v=volts) for volts in (22.0, 20.0))
     with pytest.raises(kx.KelpieError, match="same bias"):
         kx.flat_field(lit, dark=dark)
+
+
+def test_a_warmer_sensor_does_not_pass_for_gain():
+    rng = np.random.default_rng(6)
+    gain, dark = gains(rng, 0.03), 50 * dark_means(rng)
+    result = measured(rng, 0.5 * gain + 1.1 * dark, dark, n_frames=2000)
+    assert abs(pulls(result, "prnu", gain.std())) < 3
+    assert abs(pulls(result, "gain", gain.reshape(32, 32))).max() < 5

@@ -19,6 +19,7 @@ Integers = NDArray[np.int64]
 
 _CELL_PS = 250  # each pixel's histogram is searched in cells of about this width
 _APART = 0.8  # of half the counting window; peaks that lie closer share it as they are
+_BY_LAPS = 0.04  # of the period; unequal laps part the peaks by this, but also blur them into one
 _SIGMAS = 4
 _TURNS = 4
 _PERIOD_TOLERANCE = 0.04  # of a period in nominal codes, or of one that was estimated from them
@@ -108,7 +109,8 @@ class _PixelSearch:
         self.cell = max(1, min(int(_CELL_PS / axis.bin_ps), self.n_bins // 16))
         self.starts = np.arange(0, self.n_bins - self.cell + 1, self.cell)
         self.axis = replace(axis, delta=axis.delta[self.starts], bin_ps=self.cell * axis.bin_ps)
-        self.apart, self.circular = _APART * half_window_ps(axis.half_base) / axis.bin_ps, axis.is_circle
+        apart_ps = _APART * half_window_ps(axis.half_base) + _BY_LAPS * axis.half_base * (not axis.calibrated)
+        self.apart, self.circular = apart_ps / axis.bin_ps, axis.is_circle
         self.teeth = Background.measured(shifted.sum(axis=0), weight, counts.sum(axis=0), axis).teeth
 
     def aligned(self, pixels: tuple[Integers, Integers]) -> Alignment:

@@ -102,7 +102,7 @@ def test_pulses_of_unequal_energy_are_no_pairs(tmp_path, crosstalk):
 
 
 def test_a_narrow_core_is_resolved_between_long_tails(tmp_path):
-    fit, _, pulls = measured(Scene(pixel_delays=5e3, jitter=60, tails=0.2), tmp_path)
+    fit, _, pulls = measured(Scene(pixel_delays=8e3, jitter=60, tails=0.2), tmp_path)
     assert_right(pulls)
     assert fit.fwhm_error < 0.1 * fit.fwhm
 

@@ -82,7 +82,8 @@ def fit_peak(
         `n_coincidences_corrected`, those that arrived; and `car`, each with its `_error`. `car` is the
         excess over the accidentals, which a shutter of `shutter_periods` clock periods multiplies by that
         number. `counts`, `background` and `model` are the curves. Without a peak the counts are near zero
-        and the widths are NaN. `nan_reason` gives the cause of each NaN.
+        and the widths are NaN. `jitter_per_detector` needs a calibration. `nan_reason` gives the cause of
+        each NaN.
 
     Examples:
         >>> spots = {"spot_a": [(8, 8)], "spot_b": [(20, 20)], "pairs_per_frame": 0.5, "efficiency": 0.5}

@@ -281,6 +281,7 @@ class _Histogram:
         if self.pairs.shifts.any():
             # Delays are taken off in whole bins, which widens the peak a little.
             doubts.append(1 / (12 * fit.values[SIGMA] ** 2))
+            doubts.append(0.5 * bool(self.pairs.unplaced_ps))  # pixels without a delay widen it much more
         if self.comb and self.comb.mixes_orders:
             # The side teeth then have another shape than the one under the peak.
             tooth = self.background.raw[self.comb.central].sum()

@@ -31,9 +31,7 @@ nav:
   - own-measurements.md
   - events.md
   - report.md
-  - cluster.md
-  - resuming.md
-  - watch.md
+  - campaigns.md
   - batch-systems.md
   - windows.md
   - archive.md

@@ -242,6 +242,6 @@ def test_any_value_is_accepted_or_refused_in_words(tmp_path, table, data):
 
 def test_the_manual_lists_every_key():
     page = "".join(
-        (REPOSITORY / "docs" / name).read_text("utf-8") for name in ("cluster.md", "batch-systems.md")
+        (REPOSITORY / "docs" / name).read_text("utf-8") for name in ("campaigns.md", "batch-systems.md")
     )
     assert [key for key in (*Rule.model_fields, *BatchJobs.model_fields) if f"`{key}`" not in page] == []

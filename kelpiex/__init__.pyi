@@ -27,11 +27,15 @@ from ._measurements.pairs.find_pairs import find_pairs as find_pairs
 from ._measurements.pairs.pair_groups import pair_groups as pair_groups
 from ._measurements.peak.fit_peak import fit_peak as fit_peak
 from ._measurements.peak.pair_statistics import pair_statistics as pair_statistics
+from ._measurements.peak_causes.explain_peak import explain_peak as explain_peak
 from ._measurements.quality.bursts import drop_bursts as drop_bursts
 from ._measurements.rates.crosstalk import crosstalk as crosstalk
 from ._measurements.rates.dcr import dcr as dcr
 from ._measurements.rates.full_sensor import full_sensor as full_sensor
 from ._measurements.rates.hitmap import hitmap as hitmap
+from ._measurements.sensor.afterpulsing import afterpulsing as afterpulsing
+from ._measurements.sensor.blinking import blinking as blinking
+from ._measurements.sensor.flat_field import flat_field as flat_field
 from ._plot.plot import plot as plot
 from ._report.page import report as report
 from ._results.catalog import load_catalog as load_catalog

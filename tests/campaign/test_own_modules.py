@@ -8,7 +8,7 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._campaign.recipes import modules
-from kelpiex._schema.provenance import inputs_of
+from kelpiex._schema.provenance import Provenance
 from tests import naive
 from tests.campaign.own_module import MODULE, SIGNAL, assert_workers_run_the_module, n_lit, write_module
 from tests.support.campaigns import add_run, statuses
@@ -113,7 +113,7 @@ def test_a_keyword_takes_a_time_or_another_run_which_is_then_an_input(cook, modu
     runs = kx.load_catalog(out)
     assert (runs.signal_net.tolist(), runs.signal_gate[0]) == ([2 * lit - dark, 2 * dark], 20e-9)
     assert ("dark", str(raw / "dark" / "DCR_S0C")) in [
-        e[:2] for e in inputs_of(kx.load(out / "LED_S0C.h5")["signal"])
+        e[:2] for e in Provenance.of(kx.load(out / "LED_S0C.h5")["signal"]).inputs
     ]
     dark += naive.counts_of(add_run(raw / "dark", "DCR_S0C", (2,), seed=2)).sum()
     cook(SIGNAL)

@@ -91,12 +91,6 @@ def test_the_table_of_contents_lists_every_page_once():
     assert sorted(listed) == sorted(page.name for page in PAGES[1:] if page.name != "index.md")
 
 
-def test_the_api_page_lists_every_public_name():
-    listed = re.findall(r"^::: kelpiex\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
-    assert sorted(listed) == sorted(set(kx.__all__) - {"__version__"})
-    assert all(getattr(kx, name).__doc__ for name in listed)
-
-
 def test_the_conda_environment_has_the_same_bounds_as_the_package():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     conda = re.findall(

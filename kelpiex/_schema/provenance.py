@@ -196,24 +196,3 @@ def _distinct_inputs(inputs: Iterable[Input]) -> tuple[Input, ...]:
     inputs = list(dict.fromkeys(inputs))
     judged = {(each.role, each.run) for each in inputs if each.verdict}
     return tuple(each for each in inputs if each.verdict or (each.role, each.run) not in judged)
-
-
-def inputs_of(result: xr.Dataset | xr.DataTree) -> list[Input]:
-    return list(Provenance.of(result).inputs)
-
-
-def doubt_of(quality: xr.Dataset | xr.DataTree) -> list[Input]:
-    return list(Provenance().checked_by(quality).inputs)
-
-
-def verdict_of(result: xr.Dataset | xr.DataTree) -> str:
-    return Provenance.of(result).verdict
-
-
-def built_on(*own: xr.Dataset | xr.DataTree, **others: Any) -> dict[str, str]:
-    return as_attribute(Provenance().using(*own, **others).inputs)
-
-
-def as_attribute(inputs: Iterable[Input]) -> dict[str, str]:
-    attrs = Provenance(inputs=_distinct_inputs(inputs)).attrs()
-    return {key: text for key, text in attrs.items() if key == "inputs"}

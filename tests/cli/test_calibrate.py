@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._schema.provenance import verdict_of
+from kelpiex._schema.provenance import Provenance
 from tests.report.pages import captions_of, measured, runs_of
 from tests.support.photons import Pulsed, Steady, record
 
@@ -61,7 +61,9 @@ def test_a_doubtful_run_casts_its_doubt_on_what_uses_the_calibration(cli, flat, 
     done = cli("calibrate", flat[0], *flags, "--out", tmp_path / "tdc.h5")
     assert "in doubt, since it rests on delays: " in done.stderr
     run = record(n_frames=100, photons=0.1, **CAMERA)
-    assert verdict_of(kx.coincidences(run.ds, A, B, calibration=kx.load_calibration(tmp_path / "tdc.h5")))
+    assert Provenance.of(
+        kx.coincidences(run.ds, A, B, calibration=kx.load_calibration(tmp_path / "tdc.h5"))
+    ).verdict
 
 
 def test_what_gives_no_calibration_is_refused_and_nothing_is_written(cli, flat, tmp_path):

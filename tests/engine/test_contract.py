@@ -37,6 +37,7 @@ RUNS = {
     "dye": {"program": "ORT", "light": 0.5 * np.eye(32), "pulse_period_s": 100e-9, "decay_s": 2e-9},
     "beam": {"program": "ORT", "pair_field": "far", "pairs_per_frame": 8, "efficiency": 0.6},
     "dark": {"program": "S0C", "light": np.where(np.eye(32), 4, 0.25)},
+    "flat": {"program": "S1C", "light": 0.5, "gain_spread": 0.1},
     "counts/both": {"program": "coincS0S1", "light": 0.3, "crosstalk": 0.05},
     "counts/either": {"program": "ORS0S1", "light": 0.3, "crosstalk": 0.05},
 }
@@ -77,6 +78,20 @@ def check_dcr(result, counts, **_):
 def check_crosstalk(result, both, values, **_):
     either = values["counts/either"]
     equal(result, crosstalk=both.sum(-1) / either.sum(-1), pooled_crosstalk=both.sum() / either.sum())
+
+
+def check_afterpulsing(result, counts, **_):
+    equal(result.isel(separation=0), own_products=(counts * (counts - 1)).sum(-1), hits=counts.sum(-1))
+    assert abs(result.pooled_probability) < 3 * result.pooled_probability_error < 0.1
+
+
+def check_blinking(result, counts, **_):
+    equal(result, hits=counts.sum(-1), blinks=False, blinking_fraction=0)
+
+
+def check_flat_field(result, counts, **_):
+    equal(result, gain=counts.sum(-1) / counts.sum(-1).mean())
+    assert float(result.prnu) == pytest.approx(0.1, rel=0.1)
 
 
 def check_quality(result, counts, **_):
@@ -129,6 +144,15 @@ def check_fit(result, codes, **_):
     delta = np.repeat(74.9 * (near - WINDOW_CODES), counts[near])
     assert float(result.n_coincidences) == pytest.approx(len(delta), rel=0.1)
     assert float(result.sigma) == pytest.approx(delta.std(), rel=0.35)
+
+
+def check_explanation(result, codes, **_):
+    """One pair of pixels has only its laps to widen the peak: a straight line against the code."""
+    close = (codes[A] > 0) & (codes[B] > 0) & (abs(codes[A] - codes[B]) <= CLOSE_CODES)
+    code, delta = codes[A][close], 74.9 * (codes[B] - codes[A])[close]
+    line = np.polyval(np.polyfit(code, delta, 1), code)
+    assert float(result.sigma) == pytest.approx(delta.std(), rel=0.35)
+    assert float(result.widening.sel(cause="laps")) == pytest.approx(line.std(), rel=0.15)
 
 
 def check_pair_statistics(result, codes, **_):
@@ -193,6 +217,16 @@ CASES = {
     "crosstalk": Case(
         "counts/both", check_crosstalk, {}, {"crosstalk": ("pooled_crosstalk", "Cross-talk [%]")}
     ),
+    "afterpulsing": Case(
+        "flat", check_afterpulsing, {}, {"afterpulsing": ("pooled_probability", "Afterpulsing [%]")}
+    ),
+    "blinking": Case(
+        "flat",
+        check_blinking,
+        headlines={"blinking_fraction": ("blinking_fraction", "Blinking pixels [%]")},
+        pools="never",
+    ),
+    "flat_field": Case("flat", check_flat_field, {}, {"prnu": ("prnu", "PRNU [%]")}, pools="closely"),
     "quality": Case("dark", check_quality, pools="never"),
     "code_histogram": Case("spots", check_code_histogram),
     "arrival_histogram": Case("dye", check_arrivals, {"bin_s": 1e-10}, pools="closely"),
@@ -219,6 +253,13 @@ CASES = {
             "car": ("car", "CAR"),
             "shutter_periods": ("shutter_periods", "M"),
         },
+        pools="never",
+    ),
+    "explain_peak": Case(
+        "spots",
+        check_explanation,
+        {"a": GROUPS["a"], "b": GROUPS["b"]},
+        {"main_cause": ("main_cause", "Main cause"), "peak_floor": ("floor", "Peak floor [ps]")},
         pools="never",
     ),
     "pair_statistics": Case(
@@ -454,6 +495,9 @@ def test_reprocess_stores_it_and_catalogue_and_report_quote_it(bench, cli, tmp_p
             if not result.get("peak_found", True):
                 assert name == "minus_projection"  # of a far field
                 assert np.isnan(row.get(column, np.nan))
+                continue
+            if result[variable].dtype == object:
+                assert row[column] == result[variable].item() == report[run][heading].split()[0]
                 continue
             assert row[column] == pytest.approx(float(result[variable]), rel=1e-6), column
             if f"{variable}_error" in result:

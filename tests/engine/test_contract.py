@@ -158,7 +158,7 @@ def check_explanation(result, codes, **_):
 def check_pair_statistics(result, codes, **_):
     both = ((codes[A] > 0) & (codes[B] > 0)).sum()
     equal(result, hits_a=hits(codes)[A], hits_b=hits(codes)[B], both=both, n_frames=len(FRAMES))
-    assert float(result.efficiency_a) == pytest.approx(0.7, abs=0.15)
+    assert float(result.efficiency_a_lower) == pytest.approx(0.7, abs=0.15)
 
 
 def check_found_pairs(result, codes, **_):

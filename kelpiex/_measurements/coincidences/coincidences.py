@@ -193,7 +193,7 @@ def _delays_taken_off(
 
 def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArray[np.int16]:
     """For `Differences`. `places` holds the row and column of each pixel."""
-    group = (pair_of >= 0).any(axis=1) + 2 * (pair_of >= 0).any(axis=0)
+    group = np.asarray((pair_of >= 0).any(axis=1) + 2 * (pair_of >= 0).any(axis=0))
     number = {(row, col): n for n, (row, col) in enumerate(places.tolist())}
     found = np.array(
         [

@@ -198,15 +198,19 @@ def calibrated_or_not(result: xr.Dataset) -> str:
     return "calibrated" if calibrated else "uncalibrated"
 
 
-def periods_of(result: xr.Dataset) -> str:
-    """The clock periods in the shutter, which every CAR is stated with."""
+def conditions_of_car(result: xr.Dataset) -> str:
+    """The window and the clock periods in the shutter, which every CAR is stated with."""
+    window_ps = np.fmax(
+        number(result, "window"), number(result, "window_stop") - number(result, "window_start")
+    )
     periods = number(result, "shutter_s") / number(result, "clock_period_s")
-    return f"M = {short(periods)}" if periods > 0 else "M unknown"
+    window = f"{short(window_ps / PS_PER_NS)} ns window, " if window_ps > 0 else ""
+    return window + (f"M = {short(periods)}" if periods > 0 else "M unknown")
 
 
 def stated_car(result: xr.Dataset) -> str:
     car = with_error(number(result, "car"), number(result, "car_error"))
-    return f"CAR (excess over accidentals) {car}, {periods_of(result)}"
+    return f"CAR (excess over accidentals) {car}, {conditions_of_car(result)}"
 
 
 def _caption(result: xr.Dataset) -> Caption:

@@ -65,7 +65,7 @@ class GroupCrosstalk:
     @property
     def free_pairs(self) -> Flags:
         """Those whose peak is to be fitted: without neighbours that talk, if there are any others."""
-        apart = ~self._touching.any(axis=1)
+        apart = np.asarray(~self._touching.any(axis=1))
         return apart if apart.any() and (self.chance > 3 * self.error).any() else np.ones_like(apart)
 
     def between_groups(self) -> tuple[Floats, float, float]:
@@ -73,7 +73,7 @@ class GroupCrosstalk:
 
         Where all pairs are neighbours, their cross-talk may be what is being measured, and it stays.
         """
-        exposed = self._touching * sum(self.pairs.hits)[:, None]
+        exposed = self._touching * np.add(*self.pairs.hits)[:, None]
         known = np.isfinite(self.chance) & ~self._touching.any(axis=1).all()
         chance, error = np.where(known, [self.chance, self.error], 0)
         noise = np.hypot(error, _CROSSTALK_SCATTER * chance) * exposed.sum(axis=0)
@@ -230,7 +230,7 @@ def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> 
         return 1 - lost, 0.0
     lost = np.where(delays_ps > WITHIN_A_PULSE_PS, lost, 0)
     lit = ndimage.maximum_filter1d(teeth.sidebands, 2 * pairs.axis.lap + 1)
-    pulse = len(lit) * pairs.axis.bin_ps / max(np.count_nonzero(lit & ~np.roll(lit, 1)), 1) / shutter
+    pulse = len(lit) * pairs.axis.bin_ps / max(int(np.count_nonzero(lit & ~np.roll(lit, 1))), 1) / shutter
     part = lost.mean() / pulse % 1
     return 1 - lost, float(pulse * np.sqrt(part * (1 - part)) / (1 - lost.mean()))
 

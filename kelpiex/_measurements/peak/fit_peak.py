@@ -16,8 +16,8 @@ from kelpiex._measurements.coincidences.views import (
     TIME_DIFFERENCE_VIEWS,
     calibrated_or_not,
     centres,
+    conditions_of_car,
     peak,
-    periods_of,
 )
 from kelpiex._measurements.peak.fitter import LIGHTS, NOT_CORRECTED, Fitter, Found, Reason
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
@@ -337,7 +337,7 @@ FIT_PEAK = register(
                     scanned=True,
                     meaning="CAR is the peak's excess over the accidentals under it. A shutter of M clock "
                     "periods has M times the accidentals of a time tagger, so a long shutter dilutes it.",
-                    qualifier=periods_of,
+                    qualifier=conditions_of_car,
                 ),
                 "shutter_periods": Headline("shutter_periods", "M"),
             },

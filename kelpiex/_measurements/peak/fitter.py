@@ -484,7 +484,7 @@ class _Histogram:
         if pairs.has_singles and expected - added > max(_SIGMAS * noise, expected / 2):
             return True
         scale = 1 - (counted.excess - expected) / max(by_chance, 1e-9)
-        scale_noise = np.sqrt(max(scale, 0) * (1 + measured.weight) / counted.beside)
+        scale_noise = np.sqrt(np.maximum(scale, 0) * (1 + measured.weight) / counted.beside)
         return bool(scale - counted.scale > max(_SIGMAS * scale_noise, _LACKING))
 
     def _flickers(self) -> bool:

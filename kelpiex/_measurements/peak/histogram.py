@@ -163,7 +163,7 @@ class PairSet:
         if self.summed.sum() < 2 or not self.measured:
             return self
         a, b = (self.along_pairs(f"row_{arm}") << 16 | self.along_pairs(f"col_{arm}") for arm in "ab")
-        counts, shifted = (each * self.summed[:, None] for each in (self.by_pair, self._shifted))
+        counts, shifted = self.by_pair * self.summed[:, None], self._shifted * self.summed[:, None]
         shifts, placed = align(counts, shifted, self.measured.weight, (a, b), self.axis)
         if not shifts.any():
             return self
@@ -220,10 +220,8 @@ class PairSet:
     def _on_stored_axis(self, curve: Floats, weights: Floats, of_pairs: Floats) -> Floats:
         """Undoes the shifts, by each pair's share, and the folding, by the `weights` of the result's bins."""
         shifts, number = np.unique(self.shifts, return_inverse=True)
-        curve = sum(
-            share * np.roll(curve, by)
-            for by, share in zip(shifts, np.bincount(number, of_pairs), strict=True)
-        )
+        curve = np.average([np.roll(curve, by) for by in shifts], 0, np.bincount(number, of_pairs))
+        curve *= of_pairs.sum()
         bins, weights = (np.arange(len(weights)) + self._first) % len(curve), weights + 1e-9
         return np.asarray(curve[bins] * weights / np.bincount(bins, weights)[bins])
 

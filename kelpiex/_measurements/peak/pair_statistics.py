@@ -196,7 +196,8 @@ def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
         return {f"dark_counts_{arm}{end}": np.zeros(len(pairs.pairs)) for arm in "ab" for end in _ENDS}
     sensor = dark[["dcr", "dcr_error"]].reset_coords(drop=True)
     sensor = sensor.reindex(row=np.arange(SIDE), col=np.arange(SIDE)).transpose("row", "col")
-    counts, live_s = {}, pairs.n_frames * float(pairs.result.shutter_s)
+    counts: dict[str, Any] = {}
+    live_s = pairs.n_frames * float(pairs.result.shutter_s)
     for arm in "ab":
         at = np.array([pairs.along_pairs(f"{axis}_{arm}") for axis in ("row", "col")])
         counts |= {f"dark_counts_{arm}{end}": sensor["dcr" + end].values[*at] * live_s for end in _ENDS}

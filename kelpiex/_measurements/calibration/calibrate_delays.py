@@ -11,7 +11,7 @@ from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.finished import listed, variables_of
 from kelpiex._engine.frames import frames_of
 from kelpiex._measurements.arrivals.fit_arrivals import fitted, is_described, relative_to_their_mean
-from kelpiex._measurements.calibration.tdc_tables import CALIBRATE_TDC
+from kelpiex._measurements.calibration.tdc_tables import CALIBRATE_TDC, true_rms
 from kelpiex._measurements.coincidences.coincidences import coincidences as histogram_pairs
 from kelpiex._measurements.common.code_times import calibration_id
 from kelpiex._measurements.peak.fit_peak import fit_peak
@@ -92,6 +92,9 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         new["delay"] += np.nan_to_num(earlier["delay"])
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
+    known = new["delay_group"] >= 0
+    noise = new["delay_error"][known] ** 2
+    values |= true_rms("rms_delay", np.var(new["delay"][known]) - noise.mean(), noise)
     # The table rises with the code, whichever way time runs.
     values["code_time"] = calibration.code_time.values + (step if time_reversed else -step)[..., None]
     record = Provenance.of(calibration).using(delays=coincidences).noting(*method, kind="method")

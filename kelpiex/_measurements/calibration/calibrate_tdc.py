@@ -12,7 +12,7 @@ from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE, TAPS
 from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.analyse import analyse
 from kelpiex._engine.finished import variables_of
-from kelpiex._measurements.calibration.tdc_tables import as_calibration, require_order, tap_model
+from kelpiex._measurements.calibration.tdc_tables import as_calibration, require_order, tap_model, true_rms
 from kelpiex._physics import code_density
 from kelpiex._physics.clock import (
     LONGEST_PERIOD_S,
@@ -23,7 +23,7 @@ from kelpiex._physics.clock import (
 from kelpiex._physics.code_density import Density, whole_laps
 from kelpiex._physics.pile_up import Exposure
 from kelpiex._physics.pulses import stuck_pixels
-from kelpiex._physics.tdc import GROUP, centres, running_sum
+from kelpiex._physics.tdc import GROUP, LAP_RMS, centres, running_sum
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of
@@ -37,6 +37,7 @@ _DIMS = ("row", "col", "code")
 _OUTSIDE_SHARE = 0.002
 _TRIMMED_SHARE = 0.01
 _USUAL_LAP = 0.03
+_LAP_BIAS = 2e-4  # two estimates of a real sensor's mean lap, 599.22 and 599.35 ps, differ by this much
 
 
 def calibrate_tdc(
@@ -57,7 +58,8 @@ def calibrate_tdc(
         A computed calibration with `code_time` (row, col, code) in ps, its largest error
         `code_time_error`, `dnl` and `inl` without counting noise, `hits`, `dead`, the `order` that
         was used, and `favoured_order`: `"reference"`, `"linear"` or `"undecided"`. The tap model
-        adds `tap_width` and `lap`. Dead pixels have NaN times, and the notes say why.
+        adds `tap_width` and `lap`. `mean_code_width`, `lap_spread` and `rms_dnl` sum up the
+        sensor. Dead pixels have NaN times, and the notes say why.
 
     Raises:
         KelpieError: The clock is unknown or the codes contradict it, the histogram is not flat
@@ -89,7 +91,7 @@ def calibrate_tdc(
     with np.errstate(divide="ignore", invalid="ignore"):
         flat = code_density.flattened(measured.counts, hits + measured.outside, measured.n_frames, exposure)
         counts, density = flat.counts, Density(whole_laps(flat.counts))
-        alive, notes = _judge(measured, density, model)
+        alive, notes, scale_error = _judge(measured, density, model)
         favoured = density.favoured_order(alive, counts.shape[1] - 1)
         chosen = order or ("linear" if favoured == "linear" else "reference")
         keep = np.where(alive, 1, np.nan)[:, None]
@@ -109,8 +111,10 @@ def calibrate_tdc(
         dnl = np.where(safe, counts / level[:, None] - 1, np.nan)
         bare = {"dnl_uncorrected": dnl, "inl_uncorrected": running_sum(np.nan_to_num(dnl), chosen) + 0 * dnl}
         each_pixel = bare | code_density.nonlinearity(dnl, level, chosen)
-        each_pixel |= {"hits": hits, "code_time_error": keep[:, 0] * np.hypot(noise_ps, flat.error_ps)}
+        error_ps = np.hypot(np.hypot(noise_ps, flat.error_ps), scale_error * period_ps)
+        each_pixel |= {"hits": hits, "code_time_error": keep[:, 0] * error_ps}
         values |= {name: each.reshape(*shape[:2], *each.shape[1:]) for name, each in each_pixel.items()}
+        values |= _summary(density, each_pixel, alive, period_ps, scale_error)
 
     if flat.is_notable:
         record = record.noting("Pile-up and any step from the shutter are corrected.", kind="method")
@@ -141,6 +145,22 @@ def calibrate_tdc(
     if clock_period_s:
         attrs["clock_period_s_source"] = "argument"
     return as_calibration(values | {"clock_period_s": measured.period_s}, record.noting(*notes).attrs(attrs))
+
+
+def _summary(
+    density: Density, each_pixel: dict[str, Any], alive: Any, period_ps: float, scale_error: float
+) -> dict[str, float]:
+    """The figures for a data sheet, over the pixels that are not dead and without their counting noise."""
+    laps = density.laps_in_period[alive]
+    code_ps, noise = period_ps / TAPS / laps, (density.laps_in_period_error[alive] / laps) ** 2
+    # `dnl` is drawn towards its mean, and its error is the part of the spread that this takes away.
+    dnl_square = np.nanmean(each_pixel["dnl"][alive] ** 2) + np.mean(each_pixel["dnl_error"][alive] ** 2)
+    width_error = code_ps.mean() * math.hypot(math.sqrt(noise.sum()) / len(laps), scale_error, _LAP_BIAS)
+    return (
+        {"mean_code_width": code_ps.mean(), "mean_code_width_error": width_error}
+        | true_rms("lap_spread", np.var(code_ps / code_ps.mean()) - noise.mean(), noise)
+        | true_rms("rms_dnl", dnl_square, (TAPS - 1) / density.safe_hits[alive], TAPS - 1)
+    )
 
 
 def checked_codes(run: xr.Dataset) -> xr.Dataset:
@@ -232,8 +252,11 @@ class _Measured:
         return f"{flagged.sum()} of {len(flagged)} pixels ({which})"
 
 
-def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[np.bool_], list[str]]:
-    """The pixels that can be calibrated, and notes. What is wrong with most pixels is refused."""
+def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[np.bool_], list[str], float]:
+    """The pixels that can be calibrated, notes, and the relative error of all times where no edge shows.
+
+    What is wrong with most pixels is refused.
+    """
     name, period_s, shutter_s = measured.name, measured.period_s, measured.shutter_s
     hits = measured.counts.sum(axis=1) + measured.outside
     if shutter_s < period_s * (1 - 1e-6):
@@ -297,6 +320,5 @@ def _judge(measured: _Measured, density: Density, model: str) -> tuple[NDArray[n
         warn(notes[-1])
     if abs(usual - 1) > _USUAL_LAP:
         notes.append(f"The laps come out {usual - 1:+.1%} off the usual 599 ps. Check clock_period_s.")
-    return alive, notes + [
-        f"{measured.names(flags)} are dead: {cause}." for cause, flags in dead.items() if flags.any()
-    ]
+    notes += [f"{measured.names(flags)} are dead: {cause}." for cause, flags in dead.items() if flags.any()]
+    return alive, notes, max(abs(usual - 1), LAP_RMS) if no_edge else 0.0

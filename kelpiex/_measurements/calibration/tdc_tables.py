@@ -1,5 +1,6 @@
 """Describes a calibration, and builds one from the widths or times of the codes, or from several others."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import TAPS
 from kelpiex._engine.finished import distinct, joint_attrs, joint_provenance, listed, names_of, require_same
-from kelpiex._engine.kind import Display, Kind, View
+from kelpiex._engine.kind import Display, Headline, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.calibration import views as drawn
 from kelpiex._physics.code_density import nonlinearity
@@ -23,6 +24,7 @@ from kelpiex._schema.shared import (
     ORDERS,
     PIXELS,
     PROVENANCE,
+    with_error,
 )
 from kelpiex._schema.spec import Field, Migration, coordinate, parameter
 from kelpiex._util.errors import KelpieError
@@ -50,6 +52,16 @@ def tap_model(tap_width: NDArray[np.float64], n_codes: int, order: str) -> dict[
         "lap": lap,
         "tap": np.arange(TAPS),
         "model": "taps",
+    }
+
+
+def true_rms(name: str, mean_square: float, noise: NDArray[np.float64], n_each: int = 1) -> dict[str, float]:
+    """The root of a mean square that holds no noise, and its error. `noise` is each pixel's variance."""
+    mean_square = max(mean_square, 0)
+    slack = math.sqrt((4 * mean_square * noise.mean() + 2 * np.mean(noise**2)) / len(noise) / n_each)
+    return {
+        name: math.sqrt(mean_square),
+        f"{name}_error": math.sqrt(mean_square + slack) - math.sqrt(mean_square),
     }
 
 
@@ -161,6 +173,10 @@ CALIBRATE_TDC = register(
             "model": parameter(MODELS, "model"),
             "order": parameter(ORDERS, "code order"),
         }
+        | with_error("mean_code_width", "mean width of a code", "ps", optional="summary")
+        | with_error("lap_spread", "relative rms of the pixels' laps", optional="summary")
+        | with_error("rms_dnl", "rms of the DNL, in codes", optional="summary")
+        | with_error("rms_delay", "rms of the pixels' delays", "ps", optional="delay_summary")
         | CODE
         | {dim: PIXELS[dim] for dim in MAP}
         | PROVENANCE,
@@ -180,7 +196,16 @@ CALIBRATE_TDC = register(
                 "lap": View(drawn.lap_map, suits=lambda result: "lap" in result),
                 "delay": View(drawn.delay_map, "Pixel delays", lambda result: "delay" in result),
                 "times": View(drawn.code_times, "Code times", unless=("calibrate_tdc", "dnl")),
-            }
+            },
+            title="TDC",
+            headlines={
+                "code_width": Headline("mean_code_width", "Code width"),
+                "lap_spread": Headline("lap_spread", "Lap spread", percent=True),
+                "rms_dnl": Headline(
+                    "rms_dnl", "DNL (rms)", percent=True, meaning="DNL is in per cent of a code."
+                ),
+                "rms_delay": Headline("rms_delay", "Pixel delays (rms)"),
+            },
         ),
     )
 )

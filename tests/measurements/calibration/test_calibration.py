@@ -79,7 +79,23 @@ def test_order_is_undecided_when_the_edge_cannot_tell():
     assert calibrate(bare).favoured_order == "undecided"
     with pytest.warns(kx.KelpieWarning, match="full up to the last code"):
         assert calibrate(bare.isel(code=slice(1335))).favoured_order == "undecided"
+    with pytest.warns(kx.KelpieWarning, match="full up to the last code"):
+        cut = calibrate(bare.isel(code=slice(1310)))
+    assert (abs(cut.code_time - calibrate(bare).code_time).max("code") < 1.1 * cut.code_time_error).all()
     assert calibrate(code_density(150, side=2, order="linear")[0]).favoured_order == "undecided"
+
+
+@pytest.mark.parametrize("hits", [2000, 30_000])
+def test_the_figures_for_a_data_sheet_hold_no_counting_noise(hits):
+    histogram, widths = code_density(hits, side=12)
+    calibration, code_ps = calibrate(histogram), widths.mean(axis=-1)
+    truths = {
+        "mean_code_width": code_ps.mean(),
+        "lap_spread": code_ps.std() / code_ps.mean(),
+        "rms_dnl": np.std(widths / code_ps[..., None]),
+    }
+    for name, truth in truths.items():
+        assert abs(calibration[name] - truth) < 3 * calibration[f"{name}_error"] < 0.1 * truth, name
 
 
 def test_a_code_axis_cut_before_the_edge_gives_no_times(flat):

@@ -40,6 +40,7 @@ def test_laser_delays_are_within_15_ps(taps, laser, shape, n_frames):
     print(f"{rms_ps:.1f} ps rms, pull width {pull_width:.2f}")
     assert calibration.delay.count() == run.delay_ps.size
     assert rms_ps < 15
+    assert abs(calibration.rms_delay - run.delay_ps.std()) < 4 * calibration.rms_delay_error < 10
     assert 0.75 < pull_width < 1.3
 
 

@@ -33,6 +33,7 @@ is_dark = true
 match = "pairs/SPDC_ORT"
 clock = "10MHz"
 find_pairs = true
+analyses = ["dcr", "drift", "code_histogram", "coincidences", "pair_statistics", "explain_peak"]
 
 [[runs]]
 match = "pairs/*"
@@ -71,7 +72,7 @@ options.joint_distribution.crosstalk = "calibration/DARK_ORT"
 ABOUT = (
     "All data on this page is simulated. It comes from kelpiex demo, and says nothing about a real camera.\n"
     "The power scan shows a source of photon pairs through a calibration, and pairs/SPDC_ORT a wider peak "
-    "without one. The far-field run gives the correlation image."
+    "without one, and why it is wide. The far-field run gives the correlation image."
 )
 
 _REAL_WIDTH = {"jitter_s": 500e-12}  # a real calibrated peak had a sigma of 714 ps

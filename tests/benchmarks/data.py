@@ -12,11 +12,17 @@ GROUP_B = [(row, col) for row in range(20, 24) for col in range(20, 24)]
 _DISTINCT_FILES = 4
 
 
-def make_run(folder, program, light, n_files):
+def make_run(folder, program, light, n_files, **scene):
     """Separate copies, not links, so that the files are in the page cache but not in the processor's."""
     if not folder.exists():
         kx.simulate(
-            folder, program=program, n_files=_DISTINCT_FILES, light=light, median_dcr=0, metadata=False
+            folder,
+            program=program,
+            n_files=_DISTINCT_FILES,
+            light=light,
+            median_dcr=0,
+            metadata=False,
+            **scene,
         )
     for number in range(_DISTINCT_FILES + 1, n_files + 1):
         if not (path := folder / f"SIM_{program}{number}.bin").exists():

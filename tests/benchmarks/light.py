@@ -1,12 +1,13 @@
 """What gates, checks, g2 and the sensor's figures cost, beside the code histogram."""
 
+from functools import partial
 from statistics import median
 
 import dask
 import numpy as np
 
 import kelpiex as kx
-from tests.benchmarks.data import make_run, open_run
+from tests.benchmarks.data import GROUP_A, GROUP_B, make_run, open_run
 from tests.benchmarks.scale import timed
 
 LEFT, RIGHT = ([(row, col + first) for row in range(32) for col in range(16)] for first in (0, 16))
@@ -51,4 +52,20 @@ def report(data, n_files, rounds):
     with dask.config.set(num_workers=1):
         rate = int(kx.hitmap(run).hits.sum()) / seconds(works["g2 of two halves, lag 0"][0])
     print(f"\nOn one thread, g2 at lag 0 takes {rate / 1e6:.0f} million photons a second from raw files.\n")
+    return _explain_peak(data, n_files, seconds) and met
+
+
+def _explain_peak(data, n_files, seconds):
+    """The sum is timed on light without pairs, which leaves nothing to fit. The fit's cost is bounded."""
+    spots = {"pairs_per_frame": 1, "spot_a": GROUP_A, "spot_b": GROUP_B}
+    print("| explain_peak | time | over the coincidences | target |\n|---|---|---|---|")
+    met = True
+    for name, folder, source, most in (("its sum", "times", {}, 2), ("with the fit", "pairs", spots, None)):
+        run = open_run(make_run(data / folder, "ORT", -np.log(1 - 0.02), n_files, **source))
+        plain_s, own_s = (
+            seconds(partial(work, run, GROUP_A, GROUP_B)) for work in (kx.coincidences, kx.explain_peak)
+        )
+        met &= not most or own_s <= most * plain_s
+        target = f"{most} at most: {'met' if met else 'missed'}" if most else ""
+        print(f"| {name} | {own_s:.2f} s | {own_s / plain_s:.2f} | {target} |")
     return met

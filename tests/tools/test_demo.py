@@ -42,6 +42,9 @@ def test_the_demo_shows_the_simulated_physics(made):
     assert scan.median_dcr.is_monotonic_increasing
     assert runs.crosstalk.dropna().tolist() == pytest.approx([0.012, 0.004, 0.010], abs=0.003)
     assert kx.load(folder / "results/pairs/SPDC_ORT.h5")["fit_peak"].significance > 10
+    (explained,) = runs.dropna(subset="peak_floor").itertuples()
+    assert explained.main_cause in ("laps", "jitter")  # the two are about equal
+    assert abs(explained.peak_floor - np.sqrt(2) * 500) < 3 * explained.peak_floor_error < 100
 
     scan = runs.dropna(subset="power_mw")
     assert scan.power_mw.tolist() == [1, 2, 4]

@@ -16,7 +16,6 @@ nav:
   - opening-runs.md
   - quality.md
   - sensor.md
-  - light.md
   - timing.md
   - pair-source.md
   - pairs.md

@@ -20,6 +20,7 @@ Integers = NDArray[np.int64]
 _CELL_PS = 250  # each pixel's histogram is searched in cells of about this width
 _APART = 0.8  # of half the counting window; peaks that lie closer share it as they are
 _BY_LAPS = 0.04  # of the period; unequal laps part the peaks by this, but also blur them into one
+_BLURRED = 6  # widths of one pixel's peak, over which those of many form one
 _SIGMAS = 4
 _TURNS = 4
 _PERIOD_TOLERANCE = 0.04  # of a period in nominal codes, or of one that was estimated from them
@@ -109,8 +110,8 @@ class _PixelSearch:
         self.cell = max(1, min(int(_CELL_PS / axis.bin_ps), self.n_bins // 16))
         self.starts = np.arange(0, self.n_bins - self.cell + 1, self.cell)
         self.axis = replace(axis, delta=axis.delta[self.starts], bin_ps=self.cell * axis.bin_ps)
-        apart_ps = _APART * half_window_ps(axis.half_base) + _BY_LAPS * axis.half_base * (not axis.calibrated)
-        self.apart, self.circular = apart_ps / axis.bin_ps, axis.is_circle
+        self.apart, self.circular = _APART * half_window_ps(axis.half_base) / axis.bin_ps, axis.is_circle
+        self.by_laps = 0 if axis.calibrated else _BY_LAPS * axis.half_base / axis.bin_ps
         self.teeth = Background.measured(shifted.sum(axis=0), weight, counts.sum(axis=0), axis).teeth
 
     def aligned(self, pixels: tuple[Integers, Integers]) -> Alignment:
@@ -126,7 +127,7 @@ class _PixelSearch:
         if all(abs(self._nearest(place - target)) + bump.width / 2 < self.apart for *_, place, bump in found):
             return together
 
-        placed[arm, seed], widths = True, [self.apart]
+        placed[arm, seed], widths = True, []
         placed[1 - arm] = one_to_one
         for turn in range(1 if one_to_one else _TURNS):
             arm = arm if one_to_one else 1 - arm
@@ -136,7 +137,10 @@ class _PixelSearch:
                 placed[arm, pairs] = True
                 widths.append(bump.width)
         shifts, known = np.rint(self._nearest(shifts)).astype(np.int64), placed.all(axis=0)
-        if not known.any() or np.ptp(shifts[known]) <= max(self.apart, np.median(widths)):
+        if not known.any():
+            return together
+        width = np.median(widths)
+        if np.ptp(shifts[known]) <= max(self.apart, width, min(self.apart + self.by_laps, _BLURRED * width)):
             return together
         # A pixel without a peak of its own is taken to have the mean delay of its group.
         for arm in range(2):

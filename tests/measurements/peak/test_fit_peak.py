@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 
 import kelpiex as kx
+from tests.support.stored import version_1
 from tests.support.timing_data import reloaded, run_of
 
 CODE_PS = 74.9
@@ -211,3 +212,15 @@ def test_rebinning_splits_no_bin_and_invents_no_window(run):
     ):
         with pytest.raises(kx.KelpieError, match=message):
             kx.rebin(result, **options)
+
+
+@pytest.mark.slow
+def test_fits_of_version_1_agree_with_a_fresh_one(tmp_path):
+    old = kx.load(version_1(tmp_path) / "campaign-v1/pairs/SPDC_ORT.h5")
+    fresh, fit, source = kx.fit_peak(old["coincidences"]), old["fit_peak"], old["pair_statistics"]
+    for name in ("centre", "fwhm", "n_coincidences", "n_coincidences_corrected", "car"):
+        assert abs(fit[name] - fresh[name]) < fresh[f"{name}_error"], name
+    assert np.isnan([fit.jitter_per_detector, source.efficiency_a]).all()
+    assert source.efficiency_a_lower == pytest.approx(float(source.efficiency_a_uncorrected))
+    assert source.pair_rate == pytest.approx(float(source.pair_rate_uncorrected))
+    assert source.pair_rate_error > source.pair_rate_uncorrected_error

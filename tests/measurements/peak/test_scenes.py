@@ -47,7 +47,7 @@ def test_drawn_scenes(tmp_path):
             }
         else:
             rates.append(pulls["pair_rate"])
-        assert_right(pulls | {f"scene {seed}": 0})
+        assert_right({f"scene {seed}": 0} | pulls)
     print(f"pair_rate: mean {np.mean(rates):+.2f}, width {np.std(rates):.2f} in {len(rates)} scenes")
     assert abs(np.mean(rates)) < 0.45
     assert 0.7 < np.std(rates) < 1.3

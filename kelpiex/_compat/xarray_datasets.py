@@ -20,6 +20,11 @@ def dataset_of(
     )
 
 
+def assigned(ds: xr.Dataset, **values: Any) -> xr.Dataset:
+    """Like `ds.assign`, for scalars and (dims, array) along the dimensions that it has."""
+    return ds._replace({**ds.variables, **{name: xr.as_variable(each) for name, each in values.items()}})
+
+
 def unindexed(variables: Mapping[Any, xr.Variable], attrs: Mapping[Any, Any]) -> xr.Dataset:
     """A Dataset without coordinates, so that its arithmetic has nothing to align."""
     return xr.Dataset._construct_direct(dict(variables), set(), attrs=dict(attrs))

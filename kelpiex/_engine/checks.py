@@ -137,8 +137,8 @@ class Checks:
             sums.append(_Sample(int(frames.files.first[0])))
         if counted is not None:
             sums.append(_Saturated())
-        notes = [*record.notes, *(note for run in frames.files.runs for note in run.notes)]
-        synthetic = any(SYNTHETIC in note.text for note in notes)
+        of_runs = (note.text for run in frames.files.runs for note in run.notes)
+        synthetic = any(SYNTHETIC in text for text in [*(note.text for note in record.notes), *of_runs])
         settings = {name: settings[name] for name in ("program", "shutter_s", "clock_period_s")}
         return cls(sums, frames.name, frames.rows, frames.cols, settings, synthetic, timed, counted)
 

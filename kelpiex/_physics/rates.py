@@ -124,9 +124,9 @@ def _median_of_few(hits: Floats, exposure: Floats) -> Summary:
     log_chance = hits[:, None] * log_mean - np.exp(log_mean)
     chance = np.exp(log_chance - log_chance.max(axis=1, keepdims=True))
 
-    centre, sigma, tail, bright, dead = np.ix_(
-        np.arange(np.log(1e-4), np.log(10), 0.08), np.linspace(0.1, 1.5, 6), range(4), _BRIGHT, [0, 0.1]
-    )
+    centres = np.arange(np.log(1e-4), np.log(10), 0.08)
+    axes: list[Any] = [centres, np.linspace(0.1, 1.5, 6), range(4), _BRIGHT, [0, 0.1]]
+    centre, sigma, tail, bright, dead = np.ix_(*axes)
     above = _LOG_HITS.reshape(-1, 1, 1, 1, 1, 1) - centre
     low, high = np.log([[3, 3, 10, 10], [40, 1000, 40, 300]])[:, tail]
     shapes = np.exp(-((above / sigma) ** 2) / 2), (above > low) & (above < high)

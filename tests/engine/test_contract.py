@@ -439,7 +439,7 @@ def test_files_with_different_masks_pool(bench, name):
         np.testing.assert_array_equal(pooled.masked, MASKS[0] & MASKS[1])
     # What a pixel has in one part only must not be spread over the frames of both.
     values = [key for key, each in pooled.data_vars.items() if f"{key}_error" in pooled]
-    for key in values:
+    for key in set(values) - {"mean_hits"}:  # that of the pixels which each frame had
         found, expected, error = xr.align(pooled[key], whole[key], pooled[f"{key}_error"])
         if not found.ndim:
             assert np.isnan(expected) or abs(found - expected) <= 3 * error, key

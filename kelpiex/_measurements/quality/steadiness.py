@@ -217,7 +217,7 @@ class Steadiness:
         """Of the hits in a frame."""
         n, size = max(self.frames.sum(), 1), np.arange(len(self.frames))
         mean = self.frames @ size / n
-        return mean, self.frames @ (size - mean) ** 2 / n
+        return float(mean), float(self.frames @ (size - mean) ** 2 / n)
 
     @property
     def next_frame_correlation(self) -> float:

@@ -160,9 +160,9 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     by_chance = either_rate * (either - 1) / either_exposure * shutters_s[0] / 4
     terms = both_rate, both_rate / both_exposure, by_chance, either_rate, either_rate / either_exposure
     one_count = 1 / both_exposure.where(usable)
-    each, each_error = _chance(*(term.where(usable) for term in terms), one_count)
+    each, each_error = _chance([term.where(usable) for term in terms], one_count)
     totals = [term.where(usable & ~hot).sum() for term in terms]
-    pooled, pooled_error = _chance(*totals, one_count.fillna(0).max())
+    pooled, pooled_error = _chance(totals, one_count.fillna(0).max())
     if np.isnan(pooled) and usable.any():
         r = explained(r, "few_hits", "The 'either' run has no count, so there is no pooled_crosstalk.")
     all_both, all_either = (rate.where(~hot).sum() for rate in (both_rate, either_rate))
@@ -177,10 +177,9 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     )
 
 
-def _chance(
-    both: Any, both_variance: Any, by_chance: Any, either: Any, either_variance: Any, one: Any
-) -> Any:
-    """The cross-talk and its error, from rates. `one` is the rate of one "both" count."""
+def _chance(rates: list[Any], one: Any) -> Any:
+    """The cross-talk and its error. `one` is the rate of one "both" count."""
+    both, both_variance, by_chance, either, either_variance = rates
     either, both_variance = either.where(either > 0), np.maximum(both_variance, one**2)
     # The rates of a hot macropixel's SPADs are far from equal, and its "both" counts show it.
     half_range = np.minimum(by_chance, both + 2 * np.sqrt(both_variance)) / 2

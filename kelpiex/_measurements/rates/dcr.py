@@ -10,6 +10,7 @@ import xarray as xr
 
 from kelpiex._camera.programs import see_other_spads
 from kelpiex._camera.settings import are_known_to_differ
+from kelpiex._compat.xarray_datasets import assigned
 from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, always
@@ -145,8 +146,8 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     live_s = np.where(n_frames > 0, n_frames * float(r.shutter_s), np.nan)
     r, photons = photons_of(r, "dcr and mean_dcr")
     rate = photons.times(1 / live_s)
-    r = r.assign({name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)})
-    return summarised(r.assign(dcr_uncorrected=(MAP, hits / live_s)), live_s)
+    maps = {name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)}
+    return summarised(assigned(r, **maps, dcr_uncorrected=(MAP, hits / live_s)), live_s)
 
 
 def summarised(r: xr.Dataset, live_s: Floats) -> xr.Dataset:
@@ -162,7 +163,8 @@ def summarised(r: xr.Dataset, live_s: Floats) -> xr.Dataset:
             share = Summary(fraction, np.sqrt(max(fraction * (1 - fraction), 1 / n_seen) / n_seen))
     if median.upper > 0:
         r = explained(r, "few_hits", "The pixels have too few hits for median_dcr. Record more frames.")
-    return r.assign(
+    return assigned(
+        r,
         hot=(MAP, hot),
         median_dcr=median.value,
         median_dcr_error=median.error,

@@ -7,6 +7,7 @@ import xarray as xr
 
 from kelpiex._camera.frame import SATURATED
 from kelpiex._camera.metadata import OVERHEAD_ERROR_S, frame_overhead_s
+from kelpiex._compat.xarray_datasets import assigned
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure
@@ -61,25 +62,22 @@ def _plan(frames: Frames, *, by_file: bool = False, drop_idle: bool = False) -> 
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
-    hits, n_frames = r.hits.variable, r.n_frames.variable
-    per_frame, overhead_s = hits / n_frames, float(r.frame_overhead_s)
-    period_s = float(r.frame_period_s) + overhead_s
+    dims, stored = r.variables["hits"].dims, r.variables
+    hits, n_frames = (stored[name].transpose(*dims).values for name in ("hits", "n_frames"))
+    stated_s, overhead_s = float(stored["frame_period_s"]), float(stored["frame_overhead_s"])
+    per_frame, period_s = hits / n_frames, stated_s + overhead_s
     variance = per_frame if "saturated_frames" in r else per_frame * (1 - per_frame)
     of_period = per_frame * (OVERHEAD_ERROR_S / period_s if overhead_s else 0)
     rate, error = per_frame / period_s, np.sqrt(variance / n_frames + of_period**2) / period_s
+    maps = {"hits_per_frame": per_frame, "occupancy": per_frame, "rate_uncorrected": per_frame / stated_s}
     if np.isnan(period_s):
         r = explained(r, "frame_period", "rate needs frame_period_s, which is unknown. Open the run with it.")
     if "saturated_frames" in r:
-        saturated = r.saturated_frames.variable > 0
-        r = with_saturation_explained(r, "rate").assign(rate_lower=rate.where(saturated))
-        rate, error = rate.where(~saturated), error.where(~saturated)
-    return r.assign(
-        hits_per_frame=per_frame,
-        occupancy=per_frame,
-        rate=rate,
-        rate_error=error,
-        rate_uncorrected=per_frame / float(r.frame_period_s),
-    )
+        saturated = stored["saturated_frames"].transpose(*dims).values > 0
+        r, maps["rate_lower"] = with_saturation_explained(r, "rate"), np.where(saturated, rate, np.nan)
+        rate[saturated] = error[saturated] = np.nan
+    maps |= {"rate": rate, "rate_error": error}
+    return assigned(r, **{name: (dims, values) for name, values in maps.items()})
 
 
 def named_pixels(r: xr.Dataset, flagged: np.ndarray) -> str:
@@ -89,7 +87,7 @@ def named_pixels(r: xr.Dataset, flagged: np.ndarray) -> str:
 
 
 def with_saturation_explained(r: xr.Dataset, withheld: str) -> xr.Dataset:
-    saturated = r.saturated_frames.variable.transpose(..., *MAP).values > 0
+    saturated = r.variables["saturated_frames"].transpose(..., *MAP).values > 0
     if not saturated.any():
         return r
     names = named_pixels(r, saturated.reshape(-1, *saturated.shape[-2:]).any(axis=0))
@@ -122,7 +120,7 @@ def _counting(r: xr.Dataset) -> Counting:
 
 
 def _counting_rate(r: xr.Dataset) -> Counting:
-    """The error of the frame period is common to all points of a scan, and so it is no part of their noise."""
+    """The error of the frame period is common to all points of a scan, so it is no part of their noise."""
     frame, period_s = _counting(r), r.frame_period_s + r.frame_overhead_s
     return Counting(frame.step / period_s, per_open_second=frame.per_open_second * period_s)
 

@@ -5,8 +5,9 @@ screened like any result, and a script can repeat it exactly.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from kelpiex._engine import registry
 from kelpiex._engine.frames import frames_of
+from kelpiex._engine.graph import Request
 from kelpiex._engine.measurement import Analysis, execute, read_now
 from kelpiex._measurements.common.gates import gate
 from kelpiex._measurements.pairs.pair_groups import pair_groups
@@ -26,6 +28,7 @@ QUICK_FRAMES = 20_000  # 41 MB, which the system's file cache keeps in memory be
 _GROWTH = 4  # all steps together then read a third more than the last
 _MOST_FILES_AT_ONCE, _MOST_FRAMES_AT_ONCE = 64, 500_000  # of the rate against file
 _ARRIVAL_BINS = 400
+_REST_S = 0.3  # after a first answer, in which nothing competes with its drawing
 # A histogram takes 450 kB for each pair of pixels, or 190 kB with two lags.
 _MOST_PAIRS_WITH_ALL_LAGS, MOST_PAIRS = 200, 2500
 
@@ -52,8 +55,32 @@ class Answer:
     is_final: bool = True
 
 
-class _Cancelled(BaseException):
-    """Not an Exception, so that nothing on the way takes it for a fault."""
+class _Finished(BaseException):
+    """Ends the thread of a question that is answered or no longer asked. No handler of faults catches it."""
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    """A sum of nothing. It is called for each tile of a read, and so can hold or end that read."""
+
+    reached: Callable[[], None]
+    lookahead: int = 0
+
+    def start(self, grid: Any, n_files: int) -> None:
+        return None
+
+    def add(self, state: None, tile: Any) -> None:
+        self.reached()
+
+    def totals(self, state: None) -> dict[str, Any]:
+        return {}
+
+
+def _read(checkpoint: _Checkpoint, asked: Mapping[str, Sequence[Request]]) -> Any:
+    """Read on this thread, and without Dask's global callbacks, which two threads cannot share."""
+    first = [request for requests in asked.values() for request in requests][:1]
+    held = {"checkpoint": [Request(each.reading, checkpoint, "checkpoint") for each in first]}
+    return read_now({**asked, **held}, scheduler="synchronous", callbacks=())
 
 
 def pixel_rates(hitmap: xr.Dataset) -> xr.DataArray:
@@ -114,14 +141,16 @@ class Subject:
         pixels = question.a + question.b if question.topic == "arrivals" else ()
         return {dim: sorted({each[n] for each in pixels}) for n, dim in enumerate(("row", "col")) if pixels}
 
-    def answer(self, question: Question, before: Answer | None, n_first: int, **scheduling: Any) -> Answer:
+    def answer(
+        self, question: Question, before: Answer | None, n_first: int, checkpoint: _Checkpoint
+    ) -> Answer:
         """The next answer after `before`. The first one covers `n_first` frames."""
         n_before = before.n_frames if before else 0
         n_frames = min(len(question.frames), max(n_first, _GROWTH * n_before))
         try:
             if question.topic == "files":
-                return self._more_files(question, n_before, **scheduling)
-            results, problem = self._measure(question, question.frames[:n_frames], **scheduling)
+                return self._more_files(question, n_before, checkpoint)
+            results, problem = self._measure(question, question.frames[:n_frames], checkpoint)
         except (KelpieError, OSError) as error:
             # What was found before a damaged file stays on show.
             return Answer(question, n_before, before.results if before else {}, str(error))
@@ -133,7 +162,9 @@ class Subject:
                 results, problem = {}, str(error)
         return Answer(question, n_frames, results, problem, is_final)
 
-    def _measure(self, question: Question, frames: range, **scheduling: Any) -> tuple[dict[str, Any], str]:
+    def _measure(
+        self, question: Question, frames: range, checkpoint: _Checkpoint
+    ) -> tuple[dict[str, Any], str]:
         """The first analysis must succeed. Of those that follow it, the first failure is returned."""
         part = frames_of(self.selected(frames, question.gate).sel(self.labels_of(question)))
         kinds, problems = registry.analyses(), []
@@ -152,16 +183,16 @@ class Subject:
             if lack := kinds[name].obstacle(part.situation((), named=True)):
                 problems.append(lack)
                 del analyses[name]
-        results = execute(part, analyses, partial(read_now, **scheduling), attempt=attempt)
+        results = execute(part, analyses, partial(_read, checkpoint), attempt=attempt)
         return results, problems[0] if problems else ""
 
-    def _more_files(self, question: Question, n_before: int, **scheduling: Any) -> Answer:
+    def _more_files(self, question: Question, n_before: int, checkpoint: _Checkpoint) -> Answer:
         starts = self.file_starts
         first = int(np.searchsorted(starts, n_before))
         most_frames = min(_MOST_FRAMES_AT_ONCE, max(_GROWTH * n_before, _GROWTH * QUICK_FRAMES))
         stop = int(np.searchsorted(starts, n_before + most_frames, "right")) - 1
         stop = min(max(stop, first + 1), first + _MOST_FILES_AT_ONCE)
-        hitmap = self._measure(question, range(n_before, starts[stop]), **scheduling)[0]["hitmap"]
+        hitmap = self._measure(question, range(n_before, starts[stop]), checkpoint)[0]["hitmap"]
         if hitmap.sizes["file"] != stop - first:
             raise KelpieError("The frames of the files are mixed. Select them in their order.")
         self._file_rates[first:stop] = pixel_rates(hitmap).transpose("file", "row", "col").values
@@ -172,8 +203,8 @@ class Subject:
 class Answers:
     """The latest answer to each open question, and the threads that improve them.
 
-    One thread gives first answers. The other reads on, and rests while the first has work. Both end when
-    there is nothing left to do.
+    Each question has a thread until its answer is final. They take turns: only the most urgent one reads,
+    and the others wait in the middle of their reads.
     """
 
     def __init__(self, subject: Subject, *, in_background: bool) -> None:
@@ -181,26 +212,28 @@ class Answers:
         # Without a second picture to come, the first is worth a longer read.
         self._n_first = QUICK_FRAMES if in_background else 5 * QUICK_FRAMES
         self._latest: dict[Question, Answer | None] = {}
-        self._threads: dict[bool, threading.Thread] = {}  # by whether it gives first answers
+        self._threads: dict[Question, threading.Thread] = {}
+        self._leaving: list[threading.Thread] = []
         self._changed = threading.Condition()
+        self._rest_until = 0.0
         self._failure: Exception | None = None
 
     def ask(self, *questions: Question, at_once: bool = False) -> None:
-        """These replace the open questions. Work on the others stops after its current task."""
+        """These replace the open questions. Work on the others stops at its next tile."""
         with self._changed:
             self._latest = {each: self._latest.get(each) for each in questions}
+            self._rest_until = time.monotonic() + _REST_S
             self._changed.notify_all()
-        if at_once or not self._in_background:
-            while question := self._next(lambda each: not self._latest[each] or each.topic == "search"):
-                self._improve(question)
-            return
-        with self._changed:
-            for quick in {True, False} - self._threads.keys():
-                thread = threading.Thread(
-                    target=self._work, args=[quick], name="kelpiex-explore", daemon=True
-                )
-                self._threads[quick] = thread
-                thread.start()
+            if self._in_background and not at_once:
+                for question in set(self._unfinished()) - self._threads.keys():
+                    thread = threading.Thread(None, self._work, "kelpiex-explore", [question], daemon=True)
+                    self._threads[question] = thread
+                    thread.start()
+                return
+        while due := [
+            each for each in self._unfinished() if not self._latest[each] or each.topic == "search"
+        ]:
+            self._improve(due[0], lambda: None)
 
     def latest(self) -> dict[Question, Answer | None]:
         """An unexpected error of a thread is raised here, once."""
@@ -211,68 +244,66 @@ class Answers:
             return dict(self._latest)
 
     def wait(self, *, for_all_frames: bool) -> None:
-        while for_all_frames and not self._in_background and (question := self._next(lambda each: True)):
-            self._improve(question)
+        while for_all_frames and not self._in_background and (due := self._unfinished()):
+            self._improve(due[0], lambda: None)
         with self._changed:
-            while self._threads and self._next(lambda each: for_all_frames or self._is_quick(each)):
+            while self._threads and any(for_all_frames or self._is_new(each) for each in self._unfinished()):
                 self._changed.wait(0.1)  # with a timeout, Ctrl-C works on Windows too
 
     def close(self) -> None:
         with self._changed:
-            self._latest, threads = {}, list(self._threads.values())
+            self._latest, threads = {}, [*self._threads.values(), *self._leaving]
             self._changed.notify_all()
         for thread in threads:
             thread.join()
 
-    def _is_quick(self, question: Question) -> bool:
+    def _is_new(self, question: Question) -> bool:
+        """Whether it still lacks the quick answer that a drag waits for."""
         return question.topic not in ("files", "search") and not self._latest[question]
 
-    def _next(self, suits: Callable[[Question], bool]) -> Question | None:
-        """The search that the user waits for, and else the question of which least has been read."""
+    def _unfinished(self) -> list[Question]:
+        """The most urgent first: new questions, then a search, then those of which least has been read."""
         with self._changed:
-            unfinished = {
-                question: (question.topic != "search", answer.n_frames if answer else 0)
+            urgency = {
+                question: (
+                    not self._is_new(question),
+                    question.topic != "search",
+                    answer.n_frames if answer else 0,
+                )
                 for question, answer in self._latest.items()
-                if not (answer and answer.is_final) and suits(question)
+                if not (answer and answer.is_final)
             }
-        return min(unfinished, key=unfinished.__getitem__, default=None)
+        return sorted(urgency, key=urgency.__getitem__)
 
-    def _work(self, quick: bool) -> None:
-        while True:
-            with self._changed:
-                if not (question := self._next(lambda each: self._is_quick(each) == quick)):
-                    if quick or not self._next(self._is_quick):
-                        del self._threads[quick]
-                        self._changed.notify_all()
-                        return
-                    self._changed.wait()
-                    continue
-            try:
-                self._improve(question, rests=not quick)
-            except Exception as error:
-                with self._changed:
+    def _await_turn(self, question: Question) -> None:
+        with self._changed:
+            while question in (unfinished := self._unfinished()):
+                rest_s = 0 if self._is_new(question) else self._rest_until - time.monotonic()
+                if question == unfinished[0] and rest_s <= 0:
+                    return
+                self._changed.wait(rest_s if rest_s > 0 else None)
+            self._leaving = [self._threads.pop(question), *filter(threading.Thread.is_alive, self._leaving)]
+        raise _Finished
+
+    def _work(self, question: Question) -> None:
+        with suppress(_Finished):
+            while True:
+                self._await_turn(question)
+                try:
+                    self._improve(question, partial(self._await_turn, question))
+                except Exception as error:
                     self._failure = error
-                self._keep(Answer(question, 0, problem=f"{type(error).__name__}: {error}"))
+                    self._keep(Answer(question, 0, problem=f"{type(error).__name__}: {error}"))
 
-    def _improve(self, question: Question, *, rests: bool = False) -> None:
-        def before_task(*details: Any) -> None:
-            with self._changed:
-                self._changed.wait_for(lambda: not (rests and self._next(self._is_quick)))
-                if question not in self._latest:
-                    raise _Cancelled
-
-        # Callbacks that are passed in belong to this computation alone. They are (start, start_state,
-        # pretask, posttask, finish).
-        scheduling = {"scheduler": "synchronous", "callbacks": [(None, None, before_task, None, None)]}
+    def _improve(self, question: Question, at_each_tile: Callable[[], None]) -> None:
         n_first = max(self._n_first, 5 * QUICK_FRAMES * (question.topic == "search"))
-        try:
-            before_task()
-            self._keep(self._subject.answer(question, self._latest.get(question), n_first, **scheduling))
-        except _Cancelled:
-            return
+        before = self._latest.get(question)
+        self._keep(self._subject.answer(question, before, n_first, _Checkpoint(at_each_tile)))
 
     def _keep(self, answer: Answer) -> None:
         with self._changed:
             if answer.question in self._latest:
+                if self._is_new(answer.question):
+                    self._rest_until = time.monotonic() + _REST_S
                 self._latest[answer.question] = answer
             self._changed.notify_all()

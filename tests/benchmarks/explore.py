@@ -43,7 +43,7 @@ def drags(run, label, title, moves, **regions):
     explorer, taken = kx.explore(run, **regions), []
     for move in moves:
         assert explorer.code  # the other panels have their first answers too
-        time.sleep(0.5)
+        time.sleep(1)
         HandTimer.tick()
         start = clocks()
         drag(explorer, label, *move)

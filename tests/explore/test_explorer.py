@@ -33,6 +33,7 @@ def _undrawn(monkeypatch):
 def live(monkeypatch):
     monkeypatch.setattr(FigureCanvasAgg, "_timer_cls", HandTimer, raising=False)
     monkeypatch.setattr(answers, "QUICK_FRAMES", 500)
+    monkeypatch.setattr(answers, "_REST_S", 0)
 
 
 @pytest.fixture(scope="module")
@@ -180,28 +181,30 @@ def test_it_sharpens_in_the_background_and_says_what_it_covers(run, live, monkey
 
 
 def test_a_drag_cancels_the_old_read_and_closing_ends_the_threads(run, live, monkeypatch):
-    """The read of all frames for the first regions is held in its first task until the drag is answered."""
-    held, released, tasks, add_up = threading.Event(), threading.Event(), [], graph._add_up
+    """The read of all frames for the first regions is held at its first tile, until the drag is answered."""
+    held, released, tiles_read, add_up = threading.Event(), threading.Event(), [], graph._add_up
+
+    def slowly(tiles):
+        for tile in tiles:
+            tiles_read.append(threading.current_thread())
+            held.set()
+            assert released.wait(60)
+            yield tile
 
     def watched(sums, grid, n_files, tiles):
         pixels = [getattr(each, "pixels", None) for each in sums]
-        if n_files == 4 and any(np.array_equal(each, [264, 265, 661, 693]) for each in pixels):
-            tasks.append(threading.current_thread())
-            held.set()
-            assert released.wait(60)
-        return add_up(sums, grid, n_files, tiles)
+        is_that_read = n_files == 4 and any(np.array_equal(each, [264, 265, 661, 693]) for each in pixels)
+        return add_up(sums, grid, n_files, slowly(tiles) if is_that_read else tiles)
 
     monkeypatch.setattr(graph, "_add_up", watched)
-    monkeypatch.setattr(graph, "_frames_per_task", lambda n_frames: N)
     explorer = kx.explore(run, a=A, b=B)
     assert held.wait(60)
     drag(explorer, "map", (8, 8), (8, 14))
     assert "a = '14,8-9'" in explorer.code
     assert "no significant peak" in text(explorer)
     released.set()
-    explorer.wait()
-    assert len(tasks) == 1
-    assert tasks[0] is not threading.main_thread()
+    tiles_read[0].join(60)
+    assert len(tiles_read) == 1
 
     explorer.a = "1,1"
     canvas = explorer.figure.canvas

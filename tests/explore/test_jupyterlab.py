@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from tests.report.test_browser import chromium, resize, select, wait_until  # noqa: F401
+from tests.report.test_browser import resize, select, wait_until
+from tests.support.browsers import started
 
 pytest.importorskip("jupyterlab")
 pytest.importorskip("ipympl")
@@ -80,15 +81,21 @@ def lab(tmp_path):
             [sys.executable, "-m", "jupyterlab", *flags], cwd=work, env=env, stdout=log, stderr=log
         )
     try:
-        started = []
-        while not (started and started[0].stat().st_size):
+        servers = []
+        while not (servers and servers[0].stat().st_size):
             assert server.poll() is None, (tmp_path / "server.log").read_text("utf-8")
             time.sleep(0.2)
-            started = list((tmp_path / "runtime").glob("jpserver-*.json"))
-        yield f"http://127.0.0.1:{json.loads(started[0].read_bytes())['port']}/doc/tree/look.ipynb?token={token}"
+            servers = list((tmp_path / "runtime").glob("jpserver-*.json"))
+        yield f"http://127.0.0.1:{json.loads(servers[0].read_bytes())['port']}/doc/tree/look.ipynb?token={token}"
     finally:
         server.terminate()
         server.wait(60)
+
+
+@pytest.fixture
+def chromium(lab, tmp_path):
+    with started("chromium", tmp_path) as session:
+        yield session
 
 
 def run_cell(browser, number):
@@ -133,7 +140,7 @@ def open_explorer(browser, address):
     return (lambda *pixel: origin + np.multiply(pixel, np.subtract(next_pixel, origin))), box
 
 
-def test_dragging_a_region_changes_the_coincidences(chromium, lab):  # noqa: F811
+def test_dragging_a_region_changes_the_coincidences(chromium, lab):
     at, box = open_explorer(chromium, lab)
 
     def has_a_peak():
@@ -146,4 +153,3 @@ def test_dragging_a_region_changes_the_coincidences(chromium, lab):  # noqa: F81
     drag(chromium, at(8, 8), at(8, 28))
     wait_until(chromium, lambda: not has_a_peak())
     assert "a = '28-29,8-9'\nb = '21-23,21-23'" in run_cell(chromium, 2)
-    chromium.get("about:blank")

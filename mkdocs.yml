@@ -10,20 +10,12 @@ validation:
 exclude_docs: "*.py"
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            heading_level: 3
 nav:
   - index.md
   - getting-started.md
   - opening-runs.md
   - quality.md
   - sensor.md
-  - light.md
   - timing.md
   - pair-source.md
   - pairs.md
@@ -31,9 +23,7 @@ nav:
   - own-measurements.md
   - events.md
   - report.md
-  - cluster.md
-  - resuming.md
-  - watch.md
+  - campaigns.md
   - batch-systems.md
   - windows.md
   - archive.md

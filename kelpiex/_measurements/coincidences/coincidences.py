@@ -193,7 +193,7 @@ def _delays_taken_off(
 
 def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArray[np.int16]:
     """For `Differences`. `places` holds the row and column of each pixel."""
-    group = (pair_of >= 0).any(axis=1) + 2 * (pair_of >= 0).any(axis=0)
+    group = np.asarray((pair_of >= 0).any(axis=1) + 2 * (pair_of >= 0).any(axis=0))
     number = {(row, col): n for n, (row, col) in enumerate(places.tolist())}
     found = np.array(
         [
@@ -202,6 +202,16 @@ def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArra
         ]
     )
     return np.where((group[found] == group[:, None]) & (group[:, None] > 0), found, -1).astype(np.int16)
+
+
+def paired_positions(
+    frames: Frames, a: Pixels, b: Pixels, pairing: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The flat positions of each pair's pixel of A, and of B."""
+    pair_a, pair_b = _pairs(pixel_list("a", a), pixel_list("b", b), pairing)
+    flat_a, flat_b = frames.positions(pair_a), frames.positions(pair_b)
+    _refuse_repeats(pair_a, flat_a, flat_b)
+    return flat_a, flat_b
 
 
 def _pairs(

@@ -281,6 +281,7 @@ class _Histogram:
         if self.pairs.shifts.any():
             # Delays are taken off in whole bins, which widens the peak a little.
             doubts.append(1 / (12 * fit.values[SIGMA] ** 2))
+            doubts.append(0.5 * bool(self.pairs.unplaced_ps))  # pixels without a delay widen it much more
         if self.comb and self.comb.mixes_orders:
             # The side teeth then have another shape than the one under the peak.
             tooth = self.background.raw[self.comb.central].sum()
@@ -483,7 +484,7 @@ class _Histogram:
         if pairs.has_singles and expected - added > max(_SIGMAS * noise, expected / 2):
             return True
         scale = 1 - (counted.excess - expected) / max(by_chance, 1e-9)
-        scale_noise = np.sqrt(max(scale, 0) * (1 + measured.weight) / counted.beside)
+        scale_noise = np.sqrt(np.maximum(scale, 0) * (1 + measured.weight) / counted.beside)
         return bool(scale - counted.scale > max(_SIGMAS * scale_noise, _LACKING))
 
     def _flickers(self) -> bool:

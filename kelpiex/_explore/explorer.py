@@ -226,7 +226,7 @@ class Explorer:
         ]
         if self._subject.start.is_timestamps:
             questions.insert(1, state._replace(topic="arrivals", gate=None))
-            questions[:0] = [state] * bool(state.a and state.b)
+            questions[1:1] = [state] * bool(state.a and state.b)
         questions += [Question("search", state.frames, state.gate)] * self._searching
         return {each.topic: each for each in questions}
 

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Annotation
+from matplotlib.ticker import EngFormatter
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import NDArray
 
 from kelpiex._explore.answers import Answer, Group, Question, Subject, pixel_rates
@@ -52,6 +55,7 @@ _TITLES = {
     "pairs": "Coincidences",
     "arrivals": "Arrival times",
 }
+_ENGINEERING = EngFormatter(sep="")  # 25k
 _INK = "#333333"
 _LINE_LETTERS = 64
 _MOST_MARKERS = 100
@@ -71,6 +75,7 @@ class LayeredFigure(Figure):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._layers: dict[Any, Any] = {}
+        self._scratch = lru_cache(1)(RendererAgg)  # Matplotlib keeps the sizes of texts for each renderer
 
     @allow_rasterization
     def draw(self, renderer: Any) -> None:
@@ -79,7 +84,7 @@ class LayeredFigure(Figure):
             return super().draw(renderer)
         size, layers = (renderer.width, renderer.height, renderer.dpi), {}
         self.patch.draw(renderer)
-        scratch, context = RendererAgg(*size), renderer.new_gc()
+        scratch, context = self._scratch(*size), renderer.new_gc()
         for artist in (*self.axes, *self.artists, *self.texts):
             if artist.stale or (layer := self._layers.get((artist, size))) is None:
                 scratch.clear()
@@ -110,6 +115,15 @@ class Panels:
             )
             for topic, (x, y, width, height) in places.items()
         }
+        for ax in self.axes.values():  # fixed places spare each drawing from measuring the ticks' labels
+            ax.set_title("", y=1)
+            below, beside = (
+                ax.transAxes + ScaledTranslation(*inches, figure.dpi_scale_trans)
+                for inches in ((0, -0.25), (-0.45, 0))
+            )
+            ax.xaxis.set_label_coords(0.5, 0, below)
+            ax.yaxis.set_label_coords(0, 0.5, beside)
+        self.axes["map"].yaxis.set_label_coords(-0.08, 0.5)
         self.shown: dict[str, Answer] = {}
         self._state = Question("pairs", range(subject.n_frames))
         self._captions = {topic: self._new_caption(topic) for topic in self.axes}
@@ -121,7 +135,12 @@ class Panels:
         self._rate_unit = "/s" if subject.start.settings["frame_period_s"] else "hits a frame"
         finish_chart(self.axes["files"], "file, counted from 0", f"mean [{self._rate_unit}]", legend=False)
         whole_ticks(self.axes["files"].xaxis)
+        self.axes["files"].set(xlim=(-0.5, 0.5), ylim=(0, 1))
         self.axes["files"].locator_params("y", nbins=3)
+        for topic in self.axes.keys() - {"map"}:
+            self.axes[topic].yaxis.set_major_formatter(
+                lambda value, place: _ENGINEERING(value) if value >= 1000 else f"{value:g}"
+            )
 
         top = 1 - 0.1 / figure.get_figheight()
         figure.text(0.01, top, literal(run_name(subject.run) or "Run", 40), va="top", fontweight="bold")
@@ -257,10 +276,18 @@ class Panels:
         share = "" if n_read == len(frames) else f" ({min(99, 100 * n_read / len(frames)):.2g} % read)"
         return f"frames {frames.start:,} to {frames.start + n_read - 1:,}{share}{gated}"
 
-    def _say(self, text: str) -> None:
+    def _emptied_pairs(self) -> Axes:
+        """`clear` would also make all ticks anew, which is slow."""
         ax = self.axes["pairs"]
-        ax.clear()
-        ax.set(xticks=[], yticks=[])
+        for artist in filter(None, (*ax.lines, *ax.collections, *ax.texts, ax.get_legend())):
+            artist.remove()
+        ax.relim()
+        ax.set_autoscale_on(True)
+        return ax
+
+    def _say(self, text: str) -> None:
+        ax = self._emptied_pairs()
+        ax.set_axis_off()
         ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", color=GREY, fontsize=9.5)
 
     def _draw_map(self, answer: Answer) -> Caption:
@@ -359,8 +386,8 @@ class Panels:
     def _draw_pairs(self, answer: Answer) -> Caption | None:
         if not answer.results:
             return None
-        ax, results = self.axes["pairs"], answer.results
-        ax.clear()
+        ax, results = self._emptied_pairs(), answer.results
+        ax.set_axis_on()
         caption = coincidence_views.counts(ax, results.get("fit_peak", results["coincidences"]))
         groups = "; ".join(
             f"{name.upper()} {literal(format_pixels(list(getattr(answer.question, name))), 22)}"

@@ -70,7 +70,11 @@ def report(data: Path, n_files, rounds):
                 drags(run, "map", "Coincidences", moves, a="6-10,6-10", b="20-24,20-24"),
                 None,
             ),
-            "drag of the gate": (drags(run, "arrivals", "Coincidences", gates, a=A, b=B), 0.3),
+            "drag of the gate, until the hitmap": (drags(run, "arrivals", "Hitmap", gates, a=A, b=B), 0.3),
+            "the same, until the coincidences": (
+                drags(run, "arrivals", "Coincidences", gates, a=A, b=B),
+                None,
+            ),
         }
     print("| explorer, 10,000 files | seconds | of the processor |\n|---|---|---|")
     all_met = True

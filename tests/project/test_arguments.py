@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 import kelpiex as kx
 from kelpiex._util.units import format_pixels, parse_pixels
 from tests.support.campaigns import add_run, identities
-from tests.support.marks import slow
 
 A, B = [(8, 8), (8, 9)], [(20, 21), (21, 21)]
 GROUPS = {"a": A, "spot_a": A, "pixels": A, "bad": A, "b": B, "spot_b": B}
@@ -76,10 +75,10 @@ def outcome(name, arguments, run, folder, scratch):
     arguments = arguments | {key: others[key]() for key in required}
     if name == "simulate":
         arguments |= {"n_files": 1, "nframes": 20, "tail": False, "light": 0.1}
-        arguments.pop("coherence_s" if "pulse_period_s" in arguments else "")
+        del arguments["coherence_s"], arguments["dead_time_s"]  # these do not go with a laser
     if name == "load_calibration":
         arguments["path"] = scratch.with_suffix(".npy")
-        np.save(arguments["path"], np.broadcast_to(np.arange(268) * 20_000 / 268, (32, 32, 268)))
+        np.save(arguments["path"], np.broadcast_to(np.arange(268) * 20_000 / 267, (32, 32, 268)))
     if name == "plot":
         return function(**arguments, ax=Figure().add_subplot()).axes[0].lines[0].get_xydata().tolist()
     result = function(**arguments)
@@ -89,7 +88,7 @@ def outcome(name, arguments, run, folder, scratch):
     return scratch.read_text("utf-8") if result is None else result.compute()
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kelpiex.KelpieWarning")
 @pytest.mark.parametrize("name", [name for name in kx.__all__ if typed_parameters(name)])
 def test_text_gives_what_numbers_and_lists_give(name, run, folder, tmp_path):
@@ -153,7 +152,7 @@ def test_pixels_are_written_as_they_are_read(pixels):
     assert parse_pixels(format_pixels(list(pixels))) == sorted(pixels)
 
 
-@slow
+@pytest.mark.slow
 def test_a_recipe_typed_another_way_redoes_nothing(cli, tmp_path):
     raw, out, recipe = (tmp_path / name for name in ("raw", "out", "recipe.toml"))
     add_run(raw, "X_ORT")

@@ -425,10 +425,9 @@ def rebin(
     # Wrapped differences end at half a period, so outer bins that reach past it lack nothing.
     whole_period = (reach + 0.5) * old_s >= half_period_s
     half = (reach + factor // 2) // factor if whole_period else (reach - factor // 2) // factor
-    if window_s is not None and not (
-        whole_period and seconds("window_s", window_s, 0, 1e-3) >= half_period_s
-    ):
-        if seconds("window_s", window_s, 0, 1e-3) > (reach + 1) * old_s:
+    window_s = None if window_s is None else seconds("window_s", window_s, 0, 1e-3)
+    if window_s is not None and not (whole_period and window_s >= half_period_s):
+        if window_s > (reach + 1) * old_s:
             raise KelpieError(
                 f"{name}: the window is {reach * old_s * 1e9:g} ns and cannot grow. "
                 "Run coincidences with that window_s."

@@ -16,7 +16,6 @@ nav:
   - opening-runs.md
   - quality.md
   - sensor.md
-  - light.md
   - timing.md
   - pair-source.md
   - pairs.md
@@ -24,9 +23,7 @@ nav:
   - own-measurements.md
   - events.md
   - report.md
-  - cluster.md
-  - resuming.md
-  - watch.md
+  - campaigns.md
   - batch-systems.md
   - windows.md
   - archive.md

@@ -16,8 +16,8 @@ from kelpiex._measurements.coincidences.views import (
     TIME_DIFFERENCE_VIEWS,
     calibrated_or_not,
     centres,
+    conditions_of_car,
     peak,
-    periods_of,
 )
 from kelpiex._measurements.peak.fitter import LIGHTS, NOT_CORRECTED, Fitter, Found, Reason
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
@@ -82,7 +82,8 @@ def fit_peak(
         `n_coincidences_corrected`, those that arrived; and `car`, each with its `_error`. `car` is the
         excess over the accidentals, which a shutter of `shutter_periods` clock periods multiplies by that
         number. `counts`, `background` and `model` are the curves. Without a peak the counts are near zero
-        and the widths are NaN. `nan_reason` gives the cause of each NaN.
+        and the widths are NaN. `jitter_per_detector` needs a calibration. `nan_reason` gives the cause of
+        each NaN.
 
     Examples:
         >>> spots = {"spot_a": [(8, 8)], "spot_b": [(20, 20)], "pairs_per_frame": 0.5, "efficiency": 0.5}
@@ -336,7 +337,7 @@ FIT_PEAK = register(
                     scanned=True,
                     meaning="CAR is the peak's excess over the accidentals under it. A shutter of M clock "
                     "periods has M times the accidentals of a time tagger, so a long shutter dilutes it.",
-                    qualifier=periods_of,
+                    qualifier=conditions_of_car,
                 ),
                 "shutter_periods": Headline("shutter_periods", "M"),
             },

@@ -47,7 +47,7 @@ def test_drawn_scenes(tmp_path):
             }
         else:
             rates.append(pulls["pair_rate"])
-        assert_right(pulls | {f"scene {seed}": 0})
+        assert_right({f"scene {seed}": 0} | pulls)
     print(f"pair_rate: mean {np.mean(rates):+.2f}, width {np.std(rates):.2f} in {len(rates)} scenes")
     assert abs(np.mean(rates)) < 0.45
     assert 0.7 < np.std(rates) < 1.3
@@ -102,7 +102,7 @@ def test_pulses_of_unequal_energy_are_no_pairs(tmp_path, crosstalk):
 
 
 def test_a_narrow_core_is_resolved_between_long_tails(tmp_path):
-    fit, _, pulls = measured(Scene(pixel_delays=5e3, jitter=60, tails=0.2), tmp_path)
+    fit, _, pulls = measured(Scene(pixel_delays=8e3, jitter=60, tails=0.2), tmp_path)
     assert_right(pulls)
     assert fit.fwhm_error < 0.1 * fit.fwhm
 

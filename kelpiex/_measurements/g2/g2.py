@@ -20,7 +20,6 @@ from kelpiex._measurements.coincidences.coincidences import MAX_LAG, Pixels
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.gates import GateCorrection, gate_correction
-from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.g2 import views
 from kelpiex._measurements.g2.estimate import estimate, neighbour_pairs
 from kelpiex._measurements.g2.sums import BLOCKS, MOST_TICKS, G2Sum, Pairing
@@ -165,9 +164,9 @@ def _plan(
         notes.append(f"Pairs of pixels at most {radius} apart have cross-talk, and are left out at lag 0.")
     optional = {"pixels": True, "members": n_stored, "gated": gates, "dark": dark is not None}
     return Plan(
-        [total, hit_sum(frames), *([gates.sum] if gates else [])],
+        [total, *([gates.sum] if gates else [])],
         coords | frames.pixels | times.parameters,
-        partial(_collect, members=on_map, gates=gates, dark=in_the_dark),
+        partial(_collect, pixels=pixels, in_use=in_use, in_b=on_map[1] >= 0, gates=gates, dark=in_the_dark),
         [label for label, is_given in optional.items() if is_given],
         notes=notes,
         timed=np.flatnonzero(in_use),
@@ -213,16 +212,18 @@ def _ticks(times: CodeTimes, pixels: NDArray[np.int64], tick_ps: float) -> tuple
 
 def _collect(
     sums: xr.Dataset,
-    maps: xr.Dataset,
     *ungated: xr.Dataset,
-    members: NDArray[np.int32],
+    pixels: NDArray[np.int64],
+    in_use: NDArray[np.bool_],
+    in_b: NDArray[np.bool_],
     gates: GateCorrection | None,
     dark: NDArray[np.float64] | None,
 ) -> dict[Any, Any]:
-    hits = maps.hits.values * (members >= 0).any(axis=0)
-    frames = (maps.n_frames.values > 0) * sums.block_frames.values[:, 0].sum()
+    hits = np.zeros(in_use.shape, np.int64)
+    hits.flat[pixels] = sums.hits.values * in_use.flat[pixels]
+    frames = in_use * sums.block_frames.values[:, 0].sum()
     values = {**sums, "hits": hits, "pixel_frames": frames}
-    values["partner_hits"] = (frames > 0) * hits[members[1] >= 0].sum()
+    values["partner_hits"] = in_use * hits[in_b].sum()
     if gates:
         values["gated_photons"] = hits / replace(gates, openings=1.0).live_share(*ungated)
     if dark is not None:
@@ -282,7 +283,7 @@ G2 = register(
             "block_neighbours": Field("int64", ("block", "delta"), "those of neighbours at lag 0", **_PIXELS),
             "block_distant": Field("int64", ("block",), "all the other differences at lag 0", **_PIXELS),
             "hits": Field("int64", MAP, "hits of the groups' pixels", **_PIXELS),
-            "pixel_frames": Field("int64", MAP, "frames in which the pixel was not masked", **_PIXELS),
+            "pixel_frames": Field("int64", MAP, "frames in which such a pixel was not masked", **_PIXELS),
             "partner_hits": Field("int64", MAP, "hits of B in those frames", **_PIXELS),
             "gated_photons": Field(
                 "float64", MAP, "photons that came in the gate", optional="gated", adds=True

@@ -29,7 +29,7 @@ class _Counters(NamedTuple):
     frames: Array  # (block, lag)
     singles: Array  # (block, in A + 2 * in B, tick)
     by_member: Array  # (row of `stored`, tick)
-    untimed: Array  # (1,)
+    hits: Array  # (place,), and last those that have no time
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class G2Sum:
             np.zeros((BLOCKS, self.lookahead + 1), np.int64),
             np.zeros((BLOCKS, 4, self.n_ticks), np.uint32),
             np.zeros((len(self.stored), self.n_ticks), np.uint32),
-            np.zeros(1, np.int64),
+            np.zeros(len(self.pixels) + 1, np.int64),
         )
         return counters, self._tables(), [self.pixels[(arm >= 0) & self.live] for arm in self.members]
 
@@ -98,7 +98,7 @@ class G2Sum:
         if tile.unobserved is not None:
             hits = hits.in_frames(observed)
         edges, blocks = _add_frames(observed, tile.first, tile.n_own, self.block_frames, state.frames)
-        at, listed = _listed(*hits, lists, self.ticks, edges, blocks, state.singles, state.untimed)
+        at, listed = _listed(*hits, lists, self.ticks, edges, blocks, state.singles, state.hits)
         singles = state.by_member[: len(state.by_member) * (self.pairing == "all")]
         _add_neighbours(at[_NEAR], listed[_NEAR], number, paired, edges, blocks, state.of_neighbours, singles)
         pairs = (edges, blocks, self._reach, state.same_frame, state.shifted, state.in_window)
@@ -127,7 +127,8 @@ class G2Sum:
             "block_pairs": Tally.of(in_window, "block", "lag"),
             "block_frames": Tally.of(state.frames, "block", "lag"),
             "block_singles": Tally.of(state.singles[:, 1:3] + state.singles[:, 3:], "block", "arm", "time"),
-            "outside": Tally({}).add(state.untimed),
+            "outside": Tally({}).add(state.hits[-1:]),
+            "hits": Tally.of(state.hits[:-1], "place"),
         }
         if len(state.by_member):
             totals["member_singles"] = Tally.of(state.by_member, "member", "time")
@@ -161,7 +162,7 @@ def _listed(
     edges: Array,
     blocks: Array,
     singles: Array,
-    untimed: Array,
+    hits: Array,
 ) -> tuple[Array, Array]:
     """Counts the singles, and sorts the hits that have a time into three lists, with their starts by frame.
 
@@ -175,6 +176,7 @@ def _listed(
     for k in range(len(edges)):
         is_own = k < len(blocks)
         counts = singles[blocks[k]].ravel() if is_own else np.empty(singles[0].size, uint32)
+        fired = hits if is_own else np.empty_like(hits)
         for frame in range(edges[k], edges[k + 1] if is_own else len(starts) - 1):
             for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
                 place = uint64(pixel[hit])
@@ -182,8 +184,9 @@ def _listed(
                     table[min(uint64(code[hit]), last_row) * n_columns + place * step],
                     uint64(lists[place]),
                 )
+                fired[place] += 1
                 if time < 0:
-                    untimed[0] += is_own and joins > 0
+                    fired[-1] += joins > 0
                     continue
                 counts[(joins & uint64(3)) * n_ticks + uint64(time)] += 1
                 of_a[n_a] = of_b[n_b] = time

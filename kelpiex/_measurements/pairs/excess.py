@@ -35,6 +35,7 @@ _LEAST_CONTROL = 0.05  # of the arc that it is to judge
 _EXACT = 100  # a template without noise counts as this many shifted frames
 _ARC_TOLERANCE = 1.03  # the time bins blur the edges of the arcs
 _DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 4.5
+_ROUGH_SIGMAS = 4
 _LEAST_HERALDED = 1e-3  # pairs a frame
 
 
@@ -193,6 +194,11 @@ class PairSums:
             return none
         far, expected = self.r.far_counts.values, (1 - self.share) * self.independent
         numbers = np.flatnonzero((far >= 8) & (far - expected > 3 * np.sqrt(expected)))
+        # The exact test is slow, and only a pair whose arcs differ can pass it.
+        late, opposite = self.r.arc_counts.values[:, numbers].astype(np.float64)
+        flanks = far[numbers] - opposite
+        uneven = abs(2 * late - flanks) > _ROUGH_SIGMAS * np.sqrt(flanks)
+        numbers = numbers[uneven | (2 * opposite - flanks > _ROUGH_SIGMAS * np.sqrt(2 * far[numbers]))]
         if not len(numbers):
             return none
         counts, shares = self.arcs(numbers)

@@ -264,13 +264,17 @@ class Peak(NamedTuple):
         return self.projected.copies * self.fit.gaussian(self.spot.values).ravel()[cells] * self.weights
 
     @property
+    def is_at_zero(self) -> bool:
+        """Whether it lies where both photons land together."""
+        return self.fit.mirrored and not self.spot.values[CENTRE].any()
+
+    @property
     def is_hidden(self) -> bool:
         """Whether it may lie so largely on unobserved cells that its shape is unknown."""
         shape = self.fit.gaussian(self.spot.values)
         hidden = shape.sum(where=self.projected.observed) < _LEAST_OBSERVED * shape.sum()
         # Faint light around the unobserved middle need not be the flank of what lies there.
-        is_at_zero = self.fit.mirrored and not self.spot.values[CENTRE].any()
-        hidden |= is_at_zero and not self.ridge and self.relative_area_error > _MOST_AREA_ERROR
+        hidden |= self.is_at_zero and not self.ridge and self.relative_area_error > _MOST_AREA_ERROR
         return bool(hidden or (self.ridge and self.ridge.is_hidden))
 
     @property

@@ -219,10 +219,20 @@ class PairSums:
 
     @cached_property
     def pixels_have_delays(self) -> bool:
-        """Whether some pair has a peak outside the window, or cross-talk as a whole has."""
+        """Whether some pair has a peak outside the window, or an arm or cross-talk as a whole has."""
         found = self.delayed.log_p
         n_tested = int(np.count_nonzero(self.frames > 0))
-        return bool((sigmas(found, n_tested) > _DELAYED_SIGMAS).any()) or self.neighbours_have_delays
+        is_seen = bool((sigmas(found, n_tested) > _DELAYED_SIGMAS).any())
+        return is_seen or self._one_side_is_late or self.neighbours_have_delays
+
+    @cached_property
+    def _one_side_is_late(self) -> bool:
+        """A delayed arm shows in the sum over all pairs, even where no one pair is significant."""
+        if not (self.may_look_outside and "arc_counts" in self.r):
+            return False
+        late, opposite = self.r.arc_counts.values.sum(axis=1, dtype=np.float64)
+        flanks = self.r.far_counts.values.sum() - opposite
+        return bool(abs(2 * late - flanks) > _RIDGE_SIGMAS * np.sqrt(flanks) + (_ARC_TOLERANCE - 1) * flanks)
 
     @cached_property
     def neighbours_have_delays(self) -> bool:

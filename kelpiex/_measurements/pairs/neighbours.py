@@ -26,7 +26,9 @@ _LEAST_BINS = 2
 _SIGMAS = 3
 _SEEN_SIGMAS = 4  # less cannot make a peak, which needs 5
 _DIM_SHARES = (0.03, 0.1, 0.3)  # of the hits
-_UNEVEN = 1.25  # by so much, cross-talk itself may differ across the sensor
+# Cross-talk itself may differ across the sensor by this factor, and by this chance. That of a real LinoSPAD2
+# differs by 0.0003 between the two classes of `_follows_light`.
+_UNEVEN, _UNEVEN_FLOOR = 1.25, 5e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +111,8 @@ def own_crosstalk(
     """Measure the cross-talk up to `radius`, without the pairs `left_out` and without pairs of photons.
 
     Those lie on a ridge of the joint distribution, which the distant pixels show. Where the ridge passes
-    through neighbours, these are left out. Where it lies on all of them, as in a near field, the fitted
-    ridge is taken off.
+    through neighbours, these are left out. Where it lies on all of them and follows the light, as in a near
+    field, the fitted ridge is taken off.
     """
     pairs, (avalanches, correction) = sums.geometry.by_offset(radius), losses
     is_near = pairs.distance <= RADIUS
@@ -133,6 +135,16 @@ def own_crosstalk(
         for each in (pairs.is_adjacent, is_near)
     )
     ridge = _ridge(sums, found, correction) if is_seen else None
+    # A hot pixel has no more light than its neighbour, and the dimmest pixels have many dark counts.
+    light = np.minimum(avalanches[pairs.a], avalanches[pairs.b])
+    lit_share = (light - np.percentile(light[kept], 5) / 2) / causes if is_seen else light
+    follows_light = False
+    if is_seen and (ridge is None or ridge.is_at_zero):
+        adjacent = kept & pairs.is_adjacent[pairs.offset]
+        follows_light = _follows_light(*(each[adjacent] for each in (excess, variance, causes, lit_share)))
+        ridge = ridge if follows_light else None  # real cross-talk has a faint tail beyond the neighbours
+    if follows_light and ridge is None:
+        total = np.where(is_near, np.nan, total)
     lie_apart = ridge is not None
     if ridge is not None:
         near_ridge = ridge.fit.near(ridge.spot.values).ravel()[ridge.projected.cells.cells[pairs.a, pairs.b]]
@@ -145,35 +157,26 @@ def own_crosstalk(
         else:
             true = by_offset(ridge.pairs()[pairs.a, pairs.b] / correction[pairs.number])
             total, noise = total - true, noise + (2 * ridge.relative_area_error * true) ** 2
-    adjacent = kept & pairs.is_adjacent[pairs.offset]
-    # A hot pixel has no more light than its neighbour, and the dimmest pixels have many dark counts.
-    light = np.minimum(avalanches[pairs.a], avalanches[pairs.b])
-    lit_share = (light - np.percentile(light[adjacent], 5) / 2) / causes if adjacent.any() else light
-    is_unseen = is_seen and ridge is None
-    if follows_light := is_unseen and _follows_light(
-        *(each[adjacent] for each in (excess, variance, causes, lit_share))
-    ):
-        total = np.where(is_near, np.nan, total)
     # The sums of a narrower window are over all neighbours, so they serve only if none with hits is left out.
     is_whole = not (is_near[pairs.offset] & observed & ~kept & (variance > 0)).any()
-    is_plain = found is sums.in_window and is_whole and (lie_apart or ridge is None) and not follows_light
+    is_plain = found is sums.in_window and is_whole and not follows_light
     if is_plain and (prompt := _in_narrower_window(sums, pairs, total[is_near])):
         total[is_near], noise[is_near] = prompt
-    corrected = crosstalk_by_offset(total, noise, by_offset(causes))
+    corrected = crosstalk_by_offset(total, np.where(np.isnan(total), np.nan, noise), by_offset(causes))
     return OwnCrosstalk(corrected, uncorrected, is_seen, ridge is not None or follows_light, lie_apart)
 
 
 def _follows_light(excess: Floats, variance: Floats, causes: Floats, lit_share: Floats) -> bool:
     """Whether adjacent pixels coincide far more often for each hit where both are lit.
 
-    A dark count has cross-talk like any hit. But it has no partner, so this shows a near field that is too
-    narrow to reach distant pixels.
+    A dark count has cross-talk like any hit. But it has no partner, so this tells a near field from
+    cross-talk.
     """
     order = np.argsort(lit_share)
     running = np.cumsum([excess[order], variance[order], causes[order]], axis=1)
     for last in np.searchsorted(running[2], np.multiply(_DIM_SHARES, running[2, -1])) if len(order) else ():
         dim, lit = running[:, last], running[:, -1] - running[:, last]
-        surplus = lit[0] / lit[2] - _UNEVEN * max(dim[0], 0) / dim[2]
+        surplus = lit[0] / lit[2] - _UNEVEN * max(dim[0], 0) / dim[2] - _UNEVEN_FLOOR
         if surplus > _SIGMAS * np.sqrt(lit[1] / lit[2] ** 2 + _UNEVEN**2 * (dim[1] + 1) / dim[2] ** 2):
             return True
     return False

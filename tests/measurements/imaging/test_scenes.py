@@ -46,6 +46,9 @@ class Scene(NamedTuple):
             "crosstalk": one_of(0, 0.01),
             "shutter_s": one_of(200e-9, 800e-9, 8e-6),
         }
+        if "pixel_delay_s" in delay and not options["crosstalk"]:
+            # Under more stray light, nothing in so short a run would show the delays.
+            options["stray"] = min(options["stray"], 2)
         masked = np.zeros((SIDE, SIDE), bool)
         masked[one_of(slice(0), slice(0), slice(9, 11), rng.random(masked.shape) < 0.05)] = True
         return cls(field, light, options, masked, None if delay else one_of(None, (10e-9, 60e-9)))
@@ -79,7 +82,7 @@ def pulls_of(scene, folder, seed):
     width = scene.options["width"] * (1 + (scene.field == "spots")) ** 0.5
     peak = kx.project(kx.joint_distribution(run), "minus" if scene.field == "near" else "sum")
     pulls = pulls_of_peak(peak, n_pairs, width)
-    # A narrow near field that drowns the dark counts is just what cross-talk looks like.
+    # A near field that drowns the dark counts is just what cross-talk looks like.
     if not (scene.field == "near" and scene.options["stray"] > 10):
         pulls["crosstalk"] = pull(
             found.sel(row_offset=0, col_offset=1), "crosstalk", scene.options["crosstalk"]

@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ import kelpiex as kx
 from tests.report.test_browser import resize, select, wait_until
 from tests.support.browsers import started
 
-pytest.importorskip("jupyterlab")
-pytest.importorskip("ipympl")
+# Importing ipympl would make it Matplotlib's backend in all other tests.
+if not (find_spec("jupyterlab") and find_spec("ipympl")):
+    pytest.skip("jupyterlab and ipympl are not installed", allow_module_level=True)
 nbformat = pytest.importorskip("nbformat")
 
 pytestmark = pytest.mark.slow

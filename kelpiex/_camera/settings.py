@@ -59,7 +59,7 @@ class Note(NamedTuple):
 
     topic: str
     text: str
-    damage: str = ""  # the cause alone, where only errors="salvage" gets past it
+    damage: str = ""  # the cause alone, where only salvage=True gets past it
     asked_for: bool = False  # it is no surprise, so the library records it without a warning
     fails: bool = False  # it fails its check, even one that only warns as a rule
 

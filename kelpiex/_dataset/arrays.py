@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from kelpiex._camera.reader import RawFile
 from kelpiex._runs.identity import place_of
 from kelpiex._runs.run import Run
 from kelpiex._tiles.files import are_valid, sibling_of
+from kelpiex._tiles.source import as_array
 from kelpiex._util.limits import require_memory
 
 FrameLabel = Literal["file_id", "frame_in_file", "idle", "valid"]
@@ -86,6 +88,10 @@ class RunIndex:
                 position += length
 
 
+# What this process has read of each run's `idle` and `valid`: 0 for not yet, and else the flag plus 1.
+_flags_read: WeakKeyDictionary[RunIndex, dict[str, NDArray[np.int8]]] = WeakKeyDictionary()
+
+
 class RunArray:
     """Decodes what is indexed. Indexers are integers, slices or integer arrays, each on its own axis."""
 
@@ -129,8 +135,20 @@ class RunArray:
                 part[:] = self._valid(self.index.run.files[file], start, stop)
             else:
                 self._read(self.index.run.files[file], start, part, pixels)
+        if self.name in READ_LABELS:
+            self._flags_read()[as_array(frames)] = out + 1
         keep = tuple(slice(None) if isinstance(k, slice) or np.ndim(k) else 0 for k in key)
         return np.asarray(np.moveaxis(out, 0, -1)[keep])
+
+    def known(self, frames: NDArray[np.int64]) -> NDArray[Any]:
+        """Returns the labels of these frames without a read. A flag that has not been read yet is -1."""
+        return self._flags_read()[frames] - 1 if self.name in READ_LABELS else self[(frames,)]
+
+    def _flags_read(self) -> NDArray[np.int8]:
+        flags = _flags_read.setdefault(self.index, {})
+        if self.name not in flags:
+            flags.setdefault(self.name, np.zeros(self.shape, np.int8))  # another thread may be first
+        return flags[self.name]
 
     def _valid(self, file: RawFile, start: int, stop: int) -> NDArray[np.bool_]:
         run = self.index.run

@@ -9,7 +9,7 @@ import xarray as xr
 
 from kelpiex._compat import dask_internals
 from kelpiex._compat.xarray_internals import is_loaded, lazy_index, unloaded
-from kelpiex._dataset.arrays import FRAME_LABELS, READ_LABELS, RunArray
+from kelpiex._dataset.arrays import FRAME_LABELS, RunArray
 from kelpiex._dataset.stand_in import NotASelection, Piece, StandIn, joined, same, same_pieces
 from kelpiex._tiles.source import as_array
 
@@ -29,9 +29,8 @@ def selection_of(ds: xr.Dataset, field: str) -> StandIn | None:
 
 
 def _labels(variable: xr.Variable, name: Any, pieces: Sequence[Piece]) -> bool:
-    # Labels that someone has looked at stay in memory. Whether a frame is idle or valid cannot be checked so.
-    if is_loaded(variable) and name not in READ_LABELS:
-        expected = [RunArray(index, name)[(as_array(frames),)] for index, frames in pieces]
+    if is_loaded(variable):  # labels that someone has looked at stay in memory
+        expected = [RunArray(index, name).known(as_array(frames)) for index, frames in pieces]
         return bool(expected) and np.array_equal(np.atleast_1d(variable.values), np.concatenate(expected))
     label = traced(variable, name)
     return label is not None and same_pieces(label.pieces, pieces)

@@ -93,7 +93,7 @@ def resolve(listing: Listing, options: Options, *, test_archives: bool = True) -
     if findings.damage and not options.salvage:
         raise KelpieError(
             first_few(findings.damage, 5, "\n")
-            + "\nPass errors='salvage' (--salvage) to keep the whole frames that are there."
+            + "\nPass salvage=True (--salvage) to keep the whole frames that are there."
         )
 
     _note_assumptions(entries, findings)

@@ -61,6 +61,8 @@ def _run_findings(listing: Listing, options: Options, masks: Sequence[str]) -> d
     try:
         run = resolve(listing, replace(options, salvage=True))
         notes = [note for note in run.notes if note.topic != "tail"]
+        # A missing file leaves a result's numbers right, but this command also verifies copies.
+        notes = [note._replace(fails=True) if note.topic == "numbering" else note for note in notes]
         causes = {file.path: _tail(file, inferred=listing.settings.nframes is None) for file in run.files}
         notes += [Note("tail", f"{path} {cause}.") for path, cause in causes.items() if cause]
         # The tails are judged above, so reading need not stop at one.

@@ -30,6 +30,13 @@ def _halves_joined(folder):
     return xr.concat([open_run(files[: len(files) // 2]), open_run(files[len(files) // 2 :])], "frame")
 
 
+def _labels_loaded(folder):
+    run = open_run(folder)
+    for label in ("idle", "valid", "file_id", "frame_in_file"):
+        run[label].load()
+    return run
+
+
 WAYS = {
     "`open_run`": open_run,
     "`xr.open_dataset`": lambda folder: xr.open_dataset(folder, **_XARRAY),
@@ -40,6 +47,8 @@ WAYS = {
     "a slice of frames": lambda folder: open_run(folder).isel(frame=slice(123, -456)),
     "a region": lambda folder: open_run(folder).isel(row=slice(4, 28), col=slice(4, 28)),
     "`concat`": _halves_joined,
+    '`drop_vars("idle")`': lambda folder: open_run(folder).drop_vars("idle"),
+    "labels loaded": _labels_loaded,
 }
 ANALYSES = {"hitmap": kx.hitmap, "coincidences": lambda ds: kx.coincidences(ds, GROUP_A, GROUP_B)}
 

@@ -33,6 +33,21 @@ def test_a_selection_without_some_labels_is_still_read_from_its_files(written, c
     assert result.file_frames.values.tolist() == [11, 14, 14]
 
 
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_labels_that_were_loaded_keep_the_compiled_path_until_they_are_changed(written, chunks):
+    folder, codes = written
+    run = xr.open_dataset(folder, engine="kelpie", chunks=chunks, **SETTINGS).isel(frame=slice(3, None))
+    unread = run.assign_coords(valid=("frame", np.zeros(39, bool)))
+    assert not frames_of(unread).is_compiled
+    for label in ("idle", "valid", "file_id", "frame_in_file"):
+        run[label].load()
+    assert frames_of(run).is_compiled
+    assert frames_of(run.isel(frame=slice(None, None, 2))).is_compiled
+    changed = run.assign_coords(valid=("frame", np.arange(39) != 5))
+    assert not frames_of(changed).is_compiled
+    np.testing.assert_array_equal(kx.hitmap(changed).hits, (np.delete(codes[..., 3:], 5, -1) > 0).sum(-1))
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -111,10 +111,14 @@ def test_saturated_counters(tmp_path, problems):
     assert problems()["saturation"].startswith("fail")
 
 
-def test_a_missing_file_leaves_the_numbers_right(tmp_path, problems):
+def test_a_missing_file_fails_the_copy_and_leaves_the_numbers_right(cli, tmp_path, problems):
     simulate(tmp_path, program="S0C", n_files=3, nframes=200)
     (tmp_path / "SIM_S0C2.bin").unlink()
-    assert problems()["numbering"].startswith("warn")
+    assert problems()["numbering"].startswith("fail")
+    assert cli("check", tmp_path).exit_code == 1
+    with pytest.warns(kx.KelpieWarning, match="Missing: 2"):
+        run = kx.open_run(tmp_path)
+    assert kx.analyse(run, ["quality"])["quality"].verdict.sel(check="numbering") == "warn"
 
 
 def test_pile_up_fails_only_where_it_cannot_be_corrected(tmp_path, problems):

@@ -102,11 +102,34 @@ def test_a_file_that_the_camera_writes_meanwhile_is_named(cli, raw, out, monkeyp
     assert "a_ORT3.bin is not archived: it appeared while the command ran" in result.stderr
 
 
+@pytest.mark.parametrize("name", ["a_ORT1.bin", "metadata.json"])
+def test_a_file_that_is_written_again_after_it_was_verified_is_named(cli, raw, out, monkeypatch, name):
+    archive_all = archiving.archive_all
+
+    def with_a_rerun(*arguments):
+        yield from archive_all(*arguments)
+        (raw / name).write_bytes((raw / name).read_bytes()[::-1])
+
+    monkeypatch.setattr(archiving, "archive_all", with_a_rerun)
+    result = cli("archive", raw, "--out", out)
+    assert result.exit_code == 1
+    assert f"{name} is not archived: it changed while the command ran" in result.stderr
+
+
+@pytest.mark.parametrize("to", ["out", "."])
+def test_an_archive_in_the_source_is_raw_data_that_is_left_out(cli, raw, tmp_path, to):
+    acquire(tmp_path / "earlier", "b")
+    archived(tmp_path / "earlier", raw)
+    result = cli("archive", raw, "--out", tmp_path / to)
+    assert result.exit_code == 1
+    assert "b_ORT.kelpie.h5 is not archived: it is an archive already" in result.stderr
+
+
 def test_runs_that_were_not_chosen_are_named_and_the_output_is_not(cli, raw):
     naive.write_run(raw, "b_ORT", (1,))
     for _ in range(2):
         result = cli("archive", raw, "--out", raw / "packed", "--prefix", "a")
-        assert result.exit_code == 0
+        assert result.exit_code == 1
         (line,) = (line for line in result.stderr.splitlines() if "not archived" in line)
         assert "b_ORT1.bin" in line
     assert sorted(path.name for path in raw.rglob("*.h5")) == ["a_ORT.kelpie.h5"]

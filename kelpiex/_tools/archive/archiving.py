@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,18 +15,24 @@ from dask.delayed import Delayed
 from kelpiex._archive.index import Index, index_of, stored_options
 from kelpiex._camera.names import ARCHIVE_ENDING
 from kelpiex._camera.programs import COUNT_PROGRAMS
+from kelpiex._camera.settings import Options
+from kelpiex._campaign.output import locked
 from kelpiex._hdf5.publish import DiskFull, publishing
 from kelpiex._parallel.workers import TICK_S, StartWorkers, started
 from kelpiex._runs.archived_folder import checksum_of
 from kelpiex._runs.identity import digest
+from kelpiex._runs.listing import Listing
+from kelpiex._runs.source import find_listings
+from kelpiex._tools.archive.other_files import LeftOut, changed_files, late_files
 from kelpiex._tools.archive.pieces import PIECES_ENDING, piece_name, summary_of, write_piece
-from kelpiex._tools.archive.plan import Plan, holds_exactly, keeping_all_of
+from kelpiex._tools.archive.plan import Plan, holds_exactly, keeping_all_of, plan_all
 from kelpiex._tools.archive.verify import difference_from_source, file_problem, structure_problems
 from kelpiex._tools.archive.writer import join_pieces
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.interrupts import Background, stop_if_asked
-from kelpiex._util.paths import shortened
-from kelpiex._util.permissions import Access, access_of
+from kelpiex._util.limits import readable_size
+from kelpiex._util.paths import absolute, shortened
+from kelpiex._util.permissions import Access, access_of, mirror_folders
 from kelpiex._util.progress import progress_bar
 
 _MAX_SIDE_BY_SIDE = 16
@@ -37,6 +44,44 @@ class Outcome(NamedTuple):
     status: str  # "done", "skipped" or "failed"
     notes: list[str]
     error: BaseException | None
+
+
+def archive_source(
+    source: Path, out: Path, options: Options, start: StartWorkers, say: Callable[[str], None]
+) -> tuple[list[tuple[Path, str, int, str, str]], list[LeftOut]]:
+    """Archives all that is at `source`, and returns the files that are left out after a row for each archive.
+
+    A row has the archive's path, its status, its number of files, and the sizes before and after.
+    """
+
+    def find_runs() -> list[Listing]:
+        found = find_listings(str(source), replace(options, raw_only=True))
+        mirror_folders(source if source.is_dir() else found[0].folder, out)  # before the lock makes it
+        return found
+
+    with locked(out, find_runs, say) as listings:
+        planned = plan_all(source, out, listings, replace(options, raw_only=True))
+        statuses = dict.fromkeys(planned.sizes, "failed")
+        for note in (note for plan in planned.plans for note in plan.notes):
+            say(f"Warning: {note}")
+        for error in planned.errors:
+            say(f"Error: {error}")
+        for target, status, notes, failure in archive_all(planned.plans, start) if planned.plans else ():
+            for note in notes:
+                say(f"Warning: {note}")
+            if failure:
+                say(f"Error: {failure if isinstance(failure, KelpieError) else repr(failure)}")
+            statuses[target] = status
+        held = (
+            item.file for plan in planned.plans if statuses[plan.target] != "failed" for item in plan.held
+        )
+        left_out = [*planned.left_out, *changed_files(held)]
+        left_out += late_files(absolute(source), out, planned.known) if source.is_dir() else []
+    rows = []
+    for target, sizes in planned.sizes.items():
+        archived = "" if statuses[target] == "failed" else readable_size(target.stat().st_size)
+        rows.append((target, statuses[target], len(sizes), readable_size(sum(sizes)), archived))
+    return rows, left_out
 
 
 def archive_all(plans: Sequence[Plan], start: StartWorkers) -> Iterator[Outcome]:

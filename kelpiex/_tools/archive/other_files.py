@@ -2,11 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from kelpiex._camera.folder import Folder
+from kelpiex._camera.metadata import FILENAMES
 from kelpiex._camera.names import is_archive_name, is_raw_name
 from kelpiex._camera.reader import RawFile
 from kelpiex._campaign.output import LOCK
@@ -37,7 +39,7 @@ def other_files(root: str, out: Path, in_runs: Collection[str], *, all_runs: boo
     searched = {os.path.realpath(folder) for folder, _ in folders}
     for path, filenames in folders:
         folder, small = Folder(path, filenames), []
-        for name in _unaccounted(folder, out, in_runs):
+        for name in _unaccounted(folder, root, out, in_runs):
             if left_out := _why_not(folder, name, all_runs=all_runs):
                 result.left_out.append(left_out)
             else:
@@ -66,13 +68,25 @@ def late_files(root: str, out: Path, known: Collection[str]) -> list[LeftOut]:
     return [
         LeftOut(folder.path_of(name), reason, is_raw_name(name))
         for folder in folders
-        for name in _unaccounted(folder, out, known)
+        for name in _unaccounted(folder, root, out, known)
     ]
 
 
-def _unaccounted(folder: Folder, out: Path, known: Collection[str]) -> list[str]:
+def changed_files(files: Iterable[RawFile]) -> Iterator[LeftOut]:
+    """Yields the files that have been written again since the plan was made, as by a rerun."""
+    reason = "it changed while the command ran. Run the command again"
+    for path, size, mtime_ns in dict.fromkeys(file[:3] for file in files):
+        with suppress(OSError):  # a file that is gone can lose nothing more
+            status = os.stat(path)
+            if (status.st_size, status.st_mtime_ns) != (size, mtime_ns):
+                yield LeftOut(path, reason, is_raw_name(path) or os.path.basename(path).lower() in FILENAMES)
+
+
+def _unaccounted(folder: Folder, root: str, out: Path, known: Collection[str]) -> list[str]:
     """The names of the files that are neither `known` nor the command's own output."""
-    is_output = Path(folder.path).resolve().is_relative_to(out.resolve())
+    here, source, out = Path(folder.path).resolve(), Path(root).resolve(), out.resolve()
+    # Where the source lies inside the output folder, the archives in it are not this command's.
+    is_output = here.is_relative_to(out) and (out.is_relative_to(source) or not here.is_relative_to(source))
     names = (name for name in sorted(folder.filenames) if folder.path_of(name) not in known)
     return [name for name in names if not (is_output and (is_archive_name(name) or name == LOCK))]
 
@@ -84,9 +98,9 @@ def _why_not(folder: Folder, name: str, *, all_runs: bool) -> LeftOut | None:
     if is_raw and folder.is_alias(name, folder.filenames):
         return LeftOut(path, f"it is a link to {os.path.basename(os.path.realpath(path))} beside it")
     if is_raw and not all_runs:
-        return LeftOut(path, "--prefix or --program did not choose it")
+        return LeftOut(path, "--prefix or --program did not choose it", True)
     if is_archive_name(name):
-        return LeftOut(path, "it is an archive already, which you can copy as it is")
+        return LeftOut(path, "it is an archive already, which you can copy as it is", True)
     try:
         size = folder.head(name)[0].size
     except OSError as error:

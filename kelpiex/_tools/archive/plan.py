@@ -84,15 +84,18 @@ def plan_all(source: Path, out: Path, listings: Sequence[Listing], options: Opti
         except KelpieError as error:
             result.errors.append(error)
 
-    for listing, target in zip(listings, _targets_of(listings, root, out), strict=True):
-        add(
-            target, [entry.file for entry in listing.entries], partial(_plan_of_run, listing, options, target)
-        )
+    targets = _targets_of(listings, root, out)
+    for listing, target in zip(listings, targets, strict=True):
+        files = [entry.file for entry in listing.entries]
+        add(target, files, partial(_plan_of_run, listing, options, target))
     if source.is_dir():
-        in_runs = {entry.file.path for listing in listings for entry in listing.entries}
-        in_runs |= {item.file.path for plan in result.plans for item in plan.held}
-        # A run that has no plan has failed, and so leaves its records to no other archive.
-        in_runs |= {os.path.join(each.folder, name) for each in listings for name in FILENAMES}
+        in_runs = {item.file.path for plan in result.plans for item in plan.held}
+        # A run that has no plan has failed, and so leaves its files and records to no other archive.
+        planned = {plan.target for plan in result.plans}
+        for listing, target in zip(listings, targets, strict=True):
+            if target not in planned:
+                in_runs |= {entry.file.path for entry in listing.entries}
+                in_runs |= {os.path.join(listing.folder, name) for name in FILENAMES}
         all_runs = options.prefix is None and options.program is None
         held, result.left_out = other_files(root, out, in_runs, all_runs=all_runs)
         result.known = in_runs | {each.path for each in result.left_out}

@@ -66,8 +66,6 @@ def _scans(entries: Sequence[Entry], folder: Path) -> Iterator[_Wanted]:
             | {y: value.value, f"{y}_error": value.error or math.nan}
             for entry, value in shown
         )
-        qualifiers = Counter(value.qualifier for _, value in shown if value.qualifier)
-        remarks = [f'{n:,} of {len(shown):,} values are marked "{word}".' for word, n in qualifiers.items()]
         runs.attrs["headlines"] = dict.fromkeys((y, f"{y}_error"), headline.column._asdict())
         settings = [name for name in scanned(runs) if name != _CALIBRATED]
         # Boards and such name the curves, unless no number varies.
@@ -81,6 +79,10 @@ def _scans(entries: Sequence[Entry], folder: Path) -> Iterator[_Wanted]:
             if any(curve.runs[x].nunique() > 1 for curve in curves_of(given, x, y)):
                 drawn.append(x)
                 against = COLUMNS[x].long_name if x in COLUMNS else x
+                qualifiers = Counter(filter(None, (shown[row][1].qualifier for row in given.index)))
+                remarks = [
+                    f'{n:,} of {len(given):,} values are marked "{word}".' for word, n in qualifiers.items()
+                ]
                 caption = f"{capitalised(headline.column.long_name)} against {against}"
                 yield _Wanted(
                     caption,

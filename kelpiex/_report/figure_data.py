@@ -30,6 +30,7 @@ class _Series(NamedTuple):
     x: Any
     y: Any
     further: dict[str, Any]  # such as the error, by the heading of its column
+    colour: Any = None
 
 
 def panels_of(figure: Figure, shown: Bbox) -> list[dict[str, Any]]:
@@ -59,10 +60,10 @@ def _panel(ax: Any, series: list[_Series], grid: Any, shown: Bbox) -> dict[str, 
     for name, axis in (("x", ax.xaxis), ("y", ax.yaxis)):
         panel[name] = _axis(axis, [getattr(each, name) for each in series])
     panel["series"] = [
-        {"label": _as_typed(each.label) or (f"curve {number}" if len(series) > 1 else "")}
+        {"label": _as_typed(each.label or _stand_in(each, series[:number]))}
         | {"x": _numbers(each.x), "y": _numbers(each.y)}
         | {"further": {name: _numbers(values) for name, values in each.further.items()}}
-        for number, each in enumerate(series, 1)
+        for number, each in enumerate(series)
     ]
     if grid:
         x_edges, y_edges, values, label = grid
@@ -70,6 +71,14 @@ def _panel(ax: Any, series: list[_Series], grid: Any, shown: Bbox) -> dict[str, 
         for name, axis, edges in (("x", ax.xaxis, x_edges), ("y", ax.yaxis, y_edges)):
             panel["map"][name] = {"edges": _numbers(edges), "cells": _cells(axis, edges)}
     return panel
+
+
+def _stand_in(unlabelled: _Series, earlier: list[_Series]) -> str:
+    """A line in the colour of labelled points is their fit, or joins their means."""
+    alike = [each.label for each in earlier if each.label and str(each.colour) == str(unlabelled.colour)]
+    if len(alike) == 1 and unlabelled.colour is not None:
+        return f"line of {alike[0]}"
+    return f"curve {len(earlier) + 1}" if earlier else ""
 
 
 def _axis(axis: Any, places: list[Any]) -> dict[str, Any]:
@@ -140,7 +149,8 @@ def _series(ax: Any) -> Iterator[_Series]:
         if line.get_transform() == ax.transData and line.get_marker() not in _OFF_THE_SCALE
     ]
     for line in (line for line in lines if line not in parts):
-        yield _Series(_label(line), *_floats(line.get_xydata()).T, {})
+        x, y = _floats(line.get_xydata()).T
+        yield _Series(_label(line), x, y, {}, line.get_color())
     for bars in (each for each in ax.containers if isinstance(each, BarContainer)):
         if bars.orientation == "vertical":
             x, y = [bar.get_x() + bar.get_width() / 2 for bar in bars], bars.datavalues
@@ -153,7 +163,8 @@ def _series(ax: Any) -> Iterator[_Series]:
     for each in ax.collections:
         if isinstance(each, PathCollection):
             colours = {} if each.get_array() is None else {_colour_label(each): _floats(each.get_array())}
-            yield _Series(_label(each), *_floats(each.get_offsets()).T, colours)
+            x, y = _floats(each.get_offsets()).T
+            yield _Series(_label(each), x, y, colours)
         elif isinstance(each, PolyCollection) and lines and each.get_transform() == ax.transData:
             yield from _band(each, np.unique(np.concatenate([line.get_xydata()[:, 0] for line in lines])))
 
@@ -171,7 +182,8 @@ def _error_bars(container: Any) -> _Series:
             name = "error" if axis == 1 or not container.has_yerr else "error along x"
             is_even = np.allclose(below, above, atol=0, equal_nan=True)
             further |= {name: above} if is_even else {f"{name} below": below, f"{name} above": above}
-    return _Series(_label(container), *(np.empty((2, 0)) if points is None else points.T), further)
+    x, y = np.empty((2, 0)) if points is None else points.T
+    return _Series(_label(container), x, y, further, line and line.get_color())
 
 
 def _band(band: Any, places: Any) -> Iterator[_Series]:

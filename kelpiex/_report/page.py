@@ -60,14 +60,18 @@ class Live(NamedTuple):
     pictures: Sequence[Picture] = ()
     reload_s: float = 2
     last_file_s: float | None = None  # when it was written, since 1970
+    looked_s: float = 0  # when there was no newer file. On a busy computer this is long before the page
     patience_s: float = 60  # without a further file for so long, the camera has stopped
     ending: str = ""  # what the camera has said of its end
 
-    def stopped(self, now_s: float) -> str:
+    @property
+    def stopped(self) -> str:
         """How it is known that the camera has stopped, or "" while it may be running."""
         if self.last_file_s is None or self.ending:
             return self.ending
-        return "No file has come for longer than usual." * (now_s - self.last_file_s > self.patience_s)
+        return "No file has come for longer than usual." * (
+            self.looked_s - self.last_file_s > self.patience_s
+        )
 
 
 def report(results: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:

@@ -396,7 +396,7 @@ def test_a_live_page_tells_its_age_and_when_the_camera_or_the_command_has_stoppe
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda: now - page_age_s)
             path = Report(tmp_path).write(
-                Live("SPDC", reload_s=1000, last_file_s=now - file_age_s, patience_s=200)
+                Live("SPDC", reload_s=1000, last_file_s=now - file_age_s, looked_s=now, patience_s=200)
             )
         browser.get("about:blank")
         browser.get(path.as_uri())

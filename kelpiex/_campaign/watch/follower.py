@@ -63,27 +63,29 @@ def _follow(watched: Watched, parent: Connection) -> None:
     dask.config.set(scheduler="synchronous")
     tree, inputs, newest = Tree(absolute(watched.root)), Inputs(), NewestRun()
     found_groups: dict[str, Groups] = {}
+    sent = Live("")
     if not Tree(absolute(watched.root)).changed():
         _warm_up()
     with suppress(EOFError, OSError):  # the command has ended
         while True:
+            looked_s = time.time()
             is_due = bool(tree.next_change(0 if newest.is_behind else _ROUND_S)) or newest.is_behind
             while parent.poll():
                 found_groups |= parent.recv()
                 is_due = True
-            if not is_due:
-                continue
-            start = time.monotonic()
+            start, live = time.monotonic(), None
             try:
-                job = _newest_job(watched, tree, inputs)
-                live = job and newest.section(job, found_groups)
+                if is_due and (job := _newest_job(watched, tree, inputs)):
+                    live = newest.section(job, found_groups)
             except Exception as error:  # the next file may well be better
                 newest = NewestRun()
                 cause = error if isinstance(error, KelpieError) else f"{type(error).__name__}: {error}"
                 live = Live("", [f"The newest run cannot be shown: {cause}"], reload_s=RELOAD_S)
-            if live:
-                parent.send(live)
-            time.sleep(max(0, start + (_ROUND_S if live else _ROUND_S / 10) - time.monotonic()))
+            latest = (live or sent)._replace(looked_s=looked_s)
+            if live or latest.stopped != sent.stopped:
+                parent.send(sent := latest)
+            if is_due:
+                time.sleep(max(0, start + (_ROUND_S if live else _ROUND_S / 10) - time.monotonic()))
 
 
 def _warm_up() -> None:

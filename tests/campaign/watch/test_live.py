@@ -129,12 +129,12 @@ def test_it_tells_when_the_camera_has_stopped(tmp_path, drawings):
     os.utime(camera.next_path, (start + 150,) * 2)
     shown = section(newest, tmp_path)
     assert shown.last_file_s == pytest.approx(start + 120, abs=0.01)
-    assert not shown.stopped(start + 120 + 80)
-    assert "No file has come" in shown.stopped(start + 120 + 100)
+    assert not shown._replace(looked_s=start + 120 + 80).stopped
+    assert "No file has come" in shown._replace(looked_s=start + 120 + 100).stopped
 
     camera.next_path.unlink()
     camera.close("aborted")
-    assert "'aborted'" in section(newest, tmp_path).stopped(start + 120)
+    assert "'aborted'" in section(newest, tmp_path).stopped
 
 
 def test_the_page_is_written_even_while_nothing_happens(tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """Chooses the figures of a results file, and draws them as small images for the page."""
 
 import base64
+import gc
 import io
 import json
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,10 +113,23 @@ def picture(caption: str, result: Any, *, width: int = WIDTH, **options: Any) ->
     return drawn(caption, lambda ax: plot(result, ax=ax, title="", **options), width=width)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A figure that lives through garbage collections brings on full ones, which take longer than it does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def drawn(caption: str, draw: Callable[[Axes], object], *, width: int = WIDTH) -> Picture:
     """Draws on a large sheet and cuts it to the ink, since measuring labels costs as much as drawing."""
-    # The sizes here are fixed, so a user's large fonts would not fit.
-    with _drawing, style.context("default"):
+    # The sizes here are fixed, so a user's large fonts would not fit. Hinting is slow, and lost in scaling.
+    with _drawing, style.context(["default", {"text.hinting": "no_hinting"}]):
         for margins in (_MARGINS, 3 * _MARGINS):
             figure, pixels = _rendered(draw, width, margins)
             ink = pixels.view(np.uint32)[..., 0] != _WHITE

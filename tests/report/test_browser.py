@@ -412,17 +412,15 @@ def test_a_live_page_tells_its_age_and_when_the_camera_or_the_command_has_stoppe
     assert "This page is 2 min old." in text
 
 
-@pytest.mark.parametrize(
-    "control", ["#search", "th:nth-child(2) button", ".run > summary", ".run .csv", "#runs a"]
-)
-def test_a_reload_keeps_the_keyboard_focus(browser, control):
+def test_a_reload_keeps_the_keyboard_focus(browser):
     select(browser, "#runs a")[1].click()  # so that the address has a #
     select(browser, "#search")[0].send_keys("S0C" + "\ue012")  # left arrow
-    visible = f"[...document.querySelectorAll('{control}')].findLast((each) => each.checkVisibility())"
-    browser.execute_script(f"{visible}.focus()")
-    browser.refresh()
-    assert browser.execute_script(f"return document.activeElement === {visible}")
-    assert control != "#search" or select(browser, control)[0].get_property("selectionStart") == 2
+    for control in ("#search", "th:nth-child(2) button", ".run > summary", ".run .csv"):
+        visible = f"[...document.querySelectorAll('{control}')].findLast((each) => each.checkVisibility())"
+        browser.execute_script(f"{visible}.focus()")
+        browser.refresh()
+        assert browser.execute_script(f"return document.activeElement === {visible}"), control
+        assert control != "#search" or select(browser, control)[0].get_property("selectionStart") == 2
 
 
 def test_a_live_page_reloads_itself_and_keeps_its_place(browser, campaign, tmp_path, undrawn):

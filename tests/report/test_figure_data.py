@@ -17,6 +17,7 @@ from kelpiex._results.headlines import as_columns
 from kelpiex._results.results import read_results
 from kelpiex._results.summary import summarise
 from tests.report.pages import LONG_NAME, RATES, figures_of, unpacked
+from tests.support.photons import record
 
 
 def panels(draw):
@@ -126,6 +127,14 @@ def test_bars_steps_and_points_are_read_and_rules_are_not():
     ]
     assert main["y"]["names"] == [(0, "a"), (1, "b")]
     assert inset["series"][0]["further"] == {"error below": [0.5], "error above": [1]}
+
+
+def test_a_bar_of_an_unknown_rate_is_not_given_as_zero():
+    run = record(photons=0.1, pairs=0.05, jitter_s=200e-12).ds
+    result = kx.pair_statistics(kx.coincidences(run, [(0, 0)], [(0, 1)])).compute()
+    (panel,) = panels(lambda ax: kx.plot(result.assign(pair_rate=np.nan, pair_rate_error=np.nan), ax=ax))
+    (series,) = panel["series"]
+    assert series["x"] == pytest.approx([result.singles_a.item(), result.singles_b.item(), None])
 
 
 def test_a_wide_label_is_drawn_whole_and_too_many_numbers_are_left_to_python():

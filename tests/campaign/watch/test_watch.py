@@ -69,7 +69,7 @@ def test_it_follows_half_written_and_overwritten_files_until_ctrl_c(tmp_path, cl
             assert page.index(caption) < page.index('id="runs"' if 'id="runs"' in page else "</main>")
         camera.write(FILES[3])
         camera.close()
-        until(lambda: frames() == 160)
+        until(lambda: frames() == 160 and "The camera has stopped" in page_of(tmp_path))
 
         rerun = Acquisition(raw / "day", 40, 9)
         rerun.begin(FILES[4])

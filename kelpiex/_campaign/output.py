@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
+from kelpiex._results.catalog_layout import WORKING
 from kelpiex._util.errors import KelpieError
 
 LOCK = ".kelpiex.lock"
-WORKING = ".kelpiex"  # what only saves time, and may be deleted
 FITS = "fits"
 _PARTIAL = re.compile(r".*\.(h5|npz|json|pickle)\.[0-9a-f]{12}\.partial", re.DOTALL)
 # What `flock` answers on Lustre without its flock option, on NFS without a lock daemon, and on some shares.

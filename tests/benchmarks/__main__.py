@@ -16,6 +16,7 @@ PARTS = (
     "light",
     "watch",
     "campaign",
+    "report",
     "short_runs",
     "scans",
     "archive",

@@ -131,7 +131,7 @@ def test_bars_steps_and_points_are_read_and_rules_are_not():
 
 def test_a_bar_of_an_unknown_rate_is_not_given_as_zero():
     run = record(photons=0.1, pairs=0.05, jitter_s=200e-12).ds
-    result = kx.pair_statistics(kx.coincidences(run, [(0, 0)], [(0, 1)])).compute()
+    result = kx.pair_statistics(run, [(0, 0)], [(0, 1)]).compute()
     (panel,) = panels(lambda ax: kx.plot(result.assign(pair_rate=np.nan, pair_rate_error=np.nan), ax=ax))
     (series,) = panel["series"]
     assert series["x"] == pytest.approx([result.singles_a.item(), result.singles_b.item(), None])

@@ -344,9 +344,10 @@ def _efficiency(result: xr.Dataset, arm: str) -> str:
 def rates(ax: Axes, result: xr.Dataset) -> Caption:
     values, errors = ([number(result, name + suffix) for name in _BARS] for suffix in ("", "_error"))
     labels, colours = zip(*_BARS.values(), strict=True)
-    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=np.nan_to_num(errors), color=colours, ecolor=GREY)
+    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=errors, color=colours, ecolor=GREY)
     texts = [_stated(result, name) if np.isfinite(number(result, name)) else "unknown" for name in _BARS]
     ax.bar_label(bars, texts, padding=4, fontsize="small")
+    bars.datavalues = values  # a bar needs a length for its label, but the report must not give that as 0
     ax.margins(x=0.4)
     if not np.nansum(np.abs(values)):
         say(ax, "no hits")

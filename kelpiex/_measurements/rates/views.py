@@ -128,7 +128,8 @@ def by_direction(ax: Axes, results: Sequence[xr.Dataset]) -> Caption:
         for name in ("pooled_crosstalk", "pooled_crosstalk_error")
     )
     places = np.arange(len(results))
-    ax.bar(places, np.nan_to_num(values), 0.6, color=BLUE, alpha=0.85)
+    ax.bar(places, values, 0.6, color=BLUE, alpha=0.85)
+    ax.set_xlim(-0.5, len(results) - 0.5)
     ax.errorbar(places, values, errors, fmt="none", color="black", capsize=4)
     for place, value, error in zip(places, values, errors, strict=True):
         text, top = (with_error(value, error), value + error) if value >= 0 else ("no data", 0)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
+from dask.local import get_sync
 
 from kelpiex._campaign.inputs import Inputs
 from kelpiex._campaign.job import Job
@@ -96,7 +97,7 @@ def _whole_run(session: Session, pickled: bytes, code: dict[str, list[str]]) -> 
 
     def sums_of(run: Job) -> StoredSums:
         path = totals_path(session.out, run.result)
-        return sums.setdefault(run.result, StoredSums(path, split=False, scheduler="synchronous"))
+        return sums.setdefault(run.result, StoredSums(path, split=False, scheduler=get_sync))
 
     def reserve(n_bytes: int) -> None:
         if n_bytes > MEMORY_BUDGET and not code:  # a user's function has been called by now

@@ -84,7 +84,7 @@ class StoredSums:
     """The totals of one run. They are loaded from their file when they are first needed."""
 
     def __init__(
-        self, path: Path, *, in_memory: bool = False, split: bool = True, scheduler: str | None = None
+        self, path: Path, *, in_memory: bool = False, split: bool = True, scheduler: Any = None
     ) -> None:
         """Totals that stay `in_memory` are written only now and then. Without `split`, tasks are few."""
         self.path, self.scheduler, self._in_memory = path, scheduler, in_memory

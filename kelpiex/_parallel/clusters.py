@@ -17,11 +17,12 @@ from uuid import uuid4
 
 import dask
 from dask.core import flatten
+from dask.local import get_sync
 from dask.typing import Key
-from distributed import Client, Future, KilledWorker, LocalCluster
+from distributed import Client, Future, KilledWorker, LocalCluster, get_worker
 
 from kelpiex._parallel.probe import probe
-from kelpiex._parallel.workers import Workers
+from kelpiex._parallel.workers import Workers, computing_with
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.interrupts import prepare_for_child_processes, uninterrupted
 from kelpiex._util.version import __version__
@@ -131,7 +132,7 @@ def connected(
             raise KelpieError(f"Cannot connect to {cluster.name}: {error}. {remedy}") from error
         workers = _ClusterWorkers(client, cluster, samples, wait_s, say)
         stack.callback(workers.cancel)
-        stack.enter_context(dask.config.set(scheduler=workers.get))
+        stack.enter_context(computing_with(workers.get))
         while not workers.n_threads:
             workers.check()
             time.sleep(0 if workers.n_threads else _POLL_S)
@@ -153,6 +154,12 @@ class _ClusterWorkers:
         self.n_threads = 0
 
     def get(self, graph: Any, keys: Any, **options: Any) -> Any:
+        try:
+            get_worker()
+        except ValueError:
+            pass
+        else:  # a task of a worker in this process must not wait for a thread of that worker
+            return get_sync(graph, keys, **options)
         return self._awaited(lambda: self._client.get(graph, keys, sync=False, **options))
 
     def call(self, function: Callable[[], Any]) -> Any:
@@ -230,11 +237,15 @@ class _ClusterWorkers:
 
     def _examine(self, workers: list[str]) -> None:
         if self._cluster.is_ours:
-            self._client.run(
-                lambda dask_worker: dask_worker.http_server.stop(), workers=workers, on_error="return"
-            )
-            # A user's function may open files by relative paths, and a batch job starts among the logs.
-            self._client.run(os.chdir, os.getcwd(), workers=workers, on_error="return")
+            cwd = os.getcwd()
+
+            def prepare(dask_worker: Any) -> None:  # sent by value, so that it needs no kelpiex there
+                dask_worker.http_server.stop()
+                # A user's function may compute, and open files by relative paths.
+                dask.config.set(scheduler="synchronous")
+                os.chdir(cwd)
+
+            self._client.run(prepare, workers=workers, on_error="return")
         # A file that is gone here too is the fault of its run.
         samples = [path for path in self._samples if os.access(path, os.R_OK)]
         for worker, answer in self._client.run(probe, samples, workers=workers, on_error="return").items():

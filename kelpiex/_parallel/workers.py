@@ -44,6 +44,21 @@ class Workers(Protocol):
 StartWorkers = Callable[[list[str]], AbstractContextManager[Workers]]
 
 
+class _OfThisProcess(partial[Any]):
+    """A new or restarted worker process inherits Dask's configuration, and is to compute by itself."""
+
+    def __reduce__(self) -> Any:
+        return str, ("synchronous",)
+
+    def __deepcopy__(self, memo: Any) -> "_OfThisProcess":
+        return self
+
+
+def computing_with(get: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Makes `get` the scheduler of every computation in this process."""
+    return dask.config.set(scheduler=_OfThisProcess(get))
+
+
 class _Threads(ThreadPoolExecutor):
     """One pool for all runs. Dask would give each its own, with a core's worth of memory a thread."""
 
@@ -73,7 +88,7 @@ class _Threads(ThreadPoolExecutor):
 def threads() -> Iterator[Workers]:
     """Computes in this process, with one thread for each core unless Dask is configured otherwise."""
     pool = _Threads(dask.config.get("num_workers", None) or CPU_COUNT)
-    with dask.config.set(scheduler=pool.get):
+    with computing_with(pool.get):
         try:
             yield pool
         finally:
@@ -104,7 +119,7 @@ class RunPool(NamedTuple):
 def started(start: StartWorkers, samples: Iterable[str]) -> Iterator[RunPool]:
     """Starts the workers, and stops them and the runs' threads when the block ends."""
     # Once the workers have stopped, Dask would give a run that is under way to its own threads.
-    with dask.config.set(scheduler=_refuse), Background() as background, start(list(samples)) as workers:
+    with computing_with(_refuse), Background() as background, start(list(samples)) as workers:
         yield RunPool(workers, background)
 
 

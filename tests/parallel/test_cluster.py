@@ -109,7 +109,7 @@ def process_id(ds):
         Path("grave").mkdir()
         Path("out/A_S0C.h5.0123456789ab.partial").write_text("half")
         os._exit(1)
-    return xr.Dataset({"pid": os.getpid()})
+    return xr.Dataset({"pid": os.getpid(), "hits": int(kx.hitmap(ds).hits.sum())})
 """
 
 

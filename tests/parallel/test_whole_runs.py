@@ -11,6 +11,7 @@ from pathlib import Path
 
 import dask
 import pytest
+import xarray as xr
 from distributed import Client, SchedulerPlugin
 
 import kelpiex as kx
@@ -35,7 +36,7 @@ class Submitted(SchedulerPlugin):
 @pytest.fixture
 def client():
     local = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=1, threads_per_worker=2, **local) as running:
+    with Client(n_workers=1, threads_per_worker=1, **local) as running:
         running.cluster.scheduler.add_plugin(Submitted())
         yield running
 
@@ -61,6 +62,15 @@ def test_a_running_client_gets_one_task_for_a_short_run_and_a_long_run_is_split(
     kx.reprocess(raw, out=tmp_path / "threads")
     assert_same_results(tmp_path / "client", tmp_path / "threads")
     assert list(tmp_path.rglob("*.partial")) == []
+
+
+def test_a_users_function_may_compute_on_the_only_thread_of_its_worker(client, raw, tmp_path):
+    @kx.measurement
+    def eager(ds):
+        return xr.Dataset({"hits": int(kx.hitmap(ds).hits.sum())})
+
+    runs = kx.reprocess(raw, out=tmp_path / "out", analyses=[eager])
+    assert (runs.eager_hits.item(), submitted(client)) == (runs.hits.item(), ["run"])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from ._dataset.open_run import open_run as open_run
 from ._engine.analyse import analyse as analyse
 from ._engine.pool import pool as pool
 from ._engine.sum_tiles import sum_tiles as sum_tiles
-from ._engine.users import measurement as measurement
+from ._engine.user_measurement import measurement as measurement
 from ._events.events import events as events
 from ._explore.explorer import explore as explore
 from ._measurements.arrivals.arrival_histogram import arrival_histogram as arrival_histogram

@@ -4,9 +4,8 @@ import math
 import struct
 from typing import Any, NamedTuple
 
-from kelpiex._camera.chip import Setup
 from kelpiex._camera.programs import require_program
-from kelpiex._camera.settings import Settings
+from kelpiex._camera.settings import Settings, Setup
 from kelpiex._util.errors import KelpieError
 
 MARKER = 0xEFFF

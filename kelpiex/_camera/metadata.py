@@ -10,11 +10,19 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kelpiex._camera.chip import CHIP_BITS, USUAL_CHIP_CONFIG, Setup
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.names import Name, fold_case, parse_name
 from kelpiex._camera.programs import known_program
-from kelpiex._camera.settings import MAX_NFRAMES, SECONDS_RANGE, Note, Settings, is_close
+from kelpiex._camera.settings import (
+    CHIP_BITS,
+    MAX_NFRAMES,
+    SECONDS_RANGE,
+    USUAL_CHIP_CONFIG,
+    Note,
+    Settings,
+    Setup,
+    is_close,
+)
 
 FILENAMES = ("metadata.json", "metadata_dapkel_rtp.json")
 MAX_BYTES = 100_000_000

@@ -17,7 +17,7 @@ from kelpiex._camera.reader import RawFile
 from kelpiex._runs.identity import place_of
 from kelpiex._runs.run import Run
 from kelpiex._tiles.files import are_valid, sibling_of
-from kelpiex._tiles.source import as_array
+from kelpiex._tiles.tile import as_array
 from kelpiex._util.limits import require_memory
 
 FrameLabel = Literal["file_id", "frame_in_file", "idle", "valid"]

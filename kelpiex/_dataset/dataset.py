@@ -1,8 +1,10 @@
-"""The variables, coordinates and attributes of a run's Dataset."""
+"""Builds a run's Dataset, with its coordinates and attributes, and names its node in a DataTree."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from kelpiex._camera.settings import Options
 from kelpiex._dataset.arrays import DIMS, FRAME_LABELS, ORIGIN, RunArray, RunIndex
 from kelpiex._runs.listing import Listing
 from kelpiex._runs.run import Run, resolve
-from kelpiex._runs.source import find_listing
+from kelpiex._runs.source import find_listing, find_listings
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import PIXELS, SETTINGS
@@ -96,3 +98,22 @@ def _opened(run: Run) -> str:
     """One line for the repr. It describes the files, and so stays true of a selection."""
     n_files = len(run.files)
     return f"{n_files:,} file{'s' * (n_files != 1)} with {run.n_frames:,} frames"
+
+
+def listings_by_node(source: str | os.PathLike[str], options: Options) -> dict[str, Listing]:
+    """A run is a leaf, since xarray would make its children share its frames."""
+    root = absolute(source)
+    listings = find_listings(root, options)
+    folders = [
+        PurePath(each.folder).relative_to(root).parts if os.path.isdir(root) else () for each in listings
+    ]
+    plain = [(*folder, each.stem or "run") for folder, each in zip(folders, listings, strict=True)]
+    taken = {folder[:depth] for folder in folders for depth in range(len(folder) + 1)}
+    taken |= {path for path, n_runs in Counter(plain).items() if n_runs > 1}
+    nodes = {}
+    for path, listing in zip(plain, listings, strict=True):
+        while path in taken:
+            path = (*path[:-1], f"{path[-1]}_{listing.first_index}")
+        taken.add(path)
+        nodes["/" + "/".join(path)] = listing
+    return nodes

@@ -81,8 +81,7 @@ class KelpieBackend(BackendEntrypoint):
     ) -> dict[str, xr.Dataset]:
         """A group for each run in a folder and below it. The keywords are those of `open_dataset`."""
         from kelpiex._camera.settings import Options
-        from kelpiex._dataset.dataset import open_listing
-        from kelpiex._dataset.tree import listings_by_node
+        from kelpiex._dataset.dataset import listings_by_node, open_listing
 
         _require_path(filename_or_obj)
         options = Options.of(**{key: value for key, value in keywords.items() if key not in _DECODERS})

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._dataset.arrays import CHUNK_FRAMES, DIMS, FRAME_LABELS
-from kelpiex._dataset.stand_in import StandIn
+from kelpiex._dataset.selection import StandIn
 from kelpiex._schema.provenance import Provenance
 from kelpiex._tiles.arrays import Values, by_frame
 from kelpiex._tiles.tile import Filter

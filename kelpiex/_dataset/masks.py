@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import SIDE
 from kelpiex._camera.masks import pixel_list, read_mask
 from kelpiex._dataset.dataset import run_in
-from kelpiex._dataset.provenance import joined_masks, with_mask_recorded
+from kelpiex._dataset.joined_runs import joined_masks, with_mask_recorded
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import attrs_from
 from kelpiex._schema.shared import PIXELS

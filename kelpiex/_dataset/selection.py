@@ -1,17 +1,227 @@
-"""Proves that a Dataset is a pure selection of runs, by running its graph on stand-ins."""
+"""Proves that a Dataset is a pure selection of runs, so that tasks can read its files directly.
+
+Its Dask graph is run on stand-ins for the arrays. A `StandIn` records how it is indexed and joined, and
+raises `NotASelection` on anything else.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
 
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import tokenize
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import NDArray
 
 from kelpiex._compat import dask_internals
 from kelpiex._compat.xarray_internals import is_loaded, lazy_index, unloaded
-from kelpiex._dataset.arrays import FRAME_LABELS, RunArray
-from kelpiex._dataset.stand_in import NotASelection, Piece, StandIn, joined, same, same_pieces
-from kelpiex._tiles.source import as_array
+from kelpiex._dataset.arrays import DIMS, FRAME_LABELS, RunArray, RunIndex
+from kelpiex._tiles.tile import Filter, as_array
+
+Numbers = range | NDArray[np.int64]
+
+
+class NotASelection(BaseException):
+    """Not an Exception, so that code which falls back on any error cannot pass for a selection."""
+
+
+class Piece(NamedTuple):
+    run_index: RunIndex
+    frames: Numbers  # counted through the run
+
+
+def same(one: Numbers, other: Numbers) -> bool:
+    if isinstance(one, range) and isinstance(other, range):
+        return one == other
+    return np.array_equal(as_array(one), as_array(other))
+
+
+def _compact(numbers: NDArray[np.int64]) -> Numbers:
+    step = int(numbers[1] - numbers[0]) if len(numbers) > 1 else 1
+    if len(numbers) and step and (np.diff(numbers) == step).all():
+        return range(int(numbers[0]), int(numbers[-1]) + step, step)
+    return numbers
+
+
+def _indexed(numbers: Numbers, key: Any) -> Numbers:
+    if isinstance(key, slice):
+        return numbers[key]
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return range(numbers[key], numbers[key] + 1)
+    if (
+        not isinstance(key, np.ndarray | list)
+        or (key := np.asarray(key)).ndim != 1
+        or key.dtype.kind not in "iu"
+    ):
+        raise NotASelection
+    key = np.asarray(key, np.int64)
+    if len(key) and not -len(numbers) <= key.min() <= key.max() < len(numbers):
+        raise NotASelection
+    if isinstance(numbers, range):
+        return _compact(numbers.start + numbers.step * (key % max(len(numbers), 1)))
+    return _compact(numbers[key])
+
+
+def _indexed_pieces(pieces: Sequence[Piece], key: Any) -> list[Piece]:
+    if len(pieces) == 1:
+        return [Piece(pieces[0].run_index, _indexed(pieces[0].frames, key))]
+    starts = np.cumsum([0, *(len(piece.frames) for piece in pieces)])
+    positions = as_array(_indexed(range(starts[-1]), key))
+    which = np.searchsorted(starts, positions, "right") - 1
+    frames = np.concatenate([as_array(piece.frames) for piece in pieces])[positions]
+    # Frames of one run stay one piece, however they are shuffled.
+    runs = np.unique([id(piece.run_index) for piece in pieces], return_inverse=True)[1][which]
+    edges = [0, *(np.flatnonzero(np.diff(runs)) + 1), len(positions)]
+    return [
+        Piece(pieces[which[start]].run_index, _compact(frames[start:stop]))
+        for start, stop in zip(edges, edges[1:], strict=False)  # noqa: RUF007
+        if stop > start
+    ]
+
+
+class StandIn(NDArrayOperatorsMixin):
+    __slots__ = ("axes", "cols", "filters", "name", "pieces", "rows")
+    dtype = np.dtype(object)  # Dask takes for an array what has a type and a shape
+
+    def __init__(
+        self,
+        name: str,
+        axes: tuple[str, ...],
+        rows: Numbers,
+        cols: Numbers,
+        pieces: Sequence[Piece],
+        filters: tuple[Filter, ...] = (),
+    ) -> None:
+        self.name, self.axes, self.rows, self.cols = name, axes, rows, cols
+        self.pieces, self.filters = pieces, filters
+
+    @classmethod
+    def of(cls, array: RunArray, frames: range | None = None) -> "StandIn":
+        rows, cols = map(range, array.shape[:-1] or (0, 0))
+        pieces = [Piece(array.index, range(array.shape[-1]) if frames is None else frames)]
+        return cls(array.name, DIMS[-array.ndim :], rows, cols, pieces)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        n_frames = sum(len(piece.frames) for piece in self.pieces)
+        sizes = {"row": len(self.rows), "col": len(self.cols), "frame": n_frames}
+        return tuple(sizes[axis] for axis in self.axes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    def _with(self, **changes: Any) -> "StandIn":
+        return StandIn(**{name: getattr(self, name) for name in self.__slots__} | changes)
+
+    def outer(self, key: tuple[Any, ...]) -> "StandIn":
+        """Each indexer acts on its own axis."""
+        if len(key) > self.ndim:
+            raise NotASelection
+        rows, cols, pieces, axes = self.rows, self.cols, self.pieces, self.axes
+        for axis, its_key in zip(self.axes, key, strict=False):
+            if axis == "frame":
+                pieces = _indexed_pieces(pieces, its_key)
+            elif axis == "row":
+                rows = _indexed(rows, its_key)
+            else:
+                cols = _indexed(cols, its_key)
+            if isinstance(its_key, int | np.integer):
+                axes = tuple(each for each in axes if each != axis)
+        return StandIn(self.name, axes, rows, cols, pieces, self.filters)
+
+    def __getitem__(self, key: Any) -> "StandIn":
+        key = key if isinstance(key, tuple) else (key,)
+        others = [each for each in key if type(each) is not slice]
+        # NumPy pairs several such indexers up, and may move their axis.
+        if len(others) > 1 and not all(isinstance(each, int | np.integer) for each in others):
+            raise NotASelection
+        return self.outer(key)
+
+    def filtered(self, by: Filter, rows: NDArray[np.int64], cols: NDArray[np.int64]) -> "StandIn":
+        """The filter was made for these pixels, so they must be the ones that the data is of."""
+        if self.axes != DIMS or not same(self.rows, rows) or not same(self.cols, cols):
+            raise NotASelection
+        return self._with(filters=(*self.filters, by))
+
+    def copy(self, *args: Any, **kwargs: Any) -> "StandIn":
+        return self
+
+    def transpose(self, axes: Sequence[int]) -> "StandIn":
+        return self._with(axes=tuple(self.axes[axis] for axis in axes))
+
+    def take(self, indices: Any, axis: int) -> "StandIn":
+        return self.outer((slice(None),) * (axis % self.ndim) + (indices,))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> "StandIn":
+        if not kwargs.keys() <= {"axis", "axes"}:
+            raise NotASelection
+        if function is np.concatenate:
+            return joined(*args, **kwargs)
+        if function in (np.transpose, np.take) and args[0] is self:
+            result: StandIn = getattr(self, function.__name__)(*args[1:], **kwargs)
+            return result
+        raise NotASelection
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotASelection
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """All else that an array can do is no selection. Dask only probes for `flags` and other names."""
+        is_work = hasattr(np.ndarray, name) and name != "flags" and not name.startswith("_")
+        raise NotASelection if is_work else AttributeError(name)
+
+    # The operators, which the base class gives, all end in __array_ufunc__.
+    __array__ = __array_ufunc__ = __bool__ = __iter__ = __len__ = __setitem__ = _refuse
+    __hash__ = object.__hash__
+
+
+def same_pieces(one: Sequence[Piece], other: Sequence[Piece]) -> bool:
+    """It may miss that differently cut pieces are the same, which only costs speed."""
+    one, other = _merged(one), _merged(other)
+    return len(one) == len(other) and all(
+        (a.run_index is b.run_index or a.run_index.token == b.run_index.token) and same(a.frames, b.frames)
+        for a, b in zip(one, other, strict=True)
+    )
+
+
+def _merged(pieces: Sequence[Piece]) -> list[Piece]:
+    """Ranges that go on from each other become one."""
+    merged: list[Piece] = []
+    for index, frames in pieces:
+        if not len(frames):
+            continue
+        if merged and merged[-1].run_index is index:
+            last = merged[-1].frames
+            if isinstance(last, range) and isinstance(frames, range):
+                step = frames[0] - last[-1]
+                if step and all(len(each) == 1 or each.step == step for each in (last, frames)):
+                    merged[-1] = Piece(index, range(last[0], frames[-1] + step, step))
+                    continue
+        merged.append(Piece(index, frames))
+    return merged
+
+
+def joined(blocks: Sequence[Any], axis: int = 0) -> StandIn:
+    if not all(isinstance(block, StandIn) for block in blocks):
+        raise NotASelection
+    first: StandIn = blocks[0]
+    along, token = first.axes[axis], cache(tokenize)
+    for block in blocks[1:]:
+        if (
+            (block.name, block.axes) != (first.name, first.axes)
+            or list(map(token, block.filters)) != list(map(token, first.filters))
+            or (along != "row" and not same(block.rows, first.rows))
+            or (along != "col" and not same(block.cols, first.cols))
+            or (along != "frame" and not same_pieces(block.pieces, first.pieces))
+        ):
+            raise NotASelection
+    if along == "frame":
+        return first._with(pieces=_merged([piece for block in blocks for piece in block.pieces]))
+    numbers = np.concatenate([as_array(getattr(block, f"{along}s")) for block in blocks])
+    return first._with(**{f"{along}s": _compact(numbers)})
 
 
 def selection_of(ds: xr.Dataset, field: str) -> StandIn | None:

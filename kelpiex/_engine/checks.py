@@ -12,11 +12,10 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._camera.chip import SYNTHETIC
 from kelpiex._camera.frame import MAX_CODE, SATURATED, TAPS
+from kelpiex._camera.settings import SYNTHETIC
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.sums import Sum
-from kelpiex._engine.tally import Tally, Totals
+from kelpiex._engine.tally import Sum, Tally, Totals
 from kelpiex._physics.bursts import frame_sizes
 from kelpiex._physics.clock import clock_contradiction
 from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_for_a_while, stuck_tdc

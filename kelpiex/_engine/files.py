@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.reader import RawFile
 from kelpiex._dataset.arrays import LEAST_OWN_ID, SETTINGS_MASK, RunIndex
-from kelpiex._dataset.stand_in import Numbers, Piece
+from kelpiex._dataset.selection import Numbers, Piece
 from kelpiex._parallel.client import active_client
 from kelpiex._runs.identity import Identity, identity_of
 from kelpiex._runs.run import Run
 from kelpiex._tiles.arrays import Arrays, ArraySource, BlockSpan
 from kelpiex._tiles.files import FileSource, Span, sibling_of
-from kelpiex._tiles.source import as_array
+from kelpiex._tiles.tile import as_array
 from kelpiex._util.errors import KelpieError
 
 _END = np.iinfo(np.int64).min

@@ -10,41 +10,11 @@ import xarray as xr
 from dask.base import tokenize
 
 from kelpiex._engine.registry import KINDS
-from kelpiex._engine.settings import unlike
+from kelpiex._engine.validation import unlike
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import FILES, SETTINGS
 from kelpiex._util.errors import KelpieError, first_few
-
-
-def coincidence_histogram(coincidences: object) -> xr.Dataset:
-    """A fresh or loaded result of `coincidences`, computed, with all its dimensions and even bins."""
-    result = as_result(coincidences, "coincidences")
-    name = Provenance.of(result).name
-    if "pair" in result.coords and "pair" not in result.dims:
-        fields = KINDS["coincidences"].fields
-        of_pair = {
-            key: result.variables[key].set_dims(("pair", *result.variables[key].dims))
-            for key in fields
-            if key in result.variables and "pair" in fields[key].dims
-        }
-        coords = {key: of_pair.pop(key) for key in list(of_pair) if key in result.coords}
-        result = result.drop_vars(list(coords)).assign(of_pair).assign_coords(coords)
-    needed = {"counts", "n_frames", "outside", "background", "residual_error", "bin_s", "row_a"}
-    if not needed <= result.variables.keys() or not all(
-        result.sizes.get(dim) for dim in ("lag", "pair", "delta")
-    ):
-        raise KelpieError(
-            f"{name}: the coincidences have lost a variable or a dimension. "
-            "Pass them unsummed; select with slices."
-        )
-    steps = np.diff(result.delta.values) / (float(result.bin_s) * 1e12)
-    if result.lag.values[0] != 0 or not np.allclose(steps, 1):
-        raise KelpieError(
-            f"{name}: the coincidences have lost lag 0 or some of their bins. Pass them whole; "
-            "kx.rebin changes bins and window."
-        )
-    return result.transpose("lag", "pair", "delta", ...).compute()
 
 
 def variables_of(result: xr.Dataset, *tables: Any) -> dict[str, xr.Variable]:

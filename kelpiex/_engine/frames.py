@@ -14,19 +14,23 @@ from kelpiex._camera.programs import field_of, require_program
 from kelpiex._compat.dask_internals import require_task_graphs
 from kelpiex._compat.xarray_internals import is_loaded
 from kelpiex._dataset.dataset import FIELDS, run_in
-from kelpiex._dataset.provenance import joined_masks, runs_in
+from kelpiex._dataset.joined_runs import joined_masks, runs_in
 from kelpiex._dataset.selection import selection_of
 from kelpiex._engine import files as file_tables
-from kelpiex._engine.exposures import block_arrays, pixel_labels, require_exposures
 from kelpiex._engine.files import FileTable
 from kelpiex._engine.graph import Reading
 from kelpiex._engine.kind import Situation
-from kelpiex._engine.settings import hidden_mix, stated_settings
+from kelpiex._engine.validation import (
+    block_arrays,
+    hidden_mix,
+    pixel_labels,
+    require_exposures,
+    stated_settings,
+)
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import MAP
 from kelpiex._tiles.files import FileSource
-from kelpiex._tiles.source import Source, as_array
-from kelpiex._tiles.tile import Grid
+from kelpiex._tiles.tile import Grid, Source, as_array
 from kelpiex._util.errors import KelpieError, first_few
 
 DERIVED = (

@@ -1,26 +1,24 @@
-"""Builds the Dask graph of a sum: tasks that read tiles, and the tree that adds up their totals."""
+"""Builds the Dask graph of a result: the tasks that read tiles, add up their totals and finish it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from operator import getitem
+from operator import call, getitem
 from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
+import numpy as np
 import xarray as xr
 from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
 
-from kelpiex._engine.lazy import graph_with
-from kelpiex._engine.sums import Sum
-from kelpiex._engine.tally import Totals, merge, packed
+from kelpiex._engine.tally import Sum, Totals, merge, packed
 from kelpiex._parallel.client import active_client
-from kelpiex._tiles.source import Source
-from kelpiex._tiles.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Source, Tile
 
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19
@@ -62,7 +60,7 @@ class Reading:
         layer = {**inputs, f"work-{name}": _Shared(work, self.grid)}
         for number, part in enumerate(parts):
             layer[name, number] = (partial(_work_on, part.tiles), f"work-{name}", *part.inputs)
-        graph = graph_with(name, layer, arrays)
+        graph = HighLevelGraph.from_collections(name, layer, arrays)
         return [Delayed((name, number), graph, layer=name) for number in range(len(parts))]
 
     def sum_tasks(
@@ -108,7 +106,7 @@ def added_up(tasks: list[Delayed], requests: Sequence[Request]) -> list[Delayed]
     totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(len(requests))}
     layer = _TotalsLayer(merges | totals)
     layer.requests = dict(zip(totals, requests, strict=True))
-    graph = graph_with(name, layer, tasks[:1])
+    graph = HighLevelGraph.from_collections(name, layer, tasks[:1])
     return [Delayed(key, graph, layer=name) for key in totals]
 
 
@@ -185,3 +183,34 @@ def _add_up(sums: Sequence[Sum], grid: Grid, n_files: int, tiles: Iterator[Tile]
 
 def _merge_each(*parts: list[Totals]) -> list[Totals]:
     return [merge(*totals) for totals in zip(*parts, strict=True)]
+
+
+LARGE_BYTES = 1_000_000
+
+
+def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], token: object) -> Delayed:
+    """One task that calls `function` on `inputs`. Its key is made from `token` and theirs."""
+    key = f"{name}-{tokenize(token, [each.key for each in inputs])}"
+    # As a second input, the function keeps Dask from fusing this with the last merge and holding its parts.
+    layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
+    return Delayed(key, HighLevelGraph.from_collections(key, layer, inputs))
+
+
+def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
+    """One lazy array out of a task that returns a dict of newly made arrays."""
+    label = f"{name}-{arrays.key}"
+    layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
+    graph = HighLevelGraph.from_collections(label, layer, [arrays])
+    array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))
+    if array.nbytes > LARGE_BYTES:
+        # Dask copies a computed chunk in case its graph holds it, but here each computation makes its own.
+        # For a calibrated histogram of 256 pairs, the copy would take the process past 1 GB. What is
+        # made from this array, by `persist` too, copies as usual. xarray would refuse a subclass.
+        array.__dask_postcompute__ = lambda: (_only_chunk, ())  # type: ignore[method-assign]
+    return array
+
+
+def _only_chunk(chunks: Any) -> Any:
+    while isinstance(chunks, list | tuple):
+        (chunks,) = chunks
+    return chunks if chunks.flags.writeable else chunks.copy()

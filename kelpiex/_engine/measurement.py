@@ -16,15 +16,13 @@ import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
 
-from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._engine.checks import Checks, Used
 from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.graph import Request, lazy_totals, requests_in, with_totals
+from kelpiex._engine.graph import Request, array_in, lazy_totals, requests_in, task, with_totals
 from kelpiex._engine.kind import Kind
-from kelpiex._engine.lazy import array_in, task
 from kelpiex._engine.registry import KINDS
-from kelpiex._engine.sums import Sum
-from kelpiex._engine.tally import Totals, as_dataset
+from kelpiex._engine.tally import Sum, Totals, as_dataset
 from kelpiex._schema.labelled import labelled, variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of, withheld

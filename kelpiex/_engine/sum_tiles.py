@@ -16,8 +16,7 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from kelpiex._engine.frames import Frames, frames_of
-from kelpiex._engine.graph import Request, lazy_totals
-from kelpiex._engine.lazy import array_in, task
+from kelpiex._engine.graph import Request, array_in, lazy_totals, task
 from kelpiex._engine.snapshot import Snapshot
 from kelpiex._engine.tally import Tally, Totals, as_dataset
 from kelpiex._parallel.client import active_client

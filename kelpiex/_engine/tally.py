@@ -1,14 +1,16 @@
-"""Exact counts that stay sparse while that is smaller, and merge by addition."""
+"""Defines what a sum over frames is, and the exact counters in which it keeps its totals."""
 
 import math
+import mmap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._tiles.tile import Grid, Tile
 
 _EVENT_BYTES = 4
 _FEW_ARRAYS, _SMALL_ARRAY = 16, 2**14
@@ -167,3 +169,46 @@ def as_dataset(totals: Totals) -> xr.Dataset:
         dense = Tally._sum([tally], np.int64)._flush()
         variables[name] = (tuple(tally.sizes), dense.reshape(tuple(tally.sizes.values())))
     return xr.Dataset(variables)
+
+
+class Sum(Protocol):
+    """A frozen dataclass of what is to be counted. Equal sums are made once, so it holds nothing of the run.
+
+    Its totals must be the same however the frames are cut into tiles and tasks. One that depends on the
+    order of the files, and has no dimension `file`, says so with `in_file_order = True`.
+    """
+
+    @property
+    def lookahead(self) -> int:
+        """The largest lag that it needs. A tile may hold more frames than that, for another sum."""
+
+    def start(self, grid: Grid, n_files: int) -> Any:
+        """The counters of one task, which has far fewer than 2**32 frames."""
+
+    def add(self, state: Any, tile: Tile) -> None: ...
+
+    def totals(self, state: Any) -> Totals: ...
+
+
+class ByteCounters(NamedTuple):
+    """A count is `low + carried`. A kernel adds 256 to `carried` when a byte of `low` wraps to 0.
+
+    Bytes are what fits the cache.
+    """
+
+    low: NDArray[np.uint8]
+    carried: NDArray[np.uint32]
+
+    @classmethod
+    def zeros(cls, n_cells: int) -> "ByteCounters":
+        # Most pages are never used. `np.zeros` would clear them all whenever it is given recycled memory.
+        pages = mmap.mmap(-1, 5 * n_cells, access=mmap.ACCESS_COPY)
+        return cls(
+            np.frombuffer(pages, np.uint8, offset=4 * n_cells), np.frombuffer(pages, np.uint32, n_cells)
+        )
+
+    def counts(self, n_cells: int) -> NDArray[np.unsignedinteger]:
+        """Of the first cells, in the narrowest type that holds them."""
+        low, carried = self.low[:n_cells], self.carried[:n_cells]
+        narrowest = np.min_scalar_type(int(carried.max(initial=0)) + 255)
+        return np.asarray(np.add(low, carried, dtype=narrowest, casting="unsafe"))

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, PIXELS, SIDE
 from kelpiex._camera.metadata import frame_overhead_s
-from kelpiex._events.columns import Columns
-from kelpiex._events.stream import Stream
+from kelpiex._events.events import Columns, Stream
 from kelpiex._hdf5.streams import new_hdf5
 from kelpiex._schema.described import as_json
 from kelpiex._schema.spec import storable_text

@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import xarray as xr
 
-from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._hdf5.encoding import decode
 from kelpiex._hdf5.nodes import Array, Group, Node
 from kelpiex._hdf5.streams import HeapCheckingReader

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from kelpiex._compat.xarray_datasets import unindexed
+from kelpiex._compat.xarray_internals import unindexed
 from kelpiex._hdf5.encoding import stored_dtype
 from kelpiex._hdf5.nodes import Array, Group
 from kelpiex._hdf5.reader import attrs_of, dims_of, kind_in, open_file, read_variables

@@ -4,14 +4,13 @@ import os
 from functools import lru_cache
 from typing import NamedTuple
 
-from kelpiex._camera.chip import Setup
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.frame import FRAME_BYTES
 from kelpiex._camera.header import Header, has_unused_bits_set, parse_header
 from kelpiex._camera.metadata import Record
 from kelpiex._camera.names import Name
 from kelpiex._camera.reader import RawFile
-from kelpiex._camera.settings import Options, Settings
+from kelpiex._camera.settings import Options, Settings, Setup
 from kelpiex._util.errors import KelpieError
 
 

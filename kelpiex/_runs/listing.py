@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from kelpiex._camera.chip import Setup
 from kelpiex._camera.folder import Folder
 from kelpiex._camera.metadata import Metadata
 from kelpiex._camera.names import (
@@ -18,7 +17,7 @@ from kelpiex._camera.names import (
     is_scratch,
 )
 from kelpiex._camera.reader import RawFile
-from kelpiex._camera.settings import Note, Options, Settings, is_close
+from kelpiex._camera.settings import Note, Options, Settings, Setup, is_close
 from kelpiex._runs.acquisitions import named, with_records, with_reruns_by_header
 from kelpiex._runs.entry import Entry, inspect, opened, unopened
 from kelpiex._util.errors import first_few

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import constants
 
-from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import KINDS
 from kelpiex._physics.curve_fit import Fits, Model, fit_curves

@@ -12,8 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._camera.settings import is_close
-from kelpiex._compat.xarray_datasets import dataset_of
-from kelpiex._compat.xarray_internals import read_once
+from kelpiex._compat.xarray_internals import dataset_of, read_once
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.pool import pool
 from kelpiex._results.layout import kind_of

@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from kelpiex._compat.xarray_datasets import override_arithmetic
+from kelpiex._compat.xarray_internals import override_arithmetic
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import CHECKED, FILES
 from kelpiex._util.errors import KelpieError
 
 OPERATION, _OPERANDS = "operation", "operands"  # the attributes that stand in place of `analysis`
 _LEFT_OUT = ("_error", "_lower", "_upper", "n_frames")  # where n_frames is 0, a pixel counts as unobserved
-_SHARED_FRAMES = (
-    "Both results may hold the same frames, so their errors, not independent, are left out."
-)
+_SHARED_FRAMES = "Both results may hold the same frames, so their errors, not independent, are left out."
 
 
 class _Operation(NamedTuple):

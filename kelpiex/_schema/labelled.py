@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._schema.arithmetic import OPERATION
 from kelpiex._schema.opened import from_opened, results_in
 from kelpiex._schema.provenance import Provenance

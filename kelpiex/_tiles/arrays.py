@@ -17,8 +17,7 @@ from kelpiex._camera.frame import MAX_CODE, PIXELS, SATURATED
 from kelpiex._physics.bursts import FEWEST_EQUAL, FEWEST_WATCHED, of_one_value, reference_frames, surplus_idle
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.screening import Screen
-from kelpiex._tiles.source import Part, Parts, cuts
-from kelpiex._tiles.tile import Flags, Grid, NoData, PixelSums, Stretch, Tile
+from kelpiex._tiles.tile import Flags, Grid, NoData, Part, Parts, PixelSums, Stretch, Tile, cuts
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import require_memory
 

@@ -13,8 +13,7 @@ from kelpiex._archive.reader import ArchivedFile
 from kelpiex._tiles.archive import ArchiveReader
 from kelpiex._tiles.raw import RawReader
 from kelpiex._tiles.screening import FileScreen
-from kelpiex._tiles.source import FrameNumbers, Part, Parts, cuts
-from kelpiex._tiles.tile import Flags, Grid, Stretch, Tile
+from kelpiex._tiles.tile import Flags, FrameNumbers, Grid, Part, Parts, Stretch, Tile, cuts
 
 
 class Reader(Protocol):

@@ -120,10 +120,11 @@ def test_the_options_of_archiving_are_remembered(tmp_path):
     raw = tmp_path / "raw"
     naive.write_run(raw, "data")
     naive.write_run(raw, "x_ORT")
-    archived(
-        raw, tmp_path / "a", "--prefix", "data", "--program", "ORC", "--nframes", "30", "--shutter", "1us"
-    )
-    archived(raw, tmp_path / "b", "--prefix", "x", "--read-as", "S0C", "--nframes", "40", "--no-header")
+    for folder, flags in (
+        ("a", "--prefix data --program ORC --nframes 30 --shutter 1us"),
+        ("b", "--prefix x --read-as S0C --nframes 40 --no-header"),
+    ):
+        archived(raw, tmp_path / folder, *flags.split(), exit_code=1)  # the other run is left out
     for folder, options in (
         ("a", {"prefix": "data", "program": "ORC", "nframes": 30, "shutter_s": 1e-6}),
         ("b", {"prefix": "x", "read_as": "S0C", "nframes": 40}),

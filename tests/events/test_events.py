@@ -62,7 +62,7 @@ def test_a_gated_run_and_an_archive(raw, cli, tmp_path):
     expected = naive_events(raw[1]["ORT"])
     gated = kx.gate(kx.open_run(raw[0], program="ORT"), 20.01e-9, 40.01e-9)
     same(kx.events(gated), expected[expected.time_ps.between(20_010, 40_010)].reset_index(drop=True))
-    archive = archived(raw[0], tmp_path / "archive", "--program", "ORT")
+    archive = archived(raw[0], tmp_path / "archive", "--program", "ORT", exit_code=1)
     same(kx.events(kx.open_run(archive)), expected)
     assert cli("export", archive, "--out", tmp_path / "hits.parquet").exit_code == 0
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "hits.parquet"), expected)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import kelpiex as kx
-from kelpiex._events.columns import Table
+from kelpiex._events.events import Table
 from tests import naive
 from tests.events.naive_events import N_FRAMES, naive_events
 

@@ -182,7 +182,7 @@ def test_background_and_residual_follow_their_formulas(pairs):
 
 def test_a_huge_histogram_is_writable_and_changes_nothing_else(pairs, monkeypatch):
     expected = kx.coincidences(pairs, A, B).compute()
-    monkeypatch.setattr("kelpiex._engine.lazy.LARGE_BYTES", 1000)
+    monkeypatch.setattr("kelpiex._engine.graph.LARGE_BYTES", 1000)
     for lazy in (kx.coincidences(pairs, A, B), kx.coincidences(pairs, A, B).persist()):
         for _ in range(2):
             result = lazy.compute()

@@ -233,7 +233,7 @@ def test_the_cameras_clock_may_differ_from_ours(tmp_path, monkeypatch, ahead_s):
     assert n_finished() == 2  # it came a moment ago, whatever its time says
     later = time.monotonic() + 11
     monkeypatch.setattr(
-        "kelpiex._runs.growing.time", SimpleNamespace(time=time.time, monotonic=lambda: later)
+        "kelpiex._runs.acquisitions.time", SimpleNamespace(time=time.time, monotonic=lambda: later)
     )
     assert n_finished() == 3
 

@@ -15,11 +15,11 @@ from tests import naive
 LONG_AGO = 1_700_000_000
 
 
-def archived(source, out, *flags):
+def archived(source, out, *flags, exit_code=0):
     result = CliRunner().invoke(
         main, ["archive", str(source), "--out", str(out), *flags], catch_exceptions=False
     )
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == exit_code, result.output
     return out
 
 

@@ -126,7 +126,7 @@ def test_the_newest_metadata_of_a_folder_gets_its_name(cli, tmp_path):
     archived(raw, tmp_path / "archive")
     naive.write_run(raw, "y_ORT")
     naive.write_metadata(raw, naive.record("x", "ORT", 3, 12), naive.record("y", "ORT", 2, 40))
-    archived(raw, tmp_path / "archive", "--prefix", "y")
+    archived(raw, tmp_path / "archive", "--prefix", "y", exit_code=1)
     assert cli("restore", tmp_path / "archive", "--out", tmp_path / "restored").exit_code == 0
     restored = contents(tmp_path / "restored")
     assert restored.pop("metadata (x_ORT).json")

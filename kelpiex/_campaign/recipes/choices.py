@@ -18,7 +18,7 @@ from kelpiex._campaign.recipes.modules import OwnAnalysis
 from kelpiex._campaign.recipes.patterns import placeholders
 from kelpiex._engine import registry
 from kelpiex._engine.snapshot import Snapshot
-from kelpiex._engine.users import Measurement
+from kelpiex._engine.user_measurement import Measurement
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG
 from kelpiex._parallel.batch_jobs import BatchJobs
 from kelpiex._physics.scan_models import MODELS

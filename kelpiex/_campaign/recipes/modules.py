@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.snapshot import Snapshot, is_users_file
-from kelpiex._engine.users import Measurement
+from kelpiex._engine.user_measurement import Measurement
 from kelpiex._util.errors import KelpieError
 
 

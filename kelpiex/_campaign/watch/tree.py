@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from kelpiex._camera.metadata import FILENAMES
 from kelpiex._camera.names import is_raw_name, is_scratch
-from kelpiex._runs.growing import QUIET_S
+from kelpiex._runs.acquisitions import QUIET_S
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.paths import folders_under
 

@@ -50,7 +50,7 @@ def export(
     """
     from kelpiex._camera.settings import Options
     from kelpiex._dataset.masks import sensor_mask
-    from kelpiex._tools.export import NoPixels, export_source, require_target
+    from kelpiex._events.export import NoPixels, export_source, require_target
 
     with usage_errors():
         Options.of(**keywords)

@@ -10,12 +10,11 @@ import xarray as xr
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
 from kelpiex._compat.numba_internals import Array, kernel, prefetch
-from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._engine.tally import Tally, Totals
+from kelpiex._engine.tally import ByteCounters, Tally, Totals
 from kelpiex._measurements.calibration import views as codes
 from kelpiex._schema.shared import (
     CODE,

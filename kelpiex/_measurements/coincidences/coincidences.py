@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, SIDE
 from kelpiex._camera.masks import pixel_list
-from kelpiex._engine.finished import coincidence_histogram, variables_of
+from kelpiex._engine.finished import variables_of
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, has_timestamps
 from kelpiex._engine.measurement import Plan, derived, measure
 from kelpiex._engine.registry import register
-from kelpiex._engine.sums import Sum
+from kelpiex._engine.tally import Sum
 from kelpiex._measurements.coincidences.differences import NEIGHBOUR_STEPS, Differences
 from kelpiex._measurements.coincidences.views import TIME_DIFFERENCE_VIEWS
 from kelpiex._measurements.common.bins import bins_about_zero
@@ -24,7 +24,7 @@ from kelpiex._measurements.common.code_times import code_times
 from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._schema.labelled import as_result, labelled
-from kelpiex._schema.provenance import attrs_from
+from kelpiex._schema.provenance import Provenance, attrs_from
 from kelpiex._schema.reasons import inheriting
 from kelpiex._schema.shared import (
     CALIBRATION_USED,
@@ -382,6 +382,36 @@ COINCIDENCES = register(
         display=Display(lighting="lit", views=TIME_DIFFERENCE_VIEWS),
     )
 )
+
+
+def coincidence_histogram(coincidences: object) -> xr.Dataset:
+    """Computes a result of `coincidences`, and checks that it has all its dimensions and even bins."""
+    result = as_result(coincidences, "coincidences")
+    name = Provenance.of(result).name
+    if "pair" in result.coords and "pair" not in result.dims:
+        fields = COINCIDENCES.fields
+        of_pair = {
+            key: result.variables[key].set_dims(("pair", *result.variables[key].dims))
+            for key in fields
+            if key in result.variables and "pair" in fields[key].dims
+        }
+        coords = {key: of_pair.pop(key) for key in list(of_pair) if key in result.coords}
+        result = result.drop_vars(list(coords)).assign(of_pair).assign_coords(coords)
+    needed = {"counts", "n_frames", "outside", "background", "residual_error", "bin_s", "row_a"}
+    if not needed <= result.variables.keys() or not all(
+        result.sizes.get(dim) for dim in ("lag", "pair", "delta")
+    ):
+        raise KelpieError(
+            f"{name}: the coincidences have lost a variable or a dimension. "
+            "Pass them unsummed; select with slices."
+        )
+    steps = np.diff(result.delta.values) / (float(result.bin_s) * 1e12)
+    if result.lag.values[0] != 0 or not np.allclose(steps, 1):
+        raise KelpieError(
+            f"{name}: the coincidences have lost lag 0 or some of their bins. Pass them whole; "
+            "kx.rebin changes bins and window."
+        )
+    return result.transpose("lag", "pair", "delta", ...).compute()
 
 
 def rebin(

@@ -22,7 +22,6 @@ from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import seconds
 
-GATED = "gated"  # the attribute that states a run's gates, after which the range of its codes tells nothing
 UNCALIBRATED = "Without a calibration each code is 74.9 ps, so pixels disagree by about 1 % of the time."
 
 

@@ -10,10 +10,9 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import PIXELS
-from kelpiex._engine.byte_counters import ByteCounters
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.measurement import Plan
-from kelpiex._engine.tally import Tally, Totals
+from kelpiex._engine.tally import ByteCounters, Tally, Totals
 from kelpiex._measurements.calibration.code_histogram import CodeSum, reached_codes
 from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
 from kelpiex._measurements.common.code_times import CodeTimes, code_times

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from kelpiex._engine.finished import coincidence_histogram, variables_of
+from kelpiex._engine.finished import variables_of
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, View, has_timestamps
 from kelpiex._engine.registry import register
-from kelpiex._measurements.coincidences.coincidences import COINCIDENCES
+from kelpiex._measurements.coincidences.coincidences import COINCIDENCES, coincidence_histogram
 from kelpiex._measurements.coincidences.views import (
     TIME_DIFFERENCE_VIEWS,
     calibrated_or_not,

@@ -11,12 +11,17 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._camera.frame import SIDE
-from kelpiex._engine.finished import coincidence_histogram, variables_of
+from kelpiex._engine.finished import variables_of
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, has_timestamps
 from kelpiex._engine.measurement import derived, require_needs
 from kelpiex._engine.registry import register
-from kelpiex._measurements.coincidences.coincidences import COINCIDENCES, Pixels, coincidences
+from kelpiex._measurements.coincidences.coincidences import (
+    COINCIDENCES,
+    Pixels,
+    coincidence_histogram,
+    coincidences,
+)
 from kelpiex._measurements.coincidences.views import stated_car
 from kelpiex._measurements.peak.corrections import Counted
 from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, lines_of, shutter_periods, uncorrected

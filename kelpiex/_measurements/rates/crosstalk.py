@@ -11,8 +11,8 @@ from kelpiex._camera.programs import EITHER_OF_BOTH
 from kelpiex._camera.settings import are_known_to_differ
 from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.finished import listed
+from kelpiex._engine.graph import task
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, View
-from kelpiex._engine.lazy import task
 from kelpiex._engine.measurement import Plan, lazy_result
 from kelpiex._engine.registry import register
 from kelpiex._measurements.rates.hitmap import HITMAP, hitmap, with_saturation_explained

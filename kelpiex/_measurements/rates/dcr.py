@@ -10,7 +10,7 @@ import xarray as xr
 
 from kelpiex._camera.programs import see_other_spads
 from kelpiex._camera.settings import are_known_to_differ
-from kelpiex._compat.xarray_datasets import assigned
+from kelpiex._compat.xarray_internals import assigned
 from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, always

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._camera.programs import EITHER_OF_BOTH, SPAD_CELLS, SPAD_OF, field_of
-from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._engine.finished import (
     computed,
     distinct,

@@ -7,7 +7,7 @@ import xarray as xr
 
 from kelpiex._camera.frame import SATURATED
 from kelpiex._camera.metadata import OVERHEAD_ERROR_S, frame_overhead_s
-from kelpiex._compat.xarray_datasets import assigned
+from kelpiex._compat.xarray_internals import assigned
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure

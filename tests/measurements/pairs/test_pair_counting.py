@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kelpiex._compat.numba_internals import LANES
-from kelpiex._engine.byte_counters import ByteCounters
+from kelpiex._engine.tally import ByteCounters
 from kelpiex._measurements.pairs.kernels import SPARE_CELLS, STEPS, add_close, add_same_frame
 from kelpiex._measurements.pairs.sums import MAX_LAG
 

@@ -1,4 +1,4 @@
-"""Makes a measurement of a user's function."""
+"""Turns a user's function into a measurement, which records its run and its options."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""Which runs and masks went into a Dataset. They travel with `file_id`, which lies along `frame`.
+"""Finds which runs and masks went into a Dataset. They travel with `file_id`, which lies along `frame`.
 
 xarray's `concat` keeps only the first attributes, and may keep only the first scalar coordinates
 and the first mask. But a Dask graph holds all that it is made of. Loaded frames have no graph, and

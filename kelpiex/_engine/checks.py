@@ -12,11 +12,10 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._camera.chip import SYNTHETIC
 from kelpiex._camera.frame import MAX_CODE, SATURATED, TAPS
+from kelpiex._camera.settings import SYNTHETIC
 from kelpiex._engine.frames import Frames
-from kelpiex._engine.sums import Sum
-from kelpiex._engine.tally import Tally, Totals
+from kelpiex._engine.tally import Sum, Tally, Totals
 from kelpiex._physics.bursts import frame_sizes
 from kelpiex._physics.clock import clock_contradiction
 from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_for_a_while, stuck_tdc
@@ -137,8 +136,8 @@ class Checks:
             sums.append(_Sample(int(frames.files.first[0])))
         if counted is not None:
             sums.append(_Saturated())
-        notes = [*record.notes, *(note for run in frames.files.runs for note in run.notes)]
-        synthetic = any(SYNTHETIC in note.text for note in notes)
+        of_runs = (note.text for run in frames.files.runs for note in run.notes)
+        synthetic = any(SYNTHETIC in text for text in [*(note.text for note in record.notes), *of_runs])
         settings = {name: settings[name] for name in ("program", "shutter_s", "clock_period_s")}
         return cls(sums, frames.name, frames.rows, frames.cols, settings, synthetic, timed, counted)
 

@@ -11,12 +11,17 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._camera.frame import SIDE
-from kelpiex._engine.finished import coincidence_histogram, variables_of
+from kelpiex._engine.finished import variables_of
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, has_timestamps
 from kelpiex._engine.measurement import derived, require_needs
 from kelpiex._engine.registry import register
-from kelpiex._measurements.coincidences.coincidences import COINCIDENCES, Pixels, coincidences
+from kelpiex._measurements.coincidences.coincidences import (
+    COINCIDENCES,
+    Pixels,
+    coincidence_histogram,
+    coincidences,
+)
 from kelpiex._measurements.coincidences.views import stated_car
 from kelpiex._measurements.peak.corrections import Counted
 from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, lines_of, shutter_periods, uncorrected
@@ -344,9 +349,10 @@ def _efficiency(result: xr.Dataset, arm: str) -> str:
 def rates(ax: Axes, result: xr.Dataset) -> Caption:
     values, errors = ([number(result, name + suffix) for name in _BARS] for suffix in ("", "_error"))
     labels, colours = zip(*_BARS.values(), strict=True)
-    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=np.nan_to_num(errors), color=colours, ecolor=GREY)
+    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=errors, color=colours, ecolor=GREY)
     texts = [_stated(result, name) if np.isfinite(number(result, name)) else "unknown" for name in _BARS]
     ax.bar_label(bars, texts, padding=4, fontsize="small")
+    bars.datavalues = values  # a bar needs a length for its label, but the report must not give that as 0
     ax.margins(x=0.4)
     if not np.nansum(np.abs(values)):
         say(ax, "no hits")

@@ -1,1 +1,1 @@
-"""A run in one HDF5 file: its hits as a list, and all else that its raw files hold kept apart."""
+"""Reads an archive: a run in one HDF5 file, with its hits as a list and all other bytes kept apart."""

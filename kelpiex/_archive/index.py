@@ -67,7 +67,7 @@ def table_checksum(tables: Tables) -> int:
 
 
 def edges_of(tables: Tables) -> dict[str, NDArray[np.int64]]:
-    """For each large dataset, the row at which each block's share starts, and the end of the last."""
+    """Returns, for each large dataset, the row at which each block starts, and the end of the last."""
     kind = tables["block_kind"]
     frames = tables["block_size"] // FRAME_BYTES * (kind <= BRIGHT)
     frame, hit, bright = (_starts(n) for n in (frames, tables["block_hits"], frames * (kind == BRIGHT)))
@@ -80,7 +80,7 @@ def _starts(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def row_bytes(name: str) -> int:
-    """The size of one row of a large dataset."""
+    """Returns the size of one row of a large dataset."""
     field = PARTS[name].fields[name]
     return _WIDTHS.get(field.dims[-1], 1) * field.dtype.itemsize
 
@@ -132,7 +132,10 @@ class Member(NamedTuple):
 
 
 class Index:
-    """The tables come from HDF5, or from the recovery record if that fails. `damage` then says why."""
+    """Holds the tables of one archive.
+
+    The tables come from HDF5, or from the recovery record if that fails. `damage` then says why.
+    """
 
     def __init__(self, path: str) -> None:
         self.path, self.damage = path, ""
@@ -160,7 +163,7 @@ class Index:
         return {name: member for name, member in self.members.items() if member.held}
 
     def access_of(self, name: str) -> Access:
-        """Who could read and write the file when it was archived. Version 1 does not say."""
+        """Returns who could read and write the file when it was archived. Version 1 does not say."""
         number = self.members[name].number
         if not self.has_recovery:
             return Access()
@@ -266,7 +269,10 @@ def _has_type(dataset: h5py.Dataset, field: Field) -> bool:
 
 
 def _blocks_fit(tables: Tables) -> bool:
-    """A checksum shows accidents. This keeps the kernels safe from a file that was made to match it."""
+    """Tests that the tables fit together.
+
+    A checksum shows accidents. This keeps the kernels safe from a file that was made to match it.
+    """
     sizes = {"file": len(tables["size"]), "block": len(tables["block_size"])}
     sizes |= {f"{dim}_edge": n + 1 for dim, n in sizes.items()}
     for name, table in tables.items():
@@ -285,7 +291,7 @@ def _blocks_fit(tables: Tables) -> bool:
 
 
 def encoded_name(name: str) -> bytes:
-    """A name that is not valid Unicode keeps its bytes."""
+    """Encodes a file's name as UTF-8. A name that is not valid Unicode keeps its bytes."""
     return name.encode("utf-8", sys.getfilesystemencodeerrors())
 
 
@@ -294,7 +300,7 @@ def decoded_name(stored: bytes) -> str:
 
 
 def _is_plain(name: str) -> bool:
-    """Restoring must stay inside its folder."""
+    """Tests that a name has no folder in it, so that restoring stays inside its own."""
     return name == os.path.basename(name) and name not in ("", os.curdir, os.pardir) and "\0" not in name
 
 
@@ -317,7 +323,10 @@ def _is_current(index: Index) -> bool:
 
 
 def index_of(path: str, stamp: tuple[int, int, int] | None = None, *, fresh: bool = False) -> Index:
-    """A process reads each version of a file once, unless `fresh`. `stamp` is that of an open file."""
+    """Returns the index of an archive.
+
+    A process reads each version of a file once, unless `fresh`. `stamp` is that of an open file.
+    """
     index = None if fresh else _remembered.get(path)
     if index is None or not (index.stamp == stamp if stamp else _is_current(index)):
         index = Index(path)

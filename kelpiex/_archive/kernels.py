@@ -1,4 +1,4 @@
-"""Numba kernels of the archive. Only `hits_fit` and `values_fit` may be given unchecked arrays."""
+"""Holds the archive's Numba kernels. Only `hits_fit` and `values_fit` may be given unchecked arrays."""
 
 import numpy as np
 from numpy import uint8, uint16, uint32, uint64
@@ -16,14 +16,14 @@ def _swapped(word: uint32) -> uint32:
 # The casts keep Numba from widening to 64 bits, which would make vector code four times slower.
 @kernel
 def _place(pixel: uint16) -> uint16:
-    """Where a pixel comes in its frame: twice its word, plus one for the word's second pixel."""
+    """Returns where a pixel comes in its frame: twice its word, plus one for the word's second pixel."""
     line, channel = uint16(pixel & uint16(2)), uint16(pixel & uint16(0x1C))
     return uint16(uint16(pixel & uint16(0x3E1)) | uint16(line << uint16(3)) | uint16(channel >> uint16(1)))
 
 
 @kernel
 def hits_fit(starts: Array, pixel: Array) -> bool:
-    """Whether `starts` rise from 0 to the end, and each frame names pixels once each, in wire order."""
+    """Returns whether `starts` rise from 0 to the end, and each frame names pixels once each, in wire order."""
     wrong = starts[0] != 0 or starts[-1] != len(pixel)
     ends = starts[1:]
     for frame in range(len(ends)):

@@ -1,4 +1,4 @@
-"""The whole layout of `kelpiex-archive`. docs/archive-format.md lists it, and a test compares the two."""
+"""Defines the layout of `kelpiex-archive`. docs/archive-format.md lists it, and a test compares the two."""
 
 from kelpiex._schema.shared import SETTINGS
 from kelpiex._schema.spec import Field, Format, Layout, parameter

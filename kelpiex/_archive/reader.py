@@ -61,7 +61,7 @@ def archived_file(index: Index, name: str) -> ArchivedFile:
 
 
 def content_of(file: RawFile) -> bytes:
-    """The bytes of a small file, which may lie in an archive."""
+    """Returns the bytes of a small file, which may lie in an archive."""
     with file.opened() as reader:
         return reader.fill(np.empty(file.size, np.uint8), 0).tobytes()
 
@@ -84,7 +84,7 @@ class Blocks:
         self.used_spare = False
 
     def part(self, name: str, first: int, stop: int, room: Bytes | None = None) -> NDArray[Any]:
-        """The share of these blocks in one large dataset, flat, and in `room` if it fits."""
+        """Returns the share of these blocks in one large dataset, flat, and in `room` if it fits."""
         part = self.index.parts[name]
         shared = part.row_bytes * (name == "offsets")  # a block's last offset is the next one's first
         start, *ends = (part.edges[first : stop + 1] * part.row_bytes).tolist()
@@ -127,7 +127,7 @@ class Blocks:
                 self.part(name, block, block + 1, room)
 
     def starts(self, first: int, stop: int, pixel: NDArray[np.int16], room: Bytes | None = None) -> Any:
-        """Where each frame's hits start in `pixel`, which is checked with them."""
+        """Returns where each frame's hits start in `pixel`, which is checked with them."""
         starts = self.part("offsets", first, stop, room)
         starts -= self.index.parts["pixel"].edges[first]
         if not kernels.hits_fit(starts, pixel.view(np.uint16)):

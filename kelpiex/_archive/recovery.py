@@ -1,4 +1,4 @@
-"""The recovery record: a second copy of an archive's tables, which is found and read without HDF5.
+"""Writes and reads the recovery record, a second copy of an archive's tables that needs no HDF5.
 
 It lies before the photons, in sectors of its own. So it outlasts a cut, and whichever sector is
 damaged, either the record or HDF5's own copy is whole.
@@ -34,7 +34,10 @@ class Recovery(NamedTuple):
     spares: Mapping[tuple[str, int], bytes]  # copies of small shares, by dataset and block
 
     def packed(self) -> bytes:
-        """Its length is a whole number of sectors, and depends on no checksum or position."""
+        """Returns the record as bytes.
+
+        Its length is a whole number of sectors, and depends on no checksum or position.
+        """
         columns = list(PARTS)
         shares = [(columns.index(name), block, len(data)) for (name, block), data in self.spares.items()]
         arrays = [_plain(self.tables[name]) for name in TABLES]
@@ -59,7 +62,7 @@ def _plain(table: NDArray[Any]) -> NDArray[Any]:
 
 
 def read_recovery(path: str) -> Recovery | None:
-    """None unless the file has a record that matches its checksum."""
+    """Returns the file's recovery record, or None if it has none that matches its checksum."""
     try:
         with open(path, "rb") as stream:
             start = stream.read(_SEARCHED_BYTES).index(_SIGNATURE)

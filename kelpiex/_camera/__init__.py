@@ -1,1 +1,1 @@
-"""The camera's files: bytes, header, names and `metadata.json`."""
+"""Reads the camera's files: their bytes, header and names, and `metadata.json`."""

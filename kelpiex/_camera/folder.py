@@ -1,4 +1,4 @@
-"""The files from which runs are sorted. An archive shows its own through the same few methods."""
+"""Lists and reads the files of a folder. An archive shows its own through the same few methods."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from kelpiex._util.paths import unlistable
 
 
 class Folder:
-    """Its methods raise OSError."""
+    """The files of one folder on disk. Its methods raise OSError."""
 
     def __init__(self, path: str, filenames: list[str]) -> None:
         self.path, self.filenames = path, filenames
@@ -29,18 +29,21 @@ class Folder:
         return os.path.join(self.path, filename)
 
     def file(self, filename: str) -> RawFile:
-        """Without opening it."""
+        """Returns a file's size and time without opening it."""
         status = os.stat(path := self.path_of(filename))
         return RawFile(path, status.st_size, status.st_mtime_ns)
 
     def head(self, filename: str) -> tuple[RawFile, bytes]:
-        """With as many of its first bytes as a header is read from."""
+        """Returns a file's size and time, and enough of its first bytes to read a header."""
         with open(path := self.path_of(filename), "rb", buffering=0) as stream:
             status = os.fstat(stream.fileno())
             return RawFile(path, status.st_size, status.st_mtime_ns), stream.read(WRITTEN_LENGTH)
 
     def content(self, filename: str) -> bytes:
-        """On Windows the acquisition cannot replace a file that is open, so each version is read once."""
+        """Returns a file's bytes.
+
+        On Windows the acquisition cannot replace a file that is open, so each version is read once.
+        """
         status = os.stat(path := self.path_of(filename))
         # A file that is this new could be written again without a change of its time.
         settled = abs(time.time_ns() - status.st_mtime_ns) > 50_000_000
@@ -48,7 +51,7 @@ class Folder:
         return read(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def is_alias(self, filename: str, among: Collection[str]) -> bool:
-        """Such as `latest.bin`, a link to the file beside it."""
+        """Tests whether a name, such as `latest.bin`, is a link to one of the files beside it."""
         if not os.path.islink(path := self.path_of(filename)):
             return False
         folder, target = os.path.split(os.path.realpath(path))

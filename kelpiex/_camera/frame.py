@@ -1,4 +1,4 @@
-"""The bit layout of a frame, with its NumPy decoder and encoder."""
+"""Defines the bit layout of a frame, and decodes and encodes it with NumPy."""
 
 from typing import Literal
 
@@ -70,7 +70,7 @@ def pixels_from_counts(counts: NDArray[np.integer]) -> NDArray[np.uint16]:
 
 
 def pixels_from_codes(codes: NDArray[np.integer]) -> NDArray[np.uint16]:
-    """The 14-bit values of hits; a code of 0 or less gives an empty pixel. The counter wraps."""
+    """Returns the 14-bit values of hits; a code of 0 or less gives an empty pixel. The counter wraps."""
     fine = -codes % TAPS
     coarse = (codes + fine) // TAPS + (fine < LATE_FINE)
     return np.where(codes > 0, (coarse << COARSE_SHIFT | fine) & PIXEL_MASK, 0).astype(np.uint16)

@@ -1,4 +1,4 @@
-"""The versioned file header. docs/raw-format.md describes it for those who write one."""
+"""Reads and writes the versioned file header. docs/raw-format.md describes it for those who write one."""
 
 import math
 import struct

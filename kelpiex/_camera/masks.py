@@ -1,4 +1,4 @@
-"""Groups of pixels in each form that users give them, and the acquisition program's mask file."""
+"""Parses groups of pixels in each form that users give them, and the acquisition program's mask file."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _KEY = f"{SIDE}x{SIDE}"
 
 
 def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
-    """The (row, col) of a `PixelGroup`, with the shape (n, 2). A map gives them row by row."""
+    """Returns the (row, col) of a `PixelGroup`, with the shape (n, 2). A map gives them row by row."""
     expected = (
         f'Give a list of (row, col), whole numbers from 0 to {SIDE - 1}; text such as "8-9,8-9"; '
         "or a boolean map."
@@ -59,7 +59,10 @@ def is_boolean(values: Any) -> bool:
 
 
 def _flagged(name: str, flags: Any) -> NDArray[np.int64]:
-    """A labelled map may be transposed, or show a part of the sensor."""
+    """Returns the pixels that are True in a map.
+
+    A labelled map may be transposed, or show a part of the sensor.
+    """
     if set(getattr(flags, "dims", ())) == {"row", "col"}:
         flags = flags.transpose("row", "col")
         if {"row", "col"} <= set(getattr(flags, "coords", ())):
@@ -97,7 +100,7 @@ def _document(path: str | os.PathLike[str]) -> Any:
 
 
 def read_mask(path: str | os.PathLike[str]) -> tuple[NDArray[np.int64], int]:
-    """The bad macropixels, and the number of entries in the 64 x 64 list, which is not used."""
+    """Returns the bad macropixels, and the number of entries in the 64 x 64 list, which is not used."""
     document = _document(path)
     masks = document.get("masks") if isinstance(document, dict) else None
     masks = {key.strip().lower(): value for key, value in masks.items()} if isinstance(masks, dict) else {}
@@ -111,7 +114,10 @@ def read_mask(path: str | os.PathLike[str]) -> tuple[NDArray[np.int64], int]:
 
 
 def mask_text(path: str | os.PathLike[str], pixels: NDArray[np.int64], boards: dict[str, str | None]) -> str:
-    """The mask file at `path`, if there is one, with these pixels and with the boards that are named."""
+    """Returns the text of a mask file with these pixels and boards.
+
+    All else in the file at `path` is kept.
+    """
     document: dict[str, Any] = dict.fromkeys(boards) | {"masks": {"64x64": []}}
     with suppress(KelpieError):
         before = _document(path)

@@ -1,4 +1,4 @@
-"""The acquisition program's `metadata.json`."""
+"""Reads the acquisition program's `metadata.json`, which has a record of each acquisition's settings."""
 
 import json
 import re
@@ -122,7 +122,7 @@ class Record(BaseModel):
 
     @property
     def exposure(self) -> str:
-        """The legacy bitstream is the short-exposure one, whatever was asked for."""
+        """The firmware that ran. The legacy bitstream is the short-exposure one, whatever was asked for."""
         return "short_exposure" if self.ran_legacy_firmware else _word(self.firmware_version)
 
     @property
@@ -133,7 +133,7 @@ class Record(BaseModel):
 
     @property
     def shutter_is_too_long(self) -> bool:
-        """The short-exposure firmware cannot keep the shutter open for longer than its frame."""
+        """Whether the shutter is longer than the frame, which the short-exposure firmware cannot do."""
         return self.exposure == "short_exposure" and (self.open_shutter_time_s or 0) > (self._frame_s or 0)
 
     @cached_property
@@ -143,7 +143,10 @@ class Record(BaseModel):
         return Settings(self.nframes or None, shutter_s, frame_period_s, None, self.bias_voltage_v)
 
     def settings_under(self, shutter_s: float | None) -> Settings:
-        """Long exposures last as long as the shutter, also where the user corrects that."""
+        """Returns the settings for a shutter that the user has corrected.
+
+        The period of long exposures follows it.
+        """
         is_long = self.exposure == "long_exposure"
         runs_freely = not self.setup.has("external_frame_trigger")
         if is_long and runs_freely and shutter_s and not is_close(shutter_s, self.settings.shutter_s):
@@ -177,7 +180,10 @@ class Metadata:
             self._read(folder, filename)
 
     def name_of(self, filename: str) -> Name:
-        """A custom tag can end in a digit, and then only a record tells where the index begins."""
+        """Parses a file's name.
+
+        A custom tag can end in a digit, and then only a record tells where the index begins.
+        """
         name = parse_name(filename)
         readings = [
             (record, match)
@@ -194,7 +200,7 @@ class Metadata:
         return name if fold_case(own.stem) == fold_case(name.stem) else own
 
     def records_of(self, name: Name) -> list[Record]:
-        """The records of the files with this prefix and program, the oldest first."""
+        """Returns the records of the files with this prefix and program, the oldest first."""
         return self._records.get(fold_case(name.stem), [])
 
     @cached_property
@@ -250,7 +256,9 @@ class Metadata:
 
 
 def frame_overhead_s(frame_period_s: float | None, shutter_s: float | None, source: str | None) -> float:
-    """What a frame takes beyond `frame_period_s`, which is 0 unless that is the recorded, nominal one."""
+    """Returns what a frame takes beyond `frame_period_s`, which is 0 unless that is the recorded, nominal
+    one.
+    """
     nominal = (READOUT_S, READOUT_S + (shutter_s or 0))
     is_nominal = source in ("metadata.json", "header") and any(is_close(frame_period_s, s) for s in nominal)
     return OVERHEAD_S if is_nominal else 0.0

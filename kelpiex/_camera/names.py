@@ -1,4 +1,4 @@
-"""File names: `<prefix>_<program><index>.bin` and what Windows and macOS make of them."""
+"""Parses file names, `<prefix>_<program><index>.bin`, and those that Windows and macOS give to copies."""
 
 import os
 import re
@@ -38,7 +38,10 @@ class Name(NamedTuple):
 
 
 def fold_case(text: str) -> str:
-    """Windows ignores case, and macOS decomposes accents."""
+    """Returns a name in the form in which names are compared.
+
+    Windows ignores case, and macOS decomposes accents.
+    """
     return unicodedata.normalize("NFC", text).casefold()
 
 
@@ -47,17 +50,17 @@ def is_raw_name(filename: str) -> bool:
 
 
 def is_archive_name(filename: str) -> bool:
-    """macOS puts resource files, whose names start with "._", beside what it copies."""
+    """Tests for an archive's ending. The "._" files that macOS puts beside what it copies do not count."""
     return filename.lower().endswith(ARCHIVE_ENDING) and not os.path.basename(filename).startswith("._")
 
 
 def on_disk(path: str) -> str:
-    """The file that holds a raw file: itself, or the archive that stands as its folder."""
+    """Returns the file that holds a raw file: itself, or the archive that stands as its folder."""
     return folder if is_archive_name(folder := os.path.dirname(path)) and not os.path.isdir(folder) else path
 
 
 def is_scratch(filename: str) -> bool:
-    """The live view of the acquisition program rewrites these on every pass."""
+    """Tests whether this is a file that the acquisition program's live view rewrites on every pass."""
     return filename.lower() in _SCRATCH
 
 
@@ -81,7 +84,7 @@ def _parse_stem(stem: str) -> Name:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Whether the name of a run, such as `bias_scan/DCR_19V_S0C`, fits a pattern with * and ?.
+    """Returns whether the name of a run, such as `bias_scan/DCR_19V_S0C`, fits a pattern with * and ?.
 
     Brackets are literal and case is ignored. Without a slash, the run may lie in any folder.
     """

@@ -1,4 +1,4 @@
-"""The camera's programs and what each one records."""
+"""Lists the camera's programs and what each one records."""
 
 from kelpiex._camera.frame import Field
 from kelpiex._util.errors import KelpieError
@@ -27,7 +27,10 @@ def require_program(name: str, text: object) -> str:
 
 
 def see_other_spads(first: str | None, second: str | None) -> bool:
-    """ORT and ORC see four SPADs, and S0T and S0C one. An unknown program may see any."""
+    """Tests whether two programs are known to see different SPADs.
+
+    ORT and ORC see four SPADs, and S0T and S0C one. An unknown program may see any.
+    """
     return bool(first and second and first[:-1] != second[:-1])
 
 

@@ -28,12 +28,12 @@ class RawFile(NamedTuple):
         return (self.size - self.offset) // FRAME_BYTES
 
     def damage(self) -> str:
-        """Why the file is lost, if it is. Only a file in an archive has the checksums to tell."""
+        """Returns why the file is lost, if it is. Only a file in an archive has the checksums to tell."""
         return ""
 
     @contextmanager
     def opened(self) -> Iterator["SlotReader"]:
-        """A file in an archive has its own way."""
+        """Opens the file, and raises if it has changed. `ArchivedFile` overrides this."""
         try:
             with open(self.path, "rb") as stream:
                 _require_unchanged(self, stream, "after the run was opened")
@@ -58,7 +58,7 @@ class SlotReader:
         self.file, self._stream, self._position = file, stream, 0
 
     def fill(self, into: NDArray[Any], position: int) -> NDArray[Any]:
-        """With the file's bytes from `position` on."""
+        """Fills an array with the file's bytes from `position` on."""
         if position != self._position:  # each call of the system hands the GIL to another thread
             self._stream.seek(position)
         if self._stream.readinto(into.data) != into.nbytes:

@@ -1,4 +1,4 @@
-"""The replayed tail: from `nframes` on, a slot repeats the slot one block earlier."""
+"""Finds and confirms a file's replayed tail, in which each slot repeats the slot one block earlier."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,12 +47,12 @@ def infer_nframes(files: Sequence[RawFile]) -> FrameRange:
 
 
 def contradiction(reader: SlotReader, replay_from: int) -> str | None:
-    """How the tail contradicts the file's `nframes`. It reads a few slots unless the data is dark."""
+    """Returns how the tail contradicts the file's `nframes`. It reads a few slots unless the data is dark."""
     return frames_left_out(reader, replay_from) or replay_taken_in(reader, reader.file.nframes)
 
 
 def frames_left_out(reader: SlotReader, nframes: int) -> str | None:
-    """How the file shows that it holds more frames than `nframes`, if it does."""
+    """Returns how the file shows that it holds more frames than `nframes`, if it does."""
     slots = reader.file.slots
     if slots > BLOCK > nframes:
         return f"has {slots:,} slots, more than one block, but nframes is {nframes:,}"
@@ -62,7 +62,7 @@ def frames_left_out(reader: SlotReader, nframes: int) -> str | None:
 
 
 def replay_taken_in(reader: SlotReader, nframes: int) -> str | None:
-    """How the file shows that `nframes` reaches into its replay, if it does."""
+    """Returns how the file shows that `nframes` reaches into its replay, if it does."""
     if not BLOCK < nframes <= reader.file.slots:
         return None
     start = _matches_from(reader, max(BLOCK, nframes - BLOCK), nframes)
@@ -84,7 +84,7 @@ def open_frames(file: RawFile) -> Iterator[SlotReader]:
 
 
 def _steps(length: int, step: int = _SHORTEST_STEP) -> Iterator[tuple[int, int]]:
-    """Growing steps, since bright data is settled by the first."""
+    """Yields ranges that grow longer, since the first already settles bright data."""
     start = 0
     while start < length:
         yield start, min(start + step, length)
@@ -97,7 +97,7 @@ def _differs(reader: SlotReader, start: int, stop: int) -> NDArray[np.bool_]:
 
 
 def _matches_from(reader: SlotReader, start: int, stop: int) -> int:
-    """One more than the last slot in the range that differs from the slot a block earlier."""
+    """Returns one more than the last slot in the range that differs from the slot a block earlier."""
     for near, far in _steps(stop - start):
         differing = np.flatnonzero(_differs(reader, stop - far, stop - near))
         if len(differing):
@@ -116,7 +116,9 @@ def _slots_to_proof(bits: NDArray[np.float64]) -> int:
 
 
 def _evidence(reader: SlotReader, start: int, stop: int, step: int) -> NDArray[np.float64]:
-    """For each slot, the bits of proof in its matching; it stops looking once they are enough.
+    """Returns, for each slot, how many bits of evidence its match gives for a replay.
+
+    It stops once they are enough.
 
     A feature is a word that differs from that word in both neighbouring slots. The rarer features
     are in a word, the less likely one is to match by chance. Featureless slots prove nothing.

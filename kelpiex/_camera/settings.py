@@ -14,21 +14,21 @@ SECONDS_RANGE = {"shutter_s": (0.0, 10.0), "frame_period_s": (1e-7, 10.0), "cloc
 
 
 def is_close(first: float | None, second: float | None) -> bool:
-    """Whether two values of a setting are the same but for rounding, also that of single precision."""
+    """Returns whether two values of a setting are the same but for rounding, also that of single precision."""
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6)
     return first == second
 
 
 def are_known_to_differ(first: float | None, second: float | None) -> bool:
-    """None and NaN mean not given."""
+    """Tests whether both values are given and differ. None and NaN mean not given."""
     return not any(each is None or math.isnan(each) for each in (first, second)) and not is_close(
         first, second
     )
 
 
 class Settings(NamedTuple):
-    """None means not given."""
+    """The settings of a run. None means not given."""
 
     nframes: int | None = None
     shutter_s: float | None = None
@@ -66,7 +66,7 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """What the user says about a run."""
+    """The options with which the user opens a run."""
 
     program: str | None = None
     prefix: str | None = None
@@ -78,7 +78,7 @@ class Options:
     raw_only: bool = False  # archives are passed over
 
     def before(self, weaker: "Options") -> "Options":
-        """Completed by what was said when the run was archived."""
+        """Fills what is not given here from `weaker`, such as the options that an archive has stored."""
         return replace(
             self,
             program=self.program or weaker.program,
@@ -139,7 +139,10 @@ _TEST_MODES = ("chip_debug", "single_shot_noise", "debug_last_row")
 
 
 class Setup(NamedTuple):
-    """Files that differ in this are different runs. Zeros are the usual setup."""
+    """The chip's configuration bits and firmware.
+
+    Files that differ in these are different runs, and zeros are the usual setup.
+    """
 
     chip_changes: int = 0  # the bits in which chip_config differs from the usual
     firmware_id: int = 0  # a CRC-32 of the firmware's name and hash

@@ -1,1 +1,1 @@
-"""Every private name of Dask, xarray and Numba that kelpiex uses."""
+"""Holds every private name of Dask, xarray and Numba that kelpiex uses."""

@@ -1,4 +1,4 @@
-"""The private names of Dask's that kelpiex uses. If one changes, the tests of the compiled path fail."""
+"""Holds the private names of Dask that kelpiex uses. If one changes, the tests of the compiled path fail."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -23,7 +23,7 @@ def require_task_graphs() -> None:
 
 
 def node_of(key: Any, tasks: Mapping[Any, Any]) -> Any:
-    """A callable from the values of its `dependencies` to the value of `key`."""
+    """Returns a callable from the values of its `dependencies` to the value of `key`."""
     node = tasks[key]
     if not isinstance(node, GraphNode):
         node = convert_legacy_task(key, node, tasks)
@@ -35,7 +35,7 @@ def is_data(node: Any) -> bool:
 
 
 def value_of(entry: Any) -> Any:
-    """What an entry of a graph holds, if it is data."""
+    """Returns what an entry of a graph holds, if it is data."""
     return entry.value if isinstance(entry, DataNode) else entry
 
 

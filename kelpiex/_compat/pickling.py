@@ -1,4 +1,4 @@
-"""The private names of cloudpickle and Numba with which a user's classes and kernels are copied."""
+"""Holds the private names of cloudpickle and Numba with which a user's classes and kernels are copied."""
 
 import sys
 from typing import Any
@@ -7,13 +7,16 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 
 def class_by_value(cls: type, *, distinct: bool) -> Any:
-    """How pickle rebuilds a class. Unless it is to be `distinct`, that gives the original where it exists."""
+    """Returns how pickle rebuilds a class.
+
+    Unless it is to be `distinct`, that gives the original where it exists.
+    """
     make, (*definition, tracking_id, extra), *rest = _dynamic_class_reduce(cls)
     return make, (*definition, None if distinct else tracking_id, extra), *rest
 
 
 def numba_parts(obj: Any) -> tuple[type, dict[str, Any]] | None:
-    """The class and the state of a function that Numba compiles, and None for anything else."""
+    """Returns the class and the state of a function that Numba compiles, and None for anything else."""
     serialize = sys.modules.get("numba.core.serialize")
     if serialize is None or not isinstance(obj, serialize.ReduceMixin):
         return None
@@ -26,5 +29,8 @@ def numba_parts(obj: Any) -> tuple[type, dict[str, Any]] | None:
 
 
 def numba_rebuilt(cls: Any, state: dict[str, Any], identity: str) -> Any:
-    """Numba keeps the functions that it has lately rebuilt, with their machine code, by their `uuid`."""
+    """Rebuilds a compiled function from `numba_parts`.
+
+    Numba keeps the functions that it has lately rebuilt, with their machine code, by their `uuid`.
+    """
     return cls._rebuild(**state | ({"uuid": identity} if "uuid" in state else {}))

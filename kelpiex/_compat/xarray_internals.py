@@ -34,7 +34,7 @@ _WRAPPERS = (
 
 
 def lazy_index(data: Any) -> tuple[Any, list[tuple[Any, ...]]]:
-    """What lies behind xarray's lazy indexing, and the outer indexers that are applied to it in turn."""
+    """Returns what lies behind xarray's lazy indexing, and the outer indexers that are applied to it in turn."""
     keys: list[tuple[Any, ...]] = []
     while type(data) in (indexing.LazilyIndexedArray, *_WRAPPERS):
         if type(data) is indexing.LazilyIndexedArray:
@@ -49,14 +49,18 @@ class BackendVariable(xr.Variable):
     __slots__ = ()
 
     def __getitem__(self, key: Any) -> Any:
-        """xarray checks no bounds, so an index past the end of a slice would give a frame beyond it."""
+        """Checks bounds, which xarray does not: an index past the end of a slice would give a frame beyond
+        it.
+        """
         for positions, size in zip(self._broadcast_indexes(key)[1].tuple, self.shape, strict=True):
             if not isinstance(positions, slice) and not self._in_memory:
                 np.broadcast_to(0, size)[positions]  # raises IndexError
         return super().__getitem__(key)
 
     def chunk(self, *arguments: Any, **keywords: Any) -> Any:
-        """xarray names chunks after the path as typed and its time of change.
+        """Names the chunks after the run.
+
+        xarray would name them after the path as typed and its time of change.
 
         The runs of `open_groups` share those, as may equal folders across a `chdir`, and Dask would take
         one run's frames for another's.
@@ -72,13 +76,13 @@ def lazily_indexed(dims: tuple[str, ...], array: Any, *labels: Any) -> xr.Variab
 
 
 def read_once(dims: tuple[str, ...], array: Any, attrs: dict[Any, Any]) -> xr.Variable:
-    """A variable as `xr.open_dataset` gives it: indexing is lazy, and values that were read are kept."""
+    """Returns a variable as `xr.open_dataset` gives it: indexing is lazy, and values that were read are kept."""
     lazy = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(OuterIndexed(array)))
     return xr.Variable(dims, indexing.MemoryCachedArray(lazy), attrs)
 
 
 def unloaded(variable: xr.Variable) -> Any:
-    """`variable.data` would read the frames of an unchunked variable."""
+    """Returns a variable's data as it is. `variable.data` would read the frames of an unchunked variable."""
     return variable._data
 
 
@@ -89,7 +93,7 @@ def is_loaded(variable: xr.Variable) -> bool:
 def dataset_of(
     variables: Mapping[Any, xr.Variable], coordinates: Collection[Any], attrs: Mapping[Any, Any]
 ) -> xr.Dataset:
-    """Like `xr.Dataset(...)`, but it takes the variables as they are. Sizes that differ raise ValueError."""
+    """Builds a Dataset without aligning or copying the variables. Sizes that differ raise ValueError."""
     axes = xr.Coordinates({name: each for name, each in variables.items() if each.dims == (name,)})
     return xr.Dataset._construct_direct(
         {**variables, **axes.variables},
@@ -105,12 +109,12 @@ def assigned(ds: xr.Dataset, **values: Any) -> xr.Dataset:
 
 
 def unindexed(variables: Mapping[Any, xr.Variable], attrs: Mapping[Any, Any]) -> xr.Dataset:
-    """A Dataset without coordinates, so that its arithmetic has nothing to align."""
+    """Returns a Dataset without coordinates, so that its arithmetic has nothing to align."""
     return xr.Dataset._construct_direct(dict(variables), set(), attrs=dict(attrs))
 
 
 def override_arithmetic(applies: Callable[..., bool], combine: Callable[..., xr.Dataset]) -> None:
-    """Let `combine(left, right, operator)` do each operation of two Datasets for which `applies` is true.
+    """Lets `combine(left, right, operator)` do each operation of two Datasets for which `applies` is true.
 
     xarray has no public hook for this, and a subclass would be lost in every DataTree and opened file.
     All other arithmetic is passed on untouched.

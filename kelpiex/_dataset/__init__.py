@@ -1,1 +1,1 @@
-"""A run as a lazy Dataset, its selections, and xarray's entry point."""
+"""Opens a run as a lazy Dataset, follows its selections, and is xarray's entry point."""

@@ -1,4 +1,4 @@
-"""One lazy array over all the files of a run."""
+"""Presents all the files of a run as one lazy array, for its frames and for each of their labels."""
 
 import math
 import zlib
@@ -37,14 +37,17 @@ _SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one 
 
 
 def settings_digest(program: object, settings: Mapping[str, Any]) -> int:
-    """The low bits of a file's id. They show frames of mixed settings where nothing else is left to."""
+    """Hashes the settings into the low bits of a file's id.
+
+    Those still show a mix of settings once the frames are loaded.
+    """
     numbers = [f"{float(settings[name] or 0):.6g}" for name in _DECISIVE]
     numbers += ["reversed"] if settings.get("time_reversed") else []
     return zlib.crc32(ascii((str(program), numbers)).encode()) & SETTINGS_MASK
 
 
 class RunIndex:
-    """Where each frame of a run lies."""
+    """Maps each frame of a run to its file."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -62,17 +65,23 @@ class RunIndex:
 
     @cached_property
     def chunk_frames(self) -> int:
-        """A file, or an even share of a large one. All chunks but the last are equal, as Zarr demands."""
+        """The frames of a chunk: a file, or an even share of a large one.
+
+        All chunks but the last are equal, as Zarr demands.
+        """
         nframes = max(file.nframes for file in self.run.files)
         fewest = math.ceil(nframes / CHUNK_FRAMES)
         return next((nframes // n for n in range(fewest, 4 * fewest) if not nframes % n), CHUNK_FRAMES)
 
     def block(self, number: int) -> range:
-        """The frames of one chunk."""
+        """Returns the frames of one chunk."""
         return range(self.run.n_frames)[number * self.chunk_frames :][: self.chunk_frames]
 
     def stretches(self, frames: range | NDArray[np.integer]) -> Iterator[tuple[int, int, int, int]]:
-        """Consecutive frames of one file: the position in `frames`, the file, its start and stop."""
+        """Splits `frames` into consecutive frames of one file.
+
+        Yields for each the position in `frames`, the file, and the start and stop in it.
+        """
         if isinstance(frames, range) and frames.step == 1:
             breaks = [0, len(frames)]
         else:

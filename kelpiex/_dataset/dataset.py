@@ -39,7 +39,7 @@ _ALWAYS_SHOWN = ("program", "shutter_s", "frame_period_s", "clock_period_s", "bi
 
 
 def run_in(data: object) -> xr.Dataset | None:
-    """A run, its node of a tree, or its frames alone, as a Dataset. None for all else."""
+    """Returns a run, its node of a tree, or its frames alone as a Dataset, and None for anything else."""
     if isinstance(data, xr.DataTree) or (isinstance(data, xr.DataArray) and data.name in FIELDS):
         data = data.to_dataset()
     return data if isinstance(data, xr.Dataset) and any(name in data for name in FIELDS) else None
@@ -59,7 +59,7 @@ def open_listing(listing: Listing, options: Options) -> Run:
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    """The values of the scalar coordinates; None where not given."""
+    """Returns the values of the scalar coordinates; None where not given."""
     known = run.settings._asdict() | {
         "program": run.program,
         "start_time": np.datetime64(run.start_time, "s") if run.start_time else None,
@@ -69,7 +69,10 @@ def settings_of(run: Run) -> dict[str, Any]:
 
 
 def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields: bool = False) -> xr.Dataset:
-    """`make_lazy` takes the arguments of a Variable, whose data is a `RunArray`."""
+    """Builds the Dataset of a run.
+
+    `make_lazy` takes the arguments of a Variable, whose data is a `RunArray`.
+    """
     index = RunIndex(run)
 
     def lazy(name: Any) -> xr.Variable:
@@ -95,13 +98,16 @@ def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields
 
 
 def _opened(run: Run) -> str:
-    """One line for the repr. It describes the files, and so stays true of a selection."""
+    """Returns one line for the repr. It describes the files, and so stays true of a selection."""
     n_files = len(run.files)
     return f"{n_files:,} file{'s' * (n_files != 1)} with {run.n_frames:,} frames"
 
 
 def listings_by_node(source: str | os.PathLike[str], options: Options) -> dict[str, Listing]:
-    """A run is a leaf, since xarray would make its children share its frames."""
+    """Returns the runs below a folder, by the paths of their nodes in a DataTree.
+
+    A run is a leaf, since xarray would make its children share its frames.
+    """
     root = absolute(source)
     listings = find_listings(root, options)
     folders = [

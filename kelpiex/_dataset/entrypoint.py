@@ -1,4 +1,4 @@
-"""`xr.open_dataset(engine="kelpie")`. Every xarray user imports this module, so it stays light."""
+"""Implements `xr.open_dataset(engine="kelpie")`. Every xarray user imports this module, so it stays light."""
 
 import os
 from collections.abc import Iterable
@@ -79,7 +79,7 @@ class KelpieBackend(BackendEntrypoint):
         raw_fields: bool = False,
         **keywords: Any,
     ) -> dict[str, xr.Dataset]:
-        """A group for each run in a folder and below it. The keywords are those of `open_dataset`."""
+        """Returns a group for each run in a folder and below it. The keywords are those of `open_dataset`."""
         from kelpiex._camera.settings import Options
         from kelpiex._dataset.dataset import listings_by_node, open_listing
 
@@ -94,7 +94,7 @@ class KelpieBackend(BackendEntrypoint):
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **keywords))
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
-        """A valid header, or a program in the name and whole frames: `.bin` alone says nothing."""
+        """Accepts a file with a valid header, or with a program in its name and whole frames."""
         try:
             path = os.fsdecode(filename_or_obj)
             if not path.lower().endswith(".bin") or not os.path.isfile(path):
@@ -112,7 +112,10 @@ class KelpieBackend(BackendEntrypoint):
 
 
 def _require_path(source: Any) -> None:
-    """Older versions of xarray ask for the path's time of change, which a glob does not have."""
+    """Refuses a source that is no existing path.
+
+    Older versions of xarray ask for the path's time of change, which a glob does not have.
+    """
     if not isinstance(source, str | os.PathLike) or not os.path.exists(os.path.expanduser(source)):
         raise KelpieError(
             f"{source} is not an existing file or folder. Check the path; "
@@ -132,4 +135,4 @@ def _dataset(run: Any, drop_variables: str | Iterable[str] | None, raw_fields: b
 
 
 def _nothing_is_held_open() -> None:
-    """Each read opens and closes its own file."""
+    """Does nothing, since each read opens and closes its own file."""

@@ -18,7 +18,10 @@ from kelpiex._util.errors import KelpieError
 
 
 def filtered(ds: xr.Dataset, field: str, by: Filter) -> xr.Dataset:
-    """Hits that are left out become 0, and frames NaN. The attribute `filters` says what was done."""
+    """Applies a filter lazily.
+
+    Hits that are left out become 0, and frames NaN. The attribute `filters` says what was done.
+    """
     if set(ds.variables[field].dims) != set(DIMS) or not all(
         dim in ds.coords and np.isin(ds[dim].values, np.arange(SIDE)).all() for dim in DIMS[:2]
     ):

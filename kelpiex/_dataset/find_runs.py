@@ -1,4 +1,4 @@
-"""The runs below a folder, as a table."""
+"""Lists the runs below a folder as a table."""
 
 import os
 from typing import Any

@@ -33,7 +33,7 @@ def _in_graph(ds: xr.Dataset) -> list[object]:
 
 
 def runs_in(ds: xr.Dataset) -> list[RunIndex]:
-    """Every run that is known to have gone in, also those of which no frame is left."""
+    """Returns every run that is known to have gone in, also those of which no frame is left."""
     found = [array.index for array, _ in map(lazy_index, _in_graph(ds)) if isinstance(array, RunArray)]
     if "file_id" in ds.variables and ORIGIN in ds.variables["file_id"].encoding:
         found.append(ds.variables["file_id"].encoding[ORIGIN])
@@ -41,14 +41,17 @@ def runs_in(ds: xr.Dataset) -> list[RunIndex]:
 
 
 def joined_masks(ds: xr.Dataset) -> list[NDArray[np.bool_]]:
-    """The masks of the runs that were joined, if those were masked in different ways."""
+    """Returns the masks of the runs that were joined, if those were masked in different ways."""
     masks = [value for value in _in_graph(ds) if isinstance(value, _Mask)]
     last = {mask.key for mask in masks} - {key for mask in masks for key in mask.after}
     return [mask.sensor for mask in masks] if len(last) > 1 else []
 
 
 def with_mask_recorded(ds: xr.Dataset, sensor: NDArray[np.bool_]) -> xr.Dataset:
-    """No task uses the mask, so the labels keep their name and their values."""
+    """Adds the mask to the graph of `file_id`.
+
+    No task uses the mask, so the labels keep their name and their values.
+    """
     ids = unloaded(ds.variables["file_id"]) if "file_id" in ds.variables else None
     if not isinstance(ids, da.Array):
         return ds

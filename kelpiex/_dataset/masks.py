@@ -58,7 +58,7 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
 
 
 def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:
-    """Any spelling of a mask as a boolean 32 x 32 array, with notes on what it ignores."""
+    """Converts a mask in any form to a boolean 32 x 32 array. It also returns notes on what it ignores."""
     sensor = np.zeros((SIDE, SIDE), bool)
     notes = []
     if isinstance(bad, os.PathLike) or (isinstance(bad, str) and not names_pixels(bad)):

@@ -1,4 +1,4 @@
-"""A run as a Dask-backed Dataset."""
+"""Opens a run as a Dask-backed Dataset."""
 
 from typing import Any
 

@@ -24,7 +24,10 @@ Numbers = range | NDArray[np.int64]
 
 
 class NotASelection(BaseException):
-    """Not an Exception, so that code which falls back on any error cannot pass for a selection."""
+    """A stand-in was asked for more than indexing.
+
+    It is no Exception, so that code which catches any error cannot pass for a selection.
+    """
 
 
 class Piece(NamedTuple):
@@ -117,7 +120,7 @@ class StandIn(NDArrayOperatorsMixin):
         return StandIn(**{name: getattr(self, name) for name in self.__slots__} | changes)
 
     def outer(self, key: tuple[Any, ...]) -> "StandIn":
-        """Each indexer acts on its own axis."""
+        """Indexes the stand-in, with each indexer acting on its own axis."""
         if len(key) > self.ndim:
             raise NotASelection
         rows, cols, pieces, axes = self.rows, self.cols, self.pieces, self.axes
@@ -141,7 +144,10 @@ class StandIn(NDArrayOperatorsMixin):
         return self.outer(key)
 
     def filtered(self, by: Filter, rows: NDArray[np.int64], cols: NDArray[np.int64]) -> "StandIn":
-        """The filter was made for these pixels, so they must be the ones that the data is of."""
+        """Records a filter.
+
+        The filter was made for these pixels, so they must be the ones that the data is of.
+        """
         if self.axes != DIMS or not same(self.rows, rows) or not same(self.cols, cols):
             raise NotASelection
         return self._with(filters=(*self.filters, by))
@@ -169,7 +175,7 @@ class StandIn(NDArrayOperatorsMixin):
         raise NotASelection
 
     def __getattr__(self, name: str) -> NoReturn:
-        """All else that an array can do is no selection. Dask only probes for `flags` and other names."""
+        """Refuses all other methods of an array. Dask only probes for `flags` and private names."""
         is_work = hasattr(np.ndarray, name) and name != "flags" and not name.startswith("_")
         raise NotASelection if is_work else AttributeError(name)
 
@@ -179,7 +185,10 @@ class StandIn(NDArrayOperatorsMixin):
 
 
 def same_pieces(one: Sequence[Piece], other: Sequence[Piece]) -> bool:
-    """It may miss that differently cut pieces are the same, which only costs speed."""
+    """Tests whether two lists hold the same frames.
+
+    It may miss that for lists that are cut differently, which only costs speed.
+    """
     one, other = _merged(one), _merged(other)
     return len(one) == len(other) and all(
         (a.run_index is b.run_index or a.run_index.token == b.run_index.token) and same(a.frames, b.frames)
@@ -188,7 +197,7 @@ def same_pieces(one: Sequence[Piece], other: Sequence[Piece]) -> bool:
 
 
 def _merged(pieces: Sequence[Piece]) -> list[Piece]:
-    """Ranges that go on from each other become one."""
+    """Joins ranges that go on from each other."""
     merged: list[Piece] = []
     for index, frames in pieces:
         if not len(frames):
@@ -225,7 +234,7 @@ def joined(blocks: Sequence[Any], axis: int = 0) -> StandIn:
 
 
 def selection_of(ds: xr.Dataset, field: str) -> StandIn | None:
-    """What `field` holds, if that is proved, and the labels that it still has are its own."""
+    """Returns the selection that `field` holds. It is None unless that is proved and the labels fit it."""
     data = traced(ds.variables[field], field)
     if data is None:
         return None
@@ -247,7 +256,10 @@ def _labels(variable: xr.Variable, name: Any, pieces: Sequence[Piece]) -> bool:
 
 
 def traced(variable: xr.Variable, name: str) -> StandIn | None:
-    """Swapping the names of two dimensions, or of two variables, changes no graph: so compare those."""
+    """Runs a variable's graph on stand-ins.
+
+    Swapping the names of two dimensions or variables changes no graph, so those are compared too.
+    """
     data = unloaded(variable)
     try:
         found = _Trace(data).whole() if isinstance(data, da.Array) else _stand_in_for(data)
@@ -272,7 +284,7 @@ def _stand_in_for(data: Any) -> StandIn | None:
 
 
 def graph_data(array: da.Array) -> Iterator[tuple[Any, Any]]:
-    """The objects that a graph starts from, with their keys. Each is a layer of its own."""
+    """Yields the objects that a graph starts from, with their keys. Each is a layer of its own."""
     graph: Any = array.__dask_graph__()
     for name, layer in getattr(graph, "layers", {}).items():
         if not graph.dependencies[name] and layer.is_materialized() and len(layer) == 1:

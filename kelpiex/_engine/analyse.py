@@ -1,4 +1,4 @@
-"""Several measurements from one read."""
+"""Runs several measurements in one read of the frames."""
 
 from collections.abc import Mapping, Sequence
 from inspect import Parameter
@@ -76,13 +76,19 @@ def _require_known(taker: str, names: Any, known: list[str]) -> None:
 
 
 def _is_unset(keyword: str, value: Any, kinds: Mapping[str, Kind]) -> bool:
-    """None leaves an option out, except where an analysis gives None a meaning other than its default."""
+    """Tests whether a keyword is to be ignored.
+
+    None leaves an option out, except where an analysis gives None a meaning other than its default.
+    """
     defaults = [kind.options[keyword] for kind in kinds.values() if keyword in kind.options]
     return value is None and all(each is None or each is Parameter.empty for each in defaults)
 
 
 def _shared_with(kind: Kind, keywords: Options) -> dict[str, Any]:
-    """The window of a histogram is not that of the fit which follows it."""
+    """Returns the keywords that go to this analysis.
+
+    The window of a histogram is not that of the fit which follows it.
+    """
     taken = registry.analyses()[kind.follows].options if kind.follows else {}
     return {key: value for key, value in keywords.items() if key in kind.options and key not in taken}
 

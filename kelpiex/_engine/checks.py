@@ -124,7 +124,10 @@ class Checks:
 
     @classmethod
     def of(cls, frames: Frames, settings: dict[str, Any], timed: Used, counted: Used) -> "Checks":
-        """`settings` are the run's, with those that a calibration supplies."""
+        """Chooses the tests for a measurement.
+
+        `settings` are the run's, with those that a calibration supplies.
+        """
         record = frames.provenance
         if record.gates and not frames.is_compiled:
             timed = None  # the codes outside the gate are lost, and the rest would pass for a stuck TDC
@@ -142,7 +145,7 @@ class Checks:
         return cls(sums, frames.name, frames.rows, frames.cols, settings, synthetic, timed, counted)
 
     def found(self, left_out: xr.Dataset, *others: xr.Dataset) -> dict[str, Any]:
-        """The values of the fields `CHECKED`."""
+        """Returns the values of the fields `CHECKED`."""
         n_idle, n_garbage, n_used = left_out["frames"].values.tolist()
         lines = [f"{topic}: {self.name}: {text}" for topic, text in self._faults(*others)]
         return {

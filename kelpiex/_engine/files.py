@@ -1,4 +1,4 @@
-"""Which frames of which files a Dataset holds, found without decoding any."""
+"""Finds which frames of which files a Dataset holds, without decoding any."""
 
 import os
 from collections import Counter, defaultdict
@@ -28,7 +28,7 @@ _END = np.iinfo(np.int64).min
 
 @dataclass(frozen=True, eq=False)
 class FileTable:
-    """One entry a file, in order of appearance."""
+    """The files of a Dataset, with one entry for each, in order of appearance."""
 
     ids: NDArray[np.int64]
     frames: NDArray[np.int64]
@@ -52,7 +52,7 @@ class FileTable:
 
     @property
     def holds_a_file_twice(self) -> bool:
-        """Under two ids, which then differ only in their digest of the settings."""
+        """Whether one file has two ids, which then differ only in their hash of the settings."""
         files = self.ids[self.ids >= LEAST_OWN_ID] & ~SETTINGS_MASK
         return len(np.unique(files)) < len(files)
 
@@ -96,7 +96,10 @@ def of_selection(pieces: Sequence[Piece], name: str) -> tuple[FileSource, FileTa
 
 
 def _refuse_copies(spans: Sequence[Span], name: str) -> None:
-    """A copy that kept its time, or an archive of the file, holds the same frames under another path."""
+    """Refuses a selection that holds a file and its copy.
+
+    A copy that kept its time, or an archive of the file, holds the same frames under another path.
+    """
     names = [os.path.basename(span.file.path) for span in spans]
     uses, alike = Counter(names), defaultdict[Identity, list[Span]](list)
     for span in (span for span, filename in zip(spans, names, strict=True) if uses[filename] > 1):
@@ -107,7 +110,7 @@ def _refuse_copies(spans: Sequence[Span], name: str) -> None:
 
 
 def _by_file(index: RunIndex, frames: Numbers) -> Iterator[tuple[int, Numbers]]:
-    """Each file's frames, with the files in order of appearance. A range comes out rising."""
+    """Yields each file's frames, with the files in order of appearance. A range comes out rising."""
     starts = index.starts
     if isinstance(frames, range) and len(frames):
         rising = frames if frames.step > 0 else frames[::-1]
@@ -166,7 +169,7 @@ def of_blocks(arrays: Arrays, indexes: Sequence[RunIndex], name: str) -> tuple[A
 
 
 def _spans(file_id: NDArray[np.int64], frame_in_file: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A row for each file of one block, and one that marks the block's end."""
+    """Returns a row for each file of one block, and one that marks the block's end."""
     rows = []
     for each in pd.unique(file_id):
         frames = frame_in_file[file_id == each]

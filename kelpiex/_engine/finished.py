@@ -18,12 +18,12 @@ from kelpiex._util.errors import KelpieError, first_few
 
 
 def variables_of(result: xr.Dataset, *tables: Any) -> dict[str, xr.Variable]:
-    """The result's variables that these tables of the layout name."""
+    """Returns the result's variables that these tables of the layout name."""
     return {name: result.variables[name] for table in tables for name in table if name in result.variables}
 
 
 def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
-    """The whole results of one kind in a list, mapping or DataTree. Anything else is refused."""
+    """Returns the whole results of one kind in a list, mapping or DataTree. Anything else is refused."""
     if isinstance(results, xr.DataTree):
         results = results.children
     if isinstance(results, xr.Dataset | xr.DataArray | str) or not isinstance(results, Iterable):
@@ -50,7 +50,7 @@ def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
 
 
 def computed(results: Sequence[xr.Dataset]) -> list[xr.Dataset]:
-    """Compute the results together, so that lazy ones are read side by side."""
+    """Computes the results together, so that lazy ones are read side by side."""
     return list(dask.compute(*results))
 
 
@@ -71,7 +71,7 @@ def require_same(results: Sequence[xr.Dataset], parameters: Iterable[str], remed
 
 
 def joint_provenance(results: Sequence[xr.Dataset]) -> dict[str, Any]:
-    """The files of all, the earliest start, and the settings on which they agree."""
+    """Returns the files of all, the earliest start, and the settings on which they agree."""
     settings = {name: values[0] if len(values := distinct(results, name)) == 1 else None for name in SETTINGS}
     starts = [start for start in distinct(results, "start_time") if not np.isnat(start)]
     files = {name: np.concatenate([each[name].values for each in results]) for name in FILES}
@@ -79,7 +79,10 @@ def joint_provenance(results: Sequence[xr.Dataset]) -> dict[str, Any]:
 
 
 def joint_attrs(results: Sequence[xr.Dataset], *notes: str) -> dict[str, Any]:
-    """The provenance of all, and the other attributes on which they agree. These may be of any type."""
+    """Returns the provenance of all, and the other attributes on which they agree.
+
+    These may be of any type.
+    """
     shared = {
         key: value
         for key, value in results[0].attrs.items()

@@ -1,4 +1,4 @@
-"""What every measurement needs to know about the Dataset that it was given."""
+"""Checks the Dataset that a measurement is given, and chooses the compiled or the general path for it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -42,7 +42,10 @@ ALL_VALID = "valid is True for all frames, so no idle or garbage frame is left o
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    """A sum's pixels are flat positions in `rows` and `cols`."""
+    """A checked run, with its files, settings and mask.
+
+    A sum's pixels are flat positions in `rows` and `cols`.
+    """
 
     ds: xr.Dataset
     field: str
@@ -78,7 +81,7 @@ class Frames:
         return {"row": self.rows, "col": self.cols, "masked": self.masked}
 
     def sensor_pixels(self) -> NDArray[np.int64]:
-        """32 * row + col of each position."""
+        """Returns 32 * row + col of each position."""
         if not np.isin(np.concatenate([self.rows, self.cols]), np.arange(SIDE)).all():
             raise KelpieError(
                 f"{self.name}: row and col must lie from 0 to {SIDE - 1}. Keep the sensor's numbers."
@@ -86,7 +89,7 @@ class Frames:
         return np.asarray(SIDE * self.rows[:, None] + self.cols).ravel()
 
     def positions(self, pixels: NDArray[np.int64]) -> NDArray[np.int64]:
-        """From (row, col) on the sensor to flat positions in what is selected of it."""
+        """Converts (row, col) on the sensor to flat positions in the selection."""
         rows, cols = (
             pd.Index(labels).get_indexer(pixels[:, axis])
             for axis, labels in enumerate((self.rows, self.cols))

@@ -39,7 +39,7 @@ class Reading:
 
     @cached_property
     def grid_token(self) -> str:
-        """With a sum's token and the frames of the source, it decides the totals."""
+        """A hash of the grid. With a sum's token and the frames of the source, it decides the totals."""
         return tokenize(self.grid)
 
     def tasks(
@@ -51,7 +51,10 @@ class Reading:
         lookahead: int = 0,
         frames_per_task: int | None = None,
     ) -> list[Delayed]:
-        """`work` on the tiles of each task, in the order of the files. `token` stands for `work` in keys."""
+        """Makes the tasks that call `work` on their tiles, in the order of the files.
+
+        `token` stands for `work` in their keys.
+        """
         per_task = frames_per_task or _frames_per_task(self.source.n_frames)
         name = (
             f"{name}-{tokenize(self.source.token, self.grid_token, self.n_files, token, lookahead, per_task)}"
@@ -66,7 +69,7 @@ class Reading:
     def sum_tasks(
         self, sums: Sequence[Sum], tokens: Sequence[str], frames_per_task: int | None = None
     ) -> list[Delayed]:
-        """Each gives a list with the totals of every sum over its share of the frames."""
+        """Makes the tasks that each give a list with the totals of every sum over their share of the frames."""
         work = partial(_add_up, sums, self.grid, self.n_files)
         lookahead = max(each.lookahead for each in sums)
         return self.tasks("sum", work, list(tokens), lookahead=lookahead, frames_per_task=frames_per_task)
@@ -86,7 +89,7 @@ class Request(NamedTuple):
 
 
 def lazy_totals(requests: Sequence[Request]) -> list[Delayed]:
-    """The `Totals` of sums over the same frames, from one read. Equal sums are made once."""
+    """Returns the `Totals` of sums over the same frames, from one read. Equal sums are made once."""
     if not requests:
         return []
     distinct = {request.token: request for request in requests}
@@ -125,13 +128,16 @@ def _totals_layers(result: xr.Dataset) -> dict[str, _TotalsLayer]:
 
 
 def requests_in(result: xr.Dataset) -> list[Request]:
-    """The sums that a lazy result would read when it is computed."""
+    """Returns the sums that a lazy result would read when it is computed."""
     layers = _totals_layers(result).values()
     return [request._replace(is_in_graph=True) for layer in layers for request in layer.requests.values()]
 
 
 def with_totals(result: xr.Dataset, totals: Sequence[Totals | None]) -> xr.Dataset:
-    """The lazy result, with the totals of `requests_in` in place of their reads. None keeps a read."""
+    """Returns the lazy result, with the totals of `requests_in` in place of their reads.
+
+    None keeps a read.
+    """
     remaining = iter(totals)
     given: dict[str, Any] = {}
     for name, layer in _totals_layers(result).items():
@@ -189,7 +195,7 @@ LARGE_BYTES = 1_000_000
 
 
 def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], token: object) -> Delayed:
-    """One task that calls `function` on `inputs`. Its key is made from `token` and theirs."""
+    """Makes one task that calls `function` on `inputs`. Its key is made from `token` and theirs."""
     key = f"{name}-{tokenize(token, [each.key for each in inputs])}"
     # As a second input, the function keeps Dask from fusing this with the last merge and holding its parts.
     layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
@@ -197,7 +203,7 @@ def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], tok
 
 
 def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
-    """One lazy array out of a task that returns a dict of newly made arrays."""
+    """Takes one lazy array out of a task that returns a dict of newly made arrays."""
     label = f"{name}-{arrays.key}"
     layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
     graph = HighLevelGraph.from_collections(label, layer, [arrays])

@@ -46,7 +46,10 @@ def has_timestamps(run: Situation) -> bool:
 
 
 class View(NamedTuple):
-    """`draw(ax, result)` gives a `Caption`. Its keywords are the options of `plot` that it accepts."""
+    """One way to draw a result.
+
+    `draw(ax, result)` gives a `Caption`, and its keywords are the options of `plot` that it accepts.
+    """
 
     draw: Callable[..., Any]
     caption: str = ""  # in the report, which leaves out a view without one
@@ -138,11 +141,11 @@ class Kind(Layout):
         return self.computation.version
 
     def obstacle(self, run: Situation) -> str | None:
-        """Why it cannot be computed for this run, and the remedy."""
+        """Returns why it cannot be computed for this run, and the remedy."""
         return self.computation.needs(run)
 
     def parsed(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options in one form, however they were typed: times in seconds, and pixels as lists."""
+        """Returns the options in one form, however they were typed: times in seconds, and pixels as lists."""
         options = in_seconds(options)
         for name in _PIXEL_GROUPS if self.fields else ():  # a user's function may mean anything by these
             value = options.get(name)

@@ -75,7 +75,7 @@ TotalsSource = Callable[[Mapping[str, Sequence[Request]]], Callable[[str], Seque
 
 
 def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequence[Delayed | None]]:
-    """The source of lazy results: one read of the frames, when they are computed."""
+    """Supplies lazy totals. They share one read of the frames when they are computed."""
     totals = iter(lazy_totals([each for its in asked.values() for each in its if not each.is_in_graph]))
     found = {
         name: [None if each.is_in_graph else next(totals) for each in its] for name, its in asked.items()
@@ -86,7 +86,7 @@ def read_later(asked: Mapping[str, Sequence[Request]]) -> Callable[[str], Sequen
 def read_now(
     asked: Mapping[str, Sequence[Request]], **scheduling: Any
 ) -> Callable[[str], Sequence[Totals | None]]:
-    """The source of computed results: one read of the frames, at once. `dask.compute` gets the keywords."""
+    """Supplies computed totals, from one read of the frames at once. `dask.compute` gets the keywords."""
     lazy = read_later(asked)
     wanted = (each for name in asked for each in lazy(name) if each is not None)
     totals = iter(dask.compute(*wanted, **scheduling))
@@ -103,7 +103,7 @@ def execute(
     attempt: Callable[[str], AbstractContextManager[Any]] = nullcontext,
     reserve: Callable[[int], None] = lambda n_bytes: None,
 ) -> dict[str, xr.Dataset]:
-    """The result of each analysis. All those that wait for no other result share one read.
+    """Executes the analyses, and returns their results. All those that wait for no other result share one read.
 
     Args:
         frames: The run.
@@ -134,7 +134,7 @@ def execute(
 
 
 def measure(kind: Kind, ds: xr.Dataset, **options: Any) -> xr.Dataset:
-    """The result of one measurement. It is lazy, unless its shape depends on the data."""
+    """Returns the result of one measurement. It is lazy, unless its shape depends on the data."""
     totals = read_later if kind.computation.lazy else read_now
     return execute(frames_of(ds), {kind.analysis: Analysis(kind, options)}, totals)[kind.analysis]
 
@@ -168,7 +168,7 @@ def _prepared(frames: Frames, analysis: Analysis, results: Mapping[str, xr.Datas
 
 
 def planned(kind: Kind, frames: Frames, options: Mapping[str, Any]) -> Plan:
-    """The plan of a measurement, with its checks and all the attributes of its result."""
+    """Returns the plan of a measurement, with its checks and all the attributes of its result."""
     require_needs(kind, frames, options)
     assert kind.computation.plan
     plan: Plan = kind.computation.plan(frames, **options)
@@ -221,7 +221,7 @@ def _from_totals(kind: Kind, frames: Frames, plan: Plan, totals: Sequence[Any]) 
 def lazy_result(
     kind: Kind, plan: Plan, inputs: Sequence[Delayed], of_run: Mapping[str, Any], attrs: Mapping[str, str]
 ) -> xr.Dataset:
-    """A result that one task derives from `inputs`, which give `Totals` or Datasets of sums.
+    """Returns a result that one task derives from `inputs`, which give `Totals` or Datasets of sums.
 
     `of_run` has the settings and files. As separate Dask operations, the derivation would cost more than
     reading a short run.
@@ -241,7 +241,7 @@ def _without_files(coords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _data_fields(kind: Kind, plan: Plan) -> dict[str, Field]:
-    """Those that only the frames can give."""
+    """Returns the fields whose values only the frames can give."""
     data = {name: spec for name, spec in kind.fields.items() if spec.role == "data"}
     return {name: spec for name, spec in data.items() if spec.optional in (None, *plan.optional)} | CHECKED
 
@@ -265,7 +265,7 @@ def _finish(kind: str, collect: Callable[..., Any], known: dict[str, Any], *tota
 
 
 def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
-    """Run a kind's `derive` on sums and parameters, and give its variables their stored types."""
+    """Runs a kind's `derive` on sums and parameters, and gives its variables their stored types."""
     # Only the axes are coordinates here, since arithmetic compares coordinates at each step.
     result = dataset_of({name: variable(kind.fields[name], value) for name, value in values.items()}, (), {})
     checked: dict[Any, xr.Variable] = {name: result.variables[name] for name in CHECKED if name in result}
@@ -291,6 +291,6 @@ def derived(kind: Kind, values: Mapping[Any, Any]) -> Derived:
 
 
 def with_notes(kind: Kind, found: Derived, coords: Mapping[str, Any], attrs: Mapping[str, str]) -> xr.Dataset:
-    """The labelled result, with the notes of the derivation among its own."""
+    """Returns the labelled result, with the notes of the derivation among its own."""
     record = Provenance.of(attrs).noting(found.notes, kind="derived")
     return labelled(kind, {**coords, **found.values}, record.attrs(attrs))

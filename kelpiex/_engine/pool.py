@@ -83,7 +83,7 @@ def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset
 
 
 def _given(kind: str) -> list[str]:
-    """The parameters and axes. Where the shape depends on the data, only the axes of what adds up."""
+    """Returns the parameters and axes. Where the shape depends on the data, only the axes of what adds up."""
     fields = KINDS[kind].fields
     given = [field for field in fields.values() if field.adds or KINDS[kind].computation.lazy]
     dims = {dim for field in given for dim in field.dims} - {"file"}
@@ -148,7 +148,7 @@ class _Stretch(NamedTuple):
 
 
 def require_other_frames(results: Sequence[xr.Dataset]) -> list[str]:
-    """Refuse results that share a frame, under any path. Returns notes on what could not be compared."""
+    """Refuses results that share a frame, under any path. Returns notes on what could not be compared."""
     stretches = list(_stretches(results))
     notes = []
     if not all(each.path for each in stretches):
@@ -188,7 +188,7 @@ def _stretches(results: Sequence[xr.Dataset]) -> Iterator[_Stretch]:
 
 
 def _overlapping(stretches: list[_Stretch], keys: Sequence[Hashable]) -> Iterator[tuple[_Stretch, _Stretch]]:
-    """The pairs from two results that have the same key and a frame number in common."""
+    """Yields the pairs from two results that have the same key and a frame number in common."""
     seen: dict[Hashable, list[_Stretch]] = defaultdict(list)
     for key, one in zip(keys, stretches, strict=True):
         for other in seen[key]:
@@ -198,7 +198,10 @@ def _overlapping(stretches: list[_Stretch], keys: Sequence[Hashable]) -> Iterato
 
 
 def _is_copy(path: str, other: str, identities: dict[str, Identity | None]) -> bool:
-    """A copy may have lost its time. Then its bytes decide, unless it is blank, as two dark files can be."""
+    """Tests whether two files are one recording.
+
+    A copy may have lost its time. Then its bytes decide, unless it is blank, as two dark files can be.
+    """
     if identities[path] == identities[other]:
         return True
     if not filecmp.cmp(path, other, shallow=False):
@@ -221,7 +224,7 @@ def _shared(one: _Stretch, other: _Stretch) -> KelpieError:
 
 
 def require_other_counts(results: Sequence[xr.Dataset], names: Sequence[str]) -> None:
-    """Refuse computed results whose sums are equal in every cell, as those of a renamed file are."""
+    """Refuses computed results whose sums are equal in every cell, as those of a renamed file are."""
     seen: dict[bytes, xr.Dataset] = {}
     for result in results:
         sums = [np.ascontiguousarray(result[name].transpose(*results[0][name].dims)) for name in names]
@@ -237,6 +240,6 @@ def require_other_counts(results: Sequence[xr.Dataset], names: Sequence[str]) ->
 
 
 def _n_telling(counts: NDArray[np.int64]) -> int:
-    """The cells that are occupied, or else those that differ from the next, whichever are fewer."""
+    """Counts the cells that are occupied, or those that differ from the next, whichever are fewer."""
     flat = counts.ravel()
     return int(min(np.count_nonzero(flat), np.count_nonzero(flat[1:] != flat[:-1])))

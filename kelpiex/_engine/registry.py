@@ -1,4 +1,4 @@
-"""Every kind of result. A measurement's file registers its own."""
+"""Lists every kind of result. A measurement's file registers its own."""
 
 import pkgutil
 from collections.abc import Iterator, Mapping
@@ -25,12 +25,15 @@ def _all() -> list[Kind]:
 
 
 def analyses() -> dict[str, Kind]:
-    """What `analyse` and a recipe can name."""
+    """Returns what `analyse` and a recipe can name."""
     return {kind.analysis: kind for kind in _all() if kind.computation.plan or kind.computation.make}
 
 
 class _Kinds(Mapping[str, Kind]):
-    """By the `analysis` attribute of their results. One that is imported already needs no other."""
+    """The kinds, by the `analysis` attribute of their results.
+
+    Looking up one that is imported already imports no other.
+    """
 
     def __getitem__(self, name: str) -> Kind:
         if name not in _registered:

@@ -51,7 +51,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, function: Any, own_packages: Collection[str] = ()) -> "Snapshot":
-        """`own_packages` count as the user's code even if they are installed."""
+        """Serialises a function. `own_packages` count as the user's code even if they are installed."""
         try:
             identity = _Describer.identity_of(function, own_packages)
             _Copier(stream := io.BytesIO(), own_packages).dump(function)
@@ -63,13 +63,13 @@ class Snapshot:
         return cls(identity, stream.getvalue())
 
     def copy(self) -> Any:
-        """A new copy, which shares nothing that can change with the original or with other copies."""
+        """Returns a new copy, which shares nothing that can change with the original or with other copies."""
         return pickle.loads(self.pickled)
 
 
 @cache
 def is_users_file(path: str) -> bool:
-    """Whether it is Python source that belongs neither to Python, an installed package nor kelpiex."""
+    """Returns whether it is Python source that belongs neither to Python, an installed package nor kelpiex."""
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     libraries.append(str(Path(__file__).parents[1]))
     file = Path(path).resolve()
@@ -156,7 +156,7 @@ class _Copier(cloudpickle.Pickler):
         return _empty_function, arguments, state, None, None, _fill_function
 
     def _own_imports(self, steps: list[dis.Instruction], namespace: dict[str, Any]) -> Iterator[Any]:
-        """The user's modules that a function imports in its body, by the arguments of that import."""
+        """Yields the user's modules that a function imports in its body, by the arguments of that import."""
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname != "IMPORT_NAME":
                 continue
@@ -253,7 +253,10 @@ def _contents(cell: CellType) -> list[Any]:
 
 
 def _can_be_copied(member: Any) -> bool:
-    """A module may hold an open file, say, that the function never uses."""
+    """Tests whether a module's member can be pickled.
+
+    A module may hold an open file, say, that the function never uses.
+    """
     if callable(member) or isinstance(member, (ModuleType, *_LOCKS)):
         return True
     try:

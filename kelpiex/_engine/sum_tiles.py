@@ -1,4 +1,4 @@
-"""A user's own sum over the hits of a run."""
+"""Adds up a user's own function over the hits of a run."""
 
 import copy
 import math
@@ -104,7 +104,10 @@ def sum_tiles(
 
 
 def _type_on_data(frames: Frames, counted: "UsersSum") -> np.dtype[Any]:
-    """A lazy array must state its type. Whole zeros show none: `np.bincount` gives them for no weights."""
+    """Tries the function on the first frames, since a lazy array must state its type.
+
+    Integer zeros show none: `np.bincount` gives them for an empty list of weights.
+    """
     scheduler = None if active_client() else "synchronous"  # persisted frames live on the cluster
     n_frames = frames.reading.source.n_frames
     with suppress(Exception):  # computing the sum will raise it again
@@ -166,7 +169,7 @@ class UsersSum:
         return {"sum": Tally(dict(zip(self.coords, self.shape, strict=True))).add(state.total)}
 
     def _numbers(self, returned: Any) -> NDArray[Any]:
-        """What the function returned, as a plain array in the order of `coords`."""
+        """Converts what the function returned to a plain array in the order of `coords`."""
         if isinstance(returned, Mapping) and not isinstance(returned, xr.Dataset):
             returned = pd.Series(returned, dtype=None if returned else np.int64)
         if isinstance(returned, pd.Series | pd.DataFrame | xr.DataArray | xr.Variable):
@@ -187,7 +190,7 @@ class UsersSum:
         return part
 
     def _by_label(self, returned: Any) -> NDArray[Any]:
-        """Each value is added at its labels. Labels that it lacks get nothing."""
+        """Adds each value at its labels in an array of zeros."""
         array, dims = xr.DataArray(returned), list(self.coords)
         if set(array.dims) == set(dims):
             array = array.transpose(*dims)
@@ -208,7 +211,7 @@ class UsersSum:
         return part
 
     def _places(self, array: xr.DataArray, axis: Any, dim: str) -> Any:
-        """The position in `coords` of each entry along an axis."""
+        """Returns the position in `coords` of each entry along an axis."""
         wanted = pd.Index(self.coords[dim])
         if axis not in array.coords or wanted.equals(array.get_index(axis)):
             if array.sizes[axis] != len(wanted):

@@ -118,7 +118,9 @@ class Tally:
         return self
 
     def flat(self) -> tuple[bool, NDArray[Any]]:
-        """As one array: True and the counts of the first cells, or False and a cell for each count."""
+        """Returns the tally as one array: True and the counts of the first cells, or False and a cell for
+        each count.
+        """
         if self._dense is None and not self._spans:
             return False, np.concatenate(self._events) if self._events else np.empty(0, np.uint32)
         total = self._sum([self])
@@ -159,7 +161,10 @@ def merge(*parts: Totals) -> Totals:
 
 
 def as_dataset(totals: Totals) -> xr.Dataset:
-    """New, dense int64 arrays. A Tally too large for one gives a sorted row of indices for each count."""
+    """Converts totals to new, dense int64 arrays.
+
+    A Tally too large for one gives a sorted row of indices for each count.
+    """
     variables: dict[str, Any] = {}
     for name, tally in totals.items():
         if tally._cells > _LISTED_CELLS:
@@ -183,7 +188,7 @@ class Sum(Protocol):
         """The largest lag that it needs. A tile may hold more frames than that, for another sum."""
 
     def start(self, grid: Grid, n_files: int) -> Any:
-        """The counters of one task, which has far fewer than 2**32 frames."""
+        """Returns the counters of one task, which has far fewer than 2**32 frames."""
 
     def add(self, state: Any, tile: Tile) -> None: ...
 
@@ -208,7 +213,7 @@ class ByteCounters(NamedTuple):
         )
 
     def counts(self, n_cells: int) -> NDArray[np.unsignedinteger]:
-        """Of the first cells, in the narrowest type that holds them."""
+        """Returns the counts of the first cells, in the narrowest type that holds them."""
         low, carried = self.low[:n_cells], self.carried[:n_cells]
         narrowest = np.min_scalar_type(int(carried.max(initial=0)) + 255)
         return np.asarray(np.add(low, carried, dtype=narrowest, casting="unsafe"))

@@ -77,7 +77,7 @@ def pixel_labels(ds: xr.Dataset, field: str, name: str) -> tuple[NDArray[np.int6
 
 
 def block_arrays(ds: xr.Dataset, field: str) -> tuple[Arrays, list[str]]:
-    """The arrays of an `ArraySource`, in chunks of whole frames, and notes on what is assumed."""
+    """Returns the arrays of an `ArraySource`, in chunks of whole frames, and notes on what is assumed."""
     data = ds.variables[field]
     sizes = {dim: data.sizes.get(dim, 1) for dim in DIMS}
     if data.chunks is None:
@@ -116,7 +116,7 @@ _IDENTITY = ("run_number", "start_time")
 
 
 def unlike(values: Iterable[Any]) -> list[Any]:
-    """The first of each set of values that differ only by rounding."""
+    """Returns the first of each set of values that differ only by rounding."""
     found: list[Any] = []
     for value in values:
         if not any(is_close(value, other) for other in found):
@@ -125,7 +125,7 @@ def unlike(values: Iterable[Any]) -> list[Any]:
 
 
 def stated_settings(ds: xr.Dataset, name: str) -> dict[str, Any]:
-    """None where not given."""
+    """Returns the one value of each setting, or None where it is not given."""
     return {setting: _single_value(ds, setting, name) for setting in SETTINGS}
 
 
@@ -154,7 +154,9 @@ def _mixed(name: str, setting: str, values: list[Any]) -> KelpieError:
 def hidden_mix(
     files: FileTable, joined: Sequence[RunIndex], settings: dict[str, Any], name: str
 ) -> list[str]:
-    """`concat` with compat="override" keeps the first run's settings, also once its frames are sliced off.
+    """Refuses frames of mixed settings that state only one value.
+
+    `concat` with compat="override" keeps the first run's settings, also once its frames are sliced off.
 
     That is refused. A value that none of the `joined` runs was opened with is the user's own, and holds
     for all; the notes that are returned say so.

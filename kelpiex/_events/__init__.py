@@ -1,1 +1,1 @@
-"""The hits of a run as a table, and as files for other programs."""
+"""Gives the hits of a run as a table, and as files for other programs."""

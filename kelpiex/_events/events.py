@@ -93,7 +93,7 @@ class Table:
         return self._joined([self._listed(tile) for tile in tiles])
 
     def batches(self, tiles: Iterable[Tile], n_hits: int) -> Iterator[Columns]:
-        """Of about this many hits each, so that memory does not depend on the light."""
+        """Yields columns of about this many hits each, so that memory does not depend on the light."""
         waiting: list[_Listed] = []
         room = n_hits
         for tile in tiles:
@@ -151,7 +151,7 @@ def table_of(frames: Frames, calibration: xr.Dataset | None) -> Table:
 def _by_pixel(
     starts: Array, position: Array, value: Array, pixels: Array, pixel: Array, ordered: Array
 ) -> None:
-    """Sources list a frame's hits in any order. A bit for each pixel sorts them, since none fires twice."""
+    """Sorts each frame's hits by pixel. A bit for each pixel does that, since none fires twice."""
     fired, value_of = np.zeros(16, np.uint64), np.empty(1024, np.int16)
     for frame in range(len(starts) - 1):
         words, n = uint64(0), uint64(starts[frame])

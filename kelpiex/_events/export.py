@@ -90,7 +90,7 @@ def export_run(
 
 
 class NoPixels(KelpieError):
-    """A mistake of usage, not one in the data."""
+    """The chosen pixels are all masked. That is a mistake of usage, and not one in the data."""
 
 
 def require_target(out: Path, inputs: Iterable[Path | None], *, overwrite: bool) -> None:

@@ -103,7 +103,10 @@ def write_photon_hdf5(path: Path, stream: Stream, *, compress: bool) -> int:
 
 
 def _bins_of(stream: Stream) -> _Bins | None:
-    """Without a calibration, a nanotime is the code, or counts the codes backwards if time is reversed."""
+    """Chooses the bins of the nanotimes.
+
+    Without a calibration, a nanotime is the code, or counts the codes backwards if time is reversed.
+    """
     times = stream.table.times
     if times is None:
         return None
@@ -117,7 +120,7 @@ def _bins_of(stream: Stream) -> _Bins | None:
 
 
 def _repeated(photons: Columns, count: NDArray[np.int32]) -> Iterator[Columns]:
-    """A row for each counted photon, a few million at a time."""
+    """Yields a row for each counted photon, a few million at a time."""
     step = max(1, _MOST_PHOTONS // int(count.max()))
     for rows in (slice(start, start + step) for start in range(0, len(count), step)):
         yield {name: values[rows].repeat(count[rows]) for name, values in photons.items()}
@@ -179,7 +182,10 @@ def _describe(file: h5py.File, fields: dict[str, Any]) -> None:
 
 
 def _fixed_text(text: str) -> np.bytes_:
-    """The standard's readers use PyTables, which has no text of variable length."""
+    """Encodes text at a fixed length.
+
+    The standard's readers use PyTables, which has no text of variable length.
+    """
     return np.bytes_(storable_text(text).encode())
 
 

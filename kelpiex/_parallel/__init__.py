@@ -1,1 +1,1 @@
-"""Where tasks run: threads, local workers and batch systems."""
+"""Runs tasks on threads, local workers or batch systems."""

@@ -84,7 +84,7 @@ def job_options(system: str, batch: BatchJobs, name: str) -> dict[str, Any]:
 
 
 def _seconds(system: str, walltime: str) -> int:
-    """0 stands for no limit, as in Slurm."""
+    """Converts a walltime to seconds. 0 stands for no limit, as in Slurm."""
     if not re.fullmatch(_WALLTIME, walltime):
         return 0
     fields = [int(each) for each in re.split("[-:]", walltime)]
@@ -101,14 +101,16 @@ def _spelt(system: str, seconds: int) -> str:
 
 
 def _lifetime(walltime_s: int) -> list[str]:
-    """Workers leave in good time, and not all at once, so that each can hand its sums to another."""
+    """Returns the flags that make workers leave in good time, and not all at once, so that each can hand its
+    sums to another.
+    """
     margin_s = min(walltime_s / 4, _MAX_MARGIN_S)
     flags = ["--lifetime", f"{walltime_s - margin_s:.0f}s", "--lifetime-stagger", f"{margin_s / 3:.0f}s"]
     return flags if walltime_s else []
 
 
 def _missing_directives(system: str, cores: int, memory: int, given: list[str]) -> list[str]:
-    """What dask-jobqueue leaves out, unless the user has said it in the site's own words."""
+    """Returns what dask-jobqueue leaves out, unless the user has said it in the site's own words."""
     said = " ".join(["", *given, str(configured(system, "resource-spec"))])
     missing = []
     if system == "sge" and cores > 1 and " -pe " not in said:

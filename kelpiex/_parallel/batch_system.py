@@ -117,7 +117,10 @@ def _credentials(system: str, logs: Path) -> Iterator[Security]:
 
 
 def _scheduler_options(system: str, batch: BatchJobs, security: Security) -> dict[str, Any]:
-    """The scheduler listens on one address. Left to itself, it would listen on all."""
+    """Returns the options that make the scheduler listen on one address.
+
+    Left to itself, it would listen on all.
+    """
     options = dict(configured(system, "scheduler-options"))
     if batch.host:
         options |= {"host": batch.host, "interface": None}
@@ -201,7 +204,7 @@ class _Jobs:
         return Job
 
     def _submit(self, job: Any, script: Path) -> str:
-        """A job logs in the folder that it is submitted from, whose name so needs no place in the script."""
+        """Submits a job from the folder of the logs, whose name then needs no place in the script."""
         on_stdin = getattr(job, "use_stdin", False)
         answer = subprocess.run(
             [job.submit_command, *([] if on_stdin else [script])],
@@ -217,7 +220,7 @@ class _Jobs:
         return answer.stdout
 
     def replace_ended(self) -> None:
-        """Only a job that has brought workers is replaced, so a faulty script is submitted once.
+        """Replaces the ended jobs that had brought workers, so that a faulty script is submitted only once.
 
         Dask's `adapt` would follow the load, and cancel queued jobs in each pause between runs.
         """

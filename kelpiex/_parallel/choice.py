@@ -35,7 +35,10 @@ class Where:
     def start(
         self, batch: "BatchJobs", out: Path, say: Callable[[str], None], spelt: Callable[[str], str]
     ) -> "StartWorkers":
-        """Nothing is started until the result is called. Messages show each option's name `spelt`."""
+        """Returns the function that starts the chosen workers.
+
+        Nothing is started until the result is called. Messages show each option's name `spelt`.
+        """
         workers, scheduler, cluster, jobs = map(spelt, ("workers", "scheduler", "cluster", "jobs"))
         if self.n_chosen > 1:
             raise KelpieError(f"Give only one of {workers}, {scheduler} and {cluster}.")

@@ -1,11 +1,11 @@
-"""Where Dask computes."""
+"""Finds the Dask client that is in use."""
 
 import sys
 from typing import Any
 
 
 def active_client() -> Any:
-    """The Dask client that computations go to, if there is one. It does not import `distributed`."""
+    """Returns the Dask client that computations go to, if there is one. It does not import `distributed`."""
     if "distributed" not in sys.modules:
         return None
     import distributed  # waits, if another thread is still importing it

@@ -96,13 +96,16 @@ def _set_environment(variables: dict[str, str]) -> None:
 
 
 def running_scheduler(address: str) -> Cluster:
-    """A `tls://` address is reached with the credentials in Dask's configuration."""
+    """Describes a scheduler that runs already.
+
+    A `tls://` address is reached with the credentials in Dask's configuration.
+    """
     remedy = f"Start some with `dask worker {address}`."
     return Cluster(f"the scheduler at {address}", lambda: nullcontext(address), remedy, is_ours=False)
 
 
 def running_client(client: Client) -> Cluster:
-    """The user's own client, which stays open."""
+    """Describes the user's own client, which stays open."""
     remedy = "Give its cluster some workers, or close the client."
     return Cluster("the running Dask client", lambda: nullcontext(client), remedy, is_ours=False)
 
@@ -182,7 +185,10 @@ class _ClusterWorkers:
             del under_way[call]
 
     def cancel(self) -> None:
-        """A client that stays open must not go on with the work of an interrupted call."""
+        """Cancels the tasks that are under way.
+
+        A client that stays open must not go on with the work of an interrupted call.
+        """
         with self._lock:
             under_way, self._under_way = self._under_way or {}, None
         futures = [each for its in list(under_way.values()) for each in its]

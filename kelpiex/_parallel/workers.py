@@ -81,7 +81,7 @@ class _Threads(ThreadPoolExecutor):
         return {key for state in list(self._states.values()) for key in state["finished"].intersection(keys)}
 
     def check(self) -> None:
-        """Threads do not get lost."""
+        """Does nothing, since threads do not get lost."""
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Which files, raw or archived, make a run."""
+"""Decides which files, raw or archived, make a run."""

@@ -79,7 +79,7 @@ def with_records(
 
 
 def with_reruns_by_header(entries: list[Entry]) -> list[Entry]:
-    """Where headers state the start, a file that started before the one ahead of it is left over."""
+    """Marks a file as left over if its header states an earlier start than that of the file before it."""
     starts = [entry.header and entry.header.start_time for entry in entries]
     steps = (bool(before and start and start < before) for before, start in pairwise([None, *starts]))
     return [
@@ -89,7 +89,7 @@ def with_reruns_by_header(entries: list[Entry]) -> list[Entry]:
 
 
 def _n_of_unrecorded_rerun(entries: list[Entry], recorded_s: float, *, growing: bool) -> int:
-    """How many of the first files a rerun has written that has no record, or none yet.
+    """Returns how many of the first files a rerun has written that has no record, or none yet.
 
     They are newer than all the others. So are first files that were merely copied again.
     """
@@ -110,7 +110,7 @@ def _n_of_unrecorded_rerun(entries: list[Entry], recorded_s: float, *, growing: 
 
 
 def _differ(first: Entry, second: Entry) -> bool:
-    """Whether a sample of the frames shows other light or other settings, beyond noise and drift."""
+    """Returns whether a sample of the frames shows other light or other settings, beyond noise and drift."""
     sums = []
     for entry in (first, second):
         said = entry.header or entry.record
@@ -134,7 +134,7 @@ def _differ(first: Entry, second: Entry) -> bool:
 def _files_of(
     record: Record, entries: list[Entry], earlier: Sequence[Record], recorded_s: float, *, growing: bool
 ) -> tuple[list[Entry], list[Entry]]:
-    """The files that a record gets, and those of which it is not known whether it wrote them."""
+    """Returns the files that a record gets, and those of which it is not known whether it wrote them."""
     counted, reach = record.counted, record.reach
     sure = [entry for entry in entries if entry.name.number in counted]
     if counted == reach:
@@ -159,7 +159,7 @@ def _files_of(
 def _n_written_since(
     record: Record, sure: list[Entry], later: list[Entry], recorded_s: float, *, growing: bool
 ) -> int | None:
-    """How many of the later files came after the record's own. None where their times cannot tell.
+    """Returns how many of the later files came after the record's own. None where their times cannot tell.
 
     Copying gives every file a time after the start. One from before it shows that the times were kept.
     """
@@ -181,7 +181,9 @@ def _overlap(record: Record, later: Record) -> bool:
 
 
 def _rewritten(own: list[Entry], record: Record, recorded_s: float) -> list[Entry]:
-    """The first files of a closed record, if an acquisition that left no record may have replaced them."""
+    """Returns the first files of a closed record, if an acquisition that left no record may have replaced
+    them.
+    """
     if record.running or not record.start_time or not own:
         return []
     n_files = len(record.counted if record.states_its_files else own)  # the user may have chosen a few
@@ -234,7 +236,10 @@ _sightings: dict[tuple[str, str], _Sighting] = {}
 
 
 def seconds_unchanged(entry: Entry) -> float:
-    """The file's time is from the camera PC's clock, which may differ from ours. What we saw goes first."""
+    """Returns how long a file has not changed.
+
+    Our own observations go before the file's time, since the camera PC's clock may differ from ours.
+    """
     key, now = (os.path.dirname(entry.file.path), entry.name.stem), time.monotonic()
     last = _sightings.get(key)
     age_s = abs(time.time() - entry.written_s)
@@ -247,7 +252,10 @@ def seconds_unchanged(entry: Entry) -> float:
 
 
 def finished(entries: list[Entry], recorded_s: float) -> list[Entry]:
-    """Files are written one after another, so only the last can be open, or one that is copied again."""
+    """Returns the files that the camera has finished.
+
+    Files are written one after another, so only the last can be open, or one that is copied again.
+    """
     if not entries:
         return []
     *done, last = entries

@@ -25,7 +25,10 @@ from kelpiex._util.errors import KelpieError, first_few
 
 
 class _ArchivedFolder(Folder):
-    """Files of other runs are only described in an archive, but may be held by one beside it."""
+    """Shows an archive's files through the methods of `Folder`.
+
+    Files of other runs are only described in an archive, but may be held by one beside it.
+    """
 
     def __init__(self, index: Index, filenames: list[str], holders: Mapping[str, Sequence[Index]]) -> None:
         super().__init__(os.path.dirname(index.path), filenames)
@@ -103,7 +106,10 @@ def _version_of_metadata(index: Index) -> object:
 def runs_in_archives(
     paths: Sequence[str], options: Options, only: Collection[str] | None = None
 ) -> list[Listing]:
-    """The runs in a folder's archives, or in `only` these files. An unreadable archive is a failing run."""
+    """Returns the runs in a folder's archives, or in `only` these files.
+
+    An unreadable archive is a failing run.
+    """
     indexes, listings = [], []
     for path in (path for path in paths if os.path.basename(path) != OTHER_FILES):
         try:
@@ -151,7 +157,7 @@ def _name(file: RawFile) -> str:
 
 
 def checksum_of(file: RawFile, size: int | None = None) -> int:
-    """The checksum of the whole file, which an archive has on record, or of its first `size` bytes."""
+    """Returns the checksum of the whole file, which an archive has on record, or of its first `size` bytes."""
     if isinstance(file, ArchivedFile) and size is None:
         with open_blocks(file.stored_in) as blocks:
             return file.member_of(blocks.index).checksum
@@ -164,7 +170,10 @@ def checksum_of(file: RawFile, size: int | None = None) -> int:
 
 
 def counted_once(listings: list[Listing]) -> list[Listing]:
-    """Of a run that is there in several forms, keeps the one with all the files; the raw one, if it has."""
+    """Keeps one form of a run that is there both raw and archived.
+
+    That is the one with all the files, and of equal ones the raw one.
+    """
     archived = [each for each in listings if isinstance(each.entries[0].file, ArchivedFile)]
     if not archived or len(listings) == 1:
         return listings
@@ -196,14 +205,17 @@ def counted_once(listings: list[Listing]) -> list[Listing]:
 
 
 def _preference(listing: Listing) -> tuple[int, int]:
-    """The form with more files goes first, and then the one with less damage."""
+    """Sorts the forms of a run. The form with more files goes first, and then the one with less damage."""
     return -len(listing.entries), sum(bool(note.damage) for note in listing.notes)
 
 
 def _is_same(
     file: RawFile, archived: RawFile, same_settings: bool, checksum: Callable[[RawFile], int]
 ) -> bool:
-    """Equal bytes are not enough: other runs can have them, if they are dark or simulated."""
+    """Tests whether an archived file is this file.
+
+    Equal bytes are not enough: other runs can have them, if they are dark or simulated.
+    """
     assert isinstance(archived, ArchivedFile)
     same_time = is_same_time(file.mtime_ns, archived.mtime_ns)
     if not (same_time or same_settings):

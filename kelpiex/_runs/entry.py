@@ -1,4 +1,4 @@
-"""One raw file, with what its name, its header and its record say."""
+"""Reads what the name, the header and the record of one raw file say about it."""
 
 import os
 from functools import lru_cache
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         return next((said.run_id for said in (self.header, self.record) if said and said.run_id), None)
 
     def statements(self, options: Options) -> dict[str, Settings]:
-        """Settings by source, the strongest first."""
+        """Returns the settings that each source states. The source that overrules the others comes first."""
         header = self.header.settings if self.header else Settings()
         shutter_s = options.settings.shutter_s or header.shutter_s
         return {
@@ -65,7 +65,7 @@ class Entry(NamedTuple):
 
 
 def unopened(folder: Folder, filename: str, name: Name, header_option: bool | None) -> Entry:
-    """The size and time alone, of a file that the camera may be writing."""
+    """Returns an entry with only the size and time, for a file that the camera may be writing."""
     try:
         return Entry(folder.file(filename), name, None, None)
     except OSError:
@@ -93,7 +93,7 @@ def _inspect_on_disk(path: str, name: Name, header_option: bool | None) -> Entry
 
 
 def inspect(folder: Folder, filename: str, name: Name, header_option: bool | None) -> Entry:
-    """All but the record, which depends on the other files."""
+    """Reads a file's size, time and header. Its record depends on the other files, and is added later."""
     try:
         file, start = folder.head(filename)
     except OSError as error:

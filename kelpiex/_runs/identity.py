@@ -22,12 +22,12 @@ _TIME_STEPS_NS = (2_000_000_000, 1_000_000_000, 10_000_000, 1_000_000, 1000, 100
 
 
 def digest(parts: Any) -> str:
-    """Of anything that JSON can hold. It is the same in every process."""
+    """Returns a hash of anything that JSON can hold. It is the same in every process."""
     return xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
 def is_same_time(first_ns: int, second_ns: int) -> bool:
-    """Whether two file times are equal, or one is the other as a coarser disk keeps it."""
+    """Returns whether two file times are equal, or one is the other as a coarser disk keeps it."""
     return first_ns == second_ns or any(
         abs(first_ns - second_ns) < step and not (first_ns % step and second_ns % step)
         for step in _TIME_STEPS_NS
@@ -36,20 +36,23 @@ def is_same_time(first_ns: int, second_ns: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Identity:
-    """Rounded times have no common digest, so they stand beside it, and `==` allows for the rounding."""
+    """A hash of some data, with the times of its files.
+
+    The times are not hashed, so that `==` can allow for a disk that rounds them.
+    """
 
     digest: str
     times_ns: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, description: Any, *parts: "Identity") -> "Identity":
-        """Of something that is made of these parts, such as a run or a result."""
+        """Returns the identity of something that is made of these parts, such as a run or a result."""
         times_ns = tuple(time for part in parts for time in part.times_ns)
         return cls(digest([description, [part.digest for part in parts]]), times_ns)
 
     @classmethod
     def parse(cls, text: str) -> "Identity":
-        """The reverse of `str`. Any other text gives an identity that no data has."""
+        """Reads the text that `str` gives. Any other text gives an identity that no data has."""
         head, *times = text.split("@")
         try:
             return cls(head, tuple(map(int, times)))
@@ -83,7 +86,7 @@ def identity_of(file: RawFile) -> Identity:
 
 
 def identity_at(path: str) -> Identity | None:
-    """Of the raw file that is there now, if any."""
+    """Returns the identity of the raw file that is at this path now, or None."""
     try:
         status = os.stat(path)
         return identity_of(RawFile(path, status.st_size, status.st_mtime_ns))
@@ -92,5 +95,8 @@ def identity_at(path: str) -> Identity | None:
 
 
 def place_of(file: RawFile) -> int:
-    """A number for this version of the file at this path. It needs no read, so it names lazy arrays."""
+    """Returns a number for this version of the file at this path.
+
+    It needs no read, so it names lazy arrays.
+    """
     return xxh3_64_intdigest(ascii((file.path, file.size, file.mtime_ns, file.offset)).encode())

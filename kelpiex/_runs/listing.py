@@ -40,7 +40,7 @@ class Listing:
     twins: list["Listing"] = field(default_factory=list)  # the same run in another form, which does not count
 
     def program_under(self, options: Options) -> str | None:
-        """What the files are read as."""
+        """Returns the program that the files are read as."""
         options = options.before(self.given)
         return options.read_as or self.program or options.program
 
@@ -83,7 +83,7 @@ class Listing:
 
 
 def list_tree(root: str, options: Options) -> list[Listing]:
-    """Every run in `root` and below, each once. Their folders start with `absolute(root)`."""
+    """Returns every run in `root` and below, each once. Their folders start with `absolute(root)`."""
     listings = []
     for folder, filenames in folders_under(absolute(root)):
         raw = any(is_raw_name(name) and not _is_passed_over(name, options) for name in filenames)
@@ -97,7 +97,7 @@ def _is_passed_over(filename: str, options: Options) -> bool:
 
 
 def list_folder(path: str, options: Options, only: Collection[str] | None = None) -> list[Listing]:
-    """The runs of a folder or an archive, or of `only` those file names in it."""
+    """Returns the runs of a folder or an archive, or of `only` those file names in it."""
     if is_archive_name(path) and not os.path.isdir(path):
         return _runs_in_archives([path], options, only)
     folder = Folder.on_disk(path)
@@ -271,7 +271,7 @@ def _split_by_settings(folder: str, entries: list[Entry], options: Options) -> l
 
 
 def _settings_of(entry: Entry, options: Options, known: list[Settings]) -> Settings:
-    """Each setting from its strongest source, spelled as in `known` where only rounding differs."""
+    """Returns each setting from its strongest source, spelled as in `known` where only rounding differs."""
     values = []
     for position, stated in enumerate(zip(*entry.statements(options).values(), strict=True)):
         value = next((each for each in stated if each is not None), None)

@@ -154,7 +154,7 @@ def _sources(entries: list[Entry], options: Options) -> dict[str, str]:
 
 
 def _unstated_nframes(entries: list[Entry], name: str, findings: _Findings) -> tuple[int, int, str]:
-    """nframes, the slot from which every file must be a replay, and the source."""
+    """Infers nframes. Returns it, the slot from which every file must be a replay, and its source."""
     slots = max(entry.file.slots for entry in entries)
     if slots <= BLOCK:
         findings.note(
@@ -192,7 +192,7 @@ def _takes_in_replay(entries: list[Entry], nframes: int, source: str, findings: 
 
 
 def _note_overruled(entries: list[Entry], options: Options, name: str, findings: _Findings) -> None:
-    """One flag or default reaches every run, also those whose own records say otherwise."""
+    """Notes each given setting that the run's own records contradict, since one flag reaches every run."""
     stated = options.settings.given()
     said = (each for entry in _one_of_each_kind(entries) for each in entry.statements(options).items())
     for source, settings in dict.fromkeys(said):

@@ -1,4 +1,4 @@
-"""From what the user typed to the one run that it means."""
+"""Finds the run that a user means by a path, a pattern, a list or a row of `find_runs`."""
 
 import glob
 import os
@@ -16,7 +16,10 @@ from kelpiex._util.paths import absolute
 
 
 def find_listing(source: Any, options: Options) -> Listing:
-    """`source` is a file, folder, glob, list of files, or a row of `find_runs`."""
+    """Returns the one run that `source` means.
+
+    It is a file, folder, glob, list of files, or a row of `find_runs`.
+    """
     listings = listings_of(source, options)
     where = os.fspath(source) if isinstance(source, str | os.PathLike) else listings and listings[0].folder
     if not listings and options.growing:
@@ -49,7 +52,7 @@ def find_listing(source: Any, options: Options) -> Listing:
 
 
 def find_listings(path: str, options: Options) -> list[Listing]:
-    """Every chosen run in a folder and below it, or that of a file."""
+    """Returns every chosen run in a folder and below it, or that of a file."""
     listings = list_tree(path, options) if os.path.isdir(path) else listings_of(path, options)
     if not listings:
         raise KelpieError(f"{path} holds no raw .bin files. Check the path.")
@@ -102,19 +105,22 @@ def listings_of(source: Any, options: Options) -> list[Listing]:
 
 
 def _below(folder: str, path: str) -> str:
-    """A file's name, after that of its archive."""
+    """Returns a file's name, after that of its archive."""
     return path.removeprefix(folder).lstrip(os.sep)
 
 
 def _followed(path: str) -> str:
-    """A link such as `latest.bin` stands for its target, whose name and folder say what it holds."""
+    """Follows a link such as `latest.bin` to its target, whose name and folder say what it holds."""
     target = os.path.realpath(path)
     own, its = (parse_name(os.path.basename(each)) for each in (path, target))
     return target if os.path.isfile(target) and its.program and (not own.program or own == its) else path
 
 
 def _expand(pattern: str) -> list[str]:
-    """Brackets in folder names are literal, so that `run[1]` never means `run1`. Case is ignored."""
+    """Returns the files that match a pattern.
+
+    Brackets in folder names are literal, so that `run[1]` never means `run1`. Case is ignored.
+    """
     folders, name = os.path.split(pattern)
     real = cache(os.path.realpath)  # a pattern can reach one folder both by its name and by a link
     found = map(os.path.split, glob.glob(os.path.join(folders.replace("[", "[[]"), "*")))

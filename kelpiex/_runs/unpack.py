@@ -1,4 +1,4 @@
-"""One file as plain arrays, for scripts written against dapkel."""
+"""Decodes one file into plain arrays, for scripts written against dapkel."""
 
 import os
 

@@ -1,1 +1,1 @@
-"""Tiles of frames from raw files, archives or any array."""
+"""Reads tiles of frames from raw files, archives or any array."""

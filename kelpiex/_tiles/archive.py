@@ -47,7 +47,7 @@ class ArchiveReader:
             yield read
 
     def room(self, purpose: object, size: int) -> Bytes:
-        """Memory that all stretches use in turn, since fresh pages are slow."""
+        """Returns memory that all stretches use in turn, since fresh pages are slow."""
         if purpose not in self._rooms or len(self._rooms[purpose]) < size:
             self._rooms[purpose] = np.empty(size + size // 4, np.uint8)
         return self._rooms[purpose][:size]
@@ -60,7 +60,7 @@ def _confirm_tail(file: ArchivedFile, member: Member) -> None:
 
 
 class _Listed(Stretch):
-    """It reads whole blocks, and of those only the datasets that are asked for."""
+    """A stretch of an archive. It reads whole blocks, and of those only the datasets that are asked for."""
 
     def __init__(self, blocks: Blocks, first: int, n_frames: int, reader: ArchiveReader) -> None:
         self._blocks, self._reader, self._n_frames = blocks, reader, n_frames
@@ -152,7 +152,10 @@ def _select(
     new_pixel: Array,
     new_value: Array,
 ) -> int:
-    """A quicker `Hits.of_pixels`. It flags 64 hits at a time, and never walks through the frames' hits."""
+    """Does the work of `Hits.of_pixels` faster.
+
+    It flags 64 hits at a time, and never walks through a frame's hits.
+    """
     position, flag = np.empty(PIXELS, np.int16), np.zeros(PIXELS, uint64)
     for place, each in enumerate(wanted):
         if each >= 0:

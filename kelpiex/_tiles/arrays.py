@@ -1,4 +1,4 @@
-"""The general source: the blocks of any Dask array, with the labels of their frames."""
+"""Reads tiles on the general path: from the blocks of any Dask array, with the labels of their frames."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class ArraySource:
         return int(self.arrays[0].shape[-1])
 
     def split(self, lookahead: int, frames_per_task: int) -> Parts:
-        """A task a block. It gets its look-ahead from the blocks that go on with its files."""
+        """Makes a task of each block. It gets its look-ahead from the blocks that go on with its files."""
         if self.interleaved and lookahead:
             return self._in_one_block().split(lookahead, frames_per_task)
         by_block, by_file = defaultdict(list), defaultdict(list)
@@ -117,7 +117,10 @@ class _Head(NamedTuple):
 
 
 def by_frame(block: NDArray[Any]) -> NDArray[Any]:
-    """(frame, pixel). Decoded blocks lie in memory that way, so for them this is a view."""
+    """Reshapes a block to (frame, pixel).
+
+    Decoded blocks lie in memory that way, so for them this is a view.
+    """
     return np.moveaxis(block, -1, 0).reshape(block.shape[-1], block.shape[0] * block.shape[1])
 
 
@@ -129,7 +132,9 @@ def _head(span: BlockSpan, lookahead: int, *arrays: Any) -> _Head:
 
 
 def _end(own_id: int, frames: range, *arrays: Any) -> tuple[NDArray[np.int64], Flags, NDArray[Any]]:
-    """What one block holds of a file's ends: frames, their idle flags, and the reference frames' values."""
+    """Returns what one block holds of a file's ends: frames, their idle flags, and the reference frames'
+    values.
+    """
     data, file_id, frame_in_file, idle = arrays
     own, values = file_id == own_id, by_frame(np.asarray(data))
     if idle is None:  # a few pixels without a hit say nothing about the camera

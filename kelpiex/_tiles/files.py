@@ -1,4 +1,4 @@
-"""The compiled source: a selection of the frames of files, which tasks read for themselves."""
+"""Reads tiles on the compiled path, on which each task reads its selection of the files for itself."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -57,7 +57,10 @@ class FileSource:
         return sum(len(span.frames) for span in self.spans)
 
     def of_files(self, numbers: Collection[int]) -> "FileSource":
-        """Lags never cross files, so the totals of any split of the files add up to those of all."""
+        """Returns the source of only these files.
+
+        Lags never cross files, so the totals of any split of the files add up to those of all.
+        """
         return FileSource(tuple(span for span in self.spans if span.number in numbers))
 
     def split(self, lookahead: int, frames_per_task: int) -> Parts:
@@ -67,7 +70,7 @@ class FileSource:
 
 
 def _pieces(spans: tuple[Span, ...], lookahead: int, per_task: int) -> Iterator[list[tuple[Span, int]]]:
-    """For each task, spans that reach into the look-ahead, with the number of their own frames."""
+    """Yields each task's spans, which reach into the look-ahead, with the number of their own frames."""
     pieces: list[tuple[Span, int]] = []
     room = per_task
     for span in spans:
@@ -99,12 +102,12 @@ def _tiles(pieces: list[tuple[Span, int]], lookahead: int, grid: Grid) -> Iterat
 
 
 def sibling_of(file: Any, files: Sequence[Any]) -> Any:
-    """The first other file of its run."""
+    """Returns the first other file of its run."""
     return next((other for other in files if other.path != file.path), None)
 
 
 def are_valid(file: Any, sibling: Any, start: int, stop: int, *, counts: bool) -> Flags:
-    """For each of these frames, whether it is data."""
+    """Returns for each of these frames whether it is data, and not idle or garbage."""
     reader, screen = reader_for(file, counts=counts, lookahead=0), FileScreen(file, sibling, counts=counts)
     valid = np.ones(stop - start, bool)
     with reader.opened(file) as read:

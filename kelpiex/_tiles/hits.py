@@ -1,4 +1,4 @@
-"""A list of hits, and what can be made of one without its source."""
+"""Defines a list of hits, and filters and sums it."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,17 @@ Pixels = NDArray[np.int64]
 
 
 class Hits(NamedTuple):
-    """Those of frame f are at `starts[f]:starts[f + 1]`, in no particular order."""
+    """A list of hits. Those of frame f are at `starts[f]:starts[f + 1]`, in no particular order."""
 
     starts: NDArray[np.int64]
     pixel: NDArray[np.int16]
     value: NDArray[np.int16]  # the code, from 1 to MAX_CODE; or the count, from 1 to SATURATED
 
     def of_pixels(self, pixels: Pixels, n_pixels: int) -> "Hits":
-        """Each hit's pixel becomes its position in `pixels`, whose entries of -1 stand for none."""
+        """Keeps the hits of these pixels.
+
+        Each hit's pixel becomes its position in `pixels`, whose entries of -1 stand for none.
+        """
         position = np.full(n_pixels + 1, -1, np.int16)
         position[pixels] = np.arange(len(pixels))
         return self._filtered(position[self.pixel])
@@ -29,11 +32,11 @@ class Hits(NamedTuple):
         return self._filtered((self.pixel + 1) * kept - np.int16(1))
 
     def in_frames(self, kept: NDArray[np.bool_]) -> "Hits":
-        """The other frames stay, and are empty."""
+        """Keeps the hits of these frames. The other frames stay, and are empty."""
         return self.where(kept.repeat(np.diff(self.starts)))
 
     def pixel_sums(self, frames: NDArray[np.int64], n_pixels: int, *, counts: bool) -> tuple[Array, Array]:
-        """Each pixel's hits or summed counts in these frames, and its saturated frames."""
+        """Returns each pixel's hits or summed counts in these frames, and its saturated frames."""
         sums, saturated = np.zeros((2, n_pixels), np.int64)
         _sum_by_pixel(*self, frames, counts, sums, saturated)
         return sums, saturated
@@ -46,7 +49,7 @@ class Hits(NamedTuple):
 
 @kernel
 def _drop_negative(starts: Array, pixel: Array, value: Array, new_starts: Array, new_value: Array) -> int:
-    """`pixel` is compacted in place."""
+    """Drops the hits whose pixel is negative. `pixel` is compacted in place."""
     n = 0
     for frame in range(len(starts) - 1):
         new_starts[frame] = n

@@ -60,13 +60,19 @@ class RawReader:
             yield lambda first, n: _Words(reader.read_into(self._words[:n], first), self._counts, self)
 
     def room(self, number: int) -> NDArray[np.int16]:
-        """For a stretch's list of hits with this number. Only the pages that hits reach cost memory."""
+        """Returns the buffer for a stretch's list of hits with this number.
+
+        Only the pages that hits reach cost memory.
+        """
         if number == len(self._rooms):
             self._rooms.append(np.empty((2, len(self._words) * PIXELS + SPARE), np.int16))
         return self._rooms[number]
 
     def positions_in(self, pixels: Pixels) -> NDArray[np.int16]:
-        """For each place, the position of its pixel in these, or -1. Every stretch asks for the same."""
+        """Returns, for each place on the wire, its pixel's position in `pixels`, or -1.
+
+        Every stretch asks for the same.
+        """
         if (key := pixels.tobytes()) not in self._positions:
             position = np.full(PIXELS + 1, -1, np.int16)
             position[pixels] = np.arange(len(pixels))
@@ -144,7 +150,8 @@ def _is_idle(flat: Array, start: int) -> bool:
 
 @kernel
 def _look_over(words: Array, counts: bool, fewest: int, watched: int, share: float) -> tuple[bool, Array]:
-    """Whether the first or last frame is idle, and the frames in which `of_one_value` could find anything.
+    """Returns whether the first or last frame is idle, and the frames in which `of_one_value` could find
+    anything.
 
     Such a frame has many hits, and most of them agree in each bit. Counts of one are no garbage.
     """
@@ -175,7 +182,10 @@ def _look_over(words: Array, counts: bool, fewest: int, watched: int, share: flo
 
 @kernel
 def sum_fired(words: Array, frames: Array, pixel_at: Array, hits: Array) -> int:
-    """Of fewer than 2**16 frames. Returns the idle ones, which saves taking the GIL again."""
+    """Counts each pixel's hits in fewer than 2**16 frames.
+
+    Returns the number of idle frames, which saves taking the GIL again.
+    """
     both, flat, n_idle = np.zeros(WORDS, uint32), words.ravel(), 0
     for frame in frames:
         for i in range(WORDS):

@@ -21,18 +21,18 @@ _FIRST_STEP, _LONGEST_STEP = 64, 2048
 
 
 class Screen(ABC):
-    """What is known of one file."""
+    """Tells which frames of one file are idle or garbage."""
 
     @abstractmethod
     def live(self) -> range:
-        """The frames between the idle stretches at its ends."""
+        """Returns the frames between the idle stretches at its ends."""
 
     @abstractmethod
     def reference(self) -> NDArray[Any]:
-        """The values (frame, pixel) of its reference frames."""
+        """Returns the values (frame, pixel) of its reference frames."""
 
     def no_data(self, stretch: Stretch, first: int, n_frames: int) -> NoData | None:
-        """None if all frames of the stretch are data."""
+        """Flags the idle and garbage frames of a stretch. Returns None if it has none."""
         may_end_idle, suspects = stretch.suspects()
         live = self.live() if may_end_idle else range(first, first + n_frames)
         if not len(suspects) and live.start <= first and first + n_frames <= live.stop:

@@ -38,15 +38,18 @@ class Stretch(ABC):
 
     @abstractmethod
     def hits(self, pixels: Pixels | None = None) -> Hits:
-        """Of all pixels, or as `Hits.of_pixels` would leave them. They last until the next stretch."""
+        """Lists the hits of all pixels, or as `Hits.of_pixels` would leave them.
+
+        They last until the next stretch.
+        """
 
     @abstractmethod
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
-        """Over the frames at these positions, which rise."""
+        """Sums each pixel over the frames at these positions, which rise."""
 
     @abstractmethod
     def suspects(self) -> tuple[bool, NDArray[np.int64]]:
-        """Whether the first or the last frame may be idle, and the frames that `of_one_value` finds."""
+        """Returns whether the first or the last frame may be idle, and the frames that `of_one_value` finds."""
 
 
 class Filter(Hashable, Protocol):
@@ -61,7 +64,7 @@ class Filter(Hashable, Protocol):
         """A sentence for the notes. Results pool only if theirs are equal."""
 
     def keep(self, hits: Hits) -> Flags:
-        """A flag for each frame, or for each hit. It may depend on that frame alone."""
+        """Returns a flag for each frame, or for each hit. It may depend on that frame alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +93,10 @@ class Grid:
 
 @lru_cache(64)
 def _reach(n_own: int, n_frames: int, max_lag: int) -> NDArray[np.int64]:
-    """For each lag, the own frames that have a frame that much later. Most tiles share one such array."""
+    """Counts, for each lag, the own frames that have a frame that much later.
+
+    Most tiles share one such array.
+    """
     reach = np.minimum(n_own, np.maximum(n_frames - np.arange(max_lag + 1), 0))
     reach.flags.writeable = False
     return np.asarray(reach)
@@ -146,7 +152,9 @@ class Tile:
         return self._stretch.unobserved
 
     def hits(self, pixels: Pixels | None = None, *, ungated: bool = False) -> Hits:
-        """Of all frames, look-ahead included. With `pixels`, each hit's pixel is its position in these.
+        """Lists the hits of all frames, look-ahead included.
+
+        With `pixels`, each hit's pixel is its position in these.
 
         `ungated` gives them as they were recorded, before any filter of single hits.
 
@@ -169,7 +177,9 @@ class Tile:
         return hits if self.kept is None else hits.in_frames(self.kept)
 
     def pixel_sums(self, *, drop_idle: bool = False) -> tuple[PixelSums, int | NDArray[np.int64]]:
-        """The sums of the own frames, and the frames that each pixel which is not masked has observed."""
+        """Returns the sums of the own frames, and the frames that each pixel which is not masked has
+        observed.
+        """
         stretch, grid, frames = self._stretch, self.grid, self.own
         if stretch.idle is not None:
             n_idle = int(stretch.idle[frames].sum())
@@ -187,12 +197,14 @@ class Tile:
         return sums, n_frames if self.unobserved is None else n_frames - self.unobserved[frames].sum(axis=0)
 
     def frames_observed(self) -> int | NDArray[np.int64]:
-        """The own frames of each pixel that is not masked."""
+        """Counts the own frames that each pixel has observed, if it is not masked."""
         own = self.own
         return len(own) if self.unobserved is None else len(own) - self.unobserved[own].sum(axis=0)
 
     def frame_pairs(self, max_lag: int) -> NDArray[np.int64]:
-        """For each lag from 0, the own frames that count and whose frame that much later does too."""
+        """Counts, for each lag from 0, the own frames that are kept and whose frame that much later is kept
+        too.
+        """
         reach = _reach(self.n_own, self.n_frames, max_lag)
         if self.kept is None:
             return reach
@@ -201,7 +213,7 @@ class Tile:
         )
 
     def frame_pairs_lost(self, lag: int, a: Pixels, b: Pixels) -> NDArray[np.int64]:
-        """Those of `frame_pairs` at this lag in which A or the later B is `unobserved`, as (a, b)."""
+        """Counts those of `frame_pairs` at this lag in which A or the later B is `unobserved`, as (a, b)."""
         assert self.unobserved is not None
         earlier = self.own[self.own + lag < self.n_frames]
         earlier = earlier if self.kept is None else earlier[self.kept[earlier + lag]]
@@ -250,7 +262,7 @@ class Cut(NamedTuple):
 
 
 def cuts(frames: FrameNumbers, n_own: int, length: int, lookahead: int) -> Iterator[Cut]:
-    """Tiles of at most `length` own frames. Of `frames`, those past the first `n_own` are look-ahead."""
+    """Cuts frames into tiles of at most `length` own frames. Those past the first `n_own` are look-ahead."""
     if isinstance(frames, range) and frames.step == 1:
         for first in frames[:n_own:length]:
             own = min(length, frames.start + n_own - first)

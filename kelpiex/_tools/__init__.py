@@ -1,1 +1,1 @@
-"""The work of the commands archive, restore, convert, check, calibrate and demo."""
+"""Does the work of the commands archive, restore, convert, check, calibrate and demo."""

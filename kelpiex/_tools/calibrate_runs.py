@@ -32,7 +32,7 @@ def calibration_of(
     a: Pixels | None,
     b: Pixels | None,
 ) -> xr.Dataset:
-    """From the flat run, with delays from `source` in `delay_run`, or else in the flat run itself."""
+    """Calibrates from the flat run. The delays come from `source` in `delay_run`, or else in the flat run."""
     run = open_run(flat, **opening)
     second = open_run(delay_run, **{key: opening[key] for key in _OF_BOTH_RUNS}) if delay_run else run
     calibration = calibrate_tdc(run, model=model, order=order)
@@ -42,7 +42,10 @@ def calibration_of(
 def with_delays(
     calibration: xr.Dataset, run: xr.Dataset, source: Source, a: Pixels | None = None, b: Pixels | None = None
 ) -> xr.Dataset:
-    """Without `a` and `b`, the groups of a run of pairs are searched for."""
+    """Adds the pixels' delays to a calibration.
+
+    Without `a` and `b`, the groups of a run of pairs are searched for.
+    """
     codes = checked_codes(run)
     run = run.assign_attrs(Provenance.of(run).using(codes).attrs(run.attrs))
     if source == "crosstalk":

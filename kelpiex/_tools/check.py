@@ -1,4 +1,4 @@
-"""Every check on a run, also those that need a look at each file."""
+"""Runs every check on raw data, archives and results, also those that need a look at each file."""
 
 import os
 import zlib
@@ -33,7 +33,7 @@ from kelpiex._util.paths import absolute, folders_under
 
 
 def check_path(path: str, options: Options, masks: Sequence[str]) -> Iterator[tuple[str, dict[str, Finding]]]:
-    """The name and the findings of each run and archive at `path`, or of the one results file."""
+    """Yields the name and the findings of each run and archive at `path`, or of the one results file."""
     is_hdf5 = os.path.isfile(path) and (path.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(path))
     if is_hdf5 and (not is_archive_name(path) or os.path.basename(path) == OTHER_FILES):
         yield path, check_stored(path)
@@ -49,7 +49,9 @@ def check_run(listing: Listing, options: Options, masks: Sequence[str] = ()) -> 
 
 
 def _archive_findings(listing: Listing) -> dict[str, Finding]:
-    """Also of an archive that stands back for the run's raw files, since they may be deleted next."""
+    """Tests the run's archives, even where its raw files are used in their place, since those may be deleted
+    next.
+    """
     files = (entry.file for each in (listing, *listing.twins) for entry in each.entries)
     paths = list(dict.fromkeys(file.stored_in for file in files if isinstance(file, ArchivedFile)))
     if problems := [problem for path in paths for problem in problems_in(path)]:
@@ -90,7 +92,7 @@ def check_stored(path: str) -> dict[str, Finding]:
 
 
 def _is_archive(path: str) -> bool:
-    """One that was renamed is no run any more, but can be checked and restored."""
+    """Tells an archive by its content. One that was renamed can still be checked and restored."""
     with open_file(path, *FORMATS) as (_, format):
         return format is ARCHIVE
 

@@ -40,7 +40,10 @@ def require_separate(source: Path, out: Path) -> None:
 def convert_all(
     src: Path, out: Path, options: Options, run_number: int | None, say: Callable[[str], None]
 ) -> list[tuple[Path, str, int, int]]:
-    """For each run: where it went, its status, and how many files were written and were already there."""
+    """Converts every run at `src`.
+
+    Returns for each where it went, its status, and how many files were written and were already there.
+    """
     listings = find_listings(str(src), options)
     root = absolute(src) if src.is_dir() else listings[0].folder
     rows = []
@@ -106,7 +109,7 @@ def _require_no_replay(file: RawFile) -> None:
 
 
 def _require_checksum(entry: Entry, file: RawFile) -> None:
-    """A new checksum would vouch for damaged frames."""
+    """Refuses a file that does not match its checksum. A new checksum would vouch for damaged frames."""
     if entry.header and entry.header.checksum and entry.header.checksum != frames_checksum(file):
         raise KelpieError(f"{file.path} does not match its checksum. Convert the original instead.")
 

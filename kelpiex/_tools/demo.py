@@ -1,4 +1,4 @@
-"""A small simulated campaign, and its recipe."""
+"""Simulates the demo's small campaign, and writes its recipe."""
 
 import os
 import shutil

@@ -1,1 +1,1 @@
-"""Errors, units, limits, progress bars and signals."""
+"""Holds what every layer needs: errors, units, limits, paths, permissions, progress bars and signals."""

@@ -1,4 +1,4 @@
-"""What kelpiex raises and warns with."""
+"""Defines the errors and warnings of kelpiex."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ class KelpieError(Exception):
 
 
 class TooLarge(KelpieError):
-    """It does not fit in this process's memory. It may fit in another's."""
+    """The work does not fit in this process's memory. It may fit in another's."""
 
 
 class KelpieWarning(UserWarning):

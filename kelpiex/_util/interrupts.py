@@ -102,7 +102,7 @@ def _signal_main_thread(number: signal.Signals) -> None:
 
 @contextmanager
 def blocked(name: str) -> Iterator[None]:
-    """A child process that starts in the block does not get this signal. This process still does."""
+    """Keeps a signal from the child processes that start in the block. This process still gets it."""
     with ExitStack() as stack:
         if sys.platform != "win32":
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.Signals[name]})
@@ -111,7 +111,7 @@ def blocked(name: str) -> Iterator[None]:
 
 
 def prepare_for_child_processes() -> None:
-    """Python's resource tracker ignores Ctrl-C but not a hang-up, after which it would print tracebacks."""
+    """Starts Python's resource tracker with SIGHUP blocked, since it would print tracebacks after a hang-up."""
     if sys.platform != "win32":
         with blocked("SIGHUP"):
             resource_tracker.ensure_running()
@@ -152,7 +152,7 @@ def stop_if_asked() -> None:
 
 @contextmanager
 def awaited() -> Iterator[None]:
-    """A command does not end while one of its background threads is in this block.
+    """Keeps a command from ending while one of its background threads is in this block.
 
     Python would kill the thread there, which leaves a partial file, or h5py's lock held for ever.
     """

@@ -41,12 +41,15 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
 
 
 def _is_number(value: object) -> TypeGuard[Real]:
-    """NumPy's times pass for whole numbers, and would lose their unit."""
+    """Tests for a real number. NumPy's durations are refused, since they would lose their unit."""
     return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
 
 
 def seconds(name: str, value: Any, low: float, high: float) -> float:
-    """Of a number of seconds, a time with a unit such as "5ns", or a timedelta. A period may be "10MHz"."""
+    """Converts a number of seconds, a text such as "5ns" or a timedelta to seconds.
+
+    A period may be "10MHz".
+    """
     number = value
     if isinstance(value, str):
         try:
@@ -66,7 +69,7 @@ def seconds(name: str, value: Any, low: float, high: float) -> float:
 
 
 def in_seconds(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Make a number of each `_s` argument that is text or a timedelta. Its taker checks the range."""
+    """Converts each `_s` argument that is text or a timedelta to seconds. The caller checks the range."""
     return {
         name: seconds(name, value, -np.inf, np.inf)
         if name.endswith("_s") and isinstance(value, str | timedelta | np.timedelta64)

@@ -1,4 +1,4 @@
-"""Paths as the system reads them: through links, and with each folder under one name."""
+"""Resolves paths as the system does, and walks a tree so that each folder is seen under one name."""
 
 import heapq
 import os
@@ -18,12 +18,15 @@ _OF_THE_SYSTEM = re.compile(
 
 
 def is_system_folder(name: str) -> bool:
-    """It is not searched for runs, unless the user names it."""
+    """Tests for a hidden folder, recycle bin or snapshot. It is not searched unless the user names it."""
     return bool(_OF_THE_SYSTEM.fullmatch(name))
 
 
 def shortened(name: str, n_bytes: int) -> str:
-    """File systems limit a name to 255 bytes, and a character can take four."""
+    """Cuts a name to a number of bytes.
+
+    File systems limit a name to 255 bytes, and a character can take four.
+    """
     while len(os.fsencode(name)) > n_bytes:
         name = name[:-1]
     return name
@@ -40,7 +43,7 @@ def unlistable(error: OSError) -> KelpieError:
 
 
 def folders_under(root: str) -> list[tuple[str, list[str]]]:
-    """Each folder once, with the names of its files.
+    """Returns each folder once, with the names of its files.
 
     Links wait until the real folders have been seen, so a link names only what lies outside `root`.
     Of several links, one to an outer folder goes first, and then one that is named like its target.

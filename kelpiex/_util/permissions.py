@@ -37,18 +37,21 @@ class Access:
         return Access(0o600 | (self.mode & 0o6) * 0o11)
 
     def create(self, path: Path) -> None:
-        """Create an empty file."""
+        """Creates an empty file with these rights."""
         path.touch(self.without_group().mode, exist_ok=False)
         self._admit_group(path, self.mode)
 
     def make_folder(self, path: Path) -> None:
-        """Create a folder, unless it is there."""
+        """Creates a folder with these rights, unless it is there."""
         if not path.is_dir():
             path.mkdir(_enterable(self.without_group().mode), parents=True, exist_ok=True)
             self._admit_group(path, _enterable(self.mode))
 
     def _admit_group(self, path: Path, mode: int) -> None:
-        """The group gets its rights only once it is the source's group, to which the user may not belong."""
+        """Gives the group its rights, once it is the source's group.
+
+        The user may not belong to that group.
+        """
         if self.group == NO_GROUP or sys.platform == "win32":
             return
         with suppress(OSError):
@@ -58,7 +61,7 @@ class Access:
                 path.chmod(mode & ~_umask() | status.st_mode & stat.S_ISGID)
 
     def restrict(self, path: Path) -> None:
-        """Take from an existing file the rights that this does not give."""
+        """Takes from an existing file the rights that this does not give."""
         with suppress(OSError):
             status = path.stat()
             allowed = self if status.st_gid == self.group else self.without_group()
@@ -77,7 +80,7 @@ def _umask() -> int:
 
 
 def access_of(sources: Iterable[str | os.PathLike[str]], destination: Path) -> Access:
-    """What all `sources` allow, together with those of their folders that `destination` does not lie in."""
+    """Returns the rights that all `sources` give, as limited by their folders that `destination` is not in."""
     real = {Path(os.path.realpath(source)) for source in sources}
     place = Path(os.path.realpath(destination))
     folders = {folder for parent in {path.parent for path in real} for folder in (parent, *parent.parents)}
@@ -87,7 +90,10 @@ def access_of(sources: Iterable[str | os.PathLike[str]], destination: Path) -> A
 
 
 def _limit_of(path: Path, *, entered: bool) -> Access:
-    """A folder that is only `entered` passes on every right, or none."""
+    """Returns the rights that a file or folder gives.
+
+    A folder that is only `entered` passes on every right, or none.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -102,7 +108,9 @@ def _limit_of(path: Path, *, entered: bool) -> Access:
 
 
 def mirror_folders(source: str | os.PathLike[str], out: Path, below: str | Path = "") -> None:
-    """Create `out` and the folders down to `out / below`, each like its counterpart in `source`."""
+    """Creates `out` and the folders down to `out / below`, each with the rights of its counterpart in
+    `source`.
+    """
     for step in (*reversed(Path(below).parents), Path(below)):
         try:
             if not (out / step).is_dir():

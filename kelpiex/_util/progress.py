@@ -1,4 +1,4 @@
-"""Progress bars for notebooks and terminals. Logs get none."""
+"""Shows progress bars in notebooks and terminals, but not in logs."""
 
 import sys
 import threading
@@ -12,7 +12,7 @@ DELAY_S = 1.0
 
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> Any:
-    """A tqdm bar on stderr, which appears once the work has taken a second."""
+    """Returns a tqdm bar on stderr, which appears once the work has taken a second."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # without ipywidgets, tqdm warns and draws text, which will do
         from tqdm.auto import tqdm

@@ -1,4 +1,4 @@
-"""Times and pixels as people type them, in Python, in flags and in recipes: `200ns`, `10MHz`, `8-9,8-9`."""
+"""Parses and formats times and pixels as people type them: `200ns`, `10MHz`, `8-9,8-9`."""
 
 import re
 from decimal import Decimal
@@ -15,7 +15,7 @@ _DASHES = str.maketrans("\N{EN DASH}\N{MINUS SIGN}", "--")
 
 
 def parse_seconds(text: str, *, period: bool = False) -> float:
-    """A time with its unit. A `period` may be given as its frequency instead."""
+    """Parses a time with its unit. A `period` may be given as its frequency instead."""
     if match := _QUANTITY.fullmatch(text.translate(_DASHES).strip().lower()):
         # Decimal, so that 200ns is exactly the 2e-7 of metadata.json.
         number, unit = Decimal(match[1] + (match[2] or "")), match[3]
@@ -30,7 +30,7 @@ def parse_seconds(text: str, *, period: bool = False) -> float:
 
 
 def parse_pixels(text: str) -> list[tuple[int, int]]:
-    """Pixels such as `8,8 8,9` and blocks such as `21-23,21-23`, row by row and each pixel once."""
+    """Parses pixels such as `8,8 8,9` and blocks such as `21-23,21-23`, row by row and each pixel once."""
     pixels: dict[tuple[int, int], None] = {}
     closed_up = re.sub(r" ?([,-]) ?", r"\1", " ".join(text.translate(_DASHES).split()))
     for word in closed_up.replace(";", " ").split():
@@ -48,7 +48,7 @@ def names_pixels(text: str) -> bool:
 
 
 def format_pixels(pixels: list[tuple[int, int]]) -> str:
-    """Text that `parse_pixels` reads as the same pixels in sorted order."""
+    """Returns text that `parse_pixels` reads as the same pixels in sorted order."""
     blocks: list[list[int]] = []  # the first and last row, and the first and last column
     for row, col in sorted(set(pixels)):
         if blocks and blocks[-1][0] == row and blocks[-1][3] == col - 1:

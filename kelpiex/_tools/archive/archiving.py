@@ -134,7 +134,10 @@ class _Work:
         return "done"
 
     def _checksums(self, index: Index) -> dict[str, int]:
-        """Names, sizes and times cannot tell whether a file is the archived one, so each is read."""
+        """Reads the checksums of the raw files.
+
+        Names, sizes and times cannot tell that they are the archived ones.
+        """
         held = index.held
         items = [
             item for item in self.plan.held if item.name in held and item.file.size >= held[item.name].size

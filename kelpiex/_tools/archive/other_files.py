@@ -34,7 +34,10 @@ class OtherFiles(NamedTuple):
 
 
 def other_files(root: str, out: Path, in_runs: Collection[str], *, all_runs: bool) -> OtherFiles:
-    """`in_runs` has the paths that runs account for. Unless `all_runs`, the user has chosen among them."""
+    """Sorts the files that belong to no run into those to hold and those to name.
+
+    `in_runs` has the paths that runs account for. Unless `all_runs`, the user has chosen among them.
+    """
     result, folders = OtherFiles({}, []), folders_under(root)
     searched = {os.path.realpath(folder) for folder, _ in folders}
     for path, filenames in folders:
@@ -61,7 +64,7 @@ def other_files(root: str, out: Path, in_runs: Collection[str], *, all_runs: boo
 
 
 def late_files(root: str, out: Path, known: Collection[str]) -> list[LeftOut]:
-    """The files that have appeared since the plan was made, as when the camera is still writing."""
+    """Returns the files that have appeared since the plan was made, as when the camera is still writing."""
     with warnings.catch_warnings(action="ignore", category=KelpieWarning):  # planning has given them
         folders = [Folder(*each) for each in folders_under(root)]
     reason = "it appeared while the command ran. Run the command again"
@@ -83,7 +86,7 @@ def changed_files(files: Iterable[RawFile]) -> Iterator[LeftOut]:
 
 
 def _unaccounted(folder: Folder, root: str, out: Path, known: Collection[str]) -> list[str]:
-    """The names of the files that are neither `known` nor the command's own output."""
+    """Returns the names of the files that are neither `known` nor the command's own output."""
     here, source, out = Path(folder.path).resolve(), Path(root).resolve(), out.resolve()
     # Where the source lies inside the output folder, the archives in it are not this command's.
     is_output = here.is_relative_to(out) and (out.is_relative_to(source) or not here.is_relative_to(source))
@@ -111,7 +114,10 @@ def _why_not(folder: Folder, name: str, *, all_runs: bool) -> LeftOut | None:
 
 
 def _unsearched(folder: str) -> Iterator[LeftOut]:
-    """A folder that is hidden, belongs to the system or cannot be listed. A snapshot can be huge."""
+    """Names the files of a folder that is hidden, belongs to the system or cannot be listed.
+
+    A snapshot can be huge, so it stops early.
+    """
     errors: list[OSError] = []
     names: list[str] = []
     has_raw = False

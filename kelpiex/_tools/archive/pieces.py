@@ -68,7 +68,10 @@ def write_piece(file: RawFile, counts: bool, path: Path, access: Access) -> None
 
 
 def summary_of(path: Path) -> Summary | None:
-    """None unless the piece is there and whole. Its content is tested when the archive is verified."""
+    """Returns a piece's summary, or None unless the piece is there and whole.
+
+    Its content is tested when the archive is verified.
+    """
     try:
         with open(path, "rb") as stream:
             size = stream.seek(-_END.itemsize, os.SEEK_END)

@@ -117,7 +117,10 @@ def _require_readable(target: Path) -> None:
 
 
 def _targets_of(listings: Sequence[Listing], root: str, out: Path) -> list[Path]:
-    """Names stay distinct on a file system that ignores case, and stay the same when runs come or go."""
+    """Returns the path of each run's archive.
+
+    Names stay distinct on a file system that ignores case, and stay the same when runs come or go.
+    """
     targets, used = [], Counter[str]()
     for listing in listings:
         folder, stem = out / os.path.relpath(listing.folder, root), listing.stem or "run"
@@ -135,7 +138,10 @@ def _targets_of(listings: Sequence[Listing], root: str, out: Path) -> list[Path]
 
 
 def _is_for_other_files(target: Path, listing: Listing) -> bool:
-    """Such as yesterday's files 1 to 100, which were deleted before today's went on from 101."""
+    """Tests whether the archive of this name holds none of the run's files.
+
+    It may have yesterday's files 1 to 100, which were deleted before today's went on from 101.
+    """
     if fold_case(target.name) == OTHER_FILES:
         return True
     with suppress(KelpieError):  # there is no archive, or planning will say what is wrong with it
@@ -162,7 +168,10 @@ def _item(folder: Folder, name: str, target: Path) -> Item:
 
 
 def _plan_of_run(listing: Listing, options: Options, target: Path) -> Plan:
-    """Damaged files are archived as they are, and so open with the same errors and notes."""
+    """Plans the archive of one run.
+
+    Damaged files are archived as they are, and so open with the same errors and notes.
+    """
     if os.path.lexists(target):
         listing, options = _with_stored_options(listing, options, index_of(str(target)).given)
     frames, settings, notes = {}, dict.fromkeys(RECORDED), []
@@ -190,7 +199,7 @@ def _plan_of_run(listing: Listing, options: Options, target: Path) -> Plan:
 
 
 def _with_stored_options(listing: Listing, options: Options, stored: Options) -> tuple[Listing, Options]:
-    """What was stated for an archive holds for the next one of its run, unless it is stated anew."""
+    """Adds the options that were stated for the run's existing archive, unless they are stated anew."""
     completed = options.before(stored)
     if completed == options:
         return listing, options
@@ -205,7 +214,7 @@ def _recorded(listings: list[Listing]) -> set[str]:
 
 
 def _names(listing: Listing, folder: Folder) -> Iterator[tuple[str, bool]]:
-    """The files to hold, and those of other runs that bear on this run's settings or notes."""
+    """Yields the files to hold, and those of other runs that bear on this run's settings or notes."""
     own = {name: parse_name(name) for name in (os.path.basename(e.file.path) for e in listing.entries)}
     yield from ((filename, True) for filename in own)
     others = sorted(set(folder.filenames) - own.keys())
@@ -228,12 +237,17 @@ def _names(listing: Listing, folder: Folder) -> Iterator[tuple[str, bool]]:
 
 
 def _is_unusual(name: Name) -> bool:
-    """How metadata.json is read depends on whether the folder has files with such names."""
+    """Tests whether a name lacks its prefix or program, or has spaces around the prefix.
+
+    How metadata.json is read depends on whether the folder has files with such names.
+    """
     return not (name.prefix and name.program) or name.prefix != name.prefix.strip()
 
 
 def keeping_all_of(index: Index, plan: Plan, checksums: Mapping[str, int]) -> Plan:
-    """The plan with the files that only the existing archive has. It raises if they are the run's own.
+    """Returns the plan with the files that only the existing archive has.
+
+    It raises if they are the run's own.
 
     `checksums` are those of the present files, each over as many bytes as its namesake in the archive has.
     A file that has only grown, such as a log or a copy that was cut short, thus loses nothing.
@@ -275,7 +289,7 @@ def _is_part_of_run(name: str, index: Index, plan: Plan) -> bool:
 
 
 def dated_name(name: str, mtime_ns: int, taken: Collection[str] = ()) -> str:
-    """A name for an earlier version of a file. That of a raw file must not make it a run."""
+    """Returns a name for an earlier version of a file. That of a raw file must not make it a run."""
     stem, ending = os.path.splitext(name)
     date = time.strftime("%Y-%m-%d %H%M%S", time.gmtime(max(mtime_ns, 0) // 10**9))
     ending += ".old" * is_raw_name(name)
@@ -284,7 +298,7 @@ def dated_name(name: str, mtime_ns: int, taken: Collection[str] = ()) -> str:
 
 
 def holds_exactly(index: Index, plan: Plan, checksums: Mapping[str, int]) -> bool:
-    """Whether the existing archive is of this version, and has the plan's files, frames and options."""
+    """Returns whether the existing archive is of this version, and has the plan's files, frames and options."""
     before = {name: (each.size, each.n_frames) for name, each in index.held.items()}
     return (
         index.has_recovery

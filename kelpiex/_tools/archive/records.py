@@ -16,7 +16,7 @@ _COUNTS = ("n_files_written", "nacq_requested")
 
 
 def document_in(content: bytes) -> Fields | None:
-    """None for a damaged file, or for that of another program."""
+    """Parses a metadata.json. Returns None for a damaged file, or for that of another program."""
     try:
         document = json.loads(content)
     except (ValueError, RecursionError):
@@ -27,7 +27,7 @@ def document_in(content: bytes) -> Fields | None:
 
 
 def supersedes(new: bytes, old: bytes) -> bool:
-    """Whether the new version of the file says all that the old one did."""
+    """Returns whether the new version of the file says all that the old one did."""
     now, before = document_in(new), document_in(old)
     if not (now and before) or any(now.get(key) != before[key] for key in before.keys() - {"runs"}):
         return False
@@ -38,7 +38,7 @@ def supersedes(new: bytes, old: bytes) -> bool:
 
 
 def _continues(new: Fields, old: Fields) -> bool:
-    """Whether `new` is the record `old`, perhaps at a later stage of its acquisition."""
+    """Returns whether `new` is the record `old`, perhaps at a later stage of its acquisition."""
     if old.get("status") == "running" and old.get("run_id"):
         return all(new.get(key) == old.get(key) for key in _ACQUISITION)
     return all(
@@ -50,7 +50,7 @@ def _continues(new: Fields, old: Fields) -> bool:
 
 
 def merged(present: bytes, archived: bytes, names: Collection[str], *, overrule: bool) -> bytes | None:
-    """`present` with the archive's records of these files, or None if it needs or can take none.
+    """Adds the archive's records of these files to `present`. Returns None if it needs or can take none.
 
     A file belongs to the last record that names it. So where `present` has other records for the
     files, the archive's go last if they may `overrule` those, and are left out otherwise.

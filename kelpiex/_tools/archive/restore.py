@@ -31,7 +31,10 @@ from kelpiex._util.progress import progress_bar
 
 
 def restore_all(src: Path, out: Path, say: Callable[[str], None]) -> list[tuple[object, str, int, int]]:
-    """For each archive: its name, its status, and how many files were written and were already there."""
+    """Restores every archive at `src`.
+
+    Returns for each its name, its status, and how many files were written and were already there.
+    """
     rows, order, n_files = {}, {}, 0
     out, root = out.expanduser(), absolute(src if src.is_dir() else src.parent)
     folders = _archives(src, out)
@@ -61,7 +64,7 @@ def restore_all(src: Path, out: Path, say: Callable[[str], None]) -> list[tuple[
 
 
 def _archives(src: Path, out: Path) -> dict[str, Path]:
-    """Each archive, with the folder for its files."""
+    """Returns each archive, with the folder for its files."""
     root = absolute(src)
     if not src.is_dir():
         return {root: out}
@@ -76,7 +79,7 @@ def _archives(src: Path, out: Path) -> dict[str, Path]:
 
 
 def metadata_time(index: Index) -> int:
-    """Of the archives of one folder, that with the newest metadata.json is restored first."""
+    """Returns the time of the archive's metadata.json. The archive with the newest is restored first."""
     return max((each.mtime_ns for name, each in index.held.items() if name.lower() in FILENAMES), default=0)
 
 
@@ -159,7 +162,10 @@ class _Restoring:
                 self._lost_a_time = True
 
     def _metadata(self, name: str) -> bool:
-        """Beside another version, it gets a name of its own, and that version gets the records it lacks."""
+        """Restores metadata.json.
+
+        Beside another version it gets a name of its own, and that version gets the records that it lacks.
+        """
         index, target = self._index, self._folder / name
         if not os.path.lexists(target) or self._is_restored(name, target):
             return self._file(name, name)

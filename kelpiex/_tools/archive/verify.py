@@ -34,7 +34,7 @@ def problems_in(path: str) -> list[str]:
 
 
 def structure_problems(index: Index) -> list[str]:
-    """What is wrong with HDF5's own structures, the tables or their second copy."""
+    """Returns what is wrong with HDF5's own structures, the tables or their second copy."""
     if index.damage:
         return [index.damage]
     try:

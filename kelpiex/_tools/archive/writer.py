@@ -50,7 +50,7 @@ def join_pieces(
     settings: Mapping[str, Any],
     source: str,
 ) -> None:
-    """`pieces` has one for the name of each item that is held."""
+    """Writes the archive at `path`. `pieces` has one for the name of each item that is held."""
     tables = _tables(items, [pieces[item.name][1] if item.held else None for item in items])
     for name in settings.keys() & TABLES.keys():
         field = TABLES[name].fields[name]
@@ -105,7 +105,10 @@ def _tables(items: Sequence[Item], summaries: Sequence[Summary | None]) -> dict[
 
 
 def _planned_chunks(size: int, n_frames: int) -> Chunks:
-    """Chunks of about half the shortest file that the camera writes. Their positions are not known yet."""
+    """Plans chunks of about half the shortest file that the camera writes.
+
+    Their positions are not known yet.
+    """
     n_chunks = max(min(n_frames // _CHUNK_FRAMES, size // _SMALLEST_CHUNK), -(-size // _LARGEST_CHUNK))
     if n_chunks <= 1:
         return Chunks(size, [0] * bool(size))
@@ -114,7 +117,7 @@ def _planned_chunks(size: int, n_frames: int) -> Chunks:
 
 
 def _planned_spares(items: Sequence[Item], tables: Tables) -> dict[tuple[str, int], bytes]:
-    """Room for a second copy of each file's shares that are smaller than a sector.
+    """Reserves room for a second copy of each file's shares that are smaller than a sector.
 
     Otherwise one sector could cost many files of a dark run. Runs of files shorter than the camera's
     get none, since the copies could double their archives. metadata.json always does: all files need it.

@@ -13,25 +13,29 @@ plugins:
 nav:
   - index.md
   - getting-started.md
+  - sensor.md
+  - pair-source.md
+  - timing.md
+  - imaging.md
+  - photon-statistics.md
+  - scans.md
+  - archive.md
+  - glossary.md
+  - api.md
   - opening-runs.md
   - quality.md
-  - sensor.md
-  - timing.md
-  - pair-source.md
-  - pairs.md
-  - imaging.md
-  - own-measurements.md
-  - events.md
+  - explore.md
   - report.md
   - campaigns.md
   - batch-systems.md
-  - windows.md
-  - archive.md
+  - own-measurements.md
+  - events.md
   - from-dapkel.md
+  - changelog.md
+  - windows.md
   - raw-format.md
   - results-format.md
   - archive-format.md
   - performance.md
   - limits.md
   - architecture.md
-  - api.md

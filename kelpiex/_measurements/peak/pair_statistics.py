@@ -266,6 +266,18 @@ def _first_photon_only(r: SimpleNamespace) -> Unhidden:
     return unhide(r.n_frames, r.hits_a, r.hits_b, r.both, np.nan_to_num(r.excess), *dark)
 
 
+def _unseen_share(r: SimpleNamespace, *photons: Any) -> float:
+    """The pairs of pixels that pooled runs never observed together, over the others, going by the singles."""
+    seen = r.n_frames > 0
+    if seen.all():
+        return 0.0
+    weight = np.ones(len(seen))
+    for pixel, counted in zip((SIDE * r.row_a + r.col_a, SIDE * r.row_b + r.col_b), photons, strict=True):
+        singles = np.bincount(pixel, np.where(seen, counted, 0)) / np.bincount(pixel, r.n_frames).clip(1)
+        weight *= singles[pixel].clip(0)
+    return float(weight[~seen].sum() / weight[seen].sum()) if weight[seen].sum() > 0 else 0.0
+
+
 def _figures(r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any) -> dict[str, Any]:
     """The rates and efficiencies, from each pixel pair's recorded pairs, gain and photons."""
     seen, live_s = r.n_frames > 0, r.n_frames * r.shutter_s
@@ -276,6 +288,8 @@ def _figures(r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any) -> dict[s
     variance = per_count**2 @ in_window / in_window.sum()
     variance *= np.maximum(r.counts, 1) + r.accidentals_variance + r.crosstalk_variance
     variance += (pair_rate * r.gain_error_sum / r.n_frames.max()) ** 2
+    unseen = _unseen_share(r, *photons)
+    pair_rate, variance = pair_rate * (1 + unseen), variance * (1 + unseen) ** 2 + (pair_rate * unseen) ** 2
 
     figures = {"pair_rate": pair_rate, "pair_rate_error": np.sqrt(variance)}
     for arm, counted in zip("ab", photons, strict=True):

@@ -108,10 +108,10 @@ def test_runs_with_different_masks_pool():
     runs = [kx.mask_pixels(one, [A[0]]), kx.mask_pixels(other, [B[1]])]
     pooled = kx.pool([kx.pair_statistics(run, A, B, dark=dark) for run in runs])
     histogram = kx.pool([kx.coincidences(run, A, B) for run in runs])
-    # No run sees the pair of both masked pixels.
+    # No run sees the pair of both masked pixels, which is a sixteenth of the rate.
     for result in (pooled, PAIR_STATISTICS.computation.make(histogram, dark=dark)):
         assert abs(result.singles_a - truth["singles_a"]) < 3 * result.singles_a_error
-        assert abs(result.pair_rate - truth["pair_rate"] * 15 / 16) < 3 * result.pair_rate_error
+        assert abs(result.pair_rate - truth["pair_rate"]) < 2 * result.pair_rate_error
 
 
 def test_without_pairs_the_rate_is_near_zero():

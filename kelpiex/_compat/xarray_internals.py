@@ -121,11 +121,11 @@ def override_arithmetic(applies: Callable[..., bool], combine: Callable[..., xr.
     """
     binary, in_place = xr.Dataset._binary_op, xr.Dataset._inplace_binary_op
 
-    def binary_op(self: Any, other: Any, f: Any, reflexive: bool = False, join: Any = None) -> Any:
+    def binary_op(self: Any, other: Any, f: Any, reflexive: bool = False, *more: Any, **named: Any) -> Any:
         operands = (other, self) if reflexive else (self, other)
         if isinstance(other, xr.Dataset) and applies(*operands, f):
             return combine(*operands, f)
-        return binary(self, other, f, reflexive, join)
+        return binary(self, other, f, reflexive, *more, **named)
 
     def inplace_binary_op(self: Any, other: Any, f: Any) -> Any:
         if isinstance(other, xr.Dataset) and applies(self, other, inplace_to_noninplace_op(f)):

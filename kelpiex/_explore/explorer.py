@@ -188,7 +188,7 @@ class Explorer:
     def find_pairs(self) -> None:
         """Search the selection for photon pairs, in as many frames as it takes, and make them A and B."""
         self._subject.start.require_timestamps("a search for pairs")
-        self._change(searching=True)
+        self._change(True)
 
     def wait(self) -> None:
         """Return when every panel covers all its frames."""
@@ -230,7 +230,8 @@ class Explorer:
         questions += [Question("search", state.frames, state.gate)] * self._searching
         return {each.topic: each for each in questions}
 
-    def _change(self, *, searching: bool = False, **changes: Any) -> None:
+    def _change(self, searching: bool = False, /, **changes: Any) -> None:
+        """Take on a new selection, or start a search. Any change ends the search before it."""
         with self._lock:
             self._state, self._searching = self._state._replace(**changes), searching
             if self._closed:
@@ -288,15 +289,11 @@ class Explorer:
     def _connect(self) -> None:
         axes, canvas = self._panels.axes, self.figure.canvas
         # These come before the selector's own, so that a region that is held keeps it from drawing.
-        for event, handler in {
-            "button_press_event": self._on_press,
-            "motion_notify_event": self._on_motion,
-            "button_release_event": self._on_release,
-            "close_event": lambda event: self.close(),
-        }.items():
-            canvas.mpl_connect(
-                event, partial(handler)
-            )  # it keeps a method only weakly, and a partial for good
+        # Matplotlib would keep a method only weakly, and the user need not keep the explorer.
+        canvas.mpl_connect("button_press_event", partial(self._on_press))
+        canvas.mpl_connect("motion_notify_event", partial(self._on_motion))
+        canvas.mpl_connect("button_release_event", partial(self._on_release))
+        canvas.mpl_connect("close_event", lambda event: self.close())
         # With a least span below zero, a click selects too.
         frame = {"fill": False, "edgecolor": "white", "linewidth": 1.5}
         self._rectangle = RectangleSelector(
@@ -407,10 +404,12 @@ def _new_figure(inches: tuple[float, float], lock: Any) -> tuple[Figure, Callabl
     if not (in_notebook and find_spec("ipympl")):
         return pyplot.figure(figsize=inches, layout="none", FigureClass=LayeredFigure), lambda: None
 
+    # Importing ipympl makes it the backend of all figures. The inline one sets itself up only if it is first.
+    pyplot.switch_backend(backend)
     from ipympl.backend_nbagg import Canvas, FigureManager
     from IPython.display import display
 
-    matplotlib.use(backend)  # importing ipympl makes it the backend of all figures
+    pyplot.switch_backend(backend)
 
     class LockedCanvas(Canvas):
         def handle_event(self, event: Any) -> Any:

@@ -118,8 +118,8 @@ class Panels:
         for ax in self.axes.values():  # fixed places spare each drawing from measuring the ticks' labels
             ax.set_title("", y=1)
             below, beside = (
-                ax.transAxes + ScaledTranslation(*inches, figure.dpi_scale_trans)
-                for inches in ((0, -0.25), (-0.45, 0))
+                ax.transAxes + ScaledTranslation(x, y, figure.dpi_scale_trans)
+                for x, y in ((0, -0.25), (-0.45, 0))
             )
             ax.xaxis.set_label_coords(0.5, 0, below)
             ax.yaxis.set_label_coords(0, 0.5, beside)
@@ -128,7 +128,7 @@ class Panels:
         self._state = Question("pairs", range(subject.n_frames))
         self._captions = {topic: self._new_caption(topic) for topic in self.axes}
         self._regions = {name: self._new_region(name) for name in REGION_COLOURS}
-        self._curves = {
+        self._curves: dict[str, dict[str, Any]] = {
             topic: self._new_curves(topic) for topic in ("files", "arrivals") if topic in self.axes
         }
         self._spans = {topic: [self._new_span(topic) for _ in range(2)] for topic in self._curves}

@@ -75,7 +75,7 @@ def _quantities(ax: Axes) -> tuple[Any, ...]:
 
 def _draw(ax: Axes, _: None, *, drafts: dict[str, Axes], title: str) -> Caption:
     """A colour for each result, and a kind of dash for each of the curves that one result has."""
-    dashes: dict[str, str] = {}
+    dashes: dict[str, Any] = {}
     legend: list[tuple[Line2D, str]] = []
     for (label, draft), colour in zip(drafts.items(), cycle(COLOURS)):
         bars = {each.lines[0]: each for each in _error_bars(draft)}

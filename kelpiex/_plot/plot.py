@@ -124,7 +124,7 @@ def plot(
     return figure
 
 
-def _draw(panel: _Panel, ax: Axes, **options: Any) -> Caption:
+def _draw(panel: _Panel, ax: Axes, /, **options: Any) -> Caption:
     return panel.draw(ax, panel.data, **{key: each for key, each in options.items() if _takes(panel, key)})
 
 

@@ -57,7 +57,7 @@ def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
     ]
     name = f" {how.sign} ".join(names)
     widths = [each["bin_s"].values for each in (left, right) if "bin_s" in each.variables]
-    if len(widths) > 1 and not np.allclose(*widths, rtol=1e-6, atol=0, equal_nan=True):
+    if len(widths) > 1 and not np.allclose(widths[0], widths[1], rtol=1e-6, atol=0, equal_nan=True):
         raise KelpieError(f"{name}: their bins differ in width. Make both with the same bin_s.")
     independent = not _share_frames(left, right)
     left, right = xr.align(left, right, join="inner", copy=False)

@@ -23,7 +23,7 @@ def _place(pixel: uint16) -> uint16:
 
 @kernel
 def hits_fit(starts: Array, pixel: Array) -> bool:
-    """Returns whether `starts` rise from 0 to the end, and each frame names pixels once each, in wire order."""
+    """Tests that `starts` rise from 0 to the end, and that each frame names a pixel once, in wire order."""
     wrong = starts[0] != 0 or starts[-1] != len(pixel)
     ends = starts[1:]
     for frame in range(len(ends)):

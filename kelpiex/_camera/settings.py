@@ -14,7 +14,7 @@ SECONDS_RANGE = {"shutter_s": (0.0, 10.0), "frame_period_s": (1e-7, 10.0), "cloc
 
 
 def is_close(first: float | None, second: float | None) -> bool:
-    """Returns whether two values of a setting are the same but for rounding, also that of single precision."""
+    """Returns whether two values of a setting differ at most by the rounding of single precision."""
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6)
     return first == second

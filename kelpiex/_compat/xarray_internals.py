@@ -34,7 +34,7 @@ _WRAPPERS = (
 
 
 def lazy_index(data: Any) -> tuple[Any, list[tuple[Any, ...]]]:
-    """Returns what lies behind xarray's lazy indexing, and the outer indexers that are applied to it in turn."""
+    """Returns what lies behind xarray's lazy indexing, and the outer indexers applied to it in turn."""
     keys: list[tuple[Any, ...]] = []
     while type(data) in (indexing.LazilyIndexedArray, *_WRAPPERS):
         if type(data) is indexing.LazilyIndexedArray:
@@ -76,7 +76,7 @@ def lazily_indexed(dims: tuple[str, ...], array: Any, *labels: Any) -> xr.Variab
 
 
 def read_once(dims: tuple[str, ...], array: Any, attrs: dict[Any, Any]) -> xr.Variable:
-    """Returns a variable as `xr.open_dataset` gives it: indexing is lazy, and values that were read are kept."""
+    """Returns a variable that, like those of `xr.open_dataset`, is indexed lazily and keeps what it reads."""
     lazy = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(OuterIndexed(array)))
     return xr.Variable(dims, indexing.MemoryCachedArray(lazy), attrs)
 

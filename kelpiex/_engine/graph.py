@@ -69,7 +69,7 @@ class Reading:
     def sum_tasks(
         self, sums: Sequence[Sum], tokens: Sequence[str], frames_per_task: int | None = None
     ) -> list[Delayed]:
-        """Makes the tasks that each give a list with the totals of every sum over their share of the frames."""
+        """Makes the tasks that each list the totals of every sum over their share of the frames."""
         work = partial(_add_up, sums, self.grid, self.n_files)
         lookahead = max(each.lookahead for each in sums)
         return self.tasks("sum", work, list(tokens), lookahead=lookahead, frames_per_task=frames_per_task)

@@ -103,7 +103,7 @@ def execute(
     attempt: Callable[[str], AbstractContextManager[Any]] = nullcontext,
     reserve: Callable[[int], None] = lambda n_bytes: None,
 ) -> dict[str, xr.Dataset]:
-    """Executes the analyses, and returns their results. All those that wait for no other result share one read.
+    """Executes the analyses. All those that wait for no other result share one read.
 
     Args:
         frames: The run.

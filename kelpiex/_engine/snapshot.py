@@ -69,7 +69,7 @@ class Snapshot:
 
 @cache
 def is_users_file(path: str) -> bool:
-    """Returns whether it is Python source that belongs neither to Python, an installed package nor kelpiex."""
+    """Tests for Python source that belongs neither to Python, an installed package nor kelpiex."""
     libraries = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     libraries.append(str(Path(__file__).parents[1]))
     file = Path(path).resolve()

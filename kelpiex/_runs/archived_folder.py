@@ -157,7 +157,7 @@ def _name(file: RawFile) -> str:
 
 
 def checksum_of(file: RawFile, size: int | None = None) -> int:
-    """Returns the checksum of the whole file, which an archive has on record, or of its first `size` bytes."""
+    """Returns the checksum of a file, or of its first `size` bytes. An archive has the former on record."""
     if isinstance(file, ArchivedFile) and size is None:
         with open_blocks(file.stored_in) as blocks:
             return file.member_of(blocks.index).checksum

@@ -49,7 +49,7 @@ class Stretch(ABC):
 
     @abstractmethod
     def suspects(self) -> tuple[bool, NDArray[np.int64]]:
-        """Returns whether the first or the last frame may be idle, and the frames that `of_one_value` finds."""
+        """Returns whether the first or last frame may be idle, and the frames that `of_one_value` finds."""
 
 
 class Filter(Hashable, Protocol):

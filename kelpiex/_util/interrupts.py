@@ -111,7 +111,7 @@ def blocked(name: str) -> Iterator[None]:
 
 
 def prepare_for_child_processes() -> None:
-    """Starts Python's resource tracker with SIGHUP blocked, since it would print tracebacks after a hang-up."""
+    """Starts Python's resource tracker with SIGHUP blocked, or a hang-up would make it print tracebacks."""
     if sys.platform != "win32":
         with blocked("SIGHUP"):
             resource_tracker.ensure_running()

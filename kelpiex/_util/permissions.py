@@ -80,7 +80,7 @@ def _umask() -> int:
 
 
 def access_of(sources: Iterable[str | os.PathLike[str]], destination: Path) -> Access:
-    """Returns the rights that all `sources` give, as limited by their folders that `destination` is not in."""
+    """Returns the rights that all `sources` and their folders give. Those above `destination` are exempt."""
     real = {Path(os.path.realpath(source)) for source in sources}
     place = Path(os.path.realpath(destination))
     folders = {folder for parent in {path.parent for path in real} for folder in (parent, *parent.parents)}

@@ -298,7 +298,7 @@ def dated_name(name: str, mtime_ns: int, taken: Collection[str] = ()) -> str:
 
 
 def holds_exactly(index: Index, plan: Plan, checksums: Mapping[str, int]) -> bool:
-    """Returns whether the existing archive is of this version, and has the plan's files, frames and options."""
+    """Returns whether the archive is of this version, and has the plan's files, frames and options."""
     before = {name: (each.size, each.n_frames) for name, each in index.held.items()}
     return (
         index.has_recovery

@@ -134,7 +134,7 @@ def test_a_bar_of_an_unknown_rate_is_not_given_as_zero():
     result = kx.pair_statistics(run, [(0, 0)], [(0, 1)]).compute()
     (panel,) = panels(lambda ax: kx.plot(result.assign(pair_rate=np.nan, pair_rate_error=np.nan), ax=ax))
     (series,) = panel["series"]
-    assert series["x"] == pytest.approx([result.singles_a.item(), result.singles_b.item(), None])
+    assert series["x"] == pytest.approx([None, result.singles_b.item(), result.singles_a.item()])
 
 
 def test_a_wide_label_is_drawn_whole_and_too_many_numbers_are_left_to_python():

@@ -1,4 +1,4 @@
-"""The settings that the files of a run share, and the options that state them."""
+"""Defines the settings and the chip setup that the files of a run share, and the options that state them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,21 +14,21 @@ SECONDS_RANGE = {"shutter_s": (0.0, 10.0), "frame_period_s": (1e-7, 10.0), "cloc
 
 
 def is_close(first: float | None, second: float | None) -> bool:
-    """Whether two values of a setting are the same but for rounding, also that of single precision."""
+    """Returns whether two values of a setting are the same but for rounding, also that of single precision."""
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6)
     return first == second
 
 
 def are_known_to_differ(first: float | None, second: float | None) -> bool:
-    """None and NaN mean not given."""
+    """Tests whether both values are given and differ. None and NaN mean not given."""
     return not any(each is None or math.isnan(each) for each in (first, second)) and not is_close(
         first, second
     )
 
 
 class Settings(NamedTuple):
-    """None means not given."""
+    """The settings of a run. None means not given."""
 
     nframes: int | None = None
     shutter_s: float | None = None
@@ -59,14 +59,14 @@ class Note(NamedTuple):
 
     topic: str
     text: str
-    damage: str = ""  # the cause alone, where only errors="salvage" gets past it
+    damage: str = ""  # the cause alone, where only salvage=True gets past it
     asked_for: bool = False  # it is no surprise, so the library records it without a warning
     fails: bool = False  # it fails its check, even one that only warns as a rule
 
 
 @dataclass(frozen=True)
 class Options:
-    """What the user says about a run."""
+    """The options with which the user opens a run."""
 
     program: str | None = None
     prefix: str | None = None
@@ -78,7 +78,7 @@ class Options:
     raw_only: bool = False  # archives are passed over
 
     def before(self, weaker: "Options") -> "Options":
-        """Completed by what was said when the run was archived."""
+        """Fills what is not given here from `weaker`, such as the options that an archive has stored."""
         return replace(
             self,
             program=self.program or weaker.program,
@@ -124,3 +124,45 @@ class Options:
             salvage=bool(salvage) or errors == "salvage",
             growing=bool(growing),
         )
+
+
+USUAL_CHIP_CONFIG = 2
+CHIP_BITS = {
+    "chip_debug": 0,
+    "chip_artif_rdout": 2,
+    "single_shot_noise": 4,
+    "debug_last_row": 7,
+    "external_frame_trigger": 8,
+}
+SYNTHETIC = "the readout is synthetic (chip_artif_rdout is set)"
+_TEST_MODES = ("chip_debug", "single_shot_noise", "debug_last_row")
+
+
+class Setup(NamedTuple):
+    """The chip's configuration bits and firmware.
+
+    Files that differ in these are different runs, and zeros are the usual setup.
+    """
+
+    chip_changes: int = 0  # the bits in which chip_config differs from the usual
+    firmware_id: int = 0  # a CRC-32 of the firmware's name and hash
+
+    @property
+    def chip_config(self) -> int:
+        return self.chip_changes ^ USUAL_CHIP_CONFIG
+
+    def has(self, bit: str) -> bool:
+        return bool(self.chip_config >> CHIP_BITS[bit] & 1)
+
+    def notes(self, name: str, *, period_known: bool) -> list[Note]:
+        notes = []
+        if self.has("chip_artif_rdout"):
+            text = f"{name}: {SYNTHETIC}, so it holds no photons."
+            notes.append(Note("metadata", f"{text} Record it again with that bit off.", fails=True))
+        if modes := [mode for mode in _TEST_MODES if self.has(mode)]:
+            text = f"{name}: the chip was in a test mode ({', '.join(modes)}), whose effect is not known."
+            notes.append(Note("metadata", text))
+        if self.has("external_frame_trigger") and not period_known:
+            text = f"{name}: each frame waited for an external trigger, so the frame period is unknown."
+            notes.append(Note("trigger", f"{text} Pass frame_period_s for rates.", asked_for=True))
+        return notes

@@ -1,10 +1,11 @@
-"""One lazy array over all the files of a run."""
+"""Presents all the files of a run as one lazy array, for its frames and for each of their labels."""
 
 import math
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from kelpiex._camera.reader import RawFile
 from kelpiex._runs.identity import place_of
 from kelpiex._runs.run import Run
 from kelpiex._tiles.files import are_valid, sibling_of
+from kelpiex._tiles.tile import as_array
 from kelpiex._util.limits import require_memory
 
 FrameLabel = Literal["file_id", "frame_in_file", "idle", "valid"]
@@ -35,14 +37,17 @@ _SEEK_STEP = 128  # closer frames are quicker decoded together than fetched one 
 
 
 def settings_digest(program: object, settings: Mapping[str, Any]) -> int:
-    """The low bits of a file's id. They show frames of mixed settings where nothing else is left to."""
+    """Hashes the settings into the low bits of a file's id.
+
+    Those still show a mix of settings once the frames are loaded.
+    """
     numbers = [f"{float(settings[name] or 0):.6g}" for name in _DECISIVE]
     numbers += ["reversed"] if settings.get("time_reversed") else []
     return zlib.crc32(ascii((str(program), numbers)).encode()) & SETTINGS_MASK
 
 
 class RunIndex:
-    """Where each frame of a run lies."""
+    """Maps each frame of a run to its file."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -60,17 +65,23 @@ class RunIndex:
 
     @cached_property
     def chunk_frames(self) -> int:
-        """A file, or an even share of a large one. All chunks but the last are equal, as Zarr demands."""
+        """The frames of a chunk: a file, or an even share of a large one.
+
+        All chunks but the last are equal, as Zarr demands.
+        """
         nframes = max(file.nframes for file in self.run.files)
         fewest = math.ceil(nframes / CHUNK_FRAMES)
         return next((nframes // n for n in range(fewest, 4 * fewest) if not nframes % n), CHUNK_FRAMES)
 
     def block(self, number: int) -> range:
-        """The frames of one chunk."""
+        """Returns the frames of one chunk."""
         return range(self.run.n_frames)[number * self.chunk_frames :][: self.chunk_frames]
 
     def stretches(self, frames: range | NDArray[np.integer]) -> Iterator[tuple[int, int, int, int]]:
-        """Consecutive frames of one file: the position in `frames`, the file, its start and stop."""
+        """Splits `frames` into consecutive frames of one file.
+
+        Yields for each the position in `frames`, the file, and the start and stop in it.
+        """
         if isinstance(frames, range) and frames.step == 1:
             breaks = [0, len(frames)]
         else:
@@ -84,6 +95,10 @@ class RunIndex:
                 length = min(end - position, self.run.files[file].nframes - start)
                 yield position, file, start, start + length
                 position += length
+
+
+# What this process has read of each run's `idle` and `valid`: 0 for not yet, and else the flag plus 1.
+_flags_read: WeakKeyDictionary[RunIndex, dict[str, NDArray[np.int8]]] = WeakKeyDictionary()
 
 
 class RunArray:
@@ -129,8 +144,20 @@ class RunArray:
                 part[:] = self._valid(self.index.run.files[file], start, stop)
             else:
                 self._read(self.index.run.files[file], start, part, pixels)
+        if self.name in READ_LABELS:
+            self._flags_read()[as_array(frames)] = out + 1
         keep = tuple(slice(None) if isinstance(k, slice) or np.ndim(k) else 0 for k in key)
         return np.asarray(np.moveaxis(out, 0, -1)[keep])
+
+    def known(self, frames: NDArray[np.int64]) -> NDArray[Any]:
+        """Returns the labels of these frames without a read. A flag that has not been read yet is -1."""
+        return self._flags_read()[frames] - 1 if self.name in READ_LABELS else self[(frames,)]
+
+    def _flags_read(self) -> NDArray[np.int8]:
+        flags = _flags_read.setdefault(self.index, {})
+        if self.name not in flags:
+            flags.setdefault(self.name, np.zeros(self.shape, np.int8))  # another thread may be first
+        return flags[self.name]
 
     def _valid(self, file: RawFile, start: int, stop: int) -> NDArray[np.bool_]:
         run = self.index.run

@@ -1,4 +1,4 @@
-"""Decides which acquisition wrote each file of one name.
+"""Decides which acquisition wrote each file of one name, and which files the camera has finished.
 
 An acquisition writes its files in order, over any of the same name. So one that stops early leaves
 an earlier one's files behind its own, and a crashed one's record does not say where they begin.
@@ -6,6 +6,7 @@ The records decide where they can, then the files' times, and then the frames th
 """
 
 import os
+import time
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -14,11 +15,10 @@ import numpy as np
 
 from kelpiex._camera.frame import SIDE, decode
 from kelpiex._camera.metadata import Record
-from kelpiex._camera.reader import open_slots
+from kelpiex._camera.reader import RawFile, open_slots
 from kelpiex._camera.replay import BLOCK
 from kelpiex._camera.settings import Note
 from kelpiex._runs.entry import Entry
-from kelpiex._runs.growing import QUIET_S, finished, seconds_unchanged
 from kelpiex._util.errors import KelpieError, first_few
 
 _TIME_STEP_S = 2.0  # of file times on FAT
@@ -79,7 +79,7 @@ def with_records(
 
 
 def with_reruns_by_header(entries: list[Entry]) -> list[Entry]:
-    """Where headers state the start, a file that started before the one ahead of it is left over."""
+    """Marks a file as left over if its header states an earlier start than that of the file before it."""
     starts = [entry.header and entry.header.start_time for entry in entries]
     steps = (bool(before and start and start < before) for before, start in pairwise([None, *starts]))
     return [
@@ -89,7 +89,7 @@ def with_reruns_by_header(entries: list[Entry]) -> list[Entry]:
 
 
 def _n_of_unrecorded_rerun(entries: list[Entry], recorded_s: float, *, growing: bool) -> int:
-    """How many of the first files a rerun has written that has no record, or none yet.
+    """Returns how many of the first files a rerun has written that has no record, or none yet.
 
     They are newer than all the others. So are first files that were merely copied again.
     """
@@ -110,7 +110,7 @@ def _n_of_unrecorded_rerun(entries: list[Entry], recorded_s: float, *, growing: 
 
 
 def _differ(first: Entry, second: Entry) -> bool:
-    """Whether a sample of the frames shows other light or other settings, beyond noise and drift."""
+    """Returns whether a sample of the frames shows other light or other settings, beyond noise and drift."""
     sums = []
     for entry in (first, second):
         said = entry.header or entry.record
@@ -134,7 +134,7 @@ def _differ(first: Entry, second: Entry) -> bool:
 def _files_of(
     record: Record, entries: list[Entry], earlier: Sequence[Record], recorded_s: float, *, growing: bool
 ) -> tuple[list[Entry], list[Entry]]:
-    """The files that a record gets, and those of which it is not known whether it wrote them."""
+    """Returns the files that a record gets, and those of which it is not known whether it wrote them."""
     counted, reach = record.counted, record.reach
     sure = [entry for entry in entries if entry.name.number in counted]
     if counted == reach:
@@ -159,7 +159,7 @@ def _files_of(
 def _n_written_since(
     record: Record, sure: list[Entry], later: list[Entry], recorded_s: float, *, growing: bool
 ) -> int | None:
-    """How many of the later files came after the record's own. None where their times cannot tell.
+    """Returns how many of the later files came after the record's own. None where their times cannot tell.
 
     Copying gives every file a time after the start. One from before it shows that the times were kept.
     """
@@ -181,7 +181,9 @@ def _overlap(record: Record, later: Record) -> bool:
 
 
 def _rewritten(own: list[Entry], record: Record, recorded_s: float) -> list[Entry]:
-    """The first files of a closed record, if an acquisition that left no record may have replaced them."""
+    """Returns the first files of a closed record, if an acquisition that left no record may have replaced
+    them.
+    """
     if record.running or not record.start_time or not own:
         return []
     n_files = len(record.counted if record.states_its_files else own)  # the user may have chosen a few
@@ -216,3 +218,64 @@ def named(entries: Sequence[Entry]) -> str:
 def _note(entries: list[Entry], text: str, *, fails: bool = False) -> NoteOnFiles:
     paths = frozenset(entry.file.path for entry in entries)
     return NoteOnFiles(paths, Note("metadata", f"{named(entries)}: {text}", fails=fails))
+
+
+# A last file that no record vouches for counts as finished once it has been left alone this long.
+QUIET_S = 10.0
+
+
+class _Sighting(NamedTuple):
+    """The last look at a run's newest file. Its times are those of `time.monotonic`."""
+
+    file: RawFile
+    changed_at: float
+    seen_at: float
+
+
+_sightings: dict[tuple[str, str], _Sighting] = {}
+
+
+def seconds_unchanged(entry: Entry) -> float:
+    """Returns how long a file has not changed.
+
+    Our own observations go before the file's time, since the camera PC's clock may differ from ours.
+    """
+    key, now = (os.path.dirname(entry.file.path), entry.name.stem), time.monotonic()
+    last = _sightings.get(key)
+    age_s = abs(time.time() - entry.written_s)
+    if last and last.file == entry.file:
+        age_s = now - last.changed_at
+    elif last and last.file.mtime_ns <= entry.file.mtime_ns:
+        age_s = min(age_s, now - last.seen_at)
+    _sightings[key] = _Sighting(entry.file, now - age_s, now)
+    return age_s
+
+
+def finished(entries: list[Entry], recorded_s: float) -> list[Entry]:
+    """Returns the files that the camera has finished.
+
+    Files are written one after another, so only the last can be open, or one that is copied again.
+    """
+    if not entries:
+        return []
+    *done, last = entries
+    newest = max(reversed(entries), key=lambda entry: entry.file.mtime_ns)
+    if newest is not last and newest.is_short:
+        done.remove(newest)
+    is_smaller = bool(done) and last.record is None and last.file.size < done[-1].file.size
+    return [*done, last] if not is_smaller and _is_finished(last, recorded_s) else done
+
+
+def _is_finished(last: Entry, recorded_s: float) -> bool:
+    record, number = last.record, last.name.number
+    is_quiet = seconds_unchanged(last) > QUIET_S
+    if last.is_short:
+        return False
+    if record is None:
+        return is_quiet
+    if number in record.counted and last.written_s <= recorded_s:
+        return True
+    if record.unfinished:
+        return False
+    # A first file that is newer than its record is the start of a rerun.
+    return is_quiet or (number in record.counted and record.counted[0] < number == record.counted[-1])

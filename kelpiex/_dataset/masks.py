@@ -44,6 +44,10 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
         raise KelpieError(
             "mask_pixels needs a run with the dims row and col. Mask first, then select or analyse."
         )
+    if not all(np.isin(ds[dim].values, np.arange(SIDE)).all() for dim in ("row", "col")):
+        raise KelpieError(
+            f"mask_pixels needs rows and columns from 0 to {SIDE - 1}. Select or renumber them."
+        )
     sensor, notes = sensor_mask(bad)
     for note in notes:
         warn(note)

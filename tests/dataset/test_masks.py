@@ -152,3 +152,10 @@ def test_every_mask_given_to_check_counts(tmp_path, cli):
 
     assert "pass" not in (saturation(*flags[:2]), saturation(*flags[2:]))
     assert saturation(*flags) == "pass"
+
+
+@pytest.mark.parametrize("cols", [[31, 32], [-1, 0]])
+def test_pixels_beyond_the_sensor_are_refused(cols):
+    frames = xr.Dataset({"photon_counts": (("row", "col", "frame"), np.ones((2, 2, 3), int))}, {"col": cols})
+    with pytest.raises(kx.KelpieError, match="from 0 to 31"):
+        kx.mask_pixels(frames, [(0, 31)])

@@ -85,7 +85,7 @@ def test_photon_hdf5_of_all_pixels_warns_of_tttrlib(export, raw):
     assert "1,024 detectors, and tttrlib" in said
     with h5py.File(path) as file:
         assert all(words in file["description"][()] for words in (b"a phase", b"not contiguous"))
-        assert file["acquisition_duration"][()] == pytest.approx(900 * 9e-6)
+        assert file["acquisition_duration"][()] == pytest.approx(900 * 9.735e-6)
 
 
 def test_counts_become_a_row_a_photon(export, raw):
@@ -135,7 +135,7 @@ def test_tttrlib_reads_the_same_photons(export, raw):
     np.testing.assert_array_equal(read.macro_times, N_FRAMES * expected.file + expected.frame)
     np.testing.assert_array_equal(read.micro_times, expected.code)
     np.testing.assert_array_equal(read.routing_channels, 16 * (expected.row - 2) + expected.col - 4)
-    assert read.header.macro_time_resolution == pytest.approx(9e-6)
+    assert read.header.macro_time_resolution == pytest.approx(9.735e-6)
     assert read.header.micro_time_resolution == pytest.approx(74.9e-12, abs=0, rel=1e-9)
 
 

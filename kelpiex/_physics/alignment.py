@@ -136,7 +136,7 @@ class _PixelSearch:
                 shifts[pairs] += round(self._nearest(place - target))
                 placed[arm, pairs] = True
                 widths.append(bump.width)
-        shifts, known = np.rint(self._nearest(shifts)).astype(np.int64), placed.all(axis=0)
+        shifts, known = np.rint(self._nearest(shifts)).astype(np.int64), placed[0] & placed[1]
         if not known.any():
             return together
         width = np.median(widths)
@@ -166,7 +166,8 @@ class _PixelSearch:
                 continue
             counts, raw = (np.add.reduceat(each, self.starts) for each in fine)
             if self.teeth:
-                background = Background.toothed(raw, self.weight, *[self.axis.above_feet] * 2, self.axis)
+                usable = self.axis.above_feet
+                background = Background.toothed(raw, self.weight, usable, usable, self.axis)
             else:
                 background = Background.measured(raw, self.weight, counts, self.axis)
             bump = find_peak(counts, background, n_histograms=len(sets), circular=self.circular)

@@ -1,10 +1,10 @@
-"""What a sum sees of the frames, whatever they come from and however they are selected."""
+"""Defines the tile, which is what a sum sees of the frames, and the sources that cut frames into tiles."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,15 +38,18 @@ class Stretch(ABC):
 
     @abstractmethod
     def hits(self, pixels: Pixels | None = None) -> Hits:
-        """Of all pixels, or as `Hits.of_pixels` would leave them. They last until the next stretch."""
+        """Lists the hits of all pixels, or as `Hits.of_pixels` would leave them.
+
+        They last until the next stretch.
+        """
 
     @abstractmethod
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
-        """Over the frames at these positions, which rise."""
+        """Sums each pixel over the frames at these positions, which rise."""
 
     @abstractmethod
     def suspects(self) -> tuple[bool, NDArray[np.int64]]:
-        """Whether the first or the last frame may be idle, and the frames that `of_one_value` finds."""
+        """Returns whether the first or last frame may be idle, and the frames that `of_one_value` finds."""
 
 
 class Filter(Hashable, Protocol):
@@ -61,7 +64,7 @@ class Filter(Hashable, Protocol):
         """A sentence for the notes. Results pool only if theirs are equal."""
 
     def keep(self, hits: Hits) -> Flags:
-        """A flag for each frame, or for each hit. It may depend on that frame alone."""
+        """Returns a flag for each frame, or for each hit. It may depend on that frame alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +93,10 @@ class Grid:
 
 @lru_cache(64)
 def _reach(n_own: int, n_frames: int, max_lag: int) -> NDArray[np.int64]:
-    """For each lag, the own frames that have a frame that much later. Most tiles share one such array."""
+    """Counts, for each lag, the own frames that have a frame that much later.
+
+    Most tiles share one such array.
+    """
     reach = np.minimum(n_own, np.maximum(n_frames - np.arange(max_lag + 1), 0))
     reach.flags.writeable = False
     return np.asarray(reach)
@@ -146,7 +152,9 @@ class Tile:
         return self._stretch.unobserved
 
     def hits(self, pixels: Pixels | None = None, *, ungated: bool = False) -> Hits:
-        """Of all frames, look-ahead included. With `pixels`, each hit's pixel is its position in these.
+        """Lists the hits of all frames, look-ahead included.
+
+        With `pixels`, each hit's pixel is its position in these.
 
         `ungated` gives them as they were recorded, before any filter of single hits.
 
@@ -169,7 +177,9 @@ class Tile:
         return hits if self.kept is None else hits.in_frames(self.kept)
 
     def pixel_sums(self, *, drop_idle: bool = False) -> tuple[PixelSums, int | NDArray[np.int64]]:
-        """The sums of the own frames, and the frames that each pixel which is not masked has observed."""
+        """Returns the sums of the own frames, and the frames that each pixel which is not masked has
+        observed.
+        """
         stretch, grid, frames = self._stretch, self.grid, self.own
         if stretch.idle is not None:
             n_idle = int(stretch.idle[frames].sum())
@@ -187,12 +197,14 @@ class Tile:
         return sums, n_frames if self.unobserved is None else n_frames - self.unobserved[frames].sum(axis=0)
 
     def frames_observed(self) -> int | NDArray[np.int64]:
-        """The own frames of each pixel that is not masked."""
+        """Counts the own frames that each pixel has observed, if it is not masked."""
         own = self.own
         return len(own) if self.unobserved is None else len(own) - self.unobserved[own].sum(axis=0)
 
     def frame_pairs(self, max_lag: int) -> NDArray[np.int64]:
-        """For each lag from 0, the own frames that count and whose frame that much later does too."""
+        """Counts, for each lag from 0, the own frames that are kept and whose frame that much later is kept
+        too.
+        """
         reach = _reach(self.n_own, self.n_frames, max_lag)
         if self.kept is None:
             return reach
@@ -201,7 +213,7 @@ class Tile:
         )
 
     def frame_pairs_lost(self, lag: int, a: Pixels, b: Pixels) -> NDArray[np.int64]:
-        """Those of `frame_pairs` at this lag in which A or the later B is `unobserved`, as (a, b)."""
+        """Counts those of `frame_pairs` at this lag in which A or the later B is `unobserved`, as (a, b)."""
         assert self.unobserved is not None
         earlier = self.own[self.own + lag < self.n_frames]
         earlier = earlier if self.kept is None else earlier[self.kept[earlier + lag]]
@@ -209,3 +221,68 @@ class Tile:
             ~self.unobserved[np.ix_(frames, pixels)] for frames, pixels in ((earlier, a), (earlier + lag, b))
         )
         return len(earlier) - (seen_a.T.astype(np.float32) @ seen_b.astype(np.float32)).astype(np.int64)
+
+
+# Frames within one file, in rising order.
+FrameNumbers = range | NDArray[np.int64]
+_NARROW_GAP = 64  # closer frames are quicker read together than one by one
+
+
+class Part(NamedTuple):
+    """The work of one task."""
+
+    tiles: Callable[..., Iterator[Any]]  # takes the Grid, then the value of each input
+    inputs: Sequence[Any] = ()  # Dask keys
+
+
+class Parts(NamedTuple):
+    parts: list[Part]
+    layer: Mapping[Any, Any] = {}  # tasks that make inputs
+    arrays: Sequence[Any] = ()  # the Dask arrays that inputs come from
+
+
+class Source(Protocol):
+    @property
+    def token(self) -> str:
+        """Differs whenever the frames could."""
+
+    @property
+    def n_frames(self) -> int: ...
+
+    def split(self, lookahead: int, frames_per_task: int) -> Parts: ...
+
+
+class Cut(NamedTuple):
+    """One tile: `n_frames` consecutive frames from `first`."""
+
+    first: int
+    n_own: int
+    n_frames: int
+    kept: Flags | None
+
+
+def cuts(frames: FrameNumbers, n_own: int, length: int, lookahead: int) -> Iterator[Cut]:
+    """Cuts frames into tiles of at most `length` own frames. Those past the first `n_own` are look-ahead."""
+    if isinstance(frames, range) and frames.step == 1:
+        for first in frames[:n_own:length]:
+            own = min(length, frames.start + n_own - first)
+            yield Cut(first, own, min(own + lookahead, frames.stop - first), None)
+        return
+    frames = as_array(frames)
+    gaps = np.append(np.flatnonzero(np.diff(frames[:n_own]) > _NARROW_GAP) + 1, n_own)
+    start = 0
+    while start < n_own:
+        first = int(frames[start])
+        stop = min(
+            int(np.searchsorted(frames, first + length)), int(gaps[np.searchsorted(gaps, start, "right")])
+        )
+        last = int(frames[stop - 1])
+        held = frames[start : np.searchsorted(frames, last + lookahead, "right")] - first
+        kept = np.zeros(held[-1] + 1, bool)
+        kept[held] = True
+        yield Cut(first, last + 1 - first, len(kept), None if len(held) == len(kept) else kept)
+        start = stop
+
+
+def as_array(numbers: range | NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import int64, uint32, uint64
 from numpy.typing import NDArray
 
-from kelpiex._compat.numba_internals import LANES, Array, kernel, put_within
+from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
 from kelpiex._tiles.hits import Pixels
@@ -15,7 +15,6 @@ from kelpiex._tiles.tile import Grid, Tile
 
 BLOCKS = 32  # the scatter between this many stretches of frames gives errors that are good to 13 %
 Pairing = Literal["all", "within", "one_to_one"]
-_BATCH = 2048  # differences are listed and then counted, since the end of each short loop is mispredicted
 _A, _B, _NEAR = range(3)  # the lists of hits
 _PLACE_BITS = 10
 MOST_TICKS = 2 ** (32 - _PLACE_BITS)
@@ -168,7 +167,7 @@ def _listed(
 
     Those of A and B hold ticks. That of the pixels with neighbours holds `tick << 10 | place`.
     """
-    listed, at = np.empty((3, len(code) + LANES), uint32), np.zeros((3, len(starts)), int64)
+    listed, at = np.empty((3, len(code) + 1), uint32), np.zeros((3, len(starts)), int64)
     of_a, of_b, near = listed[_A], listed[_B], listed[_NEAR]
     table, n_columns, last_row = ticks.ravel(), uint64(ticks.shape[1]), uint64(len(ticks) - 1)
     step, n_ticks = uint64(n_columns > 1), uint64(singles.shape[2])
@@ -242,16 +241,6 @@ def _add_neighbours(
 
 
 @kernel
-def _count(cells: Array, n: int, counts: Array) -> None:
-    fours = uint64(n // 4 * 4)
-    for first in range(uint64(0), fours, uint64(4)):
-        for step in range(4):
-            counts[cells[first + uint64(step)]] += 1
-    for rest in range(fours, uint64(n)):
-        counts[cells[rest]] += 1
-
-
-@kernel
 def _add_all_pairs(
     at: Array,
     listed: Array,
@@ -262,23 +251,27 @@ def _add_all_pairs(
     shifted: Array,
     in_window: Array,
 ) -> None:
-    """Every difference has a cell, so none is tested."""
+    """Every difference has a cell, so none is tested. Four of A at a time share a loop over B."""
     zero, n_frames, of_a, of_b = same_frame.shape[1] // 2, at.shape[1] - 1, listed[_A], listed[_B]
-    cells = np.empty(_BATCH + 2**_PLACE_BITS + 4 * LANES, uint32)
     for lag in range(len(shifted) + 1):
         for k, block in enumerate(blocks):
-            counts, n = shifted[lag - 1] if lag else same_frame[block], 0
+            counts = shifted[lag - 1] if lag else same_frame[block]
             for frame in range(edges[k], min(edges[k + 1], n_frames - lag)):
-                stop = at[_B, frame + lag + 1]
-                for first in range(at[_B, frame + lag], stop, LANES):
-                    size = min(stop - first, LANES)
-                    for a in range(uint64(at[_A, frame]), uint64(at[_A, frame + 1])):
-                        put_within(cells, n, of_b, of_b, first, 0, 2**32 - 1, uint32(zero - of_a[a]))
-                        n += size
-                        if n >= _BATCH:
-                            _count(cells, n, counts)
-                            n = 0
-            _count(cells, n, counts)
+                a, stop = at[_A, frame], at[_A, frame + 1]
+                first, last = uint64(at[_B, frame + lag]), uint64(at[_B, frame + lag + 1])
+                while a + 4 <= stop:
+                    w, x, y, z = zero - of_a[a], zero - of_a[a + 1], zero - of_a[a + 2], zero - of_a[a + 3]
+                    for b in range(first, last):
+                        time = of_b[b]
+                        counts[uint64(w + time)] += 1
+                        counts[uint64(x + time)] += 1
+                        counts[uint64(y + time)] += 1
+                        counts[uint64(z + time)] += 1
+                    a += 4
+                for rest in range(a, stop):
+                    w = zero - of_a[rest]
+                    for b in range(first, last):
+                        counts[uint64(w + of_b[b])] += 1
             if lag:  # what the window has gained since the last block is this block's
                 so_far = counts[zero - reach : zero + reach + 1].sum()
                 in_window[block, lag - 1] += so_far - in_window[:, lag - 1].sum()

@@ -68,10 +68,10 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
     projected = Projected(geometry, onto, square(joint.excess), variance)
     cells, copies = projected.cells, projected.copies
     size = cells.rows.size, cells.cols.size
-    shifts = [
+    by_cell = [
         np.bincount(cells.cells[a, b], moves, size[0] * size[1]) for a, b, moves in crosstalk_shifts(joint)
     ]
-    shifts = np.reshape(shifts, (-1, *size)) / copies
+    shifts = np.reshape(by_cell, (-1, *size)) / copies
     systematic = (shifts**2).sum(axis=0)
     if onto == "minus":  # each error of the cross-talk is then that of one cell, and so is in the fit
         projected, shifts = replace(projected, systematic=systematic), shifts[:0]

@@ -172,7 +172,7 @@ def plan_pairs(
     sizes = {"shifted": 2, "arc": 2, "any_pair": len(used) * (len(used) - 1) // 2, "time_bin": TIME_BINS}
     collect = partial(_collect, frames.name, used, max_lag)
     if not frames.is_timestamps:
-        sums = [hit_sum(frames), CountProducts(max_lag)]
+        sums: list[Any] = [hit_sum(frames), CountProducts(max_lag)]
         return Plan(sums, coords, collect, ["sums"], notes=notes, sizes=sizes, counted=slice(None))
 
     window_s = seconds("window_s", _default_window_s(times) if window_s is None else window_s, 0, 1e-6)

@@ -69,8 +69,8 @@ def calibrate(
     with usage_errors():
         Options.of(**keywords)
     refuse_existing(out, overwrite=overwrite)
-    source: Source | None = "pairs" if pairs else "laser" if laser else "crosstalk" if crosstalk else None
-    calibration = calibration_of(flat, keywords, model, order, source, pairs or laser, a, b)
+    delays: Source | None = "pairs" if pairs else "laser" if laser else "crosstalk" if crosstalk else None
+    calibration = calibration_of(flat, keywords, model, order, delays, pairs or laser, a, b)
     kx.save(out, calibration, overwrite=overwrite)
 
     rows = [("pixels calibrated", f"{int((~calibration.dead).sum()):,}")]

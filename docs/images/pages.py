@@ -1,6 +1,7 @@
 """Draws the figure that opens each page, by running the page's first block of Python.
 
 Run it in a folder where `kelpiex demo demo` has run. Name pages to draw only theirs.
+The page `archive` is drawn only by name, after its commands have run.
 """
 
 import re

@@ -176,6 +176,21 @@ def test_a_tree_that_was_moved_or_renamed_is_up_to_date(run, reads, raw, out, tm
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step_ns", [2_000_000_000, 10_000_000], ids=["FAT", "exFAT"])
+def test_a_campaign_that_was_copied_to_a_disk_with_coarse_times_is_up_to_date(
+    run, reads, raw, out, tmp_path, step_ns
+):
+    add_run(raw / "dark", "A_S0C", (1, 2))
+    run()
+    copies = [shutil.copytree(folder, tmp_path / "stick" / folder.name) for folder in (raw, out)]
+    for path in (tmp_path / "stick").rglob("*"):
+        os.utime(path, ns=(-(-path.stat().st_mtime_ns // step_ns) * step_ns,) * 2)
+    reads()
+    done = run(root=copies[0], to=copies[1])
+    assert (statuses(done.stdout), reads()) == ({"dark/A_S0C.h5": "skipped"}, [])
+
+
+@pytest.mark.slow
 def test_a_run_that_was_archived_is_up_to_date(cli, raw, out):
     add_run(raw / "dark", "A_S0C", (1, 2))
     cli("reprocess", raw, "--out", out)

@@ -17,11 +17,12 @@ from kelpiex._physics.accidentals import Floats
 _NARROWEST_PS = 3.0
 _BINS_A_SIGMA = 12
 _TAILS_CHI2 = 6  # what tails must gain; chance gives a Gaussian that much in under 2 % of runs
+_CORE = 1.25  # tails that widen the peak by less than this factor leave it a Gaussian core
 _CENTRE, _SIGMA, _SIGNAL, _FLAT, _SHARE, _TAIL = range(6)
 
 
 class Floor(NamedTuple):
-    variance: float  # of the Gaussian that is as wide at half its height
+    variance: float  # of the Gaussian core, or else of the Gaussian that is as wide at half its height
     variance_error: float
     n_pairs: float
     n_pairs_error: float
@@ -55,8 +56,6 @@ class Bins:
 
     def gaussian_variance(self, sigma: float, share: float, tail: float) -> float:
         """That of the Gaussian whose peak has the same width at half its height."""
-        if not share:
-            return sigma**2
         target, variance = self._half_width(self.peak(0, sigma, share, tail)) ** 2, sigma**2
         for _ in range(4):
             found = self._half_width(self.peak(0, math.sqrt(variance))) ** 2
@@ -119,8 +118,11 @@ def fit_floor(counts: Floats, bins: Bins, steady: Floats, tooth: Floats | float 
     if has_tails := chi2 - tailed_chi2 > _TAILS_CHI2:
         p = tailed
 
+    # Where the tails shape the peak's top too, the Gaussian within them would understate its width.
+    has_core = not has_tails or bins.gaussian_variance(p[_SIGMA], *p[_SHARE:]) < (_CORE * p[_SIGMA]) ** 2
+
     def variance(p: Floats) -> Floats:
-        return np.array([bins.gaussian_variance(p[_SIGMA], *(p[_SHARE:] if has_tails else (0, 0)))])
+        return np.array([p[_SIGMA] ** 2 if has_core else bins.gaussian_variance(p[_SIGMA], *p[_SHARE:])])
 
     # The information is summed over the counts, since equal codes leave most bins empty.
     scores = slopes(expected, p)[:, filled] / expected(p)[filled]

@@ -93,7 +93,9 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
     values = variables_of(calibration, CALIBRATE_TDC.fields) | new
     known = new["delay_group"] >= 0
-    noise = new["delay_error"][known] ** 2
+    # A delay also takes up the error of the pixel's codes, which is half its largest in mid-period.
+    of_codes = np.nan_to_num(calibration.get("code_time_error", 0.0)) / 2
+    noise = (new["delay_error"] ** 2 + of_codes**2)[known]
     values |= true_rms("rms_delay", np.var(new["delay"][known]) - noise.mean(), noise)
     # The table rises with the code, whichever way time runs.
     values["code_time"] = calibration.code_time.values + (step if time_reversed else -step)[..., None]

@@ -87,7 +87,7 @@ def explain_peak(
         A computed result in ps, whose values have an `_error`. `widening` (cause) is the sigma that
         `laps`, `code_order`, `delays`, `drift` and `quantisation` each add in quadrature. It is 0 for a
         cause that is not `found`, which may still add up to `widening_upper`. `floor` is the sigma that
-        is left, that of the difference of two pixels; with tails it is the FWHM over 2.355. `sigma` is
+        is left, in the difference of two pixels: that of the core, without any tails. `sigma` is
         that of all together. `main_cause` names the largest, or is `"jitter"` for the floor, and `advice`
         says what to do. Where the pairs are too few, it is `"undecided"` and `nan_reason` says so.
 

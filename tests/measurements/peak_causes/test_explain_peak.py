@@ -25,7 +25,7 @@ ALONE = {
 ALL = {"laps": 0.0117, "reordered": True, "delays": 300, "drift": 200}
 MIXED = {
     "all four": ALL,
-    "tails and accidentals": ALL | {"tails": (0.1, 800), "occupancy": 0.1},
+    "tails and accidentals": ALL | {"tails": (0.3, 1000), "occupancy": 0.1},
     "delays above laps": ALL | {"laps": 0.003, "delays": 900},
     "drift above delays": {"delays": 150, "drift": 500, "drift_shape": "wave", "n_files": 1},
     "jitter above all": ALL | {"laps": 0.003, "jitter": 500, "n_pairs": 6000},
@@ -101,6 +101,13 @@ def test_no_cause_is_found_in_jitter():
     assert np.std([result.significance[[0, 2, 3]] for result in results]) < 1.1
     floors = [result.floor for seed, result in enumerate(results) if seed % 4 != 2]
     assert np.mean(floors) == pytest.approx(500, rel=0.02)
+
+
+def test_tails_that_shape_the_top_count_towards_the_floor():
+    """The difference of two exponential delays falls to half at their mean times ln 2."""
+    result = explained(plant(1, jitter=20, tails=(1, 600), delays=300))
+    assert 600 * 2 * np.log(2) / 2.355 < result.floor < 1.3 * 600 * 2 * np.log(2) / 2.355
+    assert result.cause[result.found].values.tolist() == ["delays", "quantisation"]
 
 
 def test_a_calibration_leaves_what_it_lacks(tmp_path):

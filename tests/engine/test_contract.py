@@ -158,7 +158,7 @@ def check_explanation(result, codes, **_):
 def check_pair_statistics(result, codes, **_):
     both = ((codes[A] > 0) & (codes[B] > 0)).sum()
     equal(result, hits_a=hits(codes)[A], hits_b=hits(codes)[B], both=both, n_frames=len(FRAMES))
-    assert float(result.efficiency_a) == pytest.approx(0.7, abs=0.15)
+    assert float(result.efficiency_a_lower) == pytest.approx(0.7, abs=0.15)
 
 
 def check_found_pairs(result, codes, **_):
@@ -439,7 +439,7 @@ def test_files_with_different_masks_pool(bench, name):
         np.testing.assert_array_equal(pooled.masked, MASKS[0] & MASKS[1])
     # What a pixel has in one part only must not be spread over the frames of both.
     values = [key for key, each in pooled.data_vars.items() if f"{key}_error" in pooled]
-    for key in values:
+    for key in set(values) - {"mean_hits"}:  # that of the pixels which each frame had
         found, expected, error = xr.align(pooled[key], whole[key], pooled[f"{key}_error"])
         if not found.ndim:
             assert np.isnan(expected) or abs(found - expected) <= 3 * error, key

@@ -196,7 +196,8 @@ def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
         return {f"dark_counts_{arm}{end}": np.zeros(len(pairs.pairs)) for arm in "ab" for end in _ENDS}
     sensor = dark[["dcr", "dcr_error"]].reset_coords(drop=True)
     sensor = sensor.reindex(row=np.arange(SIDE), col=np.arange(SIDE)).transpose("row", "col")
-    counts, live_s = {}, pairs.n_frames * float(pairs.result.shutter_s)
+    counts: dict[str, Any] = {}
+    live_s = pairs.n_frames * float(pairs.result.shutter_s)
     for arm in "ab":
         at = np.array([pairs.along_pairs(f"{axis}_{arm}") for axis in ("row", "col")])
         counts |= {f"dark_counts_{arm}{end}": sensor["dcr" + end].values[*at] * live_s for end in _ENDS}
@@ -343,9 +344,10 @@ def _efficiency(result: xr.Dataset, arm: str) -> str:
 def rates(ax: Axes, result: xr.Dataset) -> Caption:
     values, errors = ([number(result, name + suffix) for name in _BARS] for suffix in ("", "_error"))
     labels, colours = zip(*_BARS.values(), strict=True)
-    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=np.nan_to_num(errors), color=colours, ecolor=GREY)
+    bars = ax.barh(labels, np.nan_to_num(values), 0.6, xerr=errors, color=colours, ecolor=GREY)
     texts = [_stated(result, name) if np.isfinite(number(result, name)) else "unknown" for name in _BARS]
     ax.bar_label(bars, texts, padding=4, fontsize="small")
+    bars.datavalues = values  # a bar needs a length for its label, but the report must not give that as 0
     ax.margins(x=0.4)
     if not np.nansum(np.abs(values)):
         say(ax, "no hits")

@@ -404,7 +404,9 @@ def _fit(counts: Floats, live: Floats, axis: _Axis, shape: _Filter, model: Model
         found &= ~sharp
     fit = _spread_over(n_histograms, rows[found], {name: each[found] for name, each in values.items()})
     if found.any():
-        fine = _Data(counts[found], live[found], np.arange(axis.n_bins + 1) * axis.bin, axis)
+        fine = _Data(
+            counts[found], live[found], np.linspace(0, axis.n_bins * axis.bin, axis.n_bins + 1), axis
+        )
         fit = fit._replace(
             common_fwhm_error=common_error * FWHM_PER_SIGMA,
             misfit=_misfit(data.counts[found], expected[found], above[found].sum(), tolerated[found].sum()),
@@ -636,4 +638,5 @@ def _top_and_fwhm(sigma: Floats, tau: float, share: float) -> tuple[Any, Any, An
         rise = np.interp(y[top] / 2, y[: top + 1], x[: top + 1])
         tops.append(x[top])
         widths.append(np.interp(-y[top] / 2, -y[top:], x[top:]) - rise)
-    return tuple(np.interp(sigma, table, each) for each in (tops, widths, np.gradient(widths, table)))
+    at, fwhm, slope = (np.interp(sigma, table, each) for each in (tops, widths, np.gradient(widths, table)))
+    return at, fwhm, slope

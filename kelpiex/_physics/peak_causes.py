@@ -59,7 +59,7 @@ class Sample(NamedTuple):
     half: Integers  # 0 or 1, at random for each frame
 
     def take(self, chosen: Any) -> "Sample":
-        return Sample(*(each[..., chosen] for each in self))
+        return Sample._make(each[..., chosen] for each in self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +169,10 @@ def _floor_without_causes(
     fit = problem.refined(fit, fit.priors * np.append(np.sqrt(allowed), 1)[problem.cause])
     weights = fit.weights * problem.is_fitted
     floor, after = problem.floor(fit), _Judgement(problem, fit._replace(weights=weights / weights.sum()))
-    unresolved = after.noise + after.missed @ judged.variance.clip(0)
+    missed = after.missed * judged.variance.clip(0)
+    # A large cause has parts that only a few hits feel, and those stay out of the peak's core.
+    missed = np.where(judged.significance >= FOUND_SIGMAS, missed.clip(max=after.noise), missed)
+    unresolved = after.noise + missed.sum()
     error = math.hypot(floor.variance_error, unresolved / 3, *(after.missed * judged.error))
     return fit, floor._replace(variance_error=error), unresolved
 
@@ -214,7 +217,7 @@ def _search(same: Sample, shifted: Sample, setup: Setup, used: Flags) -> _Locate
     if not counts.any():
         return None
     if n_rows > 1 and template.any():
-        shifts, placed = align(counts, weight * template, weight, (arms[0], arms[1]), axis)
+        shifts, placed = align(counts, np.asarray(weight * template), weight, (arms[0], arms[1]), axis)
         if shifts.any():
             rows = np.tile(np.arange(placed.sum()), 2)
             signs = np.repeat([-1.0, 1.0], placed.sum())
@@ -245,7 +248,7 @@ def _peak(counts: Integers, shifted: Integers, weight: float, axis: Axis) -> tup
     One lag is a noisy background. So a faint peak is also sought over the accidentals of steady light, and
     the shifted frames need only confirm it in that place.
     """
-    backgrounds = [Background.measured(weight * shifted, weight, counts, axis)] if weight else []
+    backgrounds = [Background.measured(np.asarray(weight * shifted), weight, counts, axis)] if weight else []
     if not (weight and backgrounds[0].teeth):
         backgrounds.append(Background.noiseless(counts.sum(), axis))
     for background in backgrounds:
@@ -414,13 +417,14 @@ class _Problem:
         _, first, file, sizes = np.unique(
             self.setup.file_of, return_index=True, return_inverse=True, return_counts=True
         )
+        piece: NDArray[Any]
         if self.n_segments < len(sizes):
-            segment = file * int(np.clip(self.n_segments, 1, 2 * _SEGMENTS)) // len(sizes)
+            piece = file * int(np.clip(self.n_segments, 1, 2 * _SEGMENTS)) // len(sizes)
         else:
             pieces = max(int(min(_SEGMENTS, self.n_segments / 8) / len(sizes)), 1)
-            segment = file * pieces + (np.arange(len(file)) - first[file]) * pieces // sizes[file]
+            piece = file * pieces + (np.arange(len(file)) - first[file]) * pieces // sizes[file]
         _, first, segment, sizes = np.unique(
-            segment, return_index=True, return_inverse=True, return_counts=True
+            piece, return_index=True, return_inverse=True, return_counts=True
         )
         along = (2 * (np.arange(len(file)) - first[segment]) + 1) / sizes[segment] - 1
         return segment, along * (len(sizes) <= 2 * _SEGMENTS)

@@ -43,7 +43,8 @@ class Bins:
 
     def count(self, differences: Floats) -> Floats:
         place = np.rint(differences / self.width).astype(np.int64) + self.half
-        return np.bincount(place[(place >= 0) & (place <= 2 * self.half)], minlength=2 * self.half + 1) * 1.0
+        inside = place[(place >= 0) & (place <= 2 * self.half)]
+        return np.bincount(inside, minlength=2 * self.half + 1).astype(np.float64)
 
     def peak(self, centre: float, sigma: float, share: float = 0.0, tail: float = 0.0) -> Floats:
         """A Gaussian, of which a share is spread by a two-sided exponential, seen through the codes."""

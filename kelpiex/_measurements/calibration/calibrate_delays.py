@@ -91,7 +91,7 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         reached = new["delay_group"] >= 0
         new["delay"] += np.nan_to_num(earlier["delay"])
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
-    values = variables_of(calibration, CALIBRATE_TDC.fields) | new
+    values: dict[str, Any] = variables_of(calibration, CALIBRATE_TDC.fields) | new
     known = new["delay_group"] >= 0
     # A delay also takes up the error of the pixel's codes, which is half its largest in mid-period.
     of_codes = np.nan_to_num(calibration.get("code_time_error", 0.0)) / 2

@@ -177,7 +177,7 @@ def _collect(
             n_frames / n_shifted if n_shifted else 0.0,
         )
         found = explain(same, shifted, setup)
-    values = _without_answer(_NO_PEAK) | {"nan_reason": f"no_peak: {_NO_PEAK}"}
+    values: dict[str, Any] = _without_answer(_NO_PEAK) | {"nan_reason": f"no_peak: {_NO_PEAK}"}
     values |= {name: np.full(len(CAUSES), np.nan) for name in _BY_CAUSE} | dict.fromkeys(_SCALARS, np.nan)
     values |= {"delta": np.zeros(1), "counts": np.zeros((len(CAUSES), 1), int), "n_pixel_pairs": 0}
     values |= {"stage": np.arange(len(CAUSES)), "removed": np.array(["", *FITTED], object)}

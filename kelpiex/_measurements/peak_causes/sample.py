@@ -66,7 +66,7 @@ class PairSample:
     def start(self, grid: Grid, n_files: int) -> _Listed:
         sizes = self.sizes(int(self.pair_of.max()) + 1)
         cells = np.empty(_CELLS_AT_ONCE + 2 * sizes["pair"], np.int64)
-        return _Listed(Tally(sizes), cells, np.zeros(2, np.int64), (self.pair_of >= 0).any(axis=1))
+        return _Listed(Tally(sizes), cells, np.zeros(2, np.int64), self.pair_of.max(axis=1) >= 0)
 
     def add(self, state: _Listed, tile: Tile) -> None:
         state.frames += tile.frame_pairs(1)

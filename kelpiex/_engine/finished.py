@@ -10,50 +10,20 @@ import xarray as xr
 from dask.base import tokenize
 
 from kelpiex._engine.registry import KINDS
-from kelpiex._engine.settings import unlike
+from kelpiex._engine.validation import unlike
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import FILES, SETTINGS
 from kelpiex._util.errors import KelpieError, first_few
 
 
-def coincidence_histogram(coincidences: object) -> xr.Dataset:
-    """A fresh or loaded result of `coincidences`, computed, with all its dimensions and even bins."""
-    result = as_result(coincidences, "coincidences")
-    name = Provenance.of(result).name
-    if "pair" in result.coords and "pair" not in result.dims:
-        fields = KINDS["coincidences"].fields
-        of_pair = {
-            key: result.variables[key].set_dims(("pair", *result.variables[key].dims))
-            for key in fields
-            if key in result.variables and "pair" in fields[key].dims
-        }
-        coords = {key: of_pair.pop(key) for key in list(of_pair) if key in result.coords}
-        result = result.drop_vars(list(coords)).assign(of_pair).assign_coords(coords)
-    needed = {"counts", "n_frames", "outside", "background", "residual_error", "bin_s", "row_a"}
-    if not needed <= result.variables.keys() or not all(
-        result.sizes.get(dim) for dim in ("lag", "pair", "delta")
-    ):
-        raise KelpieError(
-            f"{name}: the coincidences have lost a variable or a dimension. "
-            "Pass them unsummed; select with slices."
-        )
-    steps = np.diff(result.delta.values) / (float(result.bin_s) * 1e12)
-    if result.lag.values[0] != 0 or not np.allclose(steps, 1):
-        raise KelpieError(
-            f"{name}: the coincidences have lost lag 0 or some of their bins. Pass them whole; "
-            "kx.rebin changes bins and window."
-        )
-    return result.transpose("lag", "pair", "delta", ...).compute()
-
-
 def variables_of(result: xr.Dataset, *tables: Any) -> dict[str, xr.Variable]:
-    """The result's variables that these tables of the layout name."""
+    """Returns the result's variables that these tables of the layout name."""
     return {name: result.variables[name] for table in tables for name in table if name in result.variables}
 
 
 def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
-    """The whole results of one kind in a list, mapping or DataTree. Anything else is refused."""
+    """Returns the whole results of one kind in a list, mapping or DataTree. Anything else is refused."""
     if isinstance(results, xr.DataTree):
         results = results.children
     if isinstance(results, xr.Dataset | xr.DataArray | str) or not isinstance(results, Iterable):
@@ -80,7 +50,7 @@ def listed(results: Any, function: str, *kinds: str) -> list[xr.Dataset]:
 
 
 def computed(results: Sequence[xr.Dataset]) -> list[xr.Dataset]:
-    """Compute the results together, so that lazy ones are read side by side."""
+    """Computes the results together, so that lazy ones are read side by side."""
     return list(dask.compute(*results))
 
 
@@ -101,7 +71,7 @@ def require_same(results: Sequence[xr.Dataset], parameters: Iterable[str], remed
 
 
 def joint_provenance(results: Sequence[xr.Dataset]) -> dict[str, Any]:
-    """The files of all, the earliest start, and the settings on which they agree."""
+    """Returns the files of all, the earliest start, and the settings on which they agree."""
     settings = {name: values[0] if len(values := distinct(results, name)) == 1 else None for name in SETTINGS}
     starts = [start for start in distinct(results, "start_time") if not np.isnat(start)]
     files = {name: np.concatenate([each[name].values for each in results]) for name in FILES}
@@ -109,7 +79,10 @@ def joint_provenance(results: Sequence[xr.Dataset]) -> dict[str, Any]:
 
 
 def joint_attrs(results: Sequence[xr.Dataset], *notes: str) -> dict[str, Any]:
-    """The provenance of all, and the other attributes on which they agree. These may be of any type."""
+    """Returns the provenance of all, and the other attributes on which they agree.
+
+    These may be of any type.
+    """
     shared = {
         key: value
         for key, value in results[0].attrs.items()

@@ -1,26 +1,24 @@
-"""Builds the Dask graph of a sum: tasks that read tiles, and the tree that adds up their totals."""
+"""Builds the Dask graph of a result: the tasks that read tiles, add up their totals and finish it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from operator import getitem
+from operator import call, getitem
 from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
+import numpy as np
 import xarray as xr
 from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
 
-from kelpiex._engine.lazy import graph_with
-from kelpiex._engine.sums import Sum
-from kelpiex._engine.tally import Totals, merge, packed
+from kelpiex._engine.tally import Sum, Totals, merge, packed
 from kelpiex._parallel.client import active_client
-from kelpiex._tiles.source import Source
-from kelpiex._tiles.tile import Grid, Tile
+from kelpiex._tiles.tile import Grid, Source, Tile
 
 # At most 1 GB a task, so that progress shows, Ctrl-C is prompt and a lost worker costs little.
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19
@@ -41,7 +39,7 @@ class Reading:
 
     @cached_property
     def grid_token(self) -> str:
-        """With a sum's token and the frames of the source, it decides the totals."""
+        """A hash of the grid. With a sum's token and the frames of the source, it decides the totals."""
         return tokenize(self.grid)
 
     def tasks(
@@ -53,7 +51,10 @@ class Reading:
         lookahead: int = 0,
         frames_per_task: int | None = None,
     ) -> list[Delayed]:
-        """`work` on the tiles of each task, in the order of the files. `token` stands for `work` in keys."""
+        """Makes the tasks that call `work` on their tiles, in the order of the files.
+
+        `token` stands for `work` in their keys.
+        """
         per_task = frames_per_task or _frames_per_task(self.source.n_frames)
         name = (
             f"{name}-{tokenize(self.source.token, self.grid_token, self.n_files, token, lookahead, per_task)}"
@@ -62,13 +63,13 @@ class Reading:
         layer = {**inputs, f"work-{name}": _Shared(work, self.grid)}
         for number, part in enumerate(parts):
             layer[name, number] = (partial(_work_on, part.tiles), f"work-{name}", *part.inputs)
-        graph = graph_with(name, layer, arrays)
+        graph = HighLevelGraph.from_collections(name, layer, arrays)
         return [Delayed((name, number), graph, layer=name) for number in range(len(parts))]
 
     def sum_tasks(
         self, sums: Sequence[Sum], tokens: Sequence[str], frames_per_task: int | None = None
     ) -> list[Delayed]:
-        """Each gives a list with the totals of every sum over its share of the frames."""
+        """Makes the tasks that each give a list with the totals of every sum over their share of the frames."""
         work = partial(_add_up, sums, self.grid, self.n_files)
         lookahead = max(each.lookahead for each in sums)
         return self.tasks("sum", work, list(tokens), lookahead=lookahead, frames_per_task=frames_per_task)
@@ -88,7 +89,7 @@ class Request(NamedTuple):
 
 
 def lazy_totals(requests: Sequence[Request]) -> list[Delayed]:
-    """The `Totals` of sums over the same frames, from one read. Equal sums are made once."""
+    """Returns the `Totals` of sums over the same frames, from one read. Equal sums are made once."""
     if not requests:
         return []
     distinct = {request.token: request for request in requests}
@@ -108,7 +109,7 @@ def added_up(tasks: list[Delayed], requests: Sequence[Request]) -> list[Delayed]
     totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(len(requests))}
     layer = _TotalsLayer(merges | totals)
     layer.requests = dict(zip(totals, requests, strict=True))
-    graph = graph_with(name, layer, tasks[:1])
+    graph = HighLevelGraph.from_collections(name, layer, tasks[:1])
     return [Delayed(key, graph, layer=name) for key in totals]
 
 
@@ -127,13 +128,16 @@ def _totals_layers(result: xr.Dataset) -> dict[str, _TotalsLayer]:
 
 
 def requests_in(result: xr.Dataset) -> list[Request]:
-    """The sums that a lazy result would read when it is computed."""
+    """Returns the sums that a lazy result would read when it is computed."""
     layers = _totals_layers(result).values()
     return [request._replace(is_in_graph=True) for layer in layers for request in layer.requests.values()]
 
 
 def with_totals(result: xr.Dataset, totals: Sequence[Totals | None]) -> xr.Dataset:
-    """The lazy result, with the totals of `requests_in` in place of their reads. None keeps a read."""
+    """Returns the lazy result, with the totals of `requests_in` in place of their reads.
+
+    None keeps a read.
+    """
     remaining = iter(totals)
     given: dict[str, Any] = {}
     for name, layer in _totals_layers(result).items():
@@ -185,3 +189,34 @@ def _add_up(sums: Sequence[Sum], grid: Grid, n_files: int, tiles: Iterator[Tile]
 
 def _merge_each(*parts: list[Totals]) -> list[Totals]:
     return [merge(*totals) for totals in zip(*parts, strict=True)]
+
+
+LARGE_BYTES = 1_000_000
+
+
+def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], token: object) -> Delayed:
+    """Makes one task that calls `function` on `inputs`. Its key is made from `token` and theirs."""
+    key = f"{name}-{tokenize(token, [each.key for each in inputs])}"
+    # As a second input, the function keeps Dask from fusing this with the last merge and holding its parts.
+    layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
+    return Delayed(key, HighLevelGraph.from_collections(key, layer, inputs))
+
+
+def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
+    """Takes one lazy array out of a task that returns a dict of newly made arrays."""
+    label = f"{name}-{arrays.key}"
+    layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
+    graph = HighLevelGraph.from_collections(label, layer, [arrays])
+    array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))
+    if array.nbytes > LARGE_BYTES:
+        # Dask copies a computed chunk in case its graph holds it, but here each computation makes its own.
+        # For a calibrated histogram of 256 pairs, the copy would take the process past 1 GB. What is
+        # made from this array, by `persist` too, copies as usual. xarray would refuse a subclass.
+        array.__dask_postcompute__ = lambda: (_only_chunk, ())  # type: ignore[method-assign]
+    return array
+
+
+def _only_chunk(chunks: Any) -> Any:
+    while isinstance(chunks, list | tuple):
+        (chunks,) = chunks
+    return chunks if chunks.flags.writeable else chunks.copy()

@@ -496,6 +496,9 @@ def test_reprocess_stores_it_and_catalogue_and_report_quote_it(bench, cli, tmp_p
                 assert name == "minus_projection"  # of a far field
                 assert np.isnan(row.get(column, np.nan))
                 continue
+            if f"{variable}_lower" in result and result[variable].isnull():  # without a dark run
+                assert row[f"{column}_lower"] == pytest.approx(float(result[f"{variable}_lower"]), rel=1e-6)
+                continue
             if result[variable].dtype == object:
                 assert row[column] == result[variable].item() == report[run][heading].split()[0]
                 continue

@@ -97,6 +97,7 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
     of_codes = np.nan_to_num(calibration.get("code_time_error", 0.0)) / 2
     noise = (new["delay_error"] ** 2 + of_codes**2)[known]
     values |= true_rms("rms_delay", np.var(new["delay"][known]) - noise.mean(), noise)
+    values["time_reversed"] = time_reversed  # the direction in which `delay` has its sign
     # The table rises with the code, whichever way time runs.
     values["code_time"] = calibration.code_time.values + (step if time_reversed else -step)[..., None]
     record = Provenance.of(calibration).using(delays=coincidences).noting(*method, kind="method")

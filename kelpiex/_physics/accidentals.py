@@ -49,7 +49,7 @@ def accidentals(
 
         A = n' T / T',    var A = (T / T')^2 n' + w (n' / T')^2 (T + T^2 / T').
 
-    This is the on/off estimate of a background (Li and Ma, ApJ 272, 317, 1983), with a measured ratio of
+    This is the on/off estimate of a background, with a measured ratio of
     exposures. The scale n' / T' is not 1: flicker raises it, and true pairs, which displace accidentals
     in a pixel that records one photon a frame, lower it.
 

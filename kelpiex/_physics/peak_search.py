@@ -36,7 +36,7 @@ def find_peak(
     """Find the box of 1, 2, 4, ... bins whose counts stand highest above the background.
 
     Boxes overlap by half. With n counts in a box, and m counts that measure its background at an
-    exposure ratio r, they are ranked by the likelihood ratio (Li and Ma, ApJ 272, 317, 1983)
+    exposure ratio r, they are ranked by the likelihood ratio of an on/off measurement,
 
         ln L = n ln[(1 + r) / r * n / (n + m)] + m ln[(1 + r) m / (n + m)].
 

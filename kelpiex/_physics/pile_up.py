@@ -84,7 +84,7 @@ def survival(
     `hits` is (bin, pixel), in the order of time. `fired` counts all frames in which each pixel fired, and
     `phase` is each bin's place in the period, from 0 to 1. Hits over this chance are the photons that came.
 
-    This is the correction of Coates (1968), for a shutter of several periods. Let F be the chance that a
+    This is the usual correction of pile-up, for a shutter of several periods. Let F be the chance that a
     photon comes between the start of a period and a phase, and q the chance that a period has none. A phase
     that the shutter exposes n times then gets `N (1 + q + ... + q^(n - 1)) dF` hits in N frames. That gives
     F from the hits, and q follows from `F = 1 - q` at the period's end.

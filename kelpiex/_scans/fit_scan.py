@@ -54,6 +54,13 @@ def fit_scan(
     | `"dip"` | top (1 - V Gaussian) | `visibility`, `centre`, `width` (sigma), `top` |
     | `"dead_time"` | r / (1 + r dead_time), r linear in x | `dead_time` (ps), `slope`, `dark_rate` |
 
+    The Poisson likelihood serves `dcr`, the hitmap's variables, `pair_rate` and `n_coincidences`. It also
+    serves a variable of your own that is a count, or a multiple of one whose `_error` is the same multiple
+    of its root. For a variable without an `_error`, the scatter of the points gives the errors.
+
+    Where a parameter rests on a count or two, the breakdown voltage's error is up to 1.7 times too large. A
+    visibility near 1 has a larger error downwards than upwards, and with noise it can exceed 1.
+
     Args:
         scan: A scan from `load_scan`, a selection of one, or a Dataset of your own.
         variable: The variable to fit, such as `"dcr"` or `"pair_rate"`.

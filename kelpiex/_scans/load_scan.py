@@ -46,6 +46,8 @@ def load_scan(
 ) -> xr.Dataset:
     """Open one result of many runs as one Dataset. Values are read when they are used.
 
+    Results that `reprocess` has set aside as `.earlier-` files are left out.
+
     Args:
         source: The output folder of `reprocess`, or a folder of files from `kx.save`. Rows of the
             table from `load_catalog` do too, with any columns that you have added.

@@ -38,6 +38,11 @@ def fit_arrivals(arrival_histogram: xr.Dataset, *, model: str = "pulse") -> xr.D
     of the codes, pile-up, any gate, and the light that earlier pulses leave behind. Several pulses in the
     histogram's period are found and fitted together. About 100 photons a pixel are enough.
 
+    If a gate or the shutter hides the rise, only `lifetime` is given. If the pulse is narrow beside the
+    bins, or uncalibrated laps may have widened it, there is only `fwhm_upper`. Without a calibration or a
+    known shutter, the errors include the spread of the laps or of the pile-up. A recipe asks for a decay
+    with `analyses = ["fit_arrivals"]` and `options.fit_arrivals.model = "decay"`.
+
     Args:
         arrival_histogram: A fresh or loaded result of `arrival_histogram`, with its whole period.
         model: `"pulse"` is a Gaussian, with an exponential tail if the pixels together show one.

@@ -45,6 +45,18 @@ def calibrate_tdc(
 ) -> xr.Dataset:
     """Measure the time of each TDC code from hits that are spread evenly over the clock period.
 
+    The tap model takes the taps' widths from the laps that end at least 12 codes before the edge of a
+    pixel's histogram. A pixel with few hits leans on the sensor's mean taps.
+
+    Where the shutter is known, pile-up and the step from a shutter of no whole number of periods are
+    corrected first. Flatness is then measured by the largest error that the histogram would give the dense
+    model. If all pixels together depart by over 0.1 % of the period and 60 ps, `"dense"` is refused and
+    `"taps"` corrects it. Over 0.5 % and 100 ps, both are refused. A pixel is `dead` if it departs by over 1
+    % and 500 ps, has under 100 hits or a stuck TDC, or is cut before its edge.
+
+    The period must lie between 5 ns and 612 ns, where the counter wraps. The codes must fill it to within
+    10 %, and the shutter must be at least as long.
+
     Args:
         data: A run of a timestamp program under dim, uncorrelated light; or a Dataset with
             `code_counts` (row, col, code), such as a result of `code_histogram`.

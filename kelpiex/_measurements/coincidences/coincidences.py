@@ -62,6 +62,9 @@ def coincidences(
     Lag k pairs A in a frame with B k frames later in the same file, so it holds accidentals only.
     The background is the mean over lags 1 to `max_lag`, each scaled to the frames of lag 0.
 
+    With n_k the counts at lag k, s_k that scale and K lags, `background` is sum(s_k n_k) / K, `residual` is
+    n_0 less that, and `residual_error` is sqrt(n_0 + sum(s_k^2 n_k) / K^2).
+
     Args:
         ds: A run of a timestamp program.
         a: The (row, col) of the pixels of group A.

@@ -2,6 +2,9 @@
 
 Hits of one frame share its light, so counts of pairs are not Poisson. The errors come from the scatter of
 blocks of frames around the ratio of their sums, which holds for any light whose blocks are independent.
+
+Those errors are good to 13 % where a bin holds five counts or more. Calibrated times are rounded to
+`tick_s`, at most 25 ps, so that `expected` has the same comb of codes as `counts`.
 """
 
 from dataclasses import dataclass

@@ -50,6 +50,9 @@ def find_pairs(
     differences outside the window, so flickering light makes no pairs. Unless a window is stated, a
     pair is also found at any delay between its pixels.
 
+    A pair needs about ten coincidences to be listed. On a few pixels, a laser that is not locked to the
+    clock can look like pairs. `excess` is then NaN, and `excess_upper` is a bound.
+
     Args:
         ds: A run of a timestamp program.
         calibration: A TDC calibration. Without one, each code is 74.9 ps.

@@ -1,4 +1,8 @@
-"""A run's own cross-talk, from the sums over all pixel pairs."""
+"""A run's own cross-talk, from the sums over all pixel pairs.
+
+It allows for neighbours that had already fired, and for hits that are cross-talk themselves. Where the
+neighbours' peak is much narrower than the window, they are counted in a narrower one.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -75,6 +75,13 @@ def explain_peak(
     fits, and the floor is measured on the half that was not fitted, so free parameters explain nothing.
     A cause that is not there is found in at most 1 run in 1,000. A few thousand pairs are enough.
 
+    With few pixels, laps and delays can partly add or cancel, so the squares need not sum to that of
+    `sigma`. Under one laser pulse a period, laps act as delays, and `delays` holds both. Drift is that of B
+    against A. Drift of single pixels, and changes faster than about a twelfth of the run, stay in the
+    floor. Steps between files are followed for up to 256 files of 10 pairs or more. The floor of cross-talk
+    holds the time that one avalanche takes to start another, so a source's may differ. At most a million
+    time differences are used, and `share_used` records their share.
+
     Args:
         ds: A run of a timestamp program. Of a long one, a random sample of all its frames is used.
         a: The (row, col) of the pixels of group A. Without `a` and `b`, the peak is that of the cross-talk

@@ -39,7 +39,7 @@ def panels_of(figure: Figure, shown: Bbox) -> list[dict[str, Any]]:
     A panel has its `box` (left, top, right and bottom, as shares of `shown`), the axes `x` and `y`, a list
     of `series`, and perhaps a `map`, whose `values` run along x first.
     """
-    axes = [each for ax in figure.axes for each in (ax, *ax.child_axes)]  # type: ignore[attr-defined]
+    axes = [each for ax in figure.axes for each in (ax, *ax.child_axes)]
     bars = {each.colorbar.ax for ax in axes for each in (*ax.images, *ax.collections) if each.colorbar}
     panels, n_numbers = [], 0
     for ax in (ax for ax in axes if ax.axison and ax not in bars):
@@ -86,7 +86,8 @@ def _axis(axis: Any, places: list[Any]) -> dict[str, Any]:
     sharing = getattr(axis.axes, f"get_shared_{axis.axis_name}_axes")().get_siblings(axis.axes)
     labels = [getattr(each, f"{axis.axis_name}axis").get_label_text() for each in (axis.axes, *sharing)]
     scale, n_stops = axis.get_transform(), 2 if axis.get_scale() == "linear" else _STOPS
-    stops = scale.inverted().transform(np.linspace(*scale.transform(axis.get_view_interval()), n_stops))
+    start, end = scale.transform(axis.get_view_interval())
+    stops = scale.inverted().transform(np.linspace(start, end, n_stops))
     names = _names(axis, np.concatenate([[], *places]))
     return {
         "label": _as_typed(next(filter(None, labels), axis.axis_name)),
@@ -171,7 +172,8 @@ def _series(ax: Any) -> Iterator[_Series]:
 
 def _error_bars(container: Any) -> _Series:
     line, _, collections = container.lines
-    points, further = None if line is None else _floats(line.get_xydata()), {}
+    points = None if line is None else _floats(line.get_xydata())
+    further: dict[str, Any] = {}
     for collection, axis in zip(
         collections, [0] * container.has_xerr + [1] * container.has_yerr, strict=True
     ):

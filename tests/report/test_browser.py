@@ -159,7 +159,7 @@ def test_back_applies_the_filter_and_the_way_to_the_table_takes_the_focus(browse
     assert select(browser, "#search")[0].get_property("value") == "10V"
     assert shown(browser) == ["scan/DCR_10V"]
 
-    select(browser, ".run:not([hidden]) .back")[0].send_keys("\n")
+    select(browser, ".run:not([hidden]) .back")[0].send_keys("\ue007")  # enter
     wait_until(
         browser, lambda: browser.switch_to.active_element == select(browser, "#runs tr:not([hidden]) a")[0]
     )
@@ -262,10 +262,10 @@ def test_a_long_table_grows_as_it_is_scrolled_and_downloads_whole(browser, tmp_p
     rows = [Row({"result": f"{number}.h5", "status": "failed", "error": "No."}) for number in range(200)]
     write_catalog(tmp_path / "catalog.h5", rows)
     browser.get(kx.report(tmp_path).as_uri())
-    last = select(browser, "#runs a")[-1]
+    last, scroll = select(browser, "#runs a")[-1], "document.querySelector('.scroll').scrollTop = 1e6"
     assert not last.is_displayed()
     assert len(downloaded(browser, select(browser, "#download")[0], downloads)) == 200
-    wait_until(browser, lambda: browser.execute_script("scroller.scrollTop = 1e6") or last.is_displayed())
+    wait_until(browser, lambda: browser.execute_script(scroll) or last.is_displayed())
 
     select(browser, "#search")[0].send_keys("150")
     assert shown(browser) == ["150"]

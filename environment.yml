@@ -22,6 +22,7 @@ dependencies:
   - numpy>=2.0.2
   - pandas>=2.2.3
   - psutil>=6.1
+  - pillow>=10.4
   - pyarrow>=17
   - pydantic>=2.9
   - pytest>=8.3

@@ -35,6 +35,7 @@ _LEAST_CONTROL = 0.05  # of the arc that it is to judge
 _EXACT = 100  # a template without noise counts as this many shifted frames
 _ARC_TOLERANCE = 1.03  # the time bins blur the edges of the arcs
 _DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 4.5
+_ROUGH_SIGMAS = 4
 _LEAST_HERALDED = 1e-3  # pairs a frame
 
 
@@ -193,6 +194,11 @@ class PairSums:
             return none
         far, expected = self.r.far_counts.values, (1 - self.share) * self.independent
         numbers = np.flatnonzero((far >= 8) & (far - expected > 3 * np.sqrt(expected)))
+        # The exact test is slow, and only a pair whose arcs differ can pass it.
+        late, opposite = self.r.arc_counts.values[:, numbers].astype(np.float64)
+        flanks = far[numbers] - opposite
+        uneven = abs(2 * late - flanks) > _ROUGH_SIGMAS * np.sqrt(flanks)
+        numbers = numbers[uneven | (2 * opposite - flanks > _ROUGH_SIGMAS * np.sqrt(2 * far[numbers]))]
         if not len(numbers):
             return none
         counts, shares = self.arcs(numbers)
@@ -213,10 +219,20 @@ class PairSums:
 
     @cached_property
     def pixels_have_delays(self) -> bool:
-        """Whether some pair has a peak outside the window, or cross-talk as a whole has."""
+        """Whether some pair has a peak outside the window, or an arm or cross-talk as a whole has."""
         found = self.delayed.log_p
         n_tested = int(np.count_nonzero(self.frames > 0))
-        return bool((sigmas(found, n_tested) > _DELAYED_SIGMAS).any()) or self.neighbours_have_delays
+        is_seen = bool((sigmas(found, n_tested) > _DELAYED_SIGMAS).any())
+        return is_seen or self._one_side_is_late or self.neighbours_have_delays
+
+    @cached_property
+    def _one_side_is_late(self) -> bool:
+        """A delayed arm shows in the sum over all pairs, even where no one pair is significant."""
+        if not (self.may_look_outside and "arc_counts" in self.r):
+            return False
+        late, opposite = self.r.arc_counts.values.sum(axis=1, dtype=np.float64)
+        flanks = self.r.far_counts.values.sum() - opposite
+        return bool(abs(2 * late - flanks) > _RIDGE_SIGMAS * np.sqrt(flanks) + (_ARC_TOLERANCE - 1) * flanks)
 
     @cached_property
     def neighbours_have_delays(self) -> bool:

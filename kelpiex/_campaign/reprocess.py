@@ -1,4 +1,12 @@
-"""Analyses every run below a folder: skips what is up to date, and computes the rest side by side."""
+"""Analyses every run below a folder: skips what is up to date, and computes the rest side by side.
+
+With workers, a run is short up to 131,072 frames, and up to 4 million if it is a small part of a worker's
+share. One worker then makes its whole result, and the calling process only gives that file its name and its
+row. So a worker that outlives a killed command cannot replace a result. Other runs are split into reads of
+up to 1 GB, and the calling process writes the result. It also does so if the workers cannot write to the
+output folder, or if a result needs more than 600 MB. Users' measurements stay with it if the workers have
+another current folder, or do not see the files that options name.
+"""
 
 import os
 import sys

@@ -52,6 +52,11 @@ def explore(
     background, and says which it covers. Jupyter needs the extra `kelpiex[explore]`, and a script ends
     in `matplotlib.pyplot.show()`. Without an interactive backend, the picture is of 100,000 frames.
 
+    A drag reads its first frames again, from the system's file cache. Above 200 pairs of pixels, the
+    accidentals come from two shifted frames instead of eight, and more than 2,500 pairs are refused. If the
+    run was gated or changed beforehand, or the calibration is a Dataset, the script in `code` asks you to
+    define it.
+
     Args:
         run: A run, raw or archived, or any selection of one.
         a: The pixels of region A to start with.

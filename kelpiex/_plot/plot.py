@@ -58,6 +58,9 @@ def plot(
 ) -> Figure:
     """Draw a result. A lazy one is computed in each call, so compute it first for several views.
 
+    An arrow on a colour bar marks values beyond it. In a plot of the catalogue, the line passes through the
+    mean of repeated runs. A variable of your own may have up to two dimensions and four million values.
+
     Args:
         result: A fresh, loaded or sliced result; a run, which gives the hitmap of its first 100,000
             frames; a dict of results, whose curves are overlaid and whose maps share one scale; a

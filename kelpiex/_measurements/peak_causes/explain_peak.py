@@ -75,6 +75,13 @@ def explain_peak(
     fits, and the floor is measured on the half that was not fitted, so free parameters explain nothing.
     A cause that is not there is found in at most 1 run in 1,000. A few thousand pairs are enough.
 
+    With few pixels, laps and delays can partly add or cancel, so the squares need not sum to that of
+    `sigma`. Under one laser pulse a period, laps act as delays, and `delays` holds both. Drift is that of B
+    against A. Drift of single pixels, and changes faster than about a twelfth of the run, stay in the
+    floor. Steps between files are followed for up to 256 files of 10 pairs or more. The floor of cross-talk
+    holds the time that one avalanche takes to start another, so a source's may differ. At most a million
+    time differences are used, and `share_used` records their share.
+
     Args:
         ds: A run of a timestamp program. Of a long one, a random sample of all its frames is used.
         a: The (row, col) of the pixels of group A. Without `a` and `b`, the peak is that of the cross-talk
@@ -87,7 +94,7 @@ def explain_peak(
         A computed result in ps, whose values have an `_error`. `widening` (cause) is the sigma that
         `laps`, `code_order`, `delays`, `drift` and `quantisation` each add in quadrature. It is 0 for a
         cause that is not `found`, which may still add up to `widening_upper`. `floor` is the sigma that
-        is left, that of the difference of two pixels; with tails it is the FWHM over 2.355. `sigma` is
+        is left, in the difference of two pixels: that of the core, without any tails. `sigma` is
         that of all together. `main_cause` names the largest, or is `"jitter"` for the floor, and `advice`
         says what to do. Where the pairs are too few, it is `"undecided"` and `nan_reason` says so.
 
@@ -177,7 +184,7 @@ def _collect(
             n_frames / n_shifted if n_shifted else 0.0,
         )
         found = explain(same, shifted, setup)
-    values = _without_answer(_NO_PEAK) | {"nan_reason": f"no_peak: {_NO_PEAK}"}
+    values: dict[str, Any] = _without_answer(_NO_PEAK) | {"nan_reason": f"no_peak: {_NO_PEAK}"}
     values |= {name: np.full(len(CAUSES), np.nan) for name in _BY_CAUSE} | dict.fromkeys(_SCALARS, np.nan)
     values |= {"delta": np.zeros(1), "counts": np.zeros((len(CAUSES), 1), int), "n_pixel_pairs": 0}
     values |= {"stage": np.arange(len(CAUSES)), "removed": np.array(["", *FITTED], object)}

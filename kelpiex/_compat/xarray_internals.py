@@ -1,10 +1,15 @@
-"""The private names of xarray's that kelpiex uses. If one changes, the tests of the compiled path fail."""
+"""Holds the private names of xarray that kelpiex uses, for lazy indexing, quick Datasets and arithmetic.
 
+If one of them changes, the tests of the compiled path or of results' arithmetic fail.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray
+from xarray.computation.ops import inplace_to_noninplace_op
 from xarray.core import indexing
 
 
@@ -29,7 +34,7 @@ _WRAPPERS = (
 
 
 def lazy_index(data: Any) -> tuple[Any, list[tuple[Any, ...]]]:
-    """What lies behind xarray's lazy indexing, and the outer indexers that are applied to it in turn."""
+    """Returns what lies behind xarray's lazy indexing, and the outer indexers applied to it in turn."""
     keys: list[tuple[Any, ...]] = []
     while type(data) in (indexing.LazilyIndexedArray, *_WRAPPERS):
         if type(data) is indexing.LazilyIndexedArray:
@@ -44,14 +49,18 @@ class BackendVariable(xr.Variable):
     __slots__ = ()
 
     def __getitem__(self, key: Any) -> Any:
-        """xarray checks no bounds, so an index past the end of a slice would give a frame beyond it."""
+        """Checks bounds, which xarray does not: an index past the end of a slice would give a frame beyond
+        it.
+        """
         for positions, size in zip(self._broadcast_indexes(key)[1].tuple, self.shape, strict=True):
             if not isinstance(positions, slice) and not self._in_memory:
                 np.broadcast_to(0, size)[positions]  # raises IndexError
         return super().__getitem__(key)
 
     def chunk(self, *arguments: Any, **keywords: Any) -> Any:
-        """xarray names chunks after the path as typed and its time of change.
+        """Names the chunks after the run.
+
+        xarray would name them after the path as typed and its time of change.
 
         The runs of `open_groups` share those, as may equal folders across a `chdir`, and Dask would take
         one run's frames for another's.
@@ -67,15 +76,61 @@ def lazily_indexed(dims: tuple[str, ...], array: Any, *labels: Any) -> xr.Variab
 
 
 def read_once(dims: tuple[str, ...], array: Any, attrs: dict[Any, Any]) -> xr.Variable:
-    """A variable as `xr.open_dataset` gives it: indexing is lazy, and values that were read are kept."""
+    """Returns a variable that, like those of `xr.open_dataset`, is indexed lazily and keeps what it reads."""
     lazy = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(OuterIndexed(array)))
     return xr.Variable(dims, indexing.MemoryCachedArray(lazy), attrs)
 
 
 def unloaded(variable: xr.Variable) -> Any:
-    """`variable.data` would read the frames of an unchunked variable."""
+    """Returns a variable's data as it is. `variable.data` would read the frames of an unchunked variable."""
     return variable._data
 
 
 def is_loaded(variable: xr.Variable) -> bool:
     return bool(variable._in_memory)
+
+
+def dataset_of(
+    variables: Mapping[Any, xr.Variable], coordinates: Collection[Any], attrs: Mapping[Any, Any]
+) -> xr.Dataset:
+    """Builds a Dataset without aligning or copying the variables. Sizes that differ raise ValueError."""
+    axes = xr.Coordinates({name: each for name, each in variables.items() if each.dims == (name,)})
+    return xr.Dataset._construct_direct(
+        {**variables, **axes.variables},
+        {name for name in variables if name in coordinates or name in axes},
+        attrs=dict(attrs),
+        indexes=dict(axes.xindexes),
+    )
+
+
+def assigned(ds: xr.Dataset, **values: Any) -> xr.Dataset:
+    """Like `ds.assign`, for scalars and (dims, array) along the dimensions that it has."""
+    return ds._replace({**ds.variables, **{name: xr.as_variable(each) for name, each in values.items()}})
+
+
+def unindexed(variables: Mapping[Any, xr.Variable], attrs: Mapping[Any, Any]) -> xr.Dataset:
+    """Returns a Dataset without coordinates, so that its arithmetic has nothing to align."""
+    return xr.Dataset._construct_direct(dict(variables), set(), attrs=dict(attrs))
+
+
+def override_arithmetic(applies: Callable[..., bool], combine: Callable[..., xr.Dataset]) -> None:
+    """Lets `combine(left, right, operator)` do each operation of two Datasets for which `applies` is true.
+
+    xarray has no public hook for this, and a subclass would be lost in every DataTree and opened file.
+    All other arithmetic is passed on untouched.
+    """
+    binary, in_place = xr.Dataset._binary_op, xr.Dataset._inplace_binary_op
+
+    def binary_op(self: Any, other: Any, f: Any, reflexive: bool = False, *more: Any, **named: Any) -> Any:
+        operands = (other, self) if reflexive else (self, other)
+        if isinstance(other, xr.Dataset) and applies(*operands, f):
+            return combine(*operands, f)
+        return binary(self, other, f, reflexive, *more, **named)
+
+    def inplace_binary_op(self: Any, other: Any, f: Any) -> Any:
+        if isinstance(other, xr.Dataset) and applies(self, other, inplace_to_noninplace_op(f)):
+            return NotImplemented  # Python then takes a -= b for a = a - b
+        return in_place(self, other, f)
+
+    xr.Dataset._binary_op = binary_op  # type: ignore[method-assign]
+    xr.Dataset._inplace_binary_op = inplace_binary_op  # type: ignore[method-assign]

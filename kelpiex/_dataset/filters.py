@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._dataset.arrays import CHUNK_FRAMES, DIMS, FRAME_LABELS
-from kelpiex._dataset.stand_in import StandIn
+from kelpiex._dataset.selection import StandIn
 from kelpiex._schema.provenance import Provenance
 from kelpiex._tiles.arrays import Values, by_frame
 from kelpiex._tiles.tile import Filter
@@ -18,7 +18,10 @@ from kelpiex._util.errors import KelpieError
 
 
 def filtered(ds: xr.Dataset, field: str, by: Filter) -> xr.Dataset:
-    """Hits that are left out become 0, and frames NaN. The attribute `filters` says what was done."""
+    """Applies a filter lazily.
+
+    Hits that are left out become 0, and frames NaN. The attribute `filters` says what was done.
+    """
     if set(ds.variables[field].dims) != set(DIMS) or not all(
         dim in ds.coords and np.isin(ds[dim].values, np.arange(SIDE)).all() for dim in DIMS[:2]
     ):

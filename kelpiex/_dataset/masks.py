@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import SIDE
 from kelpiex._camera.masks import pixel_list, read_mask
 from kelpiex._dataset.dataset import run_in
-from kelpiex._dataset.provenance import joined_masks, with_mask_recorded
+from kelpiex._dataset.joined_runs import joined_masks, with_mask_recorded
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import attrs_from
 from kelpiex._schema.shared import PIXELS
@@ -44,6 +44,10 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
         raise KelpieError(
             "mask_pixels needs a run with the dims row and col. Mask first, then select or analyse."
         )
+    if not all(np.isin(ds[dim].values, np.arange(SIDE)).all() for dim in ("row", "col")):
+        raise KelpieError(
+            f"mask_pixels needs rows and columns from 0 to {SIDE - 1}. Select or renumber them."
+        )
     sensor, notes = sensor_mask(bad)
     for note in notes:
         warn(note)
@@ -58,7 +62,7 @@ def mask_pixels(ds: xr.Dataset, bad: Any) -> xr.Dataset:
 
 
 def sensor_mask(bad: Any) -> tuple[NDArray[np.bool_], list[str]]:
-    """Any spelling of a mask as a boolean 32 x 32 array, with notes on what it ignores."""
+    """Converts a mask in any form to a boolean 32 x 32 array. It also returns notes on what it ignores."""
     sensor = np.zeros((SIDE, SIDE), bool)
     notes = []
     if isinstance(bad, os.PathLike) or (isinstance(bad, str) and not names_pixels(bad)):

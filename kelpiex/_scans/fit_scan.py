@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from scipy import constants
 
-from kelpiex._compat.xarray_datasets import dataset_of
+from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import KINDS
 from kelpiex._physics.curve_fit import Fits, Model, fit_curves
@@ -53,6 +53,13 @@ def fit_scan(
     | `"fringe"` | mean (1 + V cos(2 pi (x - phase) / period)) | `visibility`, `phase`, `period`, `mean` |
     | `"dip"` | top (1 - V Gaussian) | `visibility`, `centre`, `width` (sigma), `top` |
     | `"dead_time"` | r / (1 + r dead_time), r linear in x | `dead_time` (ps), `slope`, `dark_rate` |
+
+    The Poisson likelihood serves `dcr`, the hitmap's variables, `pair_rate` and `n_coincidences`. It also
+    serves a variable of your own that is a count, or a multiple of one whose `_error` is the same multiple
+    of its root. For a variable without an `_error`, the scatter of the points gives the errors.
+
+    Where a parameter rests on a count or two, the breakdown voltage's error is up to 1.7 times too large. A
+    visibility near 1 has a larger error downwards than upwards, and with noise it can exceed 1.
 
     Args:
         scan: A scan from `load_scan`, a selection of one, or a Dataset of your own.

@@ -12,8 +12,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._camera.settings import is_close
-from kelpiex._compat.xarray_datasets import dataset_of
-from kelpiex._compat.xarray_internals import read_once
+from kelpiex._compat.xarray_internals import dataset_of, read_once
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.pool import pool
 from kelpiex._results.layout import kind_of
@@ -46,6 +45,8 @@ def load_scan(
     ignore: str | Sequence[str] = (),
 ) -> xr.Dataset:
     """Open one result of many runs as one Dataset. Values are read when they are used.
+
+    Results that `reprocess` has set aside as `.earlier-` files are left out.
 
     Args:
         source: The output folder of `reprocess`, or a folder of files from `kx.save`. Rows of the

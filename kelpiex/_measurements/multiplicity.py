@@ -33,8 +33,8 @@ _MIXED = 0.01  # of the variance
 def multiplicity(ds: xr.Dataset, pixels: Pixels | None = None) -> xr.Dataset:
     """Count the frames in which n pixels fired, for each n.
 
-    Pairs, cross-talk, flicker and thermal light widen this distribution, single photons narrow it, and
-    garbage frames lie far out. In a count program a pixel has fired if its count is above 0.
+    Pairs, cross-talk, flicker and thermal light widen this distribution, and single photons narrow it.
+    Garbage frames are left out, as in every measurement. In a count program a pixel has fired if its count is above 0.
 
     Args:
         ds: A run.
@@ -46,9 +46,9 @@ def multiplicity(ds: xr.Dataset, pixels: Pixels | None = None) -> xr.Dataset:
         `_error`. `fano_expected` is that of independent pixels, which is below 1.
 
     Examples:
-        >>> _ = kx.simulate("garbage", nframes=500, tail=False, bursts=3)
-        >>> int(kx.multiplicity(kx.open_run("garbage")).frames.sel(n=slice(100, None)).sum())
-        6
+        >>> _ = kx.simulate("even", nframes=500, tail=False, light=0.01)
+        >>> int(kx.multiplicity(kx.open_run("even")).frames.sum())
+        1000
     """
     return measure(MULTIPLICITY, ds, pixels=pixels)
 

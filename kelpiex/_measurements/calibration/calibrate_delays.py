@@ -38,6 +38,8 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
     be told from theirs, and is absorbed. A laser pulse or a decay after it gives those of the whole
     sensor, by the fit of `fit_arrivals`. So does the cross-talk between neighbours, in any light.
 
+    A pixel gets no delay if it has no peak, or lies over 0.4 of the pulses' spacing from the rest.
+
     Args:
         coincidences: For pairs, a result of `coincidences`, or of `fit_peak` with `per_pair=True`.
             For a laser that is locked to the clock, its `arrival_histogram`. For cross-talk, a run.

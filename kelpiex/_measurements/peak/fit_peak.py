@@ -62,6 +62,8 @@ def fit_peak(
     The light may be steady, pulsed, flickering or thermal, and `light` says which was found. Pairs are
     counted wherever they lie: in the peak's tails, a clock period away, or at a pixel's own delay.
 
+    A peak that fills the clock period gives NaN, and so does a delay beyond 100 ns if no clock is stated.
+
     Args:
         coincidences: A fresh or loaded result of `coincidences`.
         per_pair: Fits each pair by itself, instead of their sum.

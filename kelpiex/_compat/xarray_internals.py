@@ -77,8 +77,8 @@ def lazily_indexed(dims: tuple[str, ...], array: Any, *labels: Any) -> xr.Variab
 
 def read_once(dims: tuple[str, ...], array: Any, attrs: dict[Any, Any]) -> xr.Variable:
     """Returns a variable that, like those of `xr.open_dataset`, is indexed lazily and keeps what it reads."""
-    lazy = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(OuterIndexed(array)))
-    return xr.Variable(dims, indexing.MemoryCachedArray(lazy), attrs)
+    lazy: Any = indexing.LazilyIndexedArray(OuterIndexed(array))
+    return xr.Variable(dims, indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy)), attrs)
 
 
 def unloaded(variable: xr.Variable) -> Any:

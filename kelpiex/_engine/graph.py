@@ -24,6 +24,7 @@ from kelpiex._tiles.tile import Grid, Source, Tile
 MIN_TASK_FRAMES, MAX_TASK_FRAMES = 8192, 2**19
 TASKS_PER_THREAD = 2
 FAN_IN = 4
+_graph_with: Any = HighLevelGraph.from_collections  # Dask's annotations take no Delayed for a collection
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class Reading:
         layer = {**inputs, f"work-{name}": _Shared(work, self.grid)}
         for number, part in enumerate(parts):
             layer[name, number] = (partial(_work_on, part.tiles), f"work-{name}", *part.inputs)
-        graph = HighLevelGraph.from_collections(name, layer, arrays)
+        graph = _graph_with(name, layer, arrays)
         return [Delayed((name, number), graph, layer=name) for number in range(len(parts))]
 
     def sum_tasks(
@@ -109,7 +110,7 @@ def added_up(tasks: list[Delayed], requests: Sequence[Request]) -> list[Delayed]
     totals = {f"total-{position}-{name}": (getitem, keys[0], position) for position in range(len(requests))}
     layer = _TotalsLayer(merges | totals)
     layer.requests = dict(zip(totals, requests, strict=True))
-    graph = HighLevelGraph.from_collections(name, layer, tasks[:1])
+    graph = _graph_with(name, layer, tasks[:1])
     return [Delayed(key, graph, layer=name) for key in totals]
 
 
@@ -199,14 +200,14 @@ def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], tok
     key = f"{name}-{tokenize(token, [each.key for each in inputs])}"
     # As a second input, the function keeps Dask from fusing this with the last merge and holding its parts.
     layer = {f"step-{key}": function, key: (call, f"step-{key}", *(each.key for each in inputs))}
-    return Delayed(key, HighLevelGraph.from_collections(key, layer, inputs))
+    return Delayed(key, _graph_with(key, layer, inputs))
 
 
 def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
     """Takes one lazy array out of a task that returns a dict of newly made arrays."""
     label = f"{name}-{arrays.key}"
     layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
-    graph = HighLevelGraph.from_collections(label, layer, [arrays])
+    graph = _graph_with(label, layer, [arrays])
     array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))
     if array.nbytes > LARGE_BYTES:
         # Dask copies a computed chunk in case its graph holds it, but here each computation makes its own.

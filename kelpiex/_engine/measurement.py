@@ -189,7 +189,7 @@ def _with_checks(
     values, found = dict(collect(*totals[:n_own])), checks.found(*totals[n_own:])
     if found["nan_reason"]:
         values |= on_fault
-    reasons = [found["nan_reason"], variable(CHECKED["nan_reason"], values.get("nan_reason")).item()]
+    reasons = [found["nan_reason"], variable(CHECKED["nan_reason"], values.get("nan_reason")).values.item()]
     return values | found | {"nan_reason": "\n".join(filter(None, reasons))}
 
 

@@ -284,5 +284,5 @@ def cuts(frames: FrameNumbers, n_own: int, length: int, lookahead: int) -> Itera
         start = stop
 
 
-def as_array(numbers: range | NDArray[np.int64]) -> NDArray[np.int64]:
+def as_array(numbers: range | NDArray[Any]) -> NDArray[np.int64]:
     return np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers

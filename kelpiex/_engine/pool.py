@@ -35,6 +35,9 @@ _MAY_DIFFER = ("run_number", "start_time")
 def pool(results: Sequence[xr.Dataset] | Mapping[str, xr.Dataset]) -> xr.Dataset:
     """Add up the counts and frames of several results, and derive rates and errors from the sums.
 
+    Overlapping stretches of one file are refused, even if they took alternate frames. So are results with
+    the very same counts, as from a copied folder. Run number and start time may differ.
+
     Args:
         results: Fresh or loaded results of one analysis that counts, such as `dcr`, `coincidences` or
             `g2`, with the same settings, options and axes. Hitmaps by file are joined along `file`.

@@ -34,7 +34,8 @@ def multiplicity(ds: xr.Dataset, pixels: Pixels | None = None) -> xr.Dataset:
     """Count the frames in which n pixels fired, for each n.
 
     Pairs, cross-talk, flicker and thermal light widen this distribution, and single photons narrow it.
-    Garbage frames are left out, as in every measurement. In a count program a pixel has fired if its count is above 0.
+    Garbage frames are left out, as in every measurement. In a count program a pixel has fired if its count
+    is above 0.
 
     Args:
         ds: A run.

@@ -38,6 +38,8 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
     be told from theirs, and is absorbed. A laser pulse or a decay after it gives those of the whole
     sensor, by the fit of `fit_arrivals`. So does the cross-talk between neighbours, in any light.
 
+    A pixel gets no delay if it has no peak, or lies over 0.4 of the pulses' spacing from the rest.
+
     Args:
         coincidences: For pairs, a result of `coincidences`, or of `fit_peak` with `per_pair=True`.
             For a laser that is locked to the clock, its `arrival_histogram`. For cross-talk, a run.
@@ -91,10 +93,13 @@ def calibrate_delays(coincidences: xr.Dataset, calibration: xr.Dataset) -> xr.Da
         reached = new["delay_group"] >= 0
         new["delay"] += np.nan_to_num(earlier["delay"])
         new = {key: np.where(reached, new[key], earlier[key]) for key in new}
-    values = variables_of(calibration, CALIBRATE_TDC.fields) | new
+    values: dict[str, Any] = variables_of(calibration, CALIBRATE_TDC.fields) | new
     known = new["delay_group"] >= 0
-    noise = new["delay_error"][known] ** 2
+    # A delay also takes up the error of the pixel's codes, which is half its largest in mid-period.
+    of_codes = np.nan_to_num(calibration.get("code_time_error", 0.0)) / 2
+    noise = (new["delay_error"] ** 2 + of_codes**2)[known]
     values |= true_rms("rms_delay", np.var(new["delay"][known]) - noise.mean(), noise)
+    values["time_reversed"] = time_reversed  # the direction in which `delay` has its sign
     # The table rises with the code, whichever way time runs.
     values["code_time"] = calibration.code_time.values + (step if time_reversed else -step)[..., None]
     record = Provenance.of(calibration).using(delays=coincidences).noting(*method, kind="method")

@@ -13,7 +13,7 @@ from kelpiex._schema.spec import DESCRIPTION, GROUP_VERSION, PARAMETER_VALUES, P
 from kelpiex._util.errors import KelpieError
 
 # xarray knows a coordinate only by a variable that uses it.
-_COORDINATES = {*FILES, *PIXELS, *PAIRS}
+_COORDINATES = {*FILES, *PIXELS, *PAIRS, "nan_reason"}
 
 
 def results_in(tree: xr.DataTree) -> dict[str, xr.DataTree]:

@@ -136,7 +136,7 @@ def replace(file, path, values):
         (lambda f: replace(f, "dcr/hits", np.zeros(1024, "i8")), r"shape \(1024,\)"),
         (lambda f: replace(f, "hitmap/file_frames", np.zeros(3, "i8")), r"shape \(3,\), not \(2,\)"),
         (lambda f: f["dcr/dcr"].attrs.modify("units", "kHz"), "units kHz"),
-        (lambda f: f["dcr/hits"].write_direct(np.zeros((32, 32), "i8")), "dcr is hits /"),
+        (lambda f: f["dcr/hits"].write_direct(np.zeros((32, 32), "i8")), "dcr_uncorrected is hits /"),
         (lambda f: f["coincidences/counts"].write_direct(-f["coincidences/counts"][:]), "not negative"),
         (lambda f: f.attrs.modify("version", 3), "unknown version 3"),
         (lambda f: f.attrs.modify("format", "other"), "not a kelpiex file"),
@@ -169,7 +169,7 @@ def test_unknown_extra_fields_are_accepted_and_named(results, saved):
         file.attrs["shift"] = 3
         file["hitmap/later_addition"] = np.arange(5)
         file["hitmap/parameters/temperature"] = 21.0
-        file.create_group("afterpulsing").attrs["analysis"] = "afterpulsing"
+        file.create_group("later_kind").attrs["analysis"] = "later_kind"
     with pytest.warns(kx.KelpieWarning, match="hitmap/later_addition, hitmap/parameters/temperature, which"):
         loaded = kx.load(saved)
     xr.testing.assert_identical(loaded["hitmap"].to_dataset(), results["hitmap"].to_dataset())

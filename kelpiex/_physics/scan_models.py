@@ -84,7 +84,7 @@ def fringe(x: Floats, visibility: Floats, phase: Floats, period: Floats, mean: F
 
 
 def _fringe_start(x: Floats, values: Floats, weights: Floats, fixed: Fixed) -> dict[str, Any]:
-    """Evenly spaced points cannot tell a period from its aliases, so it is taken to span two steps or more."""
+    """Evenly spaced points cannot tell a period from its aliases, so it must span two steps or more."""
     spacing, span = _spacing_and_span(x)
     cycles = np.arange(0.25, max(min(span / spacing, 8 * len(x)) / 2, 0.3), 0.125)
     periods = _tried("period", fixed, span / cycles)

@@ -15,7 +15,7 @@ import xarray as xr
 
 from kelpiex._compat.xarray_internals import override_arithmetic
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.shared import CHECKED, FILES
+from kelpiex._schema.shared import CHECKED, FILES, error_of
 from kelpiex._util.errors import KelpieError
 
 OPERATION, _OPERANDS = "operation", "operands"  # the attributes that stand in place of `analysis`
@@ -64,13 +64,15 @@ def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
 
     values: dict[Any, xr.Variable] = {}
     for key in map(str, left.data_vars):
-        if key.endswith(_LEFT_OUT) or not (_is_number(left, key) and _is_number(right, key)):
+        if key.removesuffix("_uncorrected").endswith(_LEFT_OUT) or not (
+            _is_number(left, key) and _is_number(right, key)
+        ):
             continue
         x, y = _observed(left, key), _observed(right, key)
         with np.errstate(divide="ignore", invalid="ignore"):
             values[key] = operation(x, y)
             values[key].attrs = labels = _labels(key, left.variables[key].attrs, how)
-            if independent and _is_number(left, error := f"{key}_error") and _is_number(right, error):
+            if independent and _is_number(left, error := error_of(key)) and _is_number(right, error):
                 values[error] = how.error(x, _observed(left, error), y, _observed(right, error))
                 values[error].attrs = labels | {"long_name": f"error of the {labels['long_name']}"}
 

@@ -72,8 +72,19 @@ CHECKED = {
 PROVENANCE = SETTINGS | FILES | CHECKED
 
 
+def error_of(name: str) -> str:
+    """The name of a variable's error. That of `x_uncorrected` is the uncorrected `x_error`."""
+    plain = name.removesuffix("_uncorrected")
+    return f"{plain}_error{name[len(plain) :]}"
+
+
+def uncorrected(*names: str) -> dict[str, str]:
+    """The names under which these values of format 1, and their errors, are kept."""
+    return {stored: f"{stored}_uncorrected" for name in names for stored in (name, error_of(name))}
+
+
 def with_error(name: str, long_name: str, units: str | None = None, **more: Any) -> dict[str, Field]:
     return {
         name: Field("float64", (), long_name, units, **more),
-        f"{name}_error": Field("float64", (), f"error of the {long_name}", units, **more),
+        error_of(name): Field("float64", (), f"error of the {long_name}", units, **more),
     }

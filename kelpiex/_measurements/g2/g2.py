@@ -25,7 +25,7 @@ from kelpiex._measurements.g2.estimate import estimate, neighbour_pairs
 from kelpiex._measurements.g2.sums import BLOCKS, MOST_TICKS, G2Sum, Pairing
 from kelpiex._measurements.rates.dcr import dark_rates
 from kelpiex._physics.pixel_pairs import Geometry
-from kelpiex._schema.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, close, coordinate, parameter
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import require_memory, whole_number
@@ -270,9 +270,9 @@ G2 = register(
                 "float64", (), "g2 at zero with cross-talk, where that cannot be left out"
             ),
             "g2_uncorrected": Field("float64", ("delta",), "counts over expected"),
-            "g2_uncorrected_error": Field("float64", ("delta",), "error of the uncorrected g2"),
+            "g2_error_uncorrected": Field("float64", ("delta",), "error of the uncorrected g2"),
             "g2_by_lag_uncorrected": Field("float64", ("lag",), "counts over expected in the window"),
-            "g2_by_lag_uncorrected_error": Field("float64", ("lag",), "error of that ratio"),
+            "g2_by_lag_error_uncorrected": Field("float64", ("lag",), "error of that ratio"),
             **with_error("g2_zero_uncorrected", "uncorrected g2 of the bin at zero"),
             "shutter_periods": Field("float64", (), "M, the clock periods in the shutter"),
             "occupancy": Field("float64", ("arm",), "mean occupancy of the group's pixels"),
@@ -319,9 +319,7 @@ G2 = register(
             ),
         },
         migration=Migration(
-            renamed={
-                f"{name}{end}": f"{name}_uncorrected{end}" for name in _CORRECTED for end in ("", "_error")
-            },
+            renamed=uncorrected(*_CORRECTED),
             derive=estimate,
         ),
         computation=Computation(version=2, plan=_plan, derive=estimate, needs=_needs),

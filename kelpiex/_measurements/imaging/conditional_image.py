@@ -19,7 +19,7 @@ from kelpiex._measurements.imaging.joint import (
 )
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of
-from kelpiex._schema.shared import HITS, MAP, PIXELS
+from kelpiex._schema.shared import HITS, MAP, PIXELS, uncorrected
 from kelpiex._schema.spec import Field, Migration, coordinate
 from kelpiex._util.errors import KelpieError
 
@@ -53,16 +53,12 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
             f"{name}: the joint distribution does not hold all these pixels. Name those that it does."
         )
     names = "excess", "excess_error", "excess_uncorrected"
-    excess, error, uncorrected = (square(joint[each])[chosen.ravel()] for each in names)
-    observed = ~np.isnan(uncorrected).all(axis=0)
+    excess, error, bare = (square(joint[each])[chosen.ravel()] for each in names)
+    observed = ~np.isnan(bare).all(axis=0)
     if not observed.any() and not faults_of(joint):
         raise KelpieError(f"{name}: none of these pixels was observed. Name at least one that is not masked.")
     # A sum that lacks the pairs with some of the chosen pixels would be too low.
-    known = (
-        observed
-        & ~(np.isnan(excess) & ~np.isnan(uncorrected)).any(axis=0)
-        & ~joint.common_light_unknown.values
-    )
+    known = observed & ~(np.isnan(excess) & ~np.isnan(bare)).any(axis=0) & ~joint.common_light_unknown.values
     variance = np.nansum(error**2, axis=0)
     for a, b, moves in crosstalk_shifts(joint):
         variance += np.bincount(b, moves * chosen.ravel()[a], len(variance)) ** 2
@@ -73,7 +69,7 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
     values = {key: joint[key] for key in ("hits", "n_frames", *PIXELS)} | {
         "excess": as_map(np.nansum(excess, axis=0), known),
         "excess_error": as_map(np.sqrt(variance), known),
-        "excess_uncorrected": as_map(np.nansum(uncorrected, axis=0), observed),
+        "excess_uncorrected": as_map(np.nansum(bare, axis=0), observed),
         "chosen": chosen,
     }
     result = made_from(joint, CONDITIONAL_IMAGE, values)
@@ -88,7 +84,7 @@ CONDITIONAL_IMAGE = register(
             "excess": Field("float64", MAP, "partners of the chosen pixels' photons"),
             "excess_error": Field("float64", MAP, "error of the excess"),
             "excess_uncorrected": Field("float64", MAP, "coincidences above accidentals"),
-            "excess_uncorrected_error": Field(
+            "excess_error_uncorrected": Field(
                 "float64", MAP, "its error, from format 1", optional="format 1"
             ),
             "hits": HITS["hits"],
@@ -97,9 +93,7 @@ CONDITIONAL_IMAGE = register(
         }
         | PIXELS
         | INHERITED,
-        migration=Migration(
-            renamed={"excess": "excess_uncorrected", "excess_error": "excess_uncorrected_error"}
-        ),
+        migration=Migration(renamed=uncorrected("excess")),
         computation=Computation(
             version=2,
             follows="joint_distribution",

@@ -21,7 +21,7 @@ from kelpiex._measurements.pairs.neighbours import own_crosstalk
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
 from kelpiex._physics.crosstalk import RADIUS, Crosstalk, without_crosstalk
 from kelpiex._physics.pixel_pairs import sums_by_pixel, symmetric
-from kelpiex._schema.shared import CALIBRATION_USED, MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.shared import CALIBRATION_USED, MAP, PIXELS, PROVENANCE, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, coordinate
 from kelpiex._util.errors import KelpieError
 
@@ -222,7 +222,7 @@ JOINT_DISTRIBUTION = register(
             "excess": Field("float64", JOINT_DIMS, "pairs of photons in the two pixels"),
             "excess_error": Field("float64", JOINT_DIMS, "error of the excess"),
             "excess_uncorrected": Field("float64", JOINT_DIMS, "coincidences above accidentals"),
-            "excess_uncorrected_error": Field(
+            "excess_error_uncorrected": Field(
                 "float64", JOINT_DIMS, "its error, from format 1", optional="format 1"
             ),
             "avalanches": Field("float64", MAP, "hits of a pixel that is always ready"),
@@ -251,7 +251,7 @@ JOINT_DISTRIBUTION = register(
         | PROVENANCE,
         relations={"counts are not negative": lambda r: (r.counts >= 0).all()},
         migration=Migration(
-            renamed={"excess": "excess_uncorrected", "excess_error": "excess_uncorrected_error"},
+            renamed=uncorrected("excess"),
             derive=_from_version_1,
         ),
         computation=Computation(version=2, plan=_plan, derive=_derive),

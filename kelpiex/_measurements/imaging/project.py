@@ -24,7 +24,7 @@ from kelpiex._measurements.imaging.joint import (
 from kelpiex._physics.pixel_pairs import ONTO, Geometry
 from kelpiex._physics.spot_fit import MIN_SIGMAS, NARROWEST, WIDTH, Peak, Projected, Spot
 from kelpiex._schema.reasons import explained
-from kelpiex._schema.shared import MAP, with_error
+from kelpiex._schema.shared import MAP, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, coordinate, parameter
 from kelpiex._style.style import Caption
 from kelpiex._util.errors import KelpieError
@@ -220,7 +220,7 @@ PROJECT = register(
             "width_row_uncorrected": Field("float64", (), "their rms width in rows", "pixel"),
             "width_col_uncorrected": Field("float64", (), "their rms width in columns", "pixel"),
             **{
-                f"{name}_uncorrected_error": Field(
+                f"{name}_error_uncorrected": Field(
                     "float64",
                     MAP if name == "excess" else (),
                     f"error of {name}_uncorrected, from format 1",
@@ -235,11 +235,7 @@ PROJECT = register(
             "onto": parameter(ONTO, "projection"),
         }
         | INHERITED,
-        migration=Migration(
-            renamed={
-                f"{name}{end}": f"{name}_uncorrected{end}" for name in _CORRECTED for end in ("", "_error")
-            }
-        ),
+        migration=Migration(renamed=uncorrected(*_CORRECTED)),
         display=Display(
             title="Position correlations",
             headlines=_headlines("sum") | _headlines("minus"),

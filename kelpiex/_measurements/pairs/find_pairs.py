@@ -24,7 +24,7 @@ from kelpiex._physics.pixel_pairs import Geometry, pair_number, pair_pixels
 from kelpiex._physics.significance import log_chance, require_significance, sigmas
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.reasons import explained
-from kelpiex._schema.shared import CALIBRATION_USED, MAP, PAIR, PAIRS, PIXELS, PROVENANCE
+from kelpiex._schema.shared import CALIBRATION_USED, MAP, PAIR, PAIRS, PIXELS, PROVENANCE, uncorrected
 from kelpiex._schema.spec import Field, Migration, close, coordinate, parameter
 from kelpiex._util.limits import whole_number
 
@@ -132,7 +132,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         "counts": window.counts[listed],
         "accidentals": window.counts[listed] - window.recorded[listed],
         "excess_uncorrected": window.recorded[listed],
-        "excess_uncorrected_error": np.sqrt(window.variance[listed]),
+        "excess_error_uncorrected": np.sqrt(window.variance[listed]),
         "significance": significance[distant],
         "n_tested": n_tested,
         "n_crosstalk_pairs": n_neighbours,
@@ -159,7 +159,7 @@ def _corrected(r: xr.Dataset, sums: PairSums, listed: NDArray[np.int64], notes: 
         "crosstalk": own.crosstalk.chance,
         "crosstalk_error": own.crosstalk.error,
         "crosstalk_uncorrected": own.uncorrected.chance,
-        "crosstalk_uncorrected_error": own.uncorrected.error,
+        "crosstalk_error_uncorrected": own.uncorrected.error,
         **dict.fromkeys(_OFFSETS, np.arange(-_MAX_OFFSET, _MAX_OFFSET + 1)),
     }
     notes = notes_on_light(float(np.sum(common.counts)), sums.bunching.is_seen, bool(outside)) + notes
@@ -222,7 +222,7 @@ FIND_PAIRS = register(
             "excess_error": Field("float64", PAIR, "error of the excess"),
             "excess_upper": Field("float64", PAIR, "upper bound of an excess that is NaN"),
             "excess_uncorrected": Field("float64", PAIR, "coincidences above accidentals"),
-            "excess_uncorrected_error": Field("float64", PAIR, "error of the uncorrected excess"),
+            "excess_error_uncorrected": Field("float64", PAIR, "error of the uncorrected excess"),
             "significance": Field("float64", PAIR, "significance in sigmas, allowing for the search"),
             "n_tested": Field("int64", (), "pixel pairs tested"),
             "n_crosstalk_pairs": Field("int64", (), "significant pairs of neighbours, which are not listed"),
@@ -236,7 +236,7 @@ FIND_PAIRS = register(
             "crosstalk": Field("float64", _OFFSETS, "chance that a hit fires the pixel at this offset"),
             "crosstalk_error": Field("float64", _OFFSETS, "error of the cross-talk probability"),
             "crosstalk_uncorrected": Field("float64", _OFFSETS, "excess at this offset over the hits"),
-            "crosstalk_uncorrected_error": Field("float64", _OFFSETS, "error of the uncorrected cross-talk"),
+            "crosstalk_error_uncorrected": Field("float64", _OFFSETS, "error of the uncorrected cross-talk"),
             "row_offset": coordinate("int64", _OFFSETS[:1], "row offset", "pixel"),
             "col_offset": coordinate("int64", _OFFSETS[1:], "column offset", "pixel"),
             "min_significance": parameter("float64", "least significance of a listed pair"),
@@ -253,9 +253,7 @@ FIND_PAIRS = register(
             )
         },
         migration=Migration(
-            renamed={
-                f"{name}{end}": f"{name}_uncorrected{end}" for name in _CORRECTED for end in ("", "_error")
-            },
+            renamed=uncorrected(*_CORRECTED),
             derive=_from_version_1,
         ),
         computation=Computation(version=3, plan=_plan, derive=_derive, lazy=False),

@@ -35,6 +35,7 @@ from kelpiex._schema.shared import (
     PAIRS,
     PROVENANCE,
     SETTINGS,
+    uncorrected,
     with_error,
 )
 from kelpiex._schema.spec import Counting, Field, Migration, parameter
@@ -211,11 +212,6 @@ def _from_format_1(old: xr.Dataset) -> xr.Dataset:
     values["nan_reason"] = "\n".join(lines_of(reasons))
     fresh = {name: variable(FIT_PEAK.fields[name], value) for name, value in values.items()}
     return xr.Dataset(fresh, attrs=record.attrs(old.attrs))
-
-
-def uncorrected(*names: str) -> dict[str, str]:
-    """The names under which values of format 1, and their errors, are kept."""
-    return {f"{name}{end}": f"{name}_uncorrected{end}" for name in names for end in _ENDS}
 
 
 def _wide_part(n_gaussians: int, tails: bool | None) -> Wide:

@@ -35,6 +35,7 @@ from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHA
 from kelpiex._physics.peak_search import Bump, find_peak
 from kelpiex._physics.side_teeth import Comb, find_comb
 from kelpiex._schema.provenance import Provenance
+from kelpiex._schema.shared import error_of
 
 LIGHTS = ("steady", "flickering", "pulsed", "free_running", "bunched", "bursts")  # the last in format 1 only
 
@@ -112,7 +113,7 @@ class Found:
         self.methods.append(_METHODS[light])
 
     def state(self, name: str, value: Any, error: Any) -> None:
-        self.values |= {name: value, f"{name}_error": error}
+        self.values |= {name: value, error_of(name): error}
 
 
 _LAST_FOUND: dict[int, tuple[Any, Found]] = {}  # by the id of a result, for as long as that lives

@@ -24,7 +24,7 @@ from kelpiex._measurements.coincidences.coincidences import (
 )
 from kelpiex._measurements.coincidences.views import stated_car
 from kelpiex._measurements.peak.corrections import Counted
-from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, lines_of, shutter_periods, uncorrected
+from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, lines_of, shutter_periods
 from kelpiex._measurements.peak.fitter import NOT_CORRECTED, Fitter, Found
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
 from kelpiex._measurements.rates.dcr import dark_rates
@@ -41,6 +41,7 @@ from kelpiex._schema.shared import (
     PAIRS,
     PROVENANCE,
     SETTINGS,
+    uncorrected,
     with_error,
 )
 from kelpiex._schema.spec import Counting, Field, Migration

@@ -166,9 +166,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     if is_counts:
         r = with_saturation_explained(r, "their counts, and no probability")
     else:
-        cause = (
-            "A timestamp program sees one photon a frame, so has no probability or pooled_probability."
-        )
+        cause = "A timestamp program sees one photon a frame, so has no probability or pooled_probability."
         r = explained(r, "timestamps", f"{cause} Use a count program, such as S0C.")
     if not np.nansum(hits):
         r = explained(r, "few_hits", "Without a count there is no pooled_probability. Record more frames.")

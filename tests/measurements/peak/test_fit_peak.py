@@ -223,4 +223,4 @@ def test_fits_of_version_1_agree_with_a_fresh_one(tmp_path):
     assert np.isnan([fit.jitter_per_detector, source.efficiency_a]).all()
     assert source.efficiency_a_lower == pytest.approx(float(source.efficiency_a_uncorrected))
     assert source.pair_rate == pytest.approx(float(source.pair_rate_uncorrected))
-    assert source.pair_rate_error > source.pair_rate_uncorrected_error
+    assert source.pair_rate_error > source.pair_rate_error_uncorrected

@@ -115,8 +115,8 @@ def own_crosstalk(
     """Measure the cross-talk up to `radius`, without the pairs `left_out` and without pairs of photons.
 
     Those lie on a ridge of the joint distribution, which the distant pixels show. Where the ridge passes
-    through neighbours, these are left out. Where it lies on all of them and follows the light, as in a near
-    field, the fitted ridge is taken off.
+    through neighbours, these are left out. Where it lies on all of them, as in a near field, the fitted
+    ridge is taken off. One that is too faint to fit counts only if the excess follows the light.
     """
     pairs, (avalanches, correction) = sums.geometry.by_offset(radius), losses
     is_near = pairs.distance <= RADIUS
@@ -143,7 +143,7 @@ def own_crosstalk(
     light = np.minimum(avalanches[pairs.a], avalanches[pairs.b])
     lit_share = (light - np.percentile(light[kept], 5) / 2) / causes if is_seen else light
     follows_light = False
-    if is_seen and (ridge is None or ridge.is_at_zero):
+    if is_seen and (ridge is None or (ridge.is_at_zero and ridge.is_hidden)):
         adjacent = kept & pairs.is_adjacent[pairs.offset]
         follows_light = _follows_light(*(each[adjacent] for each in (excess, variance, causes, lit_share)))
         ridge = ridge if follows_light else None  # real cross-talk has a faint tail beyond the neighbours
@@ -163,7 +163,7 @@ def own_crosstalk(
             total, noise = total - true, noise + (2 * ridge.relative_area_error * true) ** 2
     # The sums of a narrower window are over all neighbours, so they serve only if none with hits is left out.
     is_whole = not (is_near[pairs.offset] & observed & ~kept & (variance > 0)).any()
-    is_plain = found is sums.in_window and is_whole and not follows_light
+    is_plain = found is sums.in_window and is_whole and not follows_light and (lie_apart or ridge is None)
     if is_plain and (prompt := _in_narrower_window(sums, pairs, total[is_near])):
         total[is_near], noise[is_near] = prompt
     corrected = crosstalk_by_offset(total, np.where(np.isnan(total), np.nan, noise), by_offset(causes))

@@ -3,17 +3,16 @@
 The input is each pixel's photons in consecutive blocks of frames. They are compared with the drift that the
 whole sensor shares. A pixel that scatters more over long times than from block to block is then fitted by a
 hidden Markov model: Poisson counts at a low or a high rate, and stays of exponential length in each. It
-blinks if that model beats a constant rate and a smooth trend, and other pixels do not change along with it.
+blinks if that model beats a constant rate and a smooth trend, and neither light nor heat explains it.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage, optimize, special
 
 from kelpiex._compat.numba_internals import Array, kernel
-from kelpiex._physics.rates import Floats
+from kelpiex._physics.accidentals import Flags, Floats
 
 FEWEST_PIXELS = 8  # with fewer, the drift that they share is unknown
 LEAST_GAIN = 13.0  # in log-likelihood; steady pixels reach it in under one run in a hundred
@@ -22,6 +21,8 @@ _DRIFT_PHOTONS = 25  # a block that shows the drift has so many
 _SUSPECT = 4.0  # sigmas of `_unrest`, from which a pixel is fitted
 _SHORTEST_STAY = 1.0  # blocks; quicker jumps cannot be told from noise
 _MOST_MIXTURES = 256
+_LARGE_JUMP = 1.5  # high over low; hot pixels that follow the temperature in their own way stay below it
+_CROSSTALK = 0.15  # of a pixel's change; its neighbours together get no more by cross-talk
 
 
 class Series(NamedTuple):
@@ -46,7 +47,7 @@ class Telegraph(NamedTuple):
     trace: Floats  # the rate in each block
 
 
-def blinking_pixels(series: list[Series], *, first_photon: bool) -> dict[int, Telegraph]:
+def blinking_pixels(series: list[Series], touching: Flags, *, first_photon: bool) -> dict[int, Telegraph]:
     """By pixel. The first series covers the run, and each further one its start in shorter blocks."""
     whole = series[0]
     rates = np.nan_to_num(whole.photons.sum(axis=0) / whole.frames.sum(axis=0))
@@ -57,12 +58,12 @@ def blinking_pixels(series: list[Series], *, first_photon: bool) -> dict[int, Te
     found: dict[int, Telegraph] = {}
     for each in series:
         resolved = [pixel for pixel, fit in found.items() if fit.dwell > 4 * fit.block_frames]
-        found |= _in_series(each, weights, rates, resolved, first_photon)
+        found |= _in_series(each, weights, rates, touching, resolved, first_photon)
     return found
 
 
 def _in_series(
-    series: Series, weights: Floats, rates: Floats, resolved: list[int], first_photon: bool
+    series: Series, weights: Floats, rates: Floats, touching: Flags, resolved: list[int], first_photon: bool
 ) -> dict[int, Telegraph]:
     merged = int(np.ceil(_DRIFT_PHOTONS / (weights @ rates * series.block_frames)))
     photons, frames = (_merged(each, merged) for each in series[:2])
@@ -74,7 +75,7 @@ def _in_series(
             return {}
         counts, exposure = photons[blocks], frames[blocks] * drift[blocks, None]
         expected = exposure * np.nan_to_num(counts.sum(axis=0) / exposure.sum(axis=0))
-        unrest, noise = _unrest(counts - expected, expected)
+        unrest, noise = _unrest(residuals := counts - expected, expected)
         suspects = np.flatnonzero((unrest > _SUSPECT) & (counts.sum(axis=0) >= _FEWEST_PHOTONS))
         steady = weights * (unrest < 3 * _SUSPECT)
         if steady @ rates == weights @ rates or steady @ rates < weights @ rates / 2:
@@ -86,13 +87,19 @@ def _in_series(
     dispersion = (special.exprel(rates) if first_photon else 1) + of_drift
     dispersion *= max(1, noise[weights > 0].sum() / (dispersion * expected.sum(axis=0))[weights > 0].sum())
     found = {}
-    shared = _shared(counts[:, suspects] - expected[:, suspects], expected[:, suspects], unrest[suspects])
-    for pixel in np.setdiff1d(suspects[~shared], resolved).tolist():
+    shared = suspects[_shared(residuals[:, suspects], expected[:, suspects], unrest[suspects])]
+    for pixel in np.setdiff1d(suspects, resolved).tolist():
+        # Pixels that jump between files often do so together. Light would reach their neighbours too.
+        if pixel in shared and _neighbours_follow(residuals, expected, pixel, touching[pixel]):
+            continue
         its = counts[:, pixel] / dispersion[pixel], exposure[:, pixel] / dispersion[pixel]
         gain, values, errors = _fit(*its)
         # The pixel's own noise decides, in case it has more afterpulses than the others.
         scale = min(1, dispersion[pixel] * expected[:, pixel].sum() / noise[pixel])
         is_jumpy = gain > _gain_of_trend(*its, drift[blocks]) and values[2] > _SHORTEST_STAY
+        if pixel in shared:  # and heat would move most pixels that are as hot
+            as_hot = rates > values[0] / _LARGE_JUMP
+            is_jumpy &= values[1] > _LARGE_JUMP * values[0] and (unrest[as_hot] > _SUSPECT).mean() < 0.5
         if is_jumpy and gain * scale > LEAST_GAIN:
             trace = np.full(len(drift), np.nan)
             trace[blocks] = its[0] / its[1]
@@ -127,8 +134,8 @@ def _unrest(residuals: Floats, expected: Floats) -> tuple[Floats, Floats]:
     return unrest, noise
 
 
-def _shared(residuals: Floats, expected: Floats, unrest: Floats) -> NDArray[np.bool_]:
-    """Whether a pixel is steady once either of two others is taken off. Then the light has changed."""
+def _shared(residuals: Floats, expected: Floats, unrest: Floats) -> Flags:
+    """Whether a pixel is steady once either of two others is taken off."""
     # Products of different blocks hold the signal without the noise.
     last_eight = ndimage.uniform_filter1d(residuals, 8, axis=0, mode="constant", origin=3)
     covariance = residuals[1:].T @ last_eight[:-1]
@@ -145,6 +152,14 @@ def _shared(residuals: Floats, expected: Floats, unrest: Floats) -> NDArray[np.b
         left, _ = _unrest(residuals - slope * residuals[:, other], expected + slope**2 * expected[:, other])
         n_alike += (left < _SUSPECT - 1) & (slope > 0) & ~unfit[pixels, other] & (other != pixels)
     return n_alike >= 2
+
+
+def _neighbours_follow(residuals: Floats, expected: Floats, pixel: int, touching: Flags) -> bool:
+    """Or might do so unseen, as where they are masked or dark."""
+    near = np.setdiff1d(np.flatnonzero(touching), pixel)
+    own, theirs, variance = residuals[:, pixel], residuals[:, near].sum(axis=1), expected[:, near].sum(axis=1)
+    least = max(_CROSSTALK * own @ own, 3 * np.sqrt(variance @ own**2))
+    return bool(own @ theirs >= least or not variance.any())
 
 
 def _gain(counts: Floats, mean: Floats, exposure: Floats) -> float:

@@ -12,13 +12,13 @@ GROUP_B = [(row, col) for row in range(20, 24) for col in range(20, 24)]
 _DISTINCT_FILES = 4
 
 
-def make_run(folder, program, light, n_files, **scene):
+def make_run(folder, program, light, n_files, n_distinct=_DISTINCT_FILES, **scene):
     """Separate copies, not links, so that the files are in the page cache but not in the processor's."""
     if not folder.exists():
         kx.simulate(
             folder,
             program=program,
-            n_files=_DISTINCT_FILES,
+            n_files=n_distinct,
             light=light,
             median_dcr=0,
             metadata=False,

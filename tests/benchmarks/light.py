@@ -18,6 +18,8 @@ def report(data, n_files, rounds):
     """At 2 % occupancy, from cached raw files. Each time includes setting the analysis up."""
     run = open_run(make_run(data / "times", "ORT", -np.log(1 - 0.02), n_files))
     counts = open_run(make_run(data / "counts", "ORC", -np.log(1 - 0.02), n_files))
+    # Copies of a file repeat its noise, which would pass for blinking.
+    steady = open_run(make_run(data / "steady", "ORT", -np.log(1 - 0.02), n_files, n_distinct=n_files))
     np.save(data / "taps.npy", np.random.default_rng(0).normal(74.9, 3.2, (32, 32, 8)))
     calibration = kx.load_calibration(data / "taps.npy")
 
@@ -34,7 +36,7 @@ def report(data, n_files, rounds):
         "quality checks": (lambda: kx.analyse(run, ["quality"]), None),
         "afterpulsing": (lambda: kx.afterpulsing(run), 2),
         "afterpulsing, counts": (lambda: kx.afterpulsing(counts), 2),
-        "blinking": (lambda: kx.blinking(run), 2),
+        "blinking": (lambda: kx.blinking(steady), 2),
         "flat field": (lambda: kx.flat_field(run), 2),
         "flat field, counts": (lambda: kx.flat_field(counts), 2),
         "multiplicity": (lambda: kx.multiplicity(run), None),

@@ -17,6 +17,7 @@ from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.hit_sum import hit_sum
+from kelpiex._physics.pixel_pairs import Geometry
 from kelpiex._physics.telegraph import FEWEST_PIXELS, Series, Telegraph, blinking_pixels
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate
@@ -36,7 +37,8 @@ def blinking(ds: xr.Dataset) -> xr.Dataset:
     """Find the pixels that jump between two rates, within a file or between files.
 
     Each pixel's counts in blocks of frames are divided by the drift of the whole sensor, and fitted with a
-    random telegraph signal. Changes that several pixels share are the light's, and smooth ones are drift.
+    random telegraph signal. A change that neighbours share is the light's, one that most hot pixels share is
+    the temperature's, and a smooth one is drift.
     Fewer than one steady run in a hundred has a false finding. A stay must last some 30 frames and hold about
     ten counts to be seen. In a long run, quick blinking is looked for in its start.
 
@@ -157,7 +159,7 @@ def _collect(
     shape, first_photon = totals.hits.shape, "saturated_frames" not in totals
     used = totals.n_frames.values.ravel() > 0
     series = [_series(each, n, used, first_photon) for each, n in zip(sums, blocks, strict=True)]
-    found = blinking_pixels(series, first_photon=first_photon)
+    found = blinking_pixels(series, Geometry(*labels).neighbours(1), first_photon=first_photon)
 
     maps = {name: np.full(used.size, np.nan) for name in [*_FIGURES, "dwell_lower"]}
     for name in _FIGURES:

@@ -45,7 +45,11 @@ def test_it_finds_quick_and_slow_blinking_under_a_drift(timestamps, n_files):
 
 
 @pytest.mark.parametrize(
-    "scene", ["drift", "step", "own drift", "spot steps", "spot wanders", "afterpulses", "flicker"]
+    "scene",
+    [
+        *("drift", "step", "own drift", "spot steps", "spot wanders", "afterpulses", "flicker"),
+        *("faint spot steps", "hot pixels step"),
+    ],
 )
 def test_it_is_not_fooled(scene):
     rng = np.random.default_rng(1)
@@ -58,14 +62,22 @@ def test_it_is_not_fooled(scene):
         "own drift": lambda f, p: 1 - slopes[p] * f / N,
         "spot steps": lambda f, p: np.where(p >= 240, steps[f], 1),
         "spot wanders": lambda f, p: np.where(p >= 240, walk[f], 1),
+        "faint spot steps": lambda f, p: np.where(p < 48, steps[f], 1),
+        "hot pixels step": lambda f, p: np.where(p % 34 == 0, steps[f], 1),
         "flicker": lambda f, p: np.where(p >= 240, flicker[f], 1),
     }.get(scene)
     chance = rng.uniform(0, 0.4, 256) * (scene == "afterpulses")
-    result = kx.blinking(
-        as_run(sensors.counts(rng, sensor(rng), N, factor=factor, in_frame=chance))
-    ).compute()
+    mean = np.where(np.arange(256) % 34, 0.01, 0.3) if scene == "hot pixels step" else sensor(rng)
+    result = kx.blinking(as_run(sensors.counts(rng, mean, N, factor=factor, in_frame=chance))).compute()
     assert found(result) == []
     assert float(result.blinking_fraction) == 0
+
+
+def test_pixels_that_jump_between_the_same_files_are_found():
+    rng, pixels = np.random.default_rng(2), [17, 60, 100, 150, 200]
+    values = rng.poisson(0.1, (8000, 256))
+    values[:, pixels] = rng.poisson(np.repeat([0.1, 0.4, 0.1, 0.4], 2000)[:, None], (8000, 5))
+    assert found(kx.blinking(as_run(values, n_files=4)).compute()) == pixels
 
 
 def test_one_jump_bounds_the_dwell():
@@ -108,9 +120,13 @@ def test_under_one_steady_run_in_a_hundred_has_a_finding():
     rng, frames = np.random.default_rng(5), np.full((256, 1024), 256.0)
     drift = np.linspace(0.8, 1.2, 256)[:, None]
     runs = (rng.poisson(frames * drift * sensor(rng, 1024)) * 1.0 for _ in range(300))
+    alone = np.eye(frames.shape[1], dtype=bool)
     with np.errstate(all="ignore"):
         assert (
-            sum(bool(blinking_pixels([Series(each, frames, 256)], first_photon=False)) for each in runs) <= 3
+            sum(
+                bool(blinking_pixels([Series(each, frames, 256)], alone, first_photon=False)) for each in runs
+            )
+            <= 3
         )
 
 

@@ -356,7 +356,7 @@ class _Problem:
         speeds = values[::-1, self.cause == LAPS]
         speeds = speeds - speeds.mean(axis=1, keepdims=True)
         of_pair = speeds[self.half, self.setup.ends[:, self.pair]].mean(axis=0)
-        self.residuals = self.residuals - self.direction * of_pair * self.held_out(values)
+        self.residuals = self.residuals - self.direction * of_pair * self.held_out(values - self.start)
 
     def _offsets(self, sample: Sample) -> Floats:
         return np.asarray(np.diff(self.located.delays[self.setup.ends], axis=0)[0, sample.pair])
@@ -388,8 +388,8 @@ class _Problem:
         sizes = [n_pixels, 1, n_pixels, 2 * (segment.max() + 1), 1]
         laps, order, delays, drift, centre = np.cumsum([0, *sizes[:-1]])
         # A lap's error grows from code 0. The residual is taken out of the times, or it would explain itself.
-        since = self.setup.code * (sample.codes - 0.5)
-        since = (since + self.direction * np.array([[0.5], [-0.5]]) * residuals) * (not self.is_one_pulse)
+        since, left = self.setup.code * (sample.codes - 0.5), residuals - self._offsets(sample)
+        since = (since + self.direction * np.array([[0.5], [-0.5]]) * left) * (not self.is_one_pulse)
         entries = [
             (laps + a, -since[0]),
             (laps + b, since[1]),

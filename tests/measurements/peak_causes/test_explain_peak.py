@@ -253,3 +253,10 @@ def test_a_contradicted_clock_leaves_no_verdict():
     result = explained(planted._replace(ds=planted.ds.assign_coords(clock_period_s=20e-9)))
     assert (result.main_cause, result.found.any(), result.widening.count()) == ("undecided", False, 0)
     assert result.nan_reason.item().startswith("clock")
+
+
+@pytest.mark.parametrize("seed", [3, *slow(8)])
+def test_delays_of_many_ns_take_nothing_from_the_laps(seed):
+    planted = plant(seed, laps=0.0117, delays=8000, reordered=True, drift=300)
+    laps = explained(planted).sel(cause="laps")
+    assert abs(laps.widening - planted.widening["laps"]) < 2.5 * laps.widening_error

@@ -263,7 +263,7 @@ def _share(
             if not end >= start:  # the NaN of a code with no time
                 continue
             in_period = abs(times[code] - times[0]) - ring[tap] / 2 < period_ps
-            if calibrated and in_period:  # the clock's edge cuts the last code short
+            if in_period and (calibrated or code >= last):  # the clock's edge cuts the last code short
                 start, end = max(start, times[0] - period_ps), min(end, times[0] + period_ps)
             ready = chance[code, pixel]
             # Uncalibrated, the codes of a fast ring run on past the period.

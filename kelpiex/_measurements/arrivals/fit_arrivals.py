@@ -40,7 +40,8 @@ def fit_arrivals(arrival_histogram: xr.Dataset, *, model: str = "pulse") -> xr.D
 
     If a gate or the shutter hides the rise, only `lifetime` is given. If the pulse is narrow beside the
     bins, or uncalibrated laps may have widened it, there is only `fwhm_upper`. Without a calibration or a
-    known shutter, the errors include the spread of the laps or of the pile-up. A recipe asks for a decay
+    known shutter, the errors include the spread of the laps or of the pile-up. But an uncalibrated `centre`
+    is on the pixel's own scale of codes, which is off by 1.2 % rms of that time. A recipe asks for a decay
     with `analyses = ["fit_arrivals"]` and `options.fit_arrivals.model = "decay"`.
 
     Args:

@@ -54,6 +54,14 @@ def test_pulls_have_unit_width_at_100_photons_a_pixel(taps, light):
     assert fit.common_width.all() == (model == "decay")
 
 
+def test_an_uncalibrated_pulse_on_the_clocks_edge_keeps_its_place():
+    """The edge leaves the last code an eighth of its width."""
+    light, more = Pulsed(phase_s=99.95e-9), {"uneven_taps": False, "delay_s": 0}
+    fit, _ = fitted(light, None, photons=0.3, n_frames=10_000, side=4, **more)
+    assert_within(fit, "centre", 99_950)
+    assert_within(fit, "fwhm", FWHM_PS)
+
+
 def test_a_pulse_with_a_tail_has_its_own_width(taps):
     rng = np.random.default_rng(0)
     times = rng.normal(0, np.hypot(70, 20), 4 * 10**6) + rng.exponential(150, 4 * 10**6)

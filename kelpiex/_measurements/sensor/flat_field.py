@@ -109,7 +109,8 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
             signal = signal - change * dark
             r = r.assign_attrs(notes=f"The dark rates are changed by {change:+.1%}, as the hot pixels show.")
         mean = signal[used].mean()
-        gain[used], gain_error[used] = signal[used] / mean, np.sqrt(noise[used]) / mean
+        gain[used] = signal[used] / mean
+        gain_error[used] = np.maximum(np.sqrt(noise), 1 / n_frames)[used] / mean  # of at least one count
         # What the noise would be at the mean signal. A first photon's is larger than Poisson's.
         own = mean + dark[used]
         own = own if "saturated_frames" in r else np.expm1(own)
@@ -117,7 +118,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         typical /= mean**2
         places = np.meshgrid(r["row"].values, r["col"].values, indexing="ij")
         prnu, shading, reason = _spread(
-            gain[used], gain_error[used] ** 2, typical, [each[used] * 1.0 for each in places], has_dark
+            gain[used], noise[used] / mean**2, typical, [each[used] * 1.0 for each in places], has_dark
         )
         r = explained(r, "prnu", reason) if reason else r
     return r.assign(

@@ -50,6 +50,12 @@ def test_the_spread_has_unit_pulls(timestamps, in_frame):
     assert_unit_pulls(np.concatenate(found))
 
 
+def test_a_pixel_without_a_count_has_the_error_of_one():
+    result = measured(np.random.default_rng(2), np.append(0, np.full(255, 0.2)))
+    assert float(result.gain[0, 0]) == 0
+    assert float(result.gain_error[0, 0]) == pytest.approx(1 / 200, rel=0.03)
+
+
 def test_equal_pixels_have_no_spread():
     result = measured(np.random.default_rng(2), np.full(1024, 0.2), in_frame=0.1)
     assert result.prnu < 2 * result.prnu_error < 0.05

@@ -1,7 +1,6 @@
 """Computes the result of one job from stored sums and a read. Each analysis stands or falls alone."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -122,9 +121,9 @@ class Work:
         if not job.is_input:
             self._sums_of(job).forget_unused()
         result = Result(groups, job.scan, list(self._skipped), self._failed)
-        row = done_row(job.result, result, time.time(), job)
         counts = {name: groups["hitmap"].variables[name].values for name in ("hits", "n_frames")}
         path = write_partial(out / job.result, job, result)
+        row = done_row(job.result, result, path.stat().st_mtime, job)  # as a rebuilt catalogue has it
         return Written(path, row, result.skipped, result.failed, self.provided, counts)
 
     def _groups(self, reserve: Callable[[int], None] = lambda n_bytes: None) -> dict[str, xr.Dataset]:

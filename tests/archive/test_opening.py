@@ -177,7 +177,7 @@ def test_sums_are_the_naive_ones(long, program, start, stop, step, mask):
         values[0, 0] = values[20, 21] = 0
     hitmap = kx.hitmap(ds).compute()
     np.testing.assert_array_equal(hitmap.hits, (values > 0 if program == "ORT" else values).sum(-1))
-    assert hitmap.idle_frames == idle.sum()
+    assert hitmap.idle_frames + hitmap.idle_frames_left_out == idle.sum()
     if program == "ORC":
         np.testing.assert_array_equal(hitmap.saturated_frames, (values == 511).sum(-1))
         return
@@ -190,15 +190,15 @@ def test_sums_are_the_naive_ones(long, program, start, stop, step, mask):
     )
 
 
-def test_an_analysis_reads_only_what_it_needs(long, monkeypatch):
-    ds = kx.open_run(long[0], program="ORT").isel(frame=slice(NFRAMES))
+def test_an_analysis_reads_only_what_it_needs(tmp_path, monkeypatch):
+    codes = naive.codes_of(naive.write_run(tmp_path / "raw", occupancy=0.02))
+    ds = kx.open_run(archived(tmp_path / "raw", tmp_path / "archive", "--nframes", "40"))
     read, part = set(), Blocks.part
     monkeypatch.setattr(Blocks, "part", lambda self, name, *more: read.add(name) or part(self, name, *more))
     kx.hitmap(ds).compute()
-    assert read == {"pixel"}
+    assert read == {"pixel", "offsets"}  # the frames' sizes show that none is garbage
     counts = kx.code_histogram(ds).code_counts.sum(["row", "col"]).values
     assert read == {"pixel", "offsets", "value"}
-    codes = long[1]["ORT"][0][..., :NFRAMES]
     np.testing.assert_array_equal(np.trim_zeros(counts), np.trim_zeros(np.bincount(codes[codes > 0])))
 
 

@@ -18,6 +18,7 @@ def test_the_commands():
         "check",
         "convert",
         "demo",
+        "explore",
         "export",
         "ls",
         "report",

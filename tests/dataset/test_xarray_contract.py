@@ -68,7 +68,7 @@ def test_a_run_goes_to_zarr_and_is_analysed_from_there(tmp_path, monkeypatch, ch
     data = naive.write_run(tmp_path / "raw", n_frames=41)
     kx.open_run(tmp_path / "raw", nframes=41, shutter_s=1e-6).to_zarr(tmp_path / "zarr", consolidated=False)
     result = kx.dcr(xr.open_zarr(tmp_path / "zarr", consolidated=False))
-    np.testing.assert_allclose(result.dcr, hits_of(data) / 82 / 1e-6)
+    np.testing.assert_allclose(result.dcr, -np.log1p(-hits_of(data) / 82) / 1e-6)
     assert result.file_frames.values.tolist() == [41, 41]
 
 

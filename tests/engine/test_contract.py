@@ -77,7 +77,9 @@ def check_dcr(result, counts, **_):
 
 def check_crosstalk(result, both, values, **_):
     either = values["counts/either"]
-    equal(result, crosstalk=both.sum(-1) / either.sum(-1), pooled_crosstalk=both.sum() / either.sum())
+    ratios = {"crosstalk": both.sum(-1) / either.sum(-1), "pooled_crosstalk": both.sum() / either.sum()}
+    equal(result, **{f"{name}_uncorrected": ratio for name, ratio in ratios.items()})
+    assert abs(result.pooled_crosstalk - 0.05) < 1.2 * result.pooled_crosstalk_error
 
 
 def check_afterpulsing(result, counts, **_):
@@ -116,11 +118,8 @@ def check_arrivals(result, codes, **_):
 
 
 def check_lifetimes(result, codes, **_):
-    """The rms of an exponential decay is its lifetime."""
-    lit = [each[(each > 0) & (each < 400)] for each in codes[np.eye(32, dtype=bool)]]
-    assert float(result.mean_lifetime) == pytest.approx(
-        74.9 * np.mean([each.std() for each in lit]), rel=0.04
-    )
+    """Against the simulated truth, since pile-up shortens the decay of the codes themselves."""
+    assert float(result.mean_lifetime) == pytest.approx(RUNS["dye"]["decay_s"] * 1e12, rel=0.04)
 
 
 def check_multiplicity(result, codes, **_):

@@ -52,14 +52,14 @@ def raw(tmp_path):
 
 
 def test_a_running_client_gets_one_task_for_a_short_run_and_a_long_run_is_split(
-    client, raw, tmp_path, monkeypatch
+    request, raw, tmp_path, monkeypatch
 ):
     add_run(raw, "B_S0C", (1, 2, 3))
+    kx.reprocess(raw, out=tmp_path / "threads")
+    client = request.getfixturevalue("client")
     monkeypatch.setattr(reprocess, "ALWAYS_SHORT_FRAMES", 100)
     kx.reprocess(raw, out=tmp_path / "client")
     assert (submitted(client), client.status) == (["run", "total"], "running")
-    client.close()
-    kx.reprocess(raw, out=tmp_path / "threads")
     assert_same_results(tmp_path / "client", tmp_path / "threads")
     assert list(tmp_path.rglob("*.partial")) == []
 

@@ -263,6 +263,7 @@ def test_a_crosstalk_map_says_when_it_is_noise(results, counts, spread, is_noise
     rng, result = np.random.default_rng(0), results["crosstalk"].copy(deep=True)
     result.both_hits[:] = rng.poisson(counts * rng.lognormal(0, spread, (32, 32)))
     result.either_hits[:] = rng.poisson(100 * counts, (32, 32))
+    result.both_frames[:] = result.either_frames[:] = 10**9  # so that accidentals are rare
     said = " ".join(
         text.get_text() for text in drawn(RESULTS.kinds["crosstalk"].computation.derive(result)).texts
     )

@@ -26,6 +26,7 @@ _NOISELESS = 1e-4
 _TEETH_CONTRAST = 0.1  # rms; uneven codes and the smoothed apex stay well under it
 _TEETH_SIGMAS = 5
 _DIP_SIGMAS = 2
+_MISSING_SIGMAS, _LEAST_MISSING = 3.5, 0.03
 _WIDEST_TOOTH = 0.7  # of the period
 _SMOOTHING_HIDES = 3  # sigmas
 _FEWEST_BESIDE = 0.1  # accidentals in the sidebands, over those in the window
@@ -67,6 +68,17 @@ def accidentals(
     scale, ratio = np.where(has_sidebands, counts_beside / beside, scale), template / beside
     of_template = weight * scale**2 * (np.maximum(template, weight) + ratio * template)
     return Accidentals(scale * template, ratio**2 * np.maximum(counts_beside, 1) + of_template, scale[()])
+
+
+def missing_share(scale: Any, found: Any, template_beside: Any, weight: float) -> Any:
+    """The share of the template that the sidebands lack, or 0 where chance explains it.
+
+    `scale` is that of independent photons, and `found` that of the sidebands. Pulses that have a new phase
+    in each frame, and no side tooth, gather these accidentals under the peak. A source that emits one pair
+    at a time never makes them. The histograms of the two are alike, so the error must cover both.
+    """
+    noise = np.sqrt(np.maximum(scale, 0) * (scale * weight + 1) / np.maximum(template_beside, 1e-9))
+    return np.where(scale - found > np.maximum(_MISSING_SIGMAS * noise, _LEAST_MISSING), scale - found, 0)
 
 
 def half_window_ps(span_ps: float, peak_reach_ps: float = 0.0) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
+from kelpiex._physics.faults import is_stuck
 from kelpiex._physics.pulses import FEWEST_LAPS, LAP_S, MIN_HITS, in_laps, locked_pulses, reach
 from kelpiex._util.errors import KelpieError
 
@@ -69,7 +70,8 @@ def clock_contradiction(
 def require_codes_fit_clock(
     code_counts: NDArray[np.integer], clock_period_s: float, whose: str, *, name: str, shutter_s: float | None
 ) -> None:
-    if cause := clock_contradiction(code_counts, clock_period_s, shutter_s):
+    """The codes of a stuck TDC say nothing of the clock. The measurement's own checks name that fault."""
+    if not is_stuck(code_counts) and (cause := clock_contradiction(code_counts, clock_period_s, shutter_s)):
         raise KelpieError(
             f"{name} contradicts {whose}: {cause}. State the clock that was used; a calibration of "
             "model='taps' fits any clock. If the shutter is shorter than the period, state shutter_s."

@@ -28,10 +28,11 @@ def stuck_tdc(codes: NDArray[np.integer]) -> StuckTdc:
     stuck = stuck_pixels(codes)
     # A few stuck pixels can fire in every frame and outnumber the rest.
     others = codes.sum(axis=0, dtype=np.int64) - codes[stuck].sum(axis=0, dtype=np.int64)
-    return StuckTdc(stuck, _is_stuck(others) or bool(stuck.mean() > 0.5), others)
+    return StuckTdc(stuck, is_stuck(others) or bool(stuck.mean() > 0.5), others)
 
 
-def _is_stuck(pooled: NDArray[np.integer]) -> bool:
+def is_stuck(pooled: NDArray[np.integer]) -> bool:
+    """Of a code histogram that is pooled over the pixels."""
     return bool(
         pooled.sum() >= MIN_HITS and in_a_handful(pooled) and not has_flanks(pooled, int(pooled.argmax()))
     )
@@ -40,7 +41,7 @@ def _is_stuck(pooled: NDArray[np.integer]) -> bool:
 def stuck_for_a_while(pooled: NDArray[np.integer]) -> bool:
     """Whether some of the histograms (file, code) are those of a stuck TDC, and others are spread."""
     telling = pooled[pooled.sum(axis=1) >= MIN_HITS]
-    return not in_a_handful(telling).all() and any(map(_is_stuck, telling))
+    return not in_a_handful(telling).all() and any(map(is_stuck, telling))
 
 
 def look_like_counts(codes: NDArray[np.integer]) -> bool:

@@ -49,7 +49,9 @@ def unhide(
         for _ in range(_ROUNDS):
             events = np.maximum(a + b - gain * pairs / n_frames, 0)  # a pair is one event, not two
             unlit = np.nan_to_num(1 / special.inv_boxcox(events * moments, flicker), posinf=0)
-            gain = 2 / (weights @ (np.exp(-dark * moments) * unlit ** (1 + flicker)))
+            implied = 2 / (weights @ (np.exp(-dark * moments) * unlit ** (1 + flicker)))
+            # Close to Newton's step. A whole one overshoots where most photons are in pairs.
+            gain += (implied - gain) / (1 + implied * np.maximum(pairs, 0) / n_frames / (2 + events / 2))
         return Unhidden(a, b, gain), events
 
     def surplus_of_empty_frames(flicker: float) -> float:

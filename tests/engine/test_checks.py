@@ -48,6 +48,12 @@ def test_a_fault_that_begins_in_a_later_file_is_found(tmp_path, codes, topic):
     assert topics(kx.dcr(gated.isel(frame=slice(3000)))) == []
 
 
+def test_a_stuck_tdc_is_not_taken_for_another_clock(tmp_path, codes):
+    stuck = opened(tmp_path, "ORT", (codes > 0) * (600 + codes % 3))
+    for result in (kx.arrival_histogram(stuck.isel(row=[8])), kx.coincidences(stuck, A, B, wrap=True)):
+        assert topics(result) == ["tdc_stuck"]
+
+
 def test_a_stuck_pixel_spoils_only_what_takes_its_times(tmp_path, codes):
     codes[::3, 32 * 22 + 22], codes[1::3, 32 * 22 + 22], codes[2::3, 32 * 22 + 22] = 700, 0, 0
     run = opened(tmp_path, "ORT", codes)

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from kelpiex._measurements.coincidences.coincidences import GATE_SUMS, PROMPT_PS
 from kelpiex._measurements.peak.histogram import PairSet
-from kelpiex._physics.accidentals import Background, Count, Flags, Floats, accidentals
+from kelpiex._physics.accidentals import Background, Count, Flags, Floats, accidentals, missing_share
 from kelpiex._physics.first_photon import Unhidden, unhide, unhide_in_gate
 from kelpiex._physics.side_teeth import Comb
 from kelpiex._schema.provenance import Provenance
@@ -29,6 +29,7 @@ class GroupCrosstalk:
     chance: Floats
     error: Floats
     flicker: tuple[float, float] = (0.0, 0.0)  # the share that it adds to a lone tooth, and its error
+    gathered: float = np.nan  # of the accidentals that the sidebands lack, the share that may be prompt
 
     @classmethod
     def within_groups(cls, pairs: PairSet, comb: Comb | None = None) -> "GroupCrosstalk":
@@ -39,7 +40,7 @@ class GroupCrosstalk:
             pairs.result.variables[f"neighbour_{name}"].values
             for name in ("hits", "prompt", "other", "prompt_shifted", "other_shifted")
         )
-        flicker = (0.0, 0.0)
+        flicker, gathered = (0.0, 0.0), np.nan
         if comb:
             share = comb.share_within(PROMPT_PS / pairs.axis.bin_ps)
             chance = accidentals(share, 1 - share, other)
@@ -50,9 +51,14 @@ class GroupCrosstalk:
             if not beside.any() and template.all():
                 flicker = _flicker(prompt, template, scale)
             chance = accidentals(template, beside, other, weight=1, scale=scale * (1 + flicker[0]))
+            missing = missing_share(scale, chance.scale, beside, 1) * (template + beside)
+            half = np.minimum(missing, prompt - chance.expected).clip(0) / 2
+            gathered = 2 * half.sum() / missing.sum() if missing.any() else np.nan
+            chance = chance._replace(expected=chance.expected + half, variance=chance.variance + half**2)
         hits = np.where(hits > 0, hits, np.nan)
         found, error = (prompt - chance.expected) / hits, np.sqrt(prompt + chance.variance) / hits
-        return cls(pairs, np.where(found < -3 * error, 0, found), error, flicker)  # a dip is antibunching
+        found = np.where(found < -3 * error, 0, found)  # a dip is antibunching
+        return cls(pairs, found, error, flicker, gathered)
 
     def _places(self, arm: str) -> Any:
         return self.pairs.along_pairs(f"row_{arm}") + 1j * self.pairs.along_pairs(f"col_{arm}")
@@ -118,7 +124,7 @@ class Counted:
     copies: Floats  # of A and of B
     copies_error: float
     in_shutter: Floats  # the share of the pairs whose two photons both come while the shutter is open
-    shutter_error: float  # relative
+    systematic: float  # the relative error that pooling runs does not shrink
 
     @classmethod
     def of(
@@ -198,7 +204,7 @@ class Counted:
 
     def gain_error(self, *, flicker_hides_dark: bool) -> float:
         """Relative. Dark counts do not flicker, so where they are unknown, so is the flicker's depth."""
-        error = np.hypot(self.copies_error, self.shutter_error)
+        error = np.hypot(self.copies_error, self.systematic)
         if flicker_hides_dark:
             dark = [-np.log1p(-_DARK_SHARE * hits / self.pairs.n_frames) for hits in self.pairs.hits]
             error = np.hypot(error, np.mean(self.unhidden(*dark).gain / self.unhidden().gain) - 1)

@@ -27,6 +27,7 @@ from kelpiex._physics.accidentals import (
     car,
     count,
     half_window_ps,
+    missing_share,
     running_mean,
     with_dip_allowed_for,
 )
@@ -54,6 +55,10 @@ _UNEQUAL_PULSES = "The pulses' energy varies, so neighbours within a group give 
 _ALIGNED = "The pixels' peaks lie apart, so each pair's own delay was taken off before they were summed"
 _NEIGHBOURS = "Neighbours across the two groups are left out of the fit, and counted less their cross-talk"
 _FURTHER = "Pairs were also found away from the peak, and the window takes them in"
+_MISSING = (
+    "The sidebands lack accidentals. Free-running pulses gather them under the peak, and a source of single "
+    "pairs has none. The error covers both"
+)
 _POOR_FIT = "The model describes the peak poorly, so fwhm is read from the histogram"
 
 # Why a value is NaN, as a topic and a sentence.
@@ -438,7 +443,17 @@ class _Histogram:
             found.methods.append(_UNEQUAL_PULSES if self.flicker else _LONE_TOOTH)
             of_flicker = self.flicker_error * count.accidentals / count.scale / pairs.undisplaced.mean()
             count = count._replace(variance=count.variance + of_flicker**2)
-        found.counted = counted = Counted.of(pairs, count, self.centre_ps, sigma_ps, teeth, self.comb)
+        if half := self._gathered(count) / 2:
+            found.methods.append(_MISSING)
+            # Single pairs never fire two pixels of one group. Without neighbours, nothing speaks for either.
+            share = GroupCrosstalk.within_groups(pairs).gathered
+            taken_off, half = (0.0, half) if np.isnan(share) else (share * half,) * 2
+            count = count._replace(
+                accidentals=count.accidentals + taken_off, variance=count.variance + half**2
+            )
+        counted = Counted.of(pairs, count, self.centre_ps, sigma_ps, teeth, self.comb)
+        systematic = np.hypot(counted.systematic, half / max(count.excess, 1))
+        found.counted = counted = replace(counted, systematic=systematic)
         offsets = axis.distance(self.centre_ps) * np.sign(axis.delta - self.centre_ps)
         if axis.period:
             offsets = (axis.delta - self.centre_ps + axis.period / 2) % axis.period - axis.period / 2
@@ -463,6 +478,21 @@ class _Histogram:
         noise = typical * np.sqrt(counted.count.excess_variance + counted.crosstalk_error**2)
         error = np.hypot(noise, arrived * counted.gain_error(flicker_hides_dark=flickers))
         found.state("n_coincidences_corrected", arrived, error)
+
+    def _gathered(self, counted: Count) -> float:
+        """The accidentals that the sidebands lack, and that may therefore lie under the peak."""
+        pairs, measured = self.pairs, self.pairs.measured
+        if (
+            not (self.fit and measured and counted.beside and pairs.has_singles)
+            or measured.teeth
+            or self.comb
+        ):
+            return 0.0
+        by_chance, undisplaced = (each[pairs.summed] for each in (pairs.by_chance + 1e-9, pairs.undisplaced))
+        kept = np.average(undisplaced, weights=by_chance)
+        displaced = pairs.excess(counted.window, counted.accidentals)[pairs.summed] @ (1 - undisplaced)
+        share = missing_share(1 - displaced / by_chance.sum(), counted.scale, counted.beside, measured.weight)
+        return float(np.clip(share * by_chance.sum() / kept, 0, max(counted.excess, 0)))
 
     def _is_gathered(self, counted: Count) -> bool:
         """Whether the peak is a tooth of a free-running laser whose other teeth do not show.

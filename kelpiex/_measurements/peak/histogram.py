@@ -200,8 +200,10 @@ class PairSet:
 
     def accidentals_on_stored_axis(self, curve: Floats) -> Floats:
         stored, weights = self.timebase.axis, self.timebase.axis.triangle
-        if self.measured and self.measured.teeth:
-            weights = running_mean(self.along_pairs("background").sum(axis=0), stored.lap).clip(0)
+        if self.measured and (self.measured.teeth or Provenance.of(self.result).gates):
+            box = max(stored.lap, 2 * self.measured.box)
+            seen = running_mean(self.along_pairs("background").sum(axis=0), box).clip(0)
+            weights = seen + 1e-6 * weights**8  # where none were seen, the nearer image has them
         in_sum = max(self.by_chance[self.summed].sum(), 1e-9)
         return self._on_stored_axis(curve, weights, (self.by_chance + 1e-9 / self.summed.sum()) / in_sum)
 

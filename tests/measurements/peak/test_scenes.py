@@ -7,9 +7,10 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._measurements.peak.pair_statistics import PAIR_STATISTICS
+from kelpiex._physics.first_photon import unhide
 from tests.measurements.peak.scenes import B_BESIDE_A, A, B, Scene, UnequalPulses
 from tests.support.marks import slow
-from tests.support.photons import Pulsed
+from tests.support.photons import Pulsed, SinglePhotons
 
 
 def measured(scene, folder, seed=0, **options):
@@ -99,6 +100,38 @@ def test_pulses_of_unequal_energy_are_no_pairs(tmp_path, crosstalk):
     fit, _, pulls = measured(scene, tmp_path)
     assert "energy varies" in fit.notes
     assert_right(pulls)
+
+
+@pytest.mark.parametrize(
+    "light",
+    [Pulsed(100e-9, locked=False), *slow(Pulsed(1e-6, locked=False))],
+    ids=["on_the_clock", "slow"],
+)
+def test_a_free_running_laser_without_side_teeth(tmp_path, light):
+    """Its accidentals lie under the peak, where they look like the pairs of a source of single pairs."""
+    _, source, pulls = measured(Scene(light=light, pairs=0.5, dark=0.002), tmp_path)
+    assert_right(pulls)
+    pooled = kx.pool([source, measured(Scene(light=light, pairs=0.5, dark=0.002), tmp_path / "2", 1)[1]])
+    assert 0.75 * source.pair_rate_error < pooled.pair_rate_error < 0.4 * source.pair_rate
+
+
+def test_neighbours_show_that_a_source_emits_single_pairs():
+    run, truth = Scene(light=SinglePhotons(800e-9, locked=False), pairs=0.5, dark=0.002).record()
+    source = kx.pair_statistics(run, A, B)
+    assert abs(source.pair_rate - truth["pair_rate"]) < 3 * source.pair_rate_error < 0.15 * source.pair_rate
+
+
+def test_a_bright_source_with_a_high_efficiency():
+    n, events = np.array([1e6]), np.array([0.18, 0.18, 1.62])  # A alone, B alone, and pairs
+    hits, neither = n * -np.expm1(-1.8), n * np.exp(-events.sum())
+    recorded = (n - neither) * events[2] / events.sum()
+    found = unhide(n, hits, hits, 2 * hits - n + neither, recorded)
+    np.testing.assert_allclose([found.photons_a, found.gain * recorded / n], [[1.8], [1.62]], rtol=2e-3)
+
+
+def test_a_gate_leaves_no_background_at_differences_that_it_rules_out(tmp_path):
+    fit, _, _ = measured(Scene(pairs=3, gate=(20e3, 60e3), dark=0.02, n_frames=8000), tmp_path)
+    assert fit.background.where(abs(fit.delta) > 45e3).sum() < 0.005 * fit.background.sum()
 
 
 def test_a_narrow_core_is_resolved_between_long_tails(tmp_path):

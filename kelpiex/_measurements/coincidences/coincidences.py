@@ -39,7 +39,8 @@ from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import require_memory, seconds, whole_number
 
 MAX_LAG = 1000
-_MOST_FINE_BINS, _COARSEST = 2**23, 7  # in all pairs; and in default bins, which makes about one code
+_MOST_FINE_BINS = 2**23  # in all pairs
+_WIDEST_DEFAULT_PS = 700  # the counting window still holds over a dozen
 PROMPT_PS = 3000  # cross-talk follows its avalanche within this, even by uncalibrated times
 
 Pixels = Sequence[tuple[int, int]]
@@ -74,8 +75,8 @@ def coincidences(
         window_s: The largest difference to keep. By default the clock period (half of it with
             `wrap`), or 100 ns when that is unknown.
         bin_s: The bin width. Uncalibrated, it is the nearest odd number of codes of 74.9 ps, by
-            default one. Calibrated, it is 10 ps by default, and up to 70 ps for groups of so many pairs
-            that they would have over 8 million bins.
+            default one. Calibrated, it is 10 ps by default. Either default grows, up to about 700 ps, for
+            groups of so many pairs that they would have over 8 million bins.
         wrap: Takes differences modulo the clock period, which keeps pairs that straddle a clock edge.
         calibration: A TDC calibration. Without one, each code is 74.9 ps.
 
@@ -119,9 +120,10 @@ def _plan(
     delays = _delays_taken_off(calibration, pair_a, pair_b)
     bins_of = partial(bins_about_zero, window_s, period_ps=period_ps, times=times, delay_ps=abs(delays).max())
     width_ps, half, notes = bins_of(bin_s)
-    if bin_s is None and times.calibrated:
-        # The groups of two wide spots make a thousand pairs, whose finest bins would take gigabytes.
-        coarser = min(math.ceil(len(pair_a) * (2 * half + 1) / _MOST_FINE_BINS) | 1, _COARSEST)
+    if bin_s is None:
+        # The groups of two wide spots make thousands of pairs, whose finest bins would take gigabytes.
+        needed = math.ceil(len(pair_a) * (2 * half + 1) / _MOST_FINE_BINS)
+        coarser = min(needed, int(_WIDEST_DEFAULT_PS / width_ps)) | 1
         width_ps, half, notes = bins_of(coarser * width_ps / 1e12)
     require_memory(
         8 * (2 * (max_lag + 1) + 3) * len(pair_a) * (2 * half + 1),

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, special
+from scipy.linalg import lu_factor, lu_solve
 from scipy.sparse import linalg
 
 from kelpiex._compat.numba_internals import Array, kernel
@@ -45,6 +46,7 @@ _NARROWEST_PS = 40.0
 _NARROWING = 1.6  # of the weights in one step; faster, and a pixel that lags would be left behind
 _MOST_STEPS = 30
 _DRAWS = 24
+_MOST_DENSE = 400  # parameters; up to here, dense matrices are quicker
 _NO_FREEDOM = 1e-9
 _ONE_PULSE_PS = 2000
 
@@ -313,7 +315,7 @@ class _Fit(NamedTuple):
     odds: Floats  # of each pair of pixels
     shape: _Shape
     weights: Floats  # for a mean over the pairs in the peak's core; they add up to 1
-    information: list[Any]  # of each half, as sparse matrices
+    information: list[Any]  # of each half
     priors: Floats
     gain: float  # in chi-square, of each half's fit on the other half
 
@@ -455,7 +457,7 @@ class _Problem:
         return self._steps(fit.values, fit.odds, priors, 0)
 
     def _steps(self, values: Floats, odds: Floats, priors: Floats, width: float) -> _Fit:
-        values, ridge = values * (priors > _NO_FREEDOM), sparse.diags_array(priors**-2.0)
+        values = values * (priors > _NO_FREEDOM)
         stride, last_moved = 1.0, math.inf
         for _ in range(_MOST_STEPS):
             left = self.residuals - self.held_out(values)
@@ -474,7 +476,7 @@ class _Problem:
                     1, 0.35 * weights.sum() / (weights @ efficiency[rows] + 1e-300)
                 )
                 pull = design.T @ (weights * left) - own / priors**2
-                own += (step := stride * _solver(damped + ridge)(pull))
+                own += (step := stride * _solver(damped, priors)(pull))
                 moved += step @ pull
             if width < shape.core / 2:
                 if moved < 0.02 * len(priors) + 0.2:
@@ -535,7 +537,7 @@ def _gram(design: Any, weights: Floats) -> Any:
         _add_products(
             design.indices.reshape(len(weights), -1), design.data.reshape(len(weights), -1), weights, half
         )
-    triangle = sparse.csr_array(half)
+    triangle = half if len(half) <= _MOST_DENSE else sparse.csr_array(half)
     return triangle + triangle.T
 
 
@@ -549,7 +551,12 @@ def _add_products(columns: Array, values: Array, weights: Array, half: Array) ->
                 line[columns[row, other]] += weighted * values[row, other]
 
 
-def _solver(matrix: Any) -> Any:
+def _solver(information: Any, priors: Floats) -> Any:
+    if len(priors) <= _MOST_DENSE:
+        unit = information * np.outer(priors, priors) + np.eye(len(priors))
+        factors = lu_factor(unit, check_finite=False)
+        return lambda pull: (lu_solve(factors, (pull.T * priors).T, check_finite=False).T * priors).T
+    matrix = information + sparse.diags_array(priors**-2.0)
     options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
     return linalg.splu(sparse.csc_array(matrix), **options).solve
 
@@ -565,7 +572,7 @@ class _Judgement:
         self.fit, self.weights = fit, fit.weights
         self.design = problem.design
         self.gram, self.mean = _gram(self.design, self.weights), self.design.T @ self.weights
-        self.solvers = [_solver(each + sparse.diags_array(fit.priors**-2.0)) for each in fit.information]
+        self.solvers = [_solver(each, fit.priors) for each in fit.information]
         masks = [problem.cause == cause for cause in range(len(FITTED))]
         draws = np.random.default_rng(0).standard_normal((len(fit.priors), _DRAWS)) * fit.priors[:, None]
 

@@ -1,8 +1,12 @@
 """The `kelpiex` command. Exit status: 0 when all is well, 1 for problems in the data, 2 for usage."""
 
+import atexit
+import ctypes
+import gc
 import io
 import os
 import pkgutil
+import platform
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,6 +24,8 @@ from kelpiex._util.interrupts import signals_as_ctrl_c
 from kelpiex._util.version import __version__
 
 INTERRUPTED = 130
+# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX of mallopt(3): a run reuses the arrays of the last one.
+_MALLOC_OPTIONS = {-1: 2**27, -3: 2**25, -8: 1}
 
 
 class _Commands(click.Group):
@@ -29,6 +35,7 @@ class _Commands(click.Group):
                 stream.reconfigure(encoding="utf-8", errors="backslashreplace")
         if args is None:  # this process and its workers are ours to configure, before Dask is imported
             os.environ["DASK_ARRAY__QUERY_PLANNING"] = "False"
+            _keep_memory()
         if args is None and os.name == "nt":
             args = [each for argument in sys.argv[1:] for each in expanded(argument)]
         return super().main(args, *more, **options)
@@ -55,6 +62,15 @@ class _Commands(click.Group):
                 with suppress(OSError):  # after a hang-up, the terminal is gone
                     click.echo("Interrupted.", err=True)
                 ctx.exit(INTERRUPTED)
+
+
+def _keep_memory() -> None:
+    """Spares the search for garbage among the libraries' objects, and the clearing of fresh pages."""
+    gc.set_threshold(10_000)
+    atexit.register(lambda: (gc.collect(), gc.freeze()))  # once, where Python's exit would do it repeatedly
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

@@ -11,6 +11,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.computation.ops import inplace_to_noninplace_op
 from xarray.core import indexing
+from xarray.core.indexes import create_default_index_implicit
 
 
 class OuterIndexed(BackendArray):
@@ -94,13 +95,14 @@ def dataset_of(
     variables: Mapping[Any, xr.Variable], coordinates: Collection[Any], attrs: Mapping[Any, Any]
 ) -> xr.Dataset:
     """Builds a Dataset without aligning or copying the variables. Sizes that differ raise ValueError."""
-    axes = xr.Coordinates({name: each for name, each in variables.items() if each.dims == (name,)})
-    return xr.Dataset._construct_direct(
-        {**variables, **axes.variables},
-        {name for name in variables if name in coordinates or name in axes},
-        attrs=dict(attrs),
-        indexes=dict(axes.xindexes),
-    )
+    indexed, indexes = dict(variables), dict[Any, Any]()
+    for name, each in variables.items():
+        if each.dims == (name,):
+            index, axes = create_default_index_implicit(each)
+            indexed |= axes
+            indexes |= dict.fromkeys(axes, index)
+    names = {name for name in variables if name in coordinates or name in indexes}
+    return xr.Dataset._construct_direct(indexed, names, attrs=dict(attrs), indexes=indexes)
 
 
 def assigned(ds: xr.Dataset, **values: Any) -> xr.Dataset:

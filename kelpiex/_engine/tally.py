@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._compat.xarray_internals import unindexed
 from kelpiex._tiles.tile import Grid, Tile
 
 _EVENT_BYTES = 4
@@ -145,6 +146,14 @@ class Tally:
                 total._count(cells)
         return total
 
+    def _widest(self) -> NDArray[Any]:
+        """Returns all the cells in a new array of int64, or of floats for a user's weights."""
+        if not self._events and len(self._spans) == 1:
+            counts = self._spans[0][1]
+            if len(counts) == self._cells and counts.dtype.kind in "iu":
+                return counts.astype(np.int64)
+        return self._sum([self], np.int64)._flush()
+
     def __sizeof__(self) -> int:
         return sum(counts.nbytes for _, counts in self._spans) + sum(cells.nbytes for cells in self._events)
 
@@ -169,11 +178,11 @@ def as_dataset(totals: Totals) -> xr.Dataset:
     for name, tally in totals.items():
         if tally._cells > _LISTED_CELLS:
             indices = np.unravel_index(np.sort(tally.flat()[1]), tuple(tally.sizes.values()))
-            variables[name] = ((f"{name}_count", f"{name}_dim"), np.transpose(indices))
+            variables[name] = xr.Variable((f"{name}_count", f"{name}_dim"), np.transpose(indices))
             continue
-        dense = Tally._sum([tally], np.int64)._flush()
-        variables[name] = (tuple(tally.sizes), dense.reshape(tuple(tally.sizes.values())))
-    return xr.Dataset(variables)
+        dense = tally._widest().reshape(tuple(tally.sizes.values()))
+        variables[name] = xr.Variable(tuple(tally.sizes), dense, fastpath=True)
+    return unindexed(variables, {})
 
 
 class Sum(Protocol):

@@ -1,5 +1,6 @@
 """How each type of a layout is held in HDF5."""
 
+from functools import lru_cache
 from typing import Any
 
 import h5py
@@ -7,16 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._hdf5.nodes import TEXT, Array
-from kelpiex._schema.spec import Field, storable_text
+from kelpiex._schema.spec import Field, Type, storable_text
 
 
 def stored_dtype(field: Field) -> np.dtype[Any]:
-    if isinstance(field.type, tuple):
-        codes = {"not_given": -1} | {label: code for code, label in enumerate(field.type)}
+    return _stored_dtype(field.type)
+
+
+@lru_cache(256)
+def _stored_dtype(type: Type) -> np.dtype[Any]:
+    if isinstance(type, tuple):
+        codes = {"not_given": -1} | {label: code for code, label in enumerate(type)}
         return np.dtype(h5py.enum_dtype(codes, basetype="i1"))
-    if field.type in ("text", "time"):
+    if type in ("text", "time"):
         return TEXT
-    return np.dtype("i1" if field.type == "bool" else field.type)
+    return np.dtype("i1" if type == "bool" else type)
 
 
 def fill_value(field: Field) -> Any:

@@ -5,6 +5,7 @@ The fit minimises the deviance 2 sum[m - n + n ln(n / m)] of the counts n under 
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -155,18 +156,15 @@ class _Likelihood:
         derivatives[SCALE] = self.shape
         return np.maximum(peak[self.used] + values[SCALE] * self.shape, 1e-200), derivatives
 
-    def _residuals(self, values: Floats) -> Floats:
-        """Their squares add up to the deviance, so least squares maximises the Poisson likelihood."""
-        expected = self.expected(values)[0]
-        return np.asarray(
-            np.sign(expected - self.counts) * np.sqrt(2 * abs(special.kl_div(self.counts, expected)))
-        )
-
-    def _jacobian(self, values: Floats) -> Floats:
-        (expected, derivatives), residuals = self.expected(values), self._residuals(values)
+    def _residuals(self, values: Floats) -> tuple[Floats, Floats]:
+        """With their Jacobian. Their squares add up to the deviance, so least squares maximises the
+        Poisson likelihood.
+        """
+        expected, derivatives = self.expected(values)
+        residuals = np.sign(expected - self.counts) * np.sqrt(2 * abs(special.kl_div(self.counts, expected)))
         tiny = abs(residuals) < 1e-4
         slope = np.where(tiny, expected**-0.5, (1 - self.counts / expected) / np.where(tiny, 1, residuals))
-        return np.asarray((derivatives * slope).T)
+        return residuals, (derivatives * slope).T
 
     def _maximise(self, start: list[float], narrowest: float = NARROWEST) -> Any:
         # The scale stays above zero, so that one stray count cannot stretch the Gaussian.
@@ -176,10 +174,12 @@ class _Likelihood:
         inside = np.clip(start, low, high)
         typical = np.array([*inside[:CENTRE], inside[SIGMA], *inside[SIGMA:]])
         fixed, free = inside[: self.free.start], self.free
+        # The Jacobian is asked for at the point of the last residuals.
+        at = lru_cache(1)(lambda *x: self._residuals(np.array([*fixed, *x])))
         found = optimize.least_squares(
-            lambda x: self._residuals(np.append(fixed, x)),
+            lambda x: at(*x)[0].copy(),
             inside[free],
-            lambda x: self._jacobian(np.append(fixed, x))[:, free],
+            lambda x: at(*x)[1][:, free].copy("K"),
             (low[free], high[free]),
             x_scale=typical[free],
             ftol=1e-7,

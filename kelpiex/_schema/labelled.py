@@ -25,7 +25,9 @@ from kelpiex._util.errors import KelpieError, first_few
 def variable(field: Field, value: Any) -> xr.Variable:
     """`value` is labelled, or a plain array in the field's order. None means not given."""
     if isinstance(value, xr.DataArray | xr.Variable):
-        value = value.transpose(field.leading, *field.dims, missing_dims="ignore").data
+        if value.dims != field.dims:
+            value = value.transpose(field.leading, *field.dims, missing_dims="ignore")
+        value = value.data
     elif value is None:
         value = field.not_given
     data = value if hasattr(value, "dask") else np.asarray(value, field.dtype)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from dask.base import is_dask_collection, tokenize
+from dask.base import is_dask_collection
 from scipy import optimize, special
+from xxhash import xxh3_128_digest
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._measurements.peak.corrections import (
@@ -124,6 +125,15 @@ class Found:
 _LAST_FOUND: dict[int, tuple[Any, Found]] = {}  # by the id of a result, for as long as that lives
 
 
+def _contents(pairs: PairSet) -> list[Any]:
+    contents: list[Any] = [pairs.pairs.tolist(), repr(pairs.result.attrs)]
+    for name, each in pairs.result.variables.items():
+        values = np.ascontiguousarray(each.values)
+        held = xxh3_128_digest(values.data) if values.dtype.kind in "biuf" else values.tolist()
+        contents.append((name, each.dims, values.shape, values.dtype, held))
+    return contents
+
+
 @dataclass(frozen=True)
 class Fitter:
     """The options of `fit_peak`. `pair_statistics` uses the same defaults, so that a run has one count."""
@@ -139,7 +149,7 @@ class Fitter:
         """`fit_peak` and `pair_statistics` of one computed result, `source`, share their fit."""
         if self.n_histograms > 1 or not isinstance(source, xr.Dataset) or is_dask_collection(source):
             return self.describe(pairs)
-        key = self, tokenize(pairs.result, pairs.pairs)  # its arrays may have been changed in place
+        key = self, _contents(pairs)  # its arrays may have been changed in place
         if (last := _LAST_FOUND.get(id(source))) is None:
             weakref.finalize(source, _LAST_FOUND.pop, id(source), None)
         if last is None or last[0] != key:

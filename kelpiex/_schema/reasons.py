@@ -20,7 +20,7 @@ _LEFT_OUT = [name for name, field in CHECKED.items() if field.adds]
 
 def reasons_of(result: xr.Dataset | xr.DataTree) -> list[str]:
     """The lines of `nan_reason`. This computes a lazy result."""
-    texts = result["nan_reason"].values.flat if "nan_reason" in result else ()
+    texts = result.variables["nan_reason"].values.flat if "nan_reason" in result else ()
     return list(dict.fromkeys(line for text in texts for line in str(text).splitlines()))
 
 
@@ -59,7 +59,7 @@ def inheriting(result: xr.Dataset, source: xr.Dataset, /, **others: Any) -> xr.D
     return withheld(result.assign(lacking) if lacking else result, faults_of(source, *others.values()))
 
 
-def _stating(result: xr.Dataset, lines: list[str]) -> xr.Dataset:
+def _stating(result: xr.Dataset, lines: Iterable[str]) -> xr.Dataset:
     text = "\n".join(dict.fromkeys([*reasons_of(result), *lines]))
     if "nan_reason" in result.coords and result.variables["nan_reason"].values.tolist() == [text]:
         return result  # assigning takes milliseconds in a result of many variables

@@ -110,7 +110,7 @@ def _of_sensor(by_spad: Mapping[int, xr.Dataset], first_spad: int = 0) -> tuple[
 def _any_maps(by_spad: Mapping[int, xr.Dataset]) -> xr.Dataset:
     """A plain Dataset, since the figures of a sensor cannot be derived from the maps in general."""
     each = list(by_spad.values())
-    shared = [name for name in each[0].variables if all(name in one.variables for one in each)]
+    shared = [str(name) for name in each[0].variables if all(name in one.variables for one in each)]
     maps = [name for name in shared if all(set(MAP) <= set(one.variables[name].dims) for one in each)]
     if not set(maps) & set(each[0].data_vars) or max(one[dim].max() for one in each for dim in MAP) >= SIDE:
         raise KelpieError(
@@ -161,9 +161,8 @@ def _rates(by_spad: Mapping[int, xr.Dataset], quantity: str) -> xr.Dataset:
     sensor = labelled(FULL_SENSOR, values | joint_provenance(each), joint_attrs(each, *notes))
     if quantity == "dcr":
         timed = {spad: r.assign(live_s=r.n_frames * float(r.shutter_s)) for spad, r in by_spad.items()}
-        sensor = labelled(
-            FULL_SENSOR, summarised(sensor, _interleaved(timed, "live_s").values).variables, sensor.attrs
-        )
+        whole: Any = summarised(sensor, _interleaved(timed, "live_s").values).variables
+        sensor = labelled(FULL_SENSOR, whole, sensor.attrs)
     return withheld(sensor, faults_of(sensor))
 
 
@@ -228,7 +227,7 @@ def _from_version_1(old: xr.Dataset) -> Any:
         return {"rate": old.rate_uncorrected * factor}
     if "dcr_uncorrected" not in old or Provenance.of(old).gates:
         return {}
-    stored = {name: old[f"{name}_uncorrected"].variable for name in MAPS}
+    stored: dict[str, Any] = {name: old[f"{name}_uncorrected"].variable for name in MAPS}
     if "dcr_corrected" in old:
         shutter_s = float(old.shutter_s)
         stored = {name: -np.log1p(-rate * shutter_s) / shutter_s for name, rate in stored.items()}

@@ -1,6 +1,7 @@
 """Sums the hits of each pixel."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -80,7 +81,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     return assigned(r, **{name: (dims, values) for name, values in maps.items()})
 
 
-def named_pixels(r: xr.Dataset, flagged: np.ndarray) -> str:
+def named_pixels(r: xr.Dataset, flagged: Any) -> str:
     """The first few of the pixels that are flagged in a map (row, col)."""
     rows, cols = np.nonzero(flagged)
     return first_few(list(zip(r["row"].values[rows].tolist(), r["col"].values[cols].tolist(), strict=True)))

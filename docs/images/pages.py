@@ -15,8 +15,8 @@ PAGES = ["sensor", "pair-source", "timing", "imaging", "photon-statistics", "sca
 
 for name in sys.argv[1:] or PAGES:
     text = (IMAGES.parent / f"{name}.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
-    figure = names["explorer"].figure if "explorer" in names else plt.gcf()
-    figure.savefig(IMAGES / re.search(r"\(images/(.*?)\)", text)[1], dpi=90)
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
+    for hint in plt.gcf().texts:
+        hint.set_visible("still picture" not in hint.get_text())
+    plt.savefig(IMAGES / re.search(r"\(images/(.*?)\)", text)[1], dpi=90)
     plt.close("all")

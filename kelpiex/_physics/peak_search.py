@@ -57,9 +57,9 @@ def find_peak(
 
     on = in_boxes(counts)
     if background is None:
-        off, ratio = counts.sum() - on, width / np.maximum(len(counts) - width, 1e-9)
-        best = int(likelihood_ratio(on, off, ratio).argmax())
-        significance = sigmas(log_chance(on[best], max(off[best], 0), ratio[best]), trials)
+        off, share = counts.sum() - on, width / np.maximum(len(counts) - width, 1e-9)
+        best = int(likelihood_ratio(on, off, share).argmax())
+        significance = sigmas(log_chance(on[best], max(off[best], 0), share[best]), trials)
         return Bump(int(start[best]), int(width[best]), float(significance))
 
     if background.teeth:

@@ -158,7 +158,7 @@ def _curves(ax: Axes, fit: xr.Dataset, *, log: bool | None = None) -> Caption:
             f"The fit has {fit['data'].size // fit.sizes[dim]:,} curves, and a figure holds {MOST_CURVES}. "
             f"Select some, as in fit.isel({other}=0)."
         )
-    curves, below = _each_curve(fit.sortby(along), dim), ax.inset_axes((0, -0.32, 1, 0.27), sharex=ax)
+    curves, below = _each_curve(fit.sortby(along), dim), _strip_below(ax)
     for curve in curves:
         x, y, error, line, residual = (curve.runs[key].to_numpy(float) for key in (along, *ALONG_THE_SCAN))
         bars = error if np.isfinite(error).any() else None
@@ -180,6 +180,14 @@ def _curves(ax: Axes, fit: xr.Dataset, *, log: bool | None = None) -> Caption:
     finish_chart(below, label_of(fit[along]), "residual [\N{GREEK SMALL LETTER SIGMA}]")
     name = fit.attrs.get("fit_model") or fit.attrs.get("fit_function", "")
     return Caption(capitalised(f"{literal(name.replace('_', ' '))} fit"), _summary(fit, curves))
+
+
+def _strip_below(ax: Axes) -> Axes:
+    if (room := ax.get_subplotspec()) is None:  # axes that were placed by hand
+        return ax.inset_axes((0, -0.32, 1, 0.27), sharex=ax)
+    parts = room.subgridspec(2, 1, height_ratios=(3.5, 1), hspace=0.06)
+    ax.set_subplotspec(parts[0])
+    return ax.figure.add_subplot(parts[1], sharex=ax)
 
 
 def _summary(fit: xr.Dataset, curves: list[Curve]) -> str:

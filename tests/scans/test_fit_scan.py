@@ -122,9 +122,9 @@ def test_a_fit_is_saved_loaded_and_drawn(tmp_path):
     kx.save(tmp_path / "fit.h5", fit)
     loaded = kx.load(tmp_path / "fit.h5")["scan_fit"]
     xr.testing.assert_equal(loaded.to_dataset(), fit)
-    (ax,) = kx.plot(loaded).axes
+    ax, below = kx.plot(loaded).axes
     np.testing.assert_array_equal([each[0].get_ydata() for each in ax.containers], fit["data"])
-    np.testing.assert_array_equal(ax.child_axes[0].lines[1].get_ydata(), fit.residual[1])
+    np.testing.assert_array_equal(below.lines[1].get_ydata(), fit.residual[1])
     assert max(ax.lines[-1].get_ydata()) == pytest.approx(
         float((fit["mean"] * (1 + fit.visibility))[1]), 1e-3
     )

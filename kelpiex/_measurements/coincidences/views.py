@@ -210,7 +210,7 @@ def conditions_of_car(result: xr.Dataset) -> str:
 
 def stated_car(result: xr.Dataset) -> str:
     car = with_error(number(result, "car"), number(result, "car_error"))
-    return f"CAR (excess over accidentals) {car}, {conditions_of_car(result)}"
+    return f"CAR (excess/accidentals) {car}, {conditions_of_car(result)}"
 
 
 def _caption(result: xr.Dataset) -> Caption:

@@ -23,6 +23,7 @@ from kelpiex._physics.pixel_pairs import (
 from kelpiex._physics.time_shares import Bunching
 
 _RIDGE_SIGMAS = 4
+_WINGS = 1.0  # beyond the visible top of a peak, in its radii
 # Shares of the product. Two small spots have half of it within themselves, and could be either.
 _LEAST_DISTANT, _LEAST_USED = 0.6, 0.15
 _LEAST_PIXELS = 30  # that are lit. The coincidences of a few fit a product, whatever their cause
@@ -108,7 +109,9 @@ def _fitted(
                 error = max(1 / sigmas, _error_on_ridge(g, variance, used, distant & ~used))
                 return CommonLight(by_pair(product), total / 2 * error)
             break
-        used = used & ~ndimage.binary_dilation(peaks, np.ones((3, 3))).ravel()[projections[best].cells]
+        # A wide peak has wide wings, which are too faint to be seen and would pass for common light.
+        margin = max(1.5, _WINGS * ndimage.distance_transform_edt(peaks).max())
+        used = used & (ndimage.distance_transform_edt(~peaks) > margin).ravel()[projections[best].cells]
     return None
 
 

@@ -217,6 +217,13 @@ def test_noise_in_the_unfitted_half_of_the_minus_projection_is_no_peak():
         assert SpotFit(axis, axis, noise, np.full((63, 63), 1e6), second_half, True).strongest()[0] < 5
 
 
+def test_the_wings_of_a_wide_peak_are_no_common_light():
+    beam = beams.record("far", side=24, n_frames=8000, pairs=4, beam=4.5, width=3)
+    joint = kx.joint_distribution(beam.ds).compute()
+    assert joint.common_light == 0
+    assert abs(pulls(kx.project(joint, "sum"), beam.pairs(), 3)).max() < 3
+
+
 def test_masked_rows_change_no_width():
     beam = beams.record("far", side=16, n_frames=30_000, pairs=3, beam=4, width=0.9)
     masked = np.zeros((16, 16), bool)

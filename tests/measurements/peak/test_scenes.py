@@ -134,6 +134,14 @@ def test_a_gate_leaves_no_background_at_differences_that_it_rules_out(tmp_path):
     assert fit.background.where(abs(fit.delta) > 45e3).sum() < 0.005 * fit.background.sum()
 
 
+def test_the_groups_of_wide_spots_get_bins_that_fit_into_memory(tmp_path):
+    kx.simulate(tmp_path, n_files=1, nframes=10, tail=False)
+    a, b = ([(row, col) for row in range(first, first + 13) for col in range(13)] for first in (0, 16))
+    histogram = kx.coincidences(kx.open_run(tmp_path, clock_period_s=100e-9), a, b)
+    assert histogram.nbytes < 1e9
+    assert histogram.bin_s < 0.7e-9
+
+
 def test_a_narrow_core_is_resolved_between_long_tails(tmp_path):
     fit, _, pulls = measured(Scene(pixel_delays=8e3, jitter=60, tails=0.2), tmp_path)
     assert_right(pulls)

@@ -123,7 +123,7 @@ def layout_in(group: Group) -> Layout:
         return described_layout(group.attr(DESCRIPTION))
     arrays = {path: array for path, array in group.arrays.items() if array.has_values}
     named = ((array.text("coordinates") or "").split() for array in arrays.values())
-    coordinates = {*FILES, *(name for names in named for name in names)}
+    coordinates = {*FILES, "nan_reason", *(name for names in named for name in names)}
     fields: dict[str, Field] = {}
     sizes: dict[str, int] = {}
     for path, array in arrays.items():

@@ -81,7 +81,7 @@ def unhide_in_gate(n_frames: Any, gated: tuple[Any, ...], ungated: tuple[Any, ..
         # The pairs before the gate are those of steady light, within what the gate's share allows.
         implied = np.nansum((steady.sum(axis=0) - events) * n_frames * special.exprel(-events))
         more = np.clip(implied / max(pairs.sum(), 1), 1, np.sum(all_hits) / max(hits.sum(), 1))
-        whole = unhide(n_frames, *all_hits, both, more * pairs)
+        whole = unhide(n_frames, all_hits[0], all_hits[1], both, more * pairs)
         # A late gate finds a pixel fired more often than the average photon does.
         lateness = np.where(hits > 0, photons / hits * np.array(all_hits) / (steady * n_frames), 1)
         shared = np.where(events > 0, events / steady.sum(axis=0), 1)

@@ -334,7 +334,7 @@ class _Histogram:
                 "jitter_per_detector", np.sqrt(own / 2), np.hypot(sigma * error, noise / 2) / np.sqrt(2 * own)
             )
         else:
-            found.values["jitter_per_detector_upper"] = sigma / np.sqrt(2)
+            found.values["jitter_per_detector_upper"] = (sigma + 2 * error) / np.sqrt(2)
             found.reasons.append(_DELAYS if self.axis.calibrated else _LAPS)
 
     def _draw(self) -> None:

@@ -221,6 +221,7 @@ def test_fits_of_version_1_agree_with_a_fresh_one(tmp_path):
     for name in ("centre", "fwhm", "n_coincidences", "n_coincidences_corrected", "car"):
         assert abs(fit[name] - fresh[name]) < fresh[f"{name}_error"], name
     assert np.isnan([fit.jitter_per_detector, source.efficiency_a]).all()
-    assert source.efficiency_a_lower == pytest.approx(float(source.efficiency_a_uncorrected))
-    assert source.pair_rate == pytest.approx(float(source.pair_rate_uncorrected))
+    # Version 1 stopped iterating its first-photon correction 1e-4 short of the solution.
+    assert source.efficiency_a_lower == pytest.approx(float(source.efficiency_a_uncorrected), rel=2e-4)
+    assert source.pair_rate == pytest.approx(float(source.pair_rate_uncorrected), rel=2e-4)
     assert source.pair_rate_error > source.pair_rate_error_uncorrected

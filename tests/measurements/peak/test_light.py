@@ -178,6 +178,7 @@ def test_the_jitter_of_one_detector_holds_neither_laps_nor_delays(tmp_path):
     )
     assert np.isnan(raw.jitter_per_detector)
     assert raw.jitter_per_detector_upper > 150
+    assert raw.jitter_per_detector_upper > (raw.sigma + raw.sigma_error) / np.sqrt(2)
     assert "calibration=" in raw.nan_reason.item()
     assert calibrated.jitter_per_detector_uncorrected > 170
     assert_near(calibrated, jitter_per_detector=np.hypot(150, 74.9 / np.sqrt(12)))

@@ -41,9 +41,11 @@ def find_listing(source: Any, options: Options) -> Listing:
         return latest[0]
     choices = first_few(left or listings, 20, "\n  ")
     if left:
+        pattern = os.path.join(left[0].folder, f"{left[0].stem}*.bin")
         raise KelpieError(
-            f"{where} holds {len(left)} runs. Choose one with program= and prefix=, or pass a row of "
-            f"kx.find_runs; xr.concat joins runs that belong together:\n  {choices}"
+            f'{where} holds {len(left)} runs. Choose one with a pattern such as "{pattern}", with program= '
+            "and prefix=, or with a row of kx.find_runs; xr.concat joins runs that belong together:"
+            f"\n  {choices}"
         )
     raise KelpieError(
         f"{where} holds no run with program={options.program!r} and prefix={options.prefix!r}. "

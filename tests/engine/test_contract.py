@@ -249,6 +249,7 @@ CASES = {
         headlines={
             "n_coincidences": ("n_coincidences", "Coincidences"),
             "peak_sigma": ("sigma", "Peak sigma [ps]"),
+            "peak_fwhm": ("fwhm", "Peak FWHM [ps]"),
             "car": ("car", "CAR"),
             "shutter_periods": ("shutter_periods", "M"),
         },

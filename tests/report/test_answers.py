@@ -47,7 +47,12 @@ def assert_states(text, value, error):
 
 def test_each_result_is_of_its_own_variable_and_has_its_error(campaign, dark, fit):
     runs = runs_of(campaign[0])
-    for heading, name in (("Peak sigma [ps]", "sigma"), ("CAR", "car"), ("Coincidences", "n_coincidences")):
+    for heading, name in (
+        ("Peak sigma [ps]", "sigma"),
+        ("Peak FWHM [ps]", "fwhm"),
+        ("CAR", "car"),
+        ("Coincidences", "n_coincidences"),
+    ):
         assert_states(runs[LONG_NAME][heading], fit[name], fit[f"{name}_error"])
     for heading, name, factor in (
         (MEDIAN, "median_dcr", 1),

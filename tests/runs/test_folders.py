@@ -64,6 +64,15 @@ def test_spaces_accents_and_brackets_in_folder_names(tmp_path):
         opened(tmp_path / "ru[n]1")
 
 
+def test_a_folder_of_two_runs_names_a_pattern_that_opens_one(tmp_path):
+    """A pattern is the only remedy that `kelpiex calibrate --laser` takes."""
+    for stem, n_files in (("FLAT_ORT", 2), ("LASER_ORT", 1)):
+        naive.write_run(tmp_path, stem, range(1, n_files + 1), 3)
+    with pytest.raises(kx.KelpieError, match="a pattern such as") as error:
+        opened(tmp_path, nframes=3)
+    assert opened(str(error.value).split('"')[1], nframes=3).sizes["frame"] == 6
+
+
 def test_three_directions_and_trial_batches_in_one_folder(tmp_path):
     stems = [
         f"{prefix}_{kind}S0S{n}" for prefix in ("CT", "CT01") for kind in ("coinc", "OR") for n in (1, 2, 3)

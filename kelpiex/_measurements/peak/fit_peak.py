@@ -329,6 +329,7 @@ FIT_PEAK = register(
                     meaning="Peak sigma is the width of the time difference of two pixels, not of one pixel.",
                     qualifier=calibrated_or_not,
                 ),
+                "peak_fwhm": Headline("fwhm", "Peak FWHM", qualifier=calibrated_or_not),
                 "car": Headline(
                     "car",
                     "CAR",

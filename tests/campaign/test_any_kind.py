@@ -43,7 +43,8 @@ def test_every_analysis_reads_a_file_once_and_resumes_exactly(cli, cook, reads, 
     kx.simulate(raw, prefix="DARK", n_files=1, seed=1, **small)
     (raw / "metadata.json").unlink()
     analyses = [name for name, kind in registry.analyses().items() if not kind.choice.partner]
-    analyses.remove("blinking")  # a time series is read again when a file arrives out of order
+    for name in ("blinking", "explain_peak"):
+        analyses.remove(name)  # they follow the run in time, so a late first file has them read it again
     text = RECIPE.format(analyses=analyses)
 
     late = (raw / "SPDC_ORT1.bin").rename(tmp_path / "late")
@@ -64,6 +65,21 @@ def test_every_analysis_reads_a_file_once_and_resumes_exactly(cli, cook, reads, 
         each.role for each in Provenance.of(kx.load(out / "SPDC_ORT.h5")["sum_projection"]).inputs
     ]
     assert "dark" in [each.role for each in Provenance.of(stored).inputs]
+
+
+@pytest.mark.slow
+def test_a_peak_is_explained_as_by_a_fresh_start_after_a_late_first_file(cli, cook, raw, out, tmp_path):
+    kx.simulate(raw, prefix="SPDC", n_files=3, nframes=1500, tail=False, shutter_s=800e-9, **SPOTS)
+    (raw / "metadata.json").unlink()
+    text = RECIPE.partition("[[runs]]")[0] + 'analyses = ["explain_peak"]'
+    late = (raw / "SPDC_ORT1.bin").rename(tmp_path / "late")
+    assert cook(text).exit_code == 0
+    late.rename(raw / "SPDC_ORT1.bin")
+    assert cook(text).exit_code == 0
+
+    cli("reprocess", raw, "--out", tmp_path / "fresh", "--recipe", tmp_path / "recipes" / "recipe.toml")
+    assert_same_results(out, tmp_path / "fresh")
+    assert kx.load(out / "SPDC_ORT.h5")["explain_peak"].sigma > 0
 
 
 def test_a_dark_run_keeps_its_idle_frames_when_the_lit_run_drops_them(raw):

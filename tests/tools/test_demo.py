@@ -14,6 +14,7 @@ import kelpiex as kx
 from kelpiex._cli import main
 from kelpiex._simulator.sensor import MEDIAN_DCR
 from kelpiex._tools import demo
+from tests import naive
 from tests.report.pages import captions_of, measured, part_of, runs_of, summary_of
 from tests.support.campaigns import statuses
 
@@ -53,6 +54,17 @@ def test_the_demo_shows_the_simulated_physics(made):
         assert (abs(scan[name] - truth) < 3 * scan[f"{name}_error"]).all()
 
 
+def crosstalk_error_of(folder):
+    """From the raw bytes: counting noise, and half of the accidentals that a frame can hold."""
+    hot = kx.load(folder / "results/crosstalk/CT_coincS0S1.h5")["crosstalk"].hot.values
+    both, either = (
+        naive.counts_of((folder / f"raw/crosstalk/CT_{program}1.bin").read_bytes())[~hot]
+        for program in ("coincS0S1", "ORS0S1")
+    )
+    possible = (either.mean(axis=-1) / 2) ** 2 * either.shape[-1]
+    return np.hypot(np.sqrt(both.sum()), possible.sum() / 2) / either.sum()
+
+
 @pytest.mark.slow
 def test_the_demos_page_opens_on_a_calibrated_peak_and_a_source(made):
     page = made[0] / "results" / "report.html"
@@ -65,9 +77,9 @@ def test_the_demos_page_opens_on_a_calibrated_peak_and_a_source(made):
     assert measured(summary["Dark counts"])[0] == pytest.approx(MEDIAN_DCR, rel=0.1)
     with_dcr = {name.partition("/")[0] for name, row in runs_of(page).items() if row["Median DCR [1/s]"]}
     assert with_dcr == {"bias_scan", "dark"}
-    assert measured(runs_of(page)["crosstalk/CT_coincS0S1"]["Cross-talk [%]"]) == pytest.approx(
-        [1.3, 0.05], rel=0.1
-    )
+    value, error = measured(runs_of(page)["crosstalk/CT_coincS0S1"]["Cross-talk [%]"])
+    assert value == pytest.approx(1.2, rel=0.1)  # as simulated
+    assert error == pytest.approx(100 * crosstalk_error_of(made[0]), abs=0.01)
 
     captions = captions_of(page)
     for figure in ("Rate of pairs", "Efficiency of A", "Ratio of excess to accidentals"):

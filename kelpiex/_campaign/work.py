@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import dask
 import xarray as xr
 
 from kelpiex._campaign.catalog import done_row
@@ -17,6 +16,7 @@ from kelpiex._campaign.recipes.analyses import Other, Wanted
 from kelpiex._campaign.recipes.modules import described
 from kelpiex._campaign.result_file import Result, write_partial
 from kelpiex._campaign.stored_sums import Needed, StoredSums, is_whole
+from kelpiex._compat.xarray_internals import is_loaded
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.graph import Request
 from kelpiex._engine.measurement import Analysis, execute, planned
@@ -133,7 +133,7 @@ class Work:
         for name in [name for name in self._job.inputs.kinds if name in results]:
             with self._attempt(name):
                 result = results.pop(name)
-                if dask.is_dask_collection(result):
+                if not all(map(is_loaded, result.variables.values())):
                     result = result.compute(scheduler=self._sums_of(self._job).scheduler)
                 if self._job.inputs.is_own(name):
                     result = result.compute()  # it may hold arrays of a file that the function opened
@@ -141,8 +141,8 @@ class Work:
                     if self._code[name] != self._code_identity(name):
                         raise KelpieError("a file that its options name was changed while it ran.")
                 groups[name] = result
-        for name, group in groups.items():
-            groups[name] = group.assign_attrs(Provenance.of(group).checked_by(groups["quality"]).attrs())
+        for group in groups.values():
+            group.attrs = group.attrs | Provenance.of(group).checked_by(groups["quality"]).attrs()
         notes = [f"Skipped {name}: {cause}" for name, cause in self._skipped.items()]
         notes += [f"The analysis {name} failed: {cause}" for name, cause in self._failed.items()]
         groups["hitmap"].attrs = attrs_from(groups["hitmap"], *notes)

@@ -195,7 +195,7 @@ def _fit(counts: Floats, exposure: Floats) -> tuple[float, Floats, Floats]:
 
     def cost(parameters: Floats) -> float:
         levels, stays = parameters[:2] ** 2 / total, np.exp(parameters[2:])
-        return -_log_likelihood(counts, exposure, own, *levels, *stays, n_mixtures)  # type: ignore[no-any-return]
+        return -_log_likelihood(counts, exposure, own, *levels, *stays, n_mixtures)
 
     bounds: Any = [(1e-3, None)] * 2 + [(np.log(_SHORTEST_STAY / 2), np.log(100 * len(counts)))] * 2
     best = optimize.minimize(cost, min(starts, key=cost), method="L-BFGS-B", bounds=bounds, tol=1e-6)

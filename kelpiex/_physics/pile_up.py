@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
+from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._physics.tdc import in_time_order
 
 Floats = NDArray[np.float64]
@@ -106,7 +107,8 @@ def survival(
             low, high = np.where(too_dark, low, q), np.where(too_dark, q, high)
     tries = np.where(longer, _series(q, whole + 1), _series(q, whole))
     step = hits / (n_frames * tries)
-    after = np.cumsum(step, axis=0)
+    after = step.copy()
+    _accumulate(after)
     np.maximum(np.subtract(1, after, out=after), 0, out=after)
     # Within a bin the chance falls exponentially, so its mean is the logarithmic mean of its ends. Only
     # for a bin that takes much of what is left does that differ from the ordinary mean.
@@ -117,6 +119,14 @@ def survival(
     after[steep] = exact
     after *= tries / (whole + longer)
     return np.asarray(after)
+
+
+@kernel
+def _accumulate(values: Array) -> None:
+    """In place, along the first axis. NumPy's `cumsum` goes down each column, and misses the cache."""
+    for row in range(1, len(values)):
+        for column in range(values.shape[1]):
+            values[row, column] += values[row - 1, column]
 
 
 def _series(q: Floats, n: int) -> Floats:

@@ -47,7 +47,17 @@ def _add_by_pixel(values: Array, sums: Array) -> None:
 
 def products(factors: NDArray[Any]) -> NDArray[Any]:
     """For each pair, the product of its two pixels' factors."""
-    return by_pair(np.outer(factors, factors))
+    values = np.empty(n_pairs(len(factors)))
+    _multiply(factors.astype(np.float64), values)
+    return values
+
+
+@kernel
+def _multiply(factors: Array, values: Array) -> None:
+    for high in range(len(factors)):
+        own, factor = values[high * (high - 1) // 2 :], factors[high]
+        for low in range(high):
+            own[low] = factor * factors[low]
 
 
 def _n_pixels(values: NDArray[Any]) -> int:
@@ -113,6 +123,22 @@ class Geometry:
         axes = [np.arange(each.min(), each.max() + 1) for each in (rows, cols)]
         cells = (rows - rows.min())[:, None, :, None] * len(axes[1]) + (cols - cols.min())[None, :, None, :]
         return Projection(axes[0], axes[1], cells.reshape(self.rows.size * self.cols.size, -1))
+
+    def projected(self, values: NDArray[np.float64], onto: str) -> NDArray[np.float64]:
+        """The sums of values by pair in the cells of `projection`. A difference counts with either sign."""
+        rows, cols = (each - each.min() for each in self.places)
+        sums = np.zeros((2 * rows.max() + 1, 2 * cols.max() + 1))
+        cells = rows * sums.shape[1] + cols
+        _add_by_cell(values, cells, cells if onto == "sum" else sums.size // 2 - cells, sums.ravel())
+        return sums if onto == "sum" else sums + sums[::-1, ::-1]
+
+
+@kernel
+def _add_by_cell(values: Array, of_high: Array, of_low: Array, sums: Array) -> None:
+    for high in range(len(of_high)):
+        own = values[high * (high - 1) // 2 :]
+        for low in range(high):
+            sums[np.uint64(of_high[high] + of_low[low])] += own[low]
 
 
 @dataclass(frozen=True, eq=False)

@@ -253,19 +253,22 @@ def _share(
     timed, per_ps = np.zeros(n_pixels, np.int64), 1 / bin_ps
     for pixel in range(n_pixels):
         times, ring = centres[pixel % len(centres)], widths[pixel % len(widths)]
+        column = pixel % 8
+        if column == 0:  # a cache line of pixels at a time
+            own_codes, own_chance = codes[:, pixel : pixel + 8].copy(), chance[:, pixel : pixel + 8].copy()
         last = len(codes) - 1
-        while last and not codes[last, pixel]:
+        while last and not own_codes[last, column]:
             last -= 1
         tap = 0
         for code in range(1, len(codes)):
             tap = tap + 1 if tap + 1 < len(ring) else 0
-            start, end, hits = times[code] - ring[tap] / 2, times[code] + ring[tap] / 2, codes[code, pixel]
+            start, end = times[code] - ring[tap] / 2, times[code] + ring[tap] / 2
             if not end >= start:  # the NaN of a code with no time
                 continue
             in_period = abs(times[code] - times[0]) - ring[tap] / 2 < period_ps
             if in_period and (calibrated or code >= last):  # the clock's edge cuts the last code short
                 start, end = max(start, times[0] - period_ps), min(end, times[0] + period_ps)
-            ready = chance[code, pixel]
+            hits, ready = own_codes[code, column], own_chance[code, column]
             # Uncalibrated, the codes of a fast ring run on past the period.
             passes = whole + (rest > 0 and times[code] % period_ps < rest * period_ps)
             watching = (

@@ -17,7 +17,7 @@ from kelpiex._physics.accidentals import accidentals
 from kelpiex._physics.common_light import CommonLight, common_light
 from kelpiex._physics.crosstalk import RADIUS
 from kelpiex._physics.first_photon import photons_ahead, undisplaced
-from kelpiex._physics.pixel_pairs import ONTO, Geometry, pair_pixels, products, sums_by_pixel, symmetric
+from kelpiex._physics.pixel_pairs import ONTO, Geometry, by_pair, pair_pixels, products, sums_by_pixel
 from kelpiex._physics.significance import log_chance, sigmas
 from kelpiex._physics.time_shares import Bunching, TimeShares
 from kelpiex._schema.reasons import explained
@@ -36,6 +36,7 @@ _EXACT = 100  # a template without noise counts as this many shifted frames
 _ARC_TOLERANCE = 1.03  # the time bins blur the edges of the arcs
 _DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 4.5
 _ROUGH_SIGMAS = 4
+_TESTED_FIRST = 100  # pairs
 _LEAST_HERALDED = 1e-3  # pairs a frame
 
 
@@ -139,11 +140,10 @@ class PairSums:
         if self.times is None:
             return Excess(self.close, self.shifted, self.shifted_ratio)
         by_sidebands, share = self.by_sidebands, self.share
-        ratio = accidentals(share, (1 - share) * by_sidebands, 1).expected
         return Excess(
             self.close,
             np.where(by_sidebands, self.r.far_counts.values, self.shifted),
-            np.where(by_sidebands, ratio, self.shifted_ratio),
+            np.divide(share, 1 - share, out=self.shifted_ratio.copy(), where=by_sidebands),
             np.where(by_sidebands, 1, 1 + share * (self._displacing - 1)),
         )
 
@@ -187,20 +187,26 @@ class PairSums:
         return np.array(counts), self.times.in_arcs(*pair_pixels(numbers))
 
     @cached_property
-    def delayed(self) -> Delayed:
-        """A delay fills one arc. Flicker, speckle, bunching and pulses fill the late and the early alike."""
-        none = Delayed(np.zeros(0, np.int64), np.zeros(0))
+    def _uneven(self) -> Numbers:
+        """The pairs whose arcs differ. Only they can pass the exact test of a delay, which is slow."""
         if not (self.may_look_outside and "arc_counts" in self.r):
-            return none
+            return np.zeros(0, np.int64)
         far, expected = self.r.far_counts.values, (1 - self.share) * self.independent
         numbers = np.flatnonzero((far >= 8) & (far - expected > 3 * np.sqrt(expected)))
-        # The exact test is slow, and only a pair whose arcs differ can pass it.
         late, opposite = self.r.arc_counts.values[:, numbers].astype(np.float64)
         flanks = far[numbers] - opposite
         uneven = abs(2 * late - flanks) > _ROUGH_SIGMAS * np.sqrt(flanks)
-        numbers = numbers[uneven | (2 * opposite - flanks > _ROUGH_SIGMAS * np.sqrt(2 * far[numbers]))]
+        uneven |= 2 * opposite - flanks > _ROUGH_SIGMAS * np.sqrt(2 * far[numbers])
+        return np.asarray(numbers[uneven])
+
+    @cached_property
+    def delayed(self) -> Delayed:
+        return Delayed(self._uneven, self._log_chance_of_peak(self._uneven))
+
+    def _log_chance_of_peak(self, numbers: Numbers) -> Floats:
+        """A delay fills one arc. Flicker, speckle, bunching and pulses fill the late and the early alike."""
         if not len(numbers):
-            return none
+            return np.zeros(0)
         counts, shares = self.arcs(numbers)
         log_p = np.zeros(len(numbers))
         for arc, others in {LATE: [EARLY], EARLY: [LATE], OPPOSITE: [LATE, EARLY]}.items():
@@ -215,15 +221,21 @@ class PairSums:
             tolerance = 2 if arc == OPPOSITE and self.bunching.has_teeth else _ARC_TOLERANCE
             chance = log_chance(counts[arc], off, tolerance * ratio)
             log_p = np.minimum(log_p, np.where(shares[arc] > 0, chance + np.log(3), 0))
-        return Delayed(numbers, log_p)
+        return log_p
 
     @cached_property
     def pixels_have_delays(self) -> bool:
         """Whether some pair has a peak outside the window, or an arm or cross-talk as a whole has."""
-        found = self.delayed.log_p
         n_tested = int(np.count_nonzero(self.frames > 0))
-        is_seen = bool((sigmas(found, n_tested) > _DELAYED_SIGMAS).any())
-        return is_seen or self._one_side_is_late or self.neighbours_have_delays
+
+        def is_seen(log_p: Floats) -> bool:
+            return bool((sigmas(log_p, n_tested) > _DELAYED_SIGMAS).any())
+
+        # One pair is enough, and where many are uneven a sample as a rule holds one.
+        step = len(self._uneven) // _TESTED_FIRST
+        if step > 1 and is_seen(self._log_chance_of_peak(self._uneven[::step])):
+            return True
+        return is_seen(self.delayed.log_p) or self._one_side_is_late or self.neighbours_have_delays
 
     @cached_property
     def _one_side_is_late(self) -> bool:
@@ -258,11 +270,10 @@ class PairSums:
         if not self.may_look_outside:
             return False
         outside = self._in_frame.recorded - self._in_window.recorded
-        judged = symmetric(~np.isnan(outside)) & ~self.geometry.neighbours(RADIUS)
-        squares = [np.where(judged, symmetric(each), 0) for each in (outside, self.independent)]
+        judged = ~(np.isnan(outside) | by_pair(self.geometry.neighbours(RADIUS)))
+        distant = [np.where(judged, each, 0) for each in (outside, self.independent)]
         for onto in ONTO:
-            cells = self.geometry.projection(onto)
-            outside, independent = (cells.of(each) / (1 + (onto == "sum")) for each in squares)
+            outside, independent = (self.geometry.projected(each, onto) for each in distant)
             peak, under, beside, under_beside = (
                 ndimage.gaussian_filter(each, width, mode="constant")
                 for width in (1, 4)
@@ -273,7 +284,8 @@ class PairSums:
             noise = np.sqrt(((1 + flicker) * under + abs(peak) + 1) / (4 * np.pi))
             height = (peak - 1.1 * flicker * under) / noise
             if onto == "minus":  # speckle has its peak at zero
-                height[np.hypot(cells.rows[:, None], cells.cols) <= 3 * RADIUS] = 0
+                down, right = (np.arange(size) - size // 2 for size in height.shape)
+                height[np.hypot(down[:, None], right) <= 3 * RADIUS] = 0
             # Light that varies makes the cells scatter by more than their counts.
             scatter = np.diff(np.percentile(np.r_[0, height[under > 1]], [16, 50]))[0]
             if height.max() > _RIDGE_SIGMAS * max(1, scatter):

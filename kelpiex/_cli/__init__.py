@@ -67,7 +67,8 @@ class _Commands(click.Group):
 def _keep_memory() -> None:
     """Spares the search for garbage among the libraries' objects, and the clearing of fresh pages."""
     gc.set_threshold(10_000)
-    atexit.register(lambda: (gc.collect(), gc.freeze()))  # once, where Python's exit would do it repeatedly
+    atexit.register(gc.freeze)
+    atexit.register(gc.collect)  # this runs first; Python's own exit would collect several times
     if platform.libc_ver()[0] == "glibc":
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

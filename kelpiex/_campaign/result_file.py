@@ -25,7 +25,7 @@ from kelpiex._results.layout import FORMATS, RESULTS
 from kelpiex._results.results import in_todays_format, read_as_stored
 from kelpiex._runs.identity import Identity, identity_at
 from kelpiex._util.errors import KelpieError, first_few
-from kelpiex._util.interrupts import awaited
+from kelpiex._util.interrupts import awaited, uninterrupted
 
 Groups = Mapping[str, xr.Dataset]
 # What is left of a result that has lost its signature: that of HDF5, or a label of our layout.
@@ -76,7 +76,7 @@ def require_ours(path: Path, signature: str, *, listed: bool = False) -> bool:
 
 
 def _is_ours(path: Path, signature: str, listed: bool) -> bool:
-    with awaited(), HeapCheckingReader(path) as stream:
+    with uninterrupted(), awaited(), HeapCheckingReader(path) as stream:
         head = stream.read(_HEAD_BYTES)
         try:
             with h5py.File(stream, "r") as file:

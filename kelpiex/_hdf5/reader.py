@@ -17,7 +17,7 @@ from kelpiex._schema.described import NUMBERS, as_described, described_layout
 from kelpiex._schema.shared import FILES, SETTINGS
 from kelpiex._schema.spec import DESCRIPTION, Field, Format, Layout, Type
 from kelpiex._util.errors import KelpieError
-from kelpiex._util.interrupts import awaited
+from kelpiex._util.interrupts import awaited, uninterrupted
 
 
 @contextmanager
@@ -25,6 +25,7 @@ def open_file(path: str | os.PathLike[str], *formats: Format) -> Iterator[tuple[
     """Open a file of one of `formats`. Its `format` and `version` are checked before anything is read."""
     try:
         with (
+            uninterrupted(),  # Ctrl-C can leave h5py's file open, and HDF5 then crashes as Python exits
             awaited(),
             HeapCheckingReader(os.path.expanduser(path)) as stream,
             h5py.File(stream, "r") as file,

@@ -68,8 +68,11 @@ def check(name, ds, twin):
     assert (DERIVED in result.notes) != is_compiled
     fired = values > 0
     if name == "dcr":
-        with np.errstate(invalid="ignore"):
-            np.testing.assert_allclose(result.dcr, fired.sum(-1) / (~np.isnan(values)).sum(-1) / 1e-6)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            occupancy = fired.sum(-1) / (~np.isnan(values)).sum(-1)
+            photons = np.where(occupancy < 1, -np.log(1 - occupancy), np.nan)  # only the first is seen
+        np.testing.assert_allclose(result.dcr_uncorrected, occupancy / 1e-6)
+        np.testing.assert_allclose(result.dcr, photons / 1e-6)
     elif name == "drift":
         files = np.array([file for file, _ in named])
         by_file = [fired[..., files == file].sum(-1) for file in dict.fromkeys(files)]

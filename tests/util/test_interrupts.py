@@ -4,8 +4,11 @@ import signal
 import time
 from contextlib import suppress
 
+import h5py
 import pytest
+import xarray as xr
 
+import kelpiex as kx
 from kelpiex._util.interrupts import signals_as_ctrl_c, uninterrupted
 
 
@@ -77,3 +80,22 @@ def test_tidying_up_is_not_cut_short(send):
     as_a_command(work)
     assert tidied
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("method", ["__init__", "__enter__", "close"])
+def test_a_signal_leaves_no_hdf5_file_open(send, method, tmp_path, monkeypatch):
+    """At exit, HDF5 would close it through a Python that is gone, and crash."""
+
+    def signalled(file, *arguments, real=getattr(h5py.File, method)):  # noqa: B008
+        if method == "__init__":
+            real(file, *arguments)
+            return send()
+        send()
+        return real(file, *arguments)
+
+    kx.save(tmp_path / "result.h5", {"mine": xr.Dataset({"value": 1.0})})
+    before = h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE)
+    monkeypatch.setattr(h5py.File, method, signalled)
+    with pytest.raises(KeyboardInterrupt) as kept, signals_as_ctrl_c():
+        kx.load(tmp_path / "result.h5")
+    assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) == before, kept

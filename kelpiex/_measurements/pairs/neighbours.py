@@ -138,7 +138,13 @@ def own_crosstalk(
         total[each].sum() > _SEEN_SIGMAS * np.sqrt(noise[each].sum() + of_common[each].sum() ** 2 + 1)
         for each in (pairs.is_adjacent, is_near)
     )
-    ridge = _ridge(sums, found, correction) if is_seen else None
+    ridge = _ridge(sums, found, correction) if is_seen or sums.imaging else None
+    if ridge is not None and not is_seen:
+        # A far field's pairs of neighbours are no cross-talk, even where they are too few to be seen.
+        if ridge.projected.onto == "sum":
+            kept &= ~_is_on(ridge, pairs)
+            total, noise = by_offset(excess), by_offset(variance)
+        ridge = None
     # A hot pixel has no more light than its neighbour, and the dimmest pixels have many dark counts.
     light = np.minimum(avalanches[pairs.a], avalanches[pairs.b])
     lit_share = (light - np.percentile(light[kept], 5) / 2) / causes if is_seen else light
@@ -151,7 +157,7 @@ def own_crosstalk(
         total = np.where(is_near, np.nan, total)
     lie_apart = ridge is not None
     if ridge is not None:
-        near_ridge = ridge.fit.near(ridge.spot.values).ravel()[ridge.projected.cells.cells[pairs.a, pairs.b]]
+        near_ridge = _is_on(ridge, pairs)
         lie_apart = ridge.projected.onto == "sum" or not near_ridge[is_near[pairs.offset]].any()
         if lie_apart:
             kept &= ~near_ridge
@@ -168,6 +174,10 @@ def own_crosstalk(
         total[is_near], noise[is_near] = prompt
     corrected = crosstalk_by_offset(total, np.where(np.isnan(total), np.nan, noise), by_offset(causes))
     return OwnCrosstalk(corrected, uncorrected, is_seen, ridge is not None or follows_light, lie_apart)
+
+
+def _is_on(ridge: Peak, pairs: PairsByOffset) -> Any:
+    return ridge.fit.near(ridge.spot.values).ravel()[ridge.projected.cells.cells[pairs.a, pairs.b]]
 
 
 def _follows_light(excess: Floats, variance: Floats, causes: Floats, lit_share: Floats) -> bool:

@@ -26,10 +26,13 @@ class Hits(NamedTuple):
         """
         position = np.full(n_pixels + 1, -1, np.int16)
         position[pixels] = np.arange(len(pixels))
-        return self._filtered(position[self.pixel])
+        moved = position[self.pixel]
+        return self._replace(pixel=moved).where(moved >= 0)
 
     def where(self, kept: NDArray[np.bool_]) -> "Hits":
-        return self._filtered((self.pixel + 1) * kept - np.int16(1))
+        starts, (pixel, value) = np.empty(len(self.starts), np.int64), np.empty((2, len(kept)), np.int16)
+        n = _copy_kept(*self, kept, starts, pixel, value)
+        return Hits(starts, pixel[:n], value[:n])
 
     def in_frames(self, kept: NDArray[np.bool_]) -> "Hits":
         """Keeps the hits of these frames. The other frames stay, and are empty."""
@@ -41,22 +44,23 @@ class Hits(NamedTuple):
         _sum_by_pixel(*self, frames, counts, sums, saturated)
         return sums, saturated
 
-    def _filtered(self, pixel: NDArray[np.int16]) -> "Hits":
-        starts, value = np.empty(len(self.starts), np.int64), np.empty(len(pixel), np.int16)
-        n = _drop_negative(self.starts, pixel, self.value, starts, value)
-        return Hits(starts, pixel[:n], value[:n])
-
 
 @kernel
-def _drop_negative(starts: Array, pixel: Array, value: Array, new_starts: Array, new_value: Array) -> int:
-    """Drops the hits whose pixel is negative. `pixel` is compacted in place."""
+def _copy_kept(
+    starts: Array,
+    pixel: Array,
+    value: Array,
+    kept: Array,
+    new_starts: Array,
+    new_pixel: Array,
+    new_value: Array,
+) -> int:
     n = 0
     for frame in range(len(starts) - 1):
         new_starts[frame] = n
         for hit in range(uint64(starts[frame]), uint64(starts[frame + 1])):
-            own = pixel[hit]
-            pixel[uint64(n)], new_value[uint64(n)] = own, value[hit]
-            n += own >= 0
+            new_pixel[uint64(n)], new_value[uint64(n)] = pixel[hit], value[hit]
+            n += kept[hit]
     new_starts[-1] = n
     return n
 

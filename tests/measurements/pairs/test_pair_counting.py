@@ -9,6 +9,7 @@ from kelpiex._compat.numba_internals import LANES
 from kelpiex._engine.tally import ByteCounters
 from kelpiex._measurements.pairs.kernels import SPARE_CELLS, STEPS, add_close, add_same_frame
 from kelpiex._measurements.pairs.sums import MAX_LAG
+from kelpiex._physics.pixel_pairs import Geometry
 
 TURN = 2**32
 WINDOWS = [4, TURN // 128, TURN // 20 - 1, TURN // 20, TURN // 4 - 1, TURN // 4, TURN // 3, TURN // 2 - 1]
@@ -71,3 +72,17 @@ def test_no_count_is_lost_to_a_narrow_type(count):
     counters = ByteCounters.zeros(3)
     counters.low[1], counters.carried[1] = count % 256, count // 256 * 256
     assert counters.counts(3).tolist() == [0, count, 0]
+
+
+def test_pairs_are_projected_by_their_labels():
+    rows, cols = np.array([9, 3, 4]), np.array([1, 2, 5, 7])
+    places = np.array([(row, col) for row in rows for col in cols])
+    high, low = np.tril_indices(len(places), -1)
+    values = np.random.default_rng(0).normal(size=len(high))
+    sums, differences = np.zeros((2, 13, 13))
+    for one, other, value in zip(places[high], places[low], values, strict=True):
+        sums[tuple(one + other - (6, 2))] += value
+        differences[tuple(one - other + 6)] += value
+        differences[tuple(other - one + 6)] += value
+    for onto, expected in ("sum", sums), ("minus", differences):
+        np.testing.assert_allclose(Geometry(rows, cols).projected(values, onto), expected)

@@ -99,12 +99,13 @@ def test_a_running_scheduler_is_reached_with_the_configured_credentials(cli, tmp
 
 @pytest.mark.slow
 def test_real_photons_go_through_archive_and_reprocess_over_tls(cli, tmp_path, monkeypatch):
-    def client(cluster, **options):
-        addresses.append(cluster.scheduler_address)
-        return Client(cluster, **options)
+    class NotingClient(Client):
+        def __init__(self, cluster, **options):
+            addresses.append(cluster.scheduler_address)
+            super().__init__(cluster, **options)
 
     addresses = []
-    monkeypatch.setattr(clusters, "Client", client)
+    monkeypatch.setattr(clusters, "Client", NotingClient)
     monkeypatch.chdir(tmp_path)
     Path("raw").mkdir()
     write_linospad2(Path("raw"))
@@ -113,7 +114,8 @@ def test_real_photons_go_through_archive_and_reprocess_over_tls(cli, tmp_path, m
         f'[defaults]\nclock = "500ns"\na = {a}\nb = {b}\npairing = "one_to_one"\nwindow = "20ns"\n'
         'analyses = ["coincidences"]'
     )
-    assert cli("archive", "raw", "--out", "archive", "--workers", 2).exit_code == 0
+    done = cli("archive", "raw", "--out", "archive", "--workers", 2)
+    assert done.exit_code == 0, done.output
     done = cli("reprocess", "archive", "--out", "out", "--recipe", "recipe.toml", "--workers", 2)
     assert done.exit_code == 0, done.stderr
     peak = kx.load("out/lino_ORT.h5")["fit_peak"]

@@ -34,8 +34,8 @@ _LONG_NAMES = {
     "idle": "idle frame",
     "valid": "frame that is data",
 }
-# Of many coordinates, xarray's repr shows the first six and the last six.
-_ALWAYS_SHOWN = ("program", "shutter_s", "frame_period_s", "clock_period_s", "bias_voltage_v", "start_time")
+# Of many coordinates, xarray's repr shows the first six and the last six. A mask may displace the first.
+_ALWAYS_SHOWN = ("start_time", "program", "shutter_s", "frame_period_s", "clock_period_s", "bias_voltage_v")
 
 
 def run_in(data: object) -> xr.Dataset | None:

@@ -111,5 +111,8 @@ def _draw(ax: Axes, _: None, *, drafts: dict[str, Axes], title: str) -> Caption:
         ax.autoscale_view(scalex=False)
         headroom(ax, 0.1)
     finish_chart(ax, first.get_xlabel(), first.get_ylabel(), legend=False)
-    ax.legend(*zip(*legend, strict=True), frameon=False, fontsize="small")
+    handles, labels = zip(*legend, strict=True)
+    box = ax.legend(handles, [""] * len(labels), frameon=False, fontsize="small")
+    for text, label in zip(box.texts, labels, strict=True):
+        text.set_text(label)  # Matplotlib 3.9 would drop one that starts with an underscore
     return Caption(title)

@@ -163,7 +163,7 @@ def _n_written_since(
 
     Copying gives every file a time after the start. One from before it shows that the times were kept.
     """
-    start = record.start_time
+    start = record.started_s
     if not growing and not (start and any(entry.written_s < start for entry in sure + later)):
         return None
     # Files are compared with files, since a memory stick or a file server can shift all their times.

@@ -106,6 +106,24 @@ def _halves_equal(context: Any, values: Any, first: Any, mask: Any, wanted: Any)
 
 
 @intrinsic
+def _count_halves(context: Any, values: Any, first: Any, mask: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        halves, mask = ir.VectorType(ir.IntType(16), 2 * LANES), _spread(builder, arguments[2])
+        start, zeros = _vector_at(context, builder, *arguments[:2]), ir.Constant(halves, None)
+        total = zeros
+        for group in range(16):
+            masked = builder.and_(builder.load(builder.gep(start, [ir.IntType(32)(group)]), align=4), mask)
+            is_clear = builder.icmp_unsigned("==", builder.bitcast(masked, halves), zeros)
+            total = builder.sub(total, builder.sext(is_clear, halves))
+        function = ir.FunctionType(ir.IntType(16), [halves])
+        add_up = builder.module.declare_intrinsic("llvm.vector.reduce.add.v64i16", (), function)
+        n_clear = builder.zext(builder.call(add_up, [total]), ir.IntType(64))
+        return builder.sub(ir.IntType(64)(32 * LANES), n_clear)
+
+    return numba.int64(_WORDS, _PLACE, _WORD), code
+
+
+@intrinsic
 def _prefetch(context: Any, values: Any, place: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(signature.args[0])(context, builder, arguments[0])
@@ -128,6 +146,8 @@ def _count_bits(context: Any, bits: Any) -> Any:
 put_within: Any = _put_within
 # `halves_equal(values, first, mask, wanted)` has a bit for each half of LANES values, in the order of memory.
 halves_equal: Any = _halves_equal
+# `count_halves(values, first, mask)` counts the halves of 16 * LANES values that have a bit of the mask.
+count_halves: Any = _count_halves
 count_bits: Any = _count_bits
 # `prefetch(values, place)` starts to bring a byte into the cache, and does not wait for it.
 prefetch: Any = _prefetch

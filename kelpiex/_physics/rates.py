@@ -142,6 +142,23 @@ def _median_of_few(hits: Floats, exposure: Floats) -> Summary:
     return Summary(upper=mean + 2 * error) if error > mean / 2 else Summary(mean, error)
 
 
+def unsteady_range(hits: NDArray[Any], n_frames: NDArray[Any], n_idle: int) -> tuple[float, float]:
+    """The least and the most that the steady rate can be, as factors on the mean rate.
+
+    Both are 1 unless more frames are empty than even photon pairs would leave. Then the surplus may be no
+    live time: H hits in n live frames fill n (1 - exp(-H / n)) of them, which gives n. Or flashes or garbage
+    brought hits, and the steady ones are -ln(empty share) a frame. That takes a twentieth of the frames to
+    be empty, since a few lost frames in bright light say nothing about its rate.
+    """
+    total, per_frame = int(n_frames.max(initial=0)), float((hits / np.maximum(n_frames, 1)).sum())
+    if not n_idle < total or n_idle <= explained_idle_frames(hits / 2, n_frames)[1] + 1:
+        return 1, 1
+    live = float(total)
+    for _ in range(30):
+        live = (total - n_idle) / -np.expm1(-per_frame * total / live)
+    return -np.log(n_idle / total) / per_frame if 20 * n_idle > total else 1, total / live
+
+
 def explained_idle_frames(hits: NDArray[Any], n_frames: NDArray[Any]) -> tuple[float, float]:
     """The empty frames that steady light of these hits has, and the most that chance then allows.
 

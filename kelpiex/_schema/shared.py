@@ -64,9 +64,7 @@ CHECKED = {
     # As a data variable, text would break arithmetic on a result. As a scalar coordinate, it would go with
     # each variable, and xarray would read two lazy results to compare it. So it has a dimension of length 1.
     "nan_reason": coordinate("text", ("reason",), "why a value is NaN or only a bound", optional="reasons"),
-    "idle_frames_left_out": Field(
-        "int64", (), "idle frames left out at the ends of files", optional="checked", adds=True
-    ),
+    "idle_frames_left_out": Field("int64", (), "idle frames left out", optional="checked", adds=True),
     "garbage_frames": Field("int64", (), "garbage frames left out", optional="checked", adds=True),
 }
 PROVENANCE = SETTINGS | FILES | CHECKED

@@ -13,10 +13,10 @@ from kelpiex._camera.blocks import TILE
 from kelpiex._camera.frame import PIXELS
 from kelpiex._camera.replay import open_frames
 from kelpiex._compat.numba_internals import Array, count_bits, kernel, trailing_zeros
-from kelpiex._physics.bursts import FEWEST_EQUAL, FEWEST_WATCHED, of_one_value
+from kelpiex._physics.bursts import FEWEST_EQUAL, suspects_in
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.raw import RawReader
-from kelpiex._tiles.tile import PixelSums, Stretch
+from kelpiex._tiles.tile import Flags, PixelSums, Stretch
 
 # A tile of this many hits stays in the processor's cache.
 _TILE_HITS = 2**18
@@ -86,15 +86,16 @@ class _Listed(Stretch):
         n = _select(hits.starts, hits.pixel.view(np.uint16), hits.value, pixels, starts, pixel, value)
         return Hits(starts, pixel[:n], value[:n])
 
-    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
+    def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
         idle_edges, (low, high) = self._blocks.index.idle_edges, self._span
         offsets = self._blocks.part("offsets", low, high, self._reader.room("sizes", 8 * self._n_read + 8))
         starts = offsets[self._skipped : self._skipped + self._n_frames + 1]
-        ends_empty = starts.item(0) == starts.item(1) or starts.item(-2) == starts.item(-1)
-        may_end_idle = ends_empty and idle_edges.item(high) > idle_edges.item(low)
+        idle = None
+        if idle_edges.item(high) > idle_edges.item(low):
+            idle = self._blocks.part("idle", low, high)[self._skipped :][: self._n_frames] != 0
         if _most_hits(starts) < FEWEST_EQUAL:  # the values need not be read
-            return may_end_idle, starts[:0]
-        return may_end_idle, of_one_value(*self.hits(), self._reader.counts, FEWEST_EQUAL, FEWEST_WATCHED)
+            return idle, starts[:0]
+        return idle, suspects_in(*self.hits(), counts=self._reader.counts)
 
     def _read(self) -> Hits:
         blocks, room, pixel = self._blocks, self._reader.room, self._pixel

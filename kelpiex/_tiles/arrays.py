@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera import blocks
 from kelpiex._camera.frame import MAX_CODE, PIXELS, SATURATED
-from kelpiex._physics.bursts import FEWEST_EQUAL, FEWEST_WATCHED, of_one_value, reference_frames, surplus_idle
+from kelpiex._physics.bursts import FEWEST_EQUAL, dropouts, reference_frames, surplus_idle, suspects_in
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.screening import Screen
 from kelpiex._tiles.tile import Flags, Grid, NoData, Part, Parts, PixelSums, Stretch, Tile, cuts
@@ -146,11 +146,14 @@ def _end(own_id: int, frames: range, *arrays: Any) -> tuple[NDArray[np.int64], F
 
 
 class _Judged(Screen):
-    def __init__(self, live: range, reference: NDArray[Any]) -> None:
-        self._live, self._reference = live, reference
+    def __init__(self, live: range, inside: list[range], reference: NDArray[Any]) -> None:
+        self._live, self._inside, self._reference = live, inside, reference
 
     def live(self) -> range:
         return self._live
+
+    def dropouts(self, stretch: Stretch, idle: Flags | None, frames: range) -> list[range]:
+        return self._inside
 
     def reference(self) -> NDArray[Any]:
         return self._reference
@@ -160,7 +163,10 @@ def _screen(ends: list[tuple[NDArray[np.int64], Flags, NDArray[Any]]]) -> Screen
     frames, idle, reference = map(np.concatenate, zip(*ends, strict=True))
     frames, idle = np.sort(frames), idle[np.argsort(frames)]
     leading, trailing = surplus_idle(idle) or 0, surplus_idle(idle[::-1]) or 0
-    return _Judged(range(frames[leading], frames[-1 - trailing] + 1), reference)
+    inside = [range(frames[each.start], frames[each.stop - 1] + 1) for each in dropouts(idle)]
+    # Nothing is known of frames that were not seen.
+    inside = [each for each in inside if np.isin(each, frames).all()]
+    return _Judged(range(frames[leading], frames[-1 - trailing] + 1), inside, reference)
 
 
 def _tiles(
@@ -191,7 +197,9 @@ def _tiles(
             is_idle[at[: len(rows)]] = False if idle is None else idle[rows]
             stretch, no_data = Values(tile, grid.counts, is_idle), None
             if valid is None:
-                no_data = screens[spans.index(span)].no_data(stretch, cut.first, cut.n_frames)
+                no_data = screens[spans.index(span)].no_data(
+                    stretch, cut.first, cut.n_frames, counts=grid.counts
+                )
             elif not is_valid[start:stop].all():
                 invalid = np.zeros(cut.n_frames, bool)
                 invalid[at] = ~is_valid[start:stop]
@@ -230,13 +238,12 @@ class Values(Stretch):
         starts = np.searchsorted(frame, np.arange(len(values) + 1))
         return Hits(starts, pixel.astype(np.int16), values[frame, pixel].astype(np.int16))
 
-    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
+    def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
         busy = np.flatnonzero(np.count_nonzero(self._values > 0, axis=1) >= FEWEST_EQUAL)
         hits = Values(self._values[busy], self._counts).hits()
-        watched = FEWEST_WATCHED * (self._values.shape[1] == PIXELS)
-        found = of_one_value(*hits, self._counts, FEWEST_EQUAL, watched)
+        found = suspects_in(*hits, counts=self._counts)
         found[:, 0] = busy[found[:, 0]]
-        return True, found
+        return np.ones(len(self._values), bool), found
 
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
         whole = len(frames) and frames[-1] == len(frames) - 1

@@ -97,7 +97,11 @@ def _tiles(pieces: list[tuple[Span, int]], lookahead: int, grid: Grid) -> Iterat
         with reader.opened(file) as read:
             for cut in cuts(frames, n_own, reader.length, lookahead):
                 stretch = read(cut.first, cut.n_frames)
-                no_data = screen.no_data(stretch, cut.first, cut.n_frames) if grid.screened else None
+                no_data = (
+                    screen.no_data(stretch, cut.first, cut.n_frames, counts=grid.counts)
+                    if grid.screened
+                    else None
+                )
                 yield Tile(stretch, grid, number, *cut, no_data)
 
 
@@ -112,6 +116,6 @@ def are_valid(file: Any, sibling: Any, start: int, stop: int, *, counts: bool) -
     valid = np.ones(stop - start, bool)
     with reader.opened(file) as read:
         for first, n_frames, *_ in cuts(range(start, stop), stop - start, reader.length, 0):
-            if no_data := screen.no_data(read(first, n_frames), first, n_frames):
+            if no_data := screen.no_data(read(first, n_frames), first, n_frames, counts=counts):
                 valid[first - start :][:n_frames] = ~(no_data.idle | no_data.garbage)
     return valid

@@ -30,10 +30,17 @@ from kelpiex._camera.frame import (
 )
 from kelpiex._camera.reader import RawFile, word_buffer
 from kelpiex._camera.replay import open_frames
-from kelpiex._compat.numba_internals import Array, count_bits, halves_equal, kernel, trailing_zeros
-from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, FEWEST_WATCHED, of_one_value
+from kelpiex._compat.numba_internals import (
+    Array,
+    count_bits,
+    count_halves,
+    halves_equal,
+    kernel,
+    trailing_zeros,
+)
+from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, FEWEST_HIGHEST, FEWEST_RANDOM, suspects_in
 from kelpiex._tiles.hits import Hits, Pixels
-from kelpiex._tiles.tile import PixelSums, Stretch
+from kelpiex._tiles.tile import Flags, PixelSums, Stretch
 
 # Kernels work in wire order, which vectorises. This is the pixel at each place.
 PIXEL_AT = (2 * np.argsort(WIRE_INDEX)[:, None] + [0, 1]).astype(np.int16).ravel()
@@ -44,6 +51,9 @@ SPARE = 4
 _BOTH = 1 << PIXEL_BITS | 1
 _HIGH, _MIDDLE, _LATE = (PIXEL_MASK - 31) * _BOTH, 28 * _BOTH, 20 * _BOTH
 _FRAMES_IN_A_PIXEL = PIXEL_MASK // SATURATED  # the sum of so many counts fits a pixel's bits
+_IDLE = -1
+_HIGHEST = 7 << PIXEL_BITS - 3
+_SUSPECT = FEWEST_EQUAL, EQUAL_SHARE, FEWEST_RANDOM, FEWEST_HIGHEST
 
 
 class RawReader:
@@ -51,13 +61,24 @@ class RawReader:
         self.length, self._counts = blocks.TILE, counts
         # Once for all files: a Dask worker returns freed memory to the system, and fresh pages are slow.
         self._words = word_buffer(self.length + lookahead)
+        self.every_frame = np.arange(len(self._words))
         self._rooms: list[NDArray[np.int16]] = []
         self._positions: dict[bytes, NDArray[np.int16]] = {}
+        self.sums_wanted = False  # of all frames of the last stretch, and so probably of the next
 
     @contextmanager
     def opened(self, file: RawFile) -> Iterator[Callable[[int, int], Stretch]]:
         with open_frames(file) as reader:
-            yield lambda first, n: _Words(reader.read_into(self._words[:n], first), self._counts, self)
+
+            def idle_in_file(start: int, stop: int) -> Flags:
+                return np.asarray(_sizes(reader.read(start, stop).view(np.uint32), self._counts) == _IDLE)
+
+            def read(first: int, n_frames: int) -> Stretch:
+                stretch = _Words(reader.read_into(self._words[:n_frames], first), self._counts, self)
+                stretch.idle_in_file = idle_in_file
+                return stretch
+
+            yield read
 
     def room(self, number: int) -> NDArray[np.int16]:
         """Returns the buffer for a stretch's list of hits with this number.
@@ -84,6 +105,7 @@ class _Words(Stretch):
     def __init__(self, words: NDArray[np.uint32], counts: bool, reader: RawReader) -> None:
         self._words, self._counts, self._reader = words.view(np.uint32), counts, reader
         self._n_lists = 0
+        self._of_all: PixelSums | None = None
 
     def hits(self, pixels: Pixels | None = None) -> Hits:
         words, starts = self._words, np.empty(len(self._words) + 1, np.int64)
@@ -94,24 +116,36 @@ class _Words(Stretch):
         return Hits(starts, listed[:n], values[:n])
 
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
+        is_all = self._reader.sums_wanted = len(frames) == len(self._words)
+        return (self._of_all if is_all else None) or self._sum(frames)[0]
+
+    def _sum(self, frames: NDArray[np.int64]) -> tuple[PixelSums, NDArray[np.int64]]:
+        """Also gives the `_sizes` of these frames."""
         hits, saturated = np.empty(PIXELS, np.int64), _NEVER_SATURATED
+        sizes = np.empty(len(self._words), np.int64)
         if self._counts:
             saturated = np.empty(PIXELS, np.int64)
-            n_idle = sum_counts(self._words, frames, PIXEL_AT, hits, saturated)
+            n_idle = sum_counts(self._words, frames, sizes, PIXEL_AT, hits, saturated)
         else:
-            n_idle = sum_fired(self._words, frames, PIXEL_AT, hits)
-        return PixelSums(hits, saturated, n_idle)
+            n_idle = sum_fired(self._words, frames, sizes, PIXEL_AT, hits)
+        return PixelSums(hits, saturated, n_idle), sizes
 
-    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
-        ends_idle, frames = _look_over(self._words, self._counts, FEWEST_EQUAL, FEWEST_WATCHED, EQUAL_SHARE)
+    def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
+        if self._reader.sums_wanted:  # one pass through memory then serves both
+            self._of_all, sizes = self._sum(self._reader.every_frame[: len(self._words)])
+        else:
+            sizes = _sizes(self._words, self._counts)
+        self._reader.sums_wanted = False
+        any_idle, frames = _look_over(self._words, sizes, self._counts, *_SUSPECT)
+        idle = sizes == _IDLE if any_idle else None
         if not len(frames):
-            return ends_idle, frames
+            return idle, frames
         starts = np.empty(len(frames) + 1, np.int64)
         listed, values = np.empty((2, len(frames) * PIXELS + SPARE), np.int16)
         list_hits(self._words[frames], self._counts, PIXEL_AT, starts, listed, values)
-        found = of_one_value(starts, listed, values, self._counts, FEWEST_EQUAL, FEWEST_WATCHED)
+        found = suspects_in(starts, listed, values, counts=self._counts)
         found[:, 0] = frames[found[:, 0]]
-        return ends_idle, found
+        return idle, found
 
 
 # The casts keep Numba from widening to 64 bits, which would halve the speed of vector code.
@@ -149,20 +183,46 @@ def _is_idle(flat: Array, start: int) -> bool:
 
 
 @kernel
-def _look_over(words: Array, counts: bool, fewest: int, watched: int, share: float) -> tuple[bool, Array]:
-    """Returns whether the first or last frame is idle, and the frames in which `of_one_value` could find
-    anything.
+def _large(counts: bool) -> uint32:
+    return _swapped(uint32((PIXEL_MASK - (63 if counts else 15)) * _BOTH))
 
-    Such a frame has many hits, and most of them agree in each bit. Counts of one are no garbage.
+
+@kernel
+def _sizes(words: Array, counts: bool) -> Array:
+    """For each frame at least its hits, without the counts of one. An idle frame has the size `_IDLE`."""
+    flat, sizes = words.ravel(), np.empty(len(words), np.int64)
+    for frame in range(len(words)):
+        size = count_halves(flat, frame * WORDS, _large(counts))
+        sizes[frame] = _IDLE if size == 0 and _is_idle(flat, frame * WORDS) else size
+    return sizes
+
+
+@kernel
+def _look_over(
+    words: Array,
+    sizes: Array,
+    counts: bool,
+    fewest: int,
+    share: float,
+    fewest_random: int,
+    fewest_highest: int,
+) -> tuple[bool, Array]:
+    """Returns whether a frame is idle, and the frames in which `suspects_in` could find anything.
+
+    Such a frame has many hits, of which most agree in each bit, or some lie at the top of the range. Counts
+    of one are no garbage.
     """
     flat, frames, n_found = words.ravel(), np.empty(len(words), np.int64), 0
+    any_idle, highest = False, _swapped(uint32(_HIGHEST * _BOTH))
     high, middle = _swapped(uint32(_HIGH)), _swapped(uint32(0 if counts else _MIDDLE))
-    late, large = _swapped(uint32(_LATE)), _swapped(uint32((PIXEL_MASK - (63 if counts else 15)) * _BOTH))
+    late, large = _swapped(uint32(_LATE)), _large(counts)
     for frame in range(len(words)):
-        n_small = 0
-        for group in range(2, WORDS // 32, 4):  # a group is two rows
-            n_small += count_bits(halves_equal(flat, frame * WORDS + 32 * group, large, 0))
-        agree = PIXELS // 4 - n_small >= watched
+        any_idle |= sizes[frame] == _IDLE
+        n_judged, n_highest = sizes[frame], 0
+        if n_judged >= fewest_random:
+            for first in range(frame * WORDS, (frame + 1) * WORDS, 32):
+                n_highest += count_bits(halves_equal(flat, first, highest, highest))
+        agree = n_judged >= fewest
         for bit in (5, 6, 7) if counts else (5, 4, 2):
             if not agree:
                 break
@@ -174,45 +234,58 @@ def _look_over(words: Array, counts: bool, fewest: int, watched: int, share: flo
                 n_large += count_bits(judged)
                 n_zeros += count_bits(judged & halves_equal(flat, first, mask, 0))
             agree = max(n_zeros, n_large - n_zeros) >= max(fewest, share * n_hits)
-        if agree:
+        if agree or n_highest >= fewest_highest:
             frames[n_found] = frame
             n_found += 1
-    return _is_idle(flat, 0) or _is_idle(flat, len(flat) - WORDS), frames[:n_found]
+    return any_idle, frames[:n_found]
 
 
 @kernel
-def sum_fired(words: Array, frames: Array, pixel_at: Array, hits: Array) -> int:
-    """Counts each pixel's hits in fewer than 2**16 frames.
+def sum_fired(words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: Array) -> int:
+    """Counts each pixel's hits in fewer than 2**16 frames, and writes their `sizes`.
 
     Returns the number of idle frames, which saves taking the GIL again.
     """
     both, flat, n_idle = np.zeros(WORDS, uint32), words.ravel(), 0
     for frame in frames:
+        if _is_idle(flat, frame * WORDS):
+            sizes[frame], n_idle = _IDLE, n_idle + 1
+            continue
+        total = uint32(0)
         for i in range(WORDS):
             word = _swapped(flat[uint64(frame * WORDS + i)])
             # The addition sets the top bit of each half that is not zero.
             has_high = uint32(uint32(word & _HIGH) + 0x7FFF7FFF)
             is_not_late = uint32(uint32(word & _MIDDLE ^ _LATE) + 0x7FFF7FFF)
-            both[i] += uint32(uint32(has_high | ~is_not_late) >> 15) & 0x00010001
-        n_idle += _is_idle(flat, frame * WORDS)
+            fired = uint32(uint32(uint32(has_high | ~is_not_late) >> 15) & 0x00010001)
+            both[i] += fired
+            total = uint32(total + fired)
+        sizes[frame] = (total >> 16) + (total & 0xFFFF)
     for i in range(WORDS):
         hits[pixel_at[2 * i]], hits[pixel_at[2 * i + 1]] = both[i] >> 16, both[i] & 0xFFFF
     return n_idle
 
 
 @kernel
-def sum_counts(words: Array, frames: Array, pixel_at: Array, hits: Array, saturated: Array) -> int:
-    """Returns the idle frames."""
+def sum_counts(
+    words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: Array, saturated: Array
+) -> int:
+    """Writes the `sizes` of these frames too, and returns the number of idle ones."""
     both, left, right = np.zeros(WORDS, uint32), np.zeros(WORDS, uint32), np.zeros(WORDS, uint32)
     one_more, flat, n_idle = uint32(0), words.ravel(), 0
     for start in range(0, len(frames), _FRAMES_IN_A_PIXEL):
         for frame in frames[start : start + _FRAMES_IN_A_PIXEL]:
+            if _is_idle(flat, frame * WORDS):
+                sizes[frame], n_idle = _IDLE, n_idle + 1
+                continue
+            bits = uint32(0)
             for i in range(WORDS):
                 word = _swapped(flat[uint64(frame * WORDS + i)])
                 counts = uint32(uint32(word >> COUNT_SHIFT) & SATURATED * _BOTH)
                 both[i] += counts
-                one_more = uint32(one_more | uint32(counts + _BOTH))
-            n_idle += _is_idle(flat, frame * WORDS)
+                bits = uint32(bits | counts)
+            one_more = uint32(one_more | uint32(bits + _BOTH))  # carries if a count may be saturated
+            sizes[frame] = count_halves(flat, frame * WORDS, _large(True)) if bits & ~_BOTH else 0
         for i in range(WORDS):
             left[i] += both[i] >> PIXEL_BITS
             right[i] += both[i] & PIXEL_MASK

@@ -2,10 +2,11 @@
 
 The verdict on a frame rests on the whole sensor and on its file, whatever is selected and however it is
 cut. A clean stretch needs one quick look. The rest of the file is consulted only for a stretch that starts
-or ends idle, or that holds a frame of one value.
+or ends idle, or that holds a long gap or a suspect frame.
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ from numpy.typing import NDArray
 from kelpiex._archive.reader import ArchivedFile, open_blocks
 from kelpiex._camera.frame import PIXELS, SIDE, decode, is_idle
 from kelpiex._camera.reader import RawFile, open_slots
-from kelpiex._physics.bursts import garbage, reference_frames, surplus_idle
+from kelpiex._physics.bursts import (
+    dropouts,
+    gap_lengths,
+    garbage,
+    reference_frames,
+    shortest_dropout,
+    surplus_idle,
+)
 from kelpiex._tiles.tile import Flags, NoData, Stretch
 
 _FIRST_STEP, _LONGEST_STEP = 64, 2048
@@ -28,19 +36,32 @@ class Screen(ABC):
         """Returns the frames between the idle stretches at its ends."""
 
     @abstractmethod
+    def dropouts(self, stretch: Stretch, idle: Flags | None, frames: range) -> list[range]:
+        """Returns the idle stretches inside it, or at least those that reach these frames.
+
+        `idle` are their flags. The frames rise from call to call.
+        """
+
+    @abstractmethod
     def reference(self) -> NDArray[Any]:
         """Returns the values (frame, pixel) of its reference frames."""
 
-    def no_data(self, stretch: Stretch, first: int, n_frames: int) -> NoData | None:
+    def no_data(self, stretch: Stretch, first: int, n_frames: int, *, counts: bool) -> NoData | None:
         """Flags the idle and garbage frames of a stretch. Returns None if it has none."""
-        may_end_idle, suspects = stretch.suspects()
-        live = self.live() if may_end_idle else range(first, first + n_frames)
-        if not len(suspects) and live.start <= first and first + n_frames <= live.stop:
+        (idle, suspects), own = stretch.suspects(), range(first, first + n_frames)
+        live = self.live() if idle is not None and (idle[0] or idle[-1]) else own
+        inside = [
+            each for each in self.dropouts(stretch, idle, own) if each.start < own.stop and first < each.stop
+        ]
+        if not len(suspects) and not inside and live.start <= first and own.stop <= live.stop:
             return None
-        frames, is_garbage = np.arange(first, first + n_frames), np.zeros(n_frames, bool)
+        frames, is_garbage = np.arange(first, own.stop), np.zeros(n_frames, bool)
+        is_idle = (frames < live.start) | (frames >= live.stop)
+        for each in inside:
+            is_idle |= (frames >= each.start) & (frames < each.stop)
         if len(suspects):
-            is_garbage[garbage(suspects, self.reference())] = True
-        return NoData((frames < live.start) | (frames >= live.stop), is_garbage)
+            is_garbage[garbage(suspects, self.reference(), counts=counts)] = True
+        return NoData(is_idle, is_garbage)
 
 
 class FileScreen(Screen):
@@ -50,6 +71,8 @@ class FileScreen(Screen):
         self._file, self._sibling, self._counts = file, sibling, counts
         self._live: range | None = None
         self._reference: NDArray[np.int16] | None = None
+        self._dropouts: list[range] | None = None
+        self._seen_to, self._live_gap = 0, 0
 
     def live(self) -> range:
         if self._live is None:
@@ -65,6 +88,32 @@ class FileScreen(Screen):
             else:
                 self._live = range(n_frames)
         return self._live
+
+    def dropouts(self, stretch: Stretch, idle: Flags | None, frames: range) -> list[range]:
+        follows, self._seen_to = frames.start <= self._seen_to, frames.stop
+        if self._dropouts is None and idle is not None:
+            head, tail, longest, live_gap = gap_lengths(idle)
+            self._live_gap = max(self._live_gap, live_gap)
+            enough = shortest_dropout(self._live_gap)
+            # A gap that began in the stretch before was followed to its end then.
+            before = self._idle_beyond(stretch, frames.start, -enough) if head and not follows else 0
+            after = self._idle_beyond(stretch, frames.stop, enough) if tail else 0
+            if max(longest, before + head + after * (head == len(idle)), tail + after) >= enough:
+                self._dropouts = dropouts(_idle_flags(self._file, 0, self._file.nframes))
+        return self._dropouts or []
+
+    def _idle_beyond(self, stretch: Stretch, edge: int, reach: int) -> int:
+        """Counts the idle frames in a row from an edge between frames, backwards if `reach` is negative."""
+        n, most = 0, min(abs(reach), self._file.nframes - edge if reach > 0 else edge)
+        flags = stretch.idle_in_file or partial(_idle_flags, self._file)
+        while n < most:
+            far = min(2 * n + 4, n + _LONGEST_STEP, most)
+            ends = (edge + n, edge + far) if reach > 0 else (edge - far, edge - n)
+            idle = flags(*ends)[:: 1 if reach > 0 else -1]
+            if not idle.all():
+                return n + int(idle.argmin())
+            n = far
+        return n
 
     def reference(self) -> NDArray[np.int16]:
         if self._reference is None:

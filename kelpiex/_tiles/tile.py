@@ -25,7 +25,7 @@ class PixelSums(NamedTuple):
 class NoData(NamedTuple):
     """A flag for each frame of a stretch."""
 
-    idle: Flags  # it lies in an idle stretch at the start or the end of its file
+    idle: Flags  # it lies in an idle stretch that is no live time
     garbage: Flags
 
 
@@ -35,6 +35,8 @@ class Stretch(ABC):
     # Only an arbitrary array has these: its NaN (frame, pixel), and an idle label apart from its values.
     unobserved: Flags | None = None
     idle: Flags | None = None
+    # An open raw file has this quick way to the idle flags of a few other frames, from start to stop.
+    idle_in_file: Callable[[int, int], Flags] | None = None
 
     @abstractmethod
     def hits(self, pixels: Pixels | None = None) -> Hits:
@@ -48,8 +50,8 @@ class Stretch(ABC):
         """Sums each pixel over the frames at these positions, which rise."""
 
     @abstractmethod
-    def suspects(self) -> tuple[bool, NDArray[np.int64]]:
-        """Returns whether the first or last frame may be idle, and the frames that `of_one_value` finds."""
+    def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
+        """Returns which frames may be idle, or None if none is, and the frames that `suspects_in` finds."""
 
 
 class Filter(Hashable, Protocol):

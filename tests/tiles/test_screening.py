@@ -184,3 +184,85 @@ def test_garbage_is_found_at_any_code_and_in_bright_light(tmp_path, occupancy):
     for frame, code in enumerate([*range(1, 18), 700, 1335, 8180]):
         recordings.spoil(rng, values, [10 * frame + 1], code)
     assert np.flatnonzero(~opened(tmp_path, "ORT", values).valid).tolist() == list(range(1, 200, 10))
+
+
+def write_over(folder, frame, data):
+    with next(folder.glob("*.bin")).open("r+b") as file:
+        file.seek(2048 * frame)
+        file.write(data)
+
+
+@pytest.fixture(scope="module", params=["ORT", "ORC"])
+def damaged_inside(request, tmp_path_factory):
+    rng, folder = np.random.default_rng(7), tmp_path_factory.mktemp("inside")
+    values = (recordings.codes if request.param == "ORT" else recordings.counts)(rng, 800, 0.02)
+    values[197:349] = values[598:640] = 0
+    values[50, :128] = values[51, -64:] = 43
+    recordings.write(folder / "raw", request.param, values, idle=range(598, 640))
+    write_over(folder / "raw", 57, rng.bytes(2048))  # a reference frame
+    write_over(folder / "raw", 500, rng.bytes(512))
+    archived(folder / "raw", folder / "archive")
+    is_data = ~np.isin(np.arange(800), np.r_[50, 51, 57, 197:349, 500, 598:640])
+    values = values > 0 if request.param == "ORT" else values
+    return kx.open_run(folder / "raw"), kx.open_run(folder / "archive"), values * is_data[:, None]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_dropouts_random_bytes_and_garbage_in_any_rows_are_left_out(damaged_inside, way):
+    run, archive, values = damaged_inside
+    with mock.patch.object(blocks, "TILE", 100):
+        result = kx.dcr(WAYS[way](run, archive)).compute()
+    np.testing.assert_array_equal(result.hits.values.ravel(), values.sum(axis=0))
+    assert left_out(result) == (152 + 42, 4)
+    assert result.nan_reason.item() == ""
+
+
+def test_a_dropout_is_found_however_the_run_is_cut(damaged_inside):
+    for ds in damaged_inside[:2]:
+        for frames, n_idle in ((slice(190, 199), 2), (slice(347, 360), 2), (slice(610, 613), 3)):
+            assert left_out(kx.hitmap(ds.isel(frame=frames)).compute()) == (n_idle, 0)
+
+
+def test_a_dropout_does_not_lower_the_dark_count_rate(tmp_path):
+    values = recordings.counts(np.random.default_rng(8), 800, 117 * 8e-6)
+    values[300:452] = 0
+    result = kx.dcr(opened(tmp_path, "S0C", values)).compute()
+    assert result.idle_frames_left_out == pytest.approx(152, abs=4)
+    assert result.mean_dcr == pytest.approx(117, abs=2.5 * float(result.mean_dcr_error))
+    assert result.mean_dcr_error < 6
+
+
+@pytest.mark.parametrize("dark", [0, 4e-5, 1e-3])
+@pytest.mark.parametrize("half_period", [10, 100, 400])
+def test_chopped_light_stays_and_the_error_of_dcr_covers_lost_frames(tmp_path, half_period, dark):
+    rng, is_on = np.random.default_rng(9), np.arange(2000) // half_period % 2 == 0
+    is_on[-1] = True
+    values = recordings.counts(rng, 2000, 0.01) * is_on[:, None] + recordings.counts(rng, 2000, dark)
+    result = kx.dcr(opened(tmp_path, "S0C", values)).compute()
+    assert left_out(result) == (0, 0)
+    assert result.mean_dcr == pytest.approx(values.mean() / 8e-6)
+    assert dark or abs(result.mean_dcr - 0.01 / 8e-6) < 1.1 * result.mean_dcr_error
+
+
+@pytest.mark.parametrize("kind", ["even", "ramp", "spot", "speckle"])
+def test_a_bright_flash_stays_and_the_error_of_dcr_covers_it(tmp_path, kind):
+    rng, (row, col) = np.random.default_rng(10), np.divmod(np.arange(1024), 32)
+    image = {
+        "even": rng.normal(200, 20, 1024),
+        "ramp": 16.0 * col,
+        "spot": 480 * np.exp(-((row - 16) ** 2 + (col - 16) ** 2) / 20),
+        "speckle": rng.exponential(150, 1024),
+    }[kind]
+    values = recordings.counts(rng, 3000, 117 * 8e-6)
+    values[700] = np.minimum(rng.poisson(image), 510)
+    result = kx.dcr(opened(tmp_path, "S0C", values)).compute()
+    assert left_out(result) == (0, 0)
+    assert abs(result.mean_dcr - 117) < 1.1 * result.mean_dcr_error
+    assert "unsteady" in result.nan_reason.item()
+
+
+def test_a_flash_under_a_slow_clock_is_no_random_bytes(tmp_path):
+    rng = np.random.default_rng(11)
+    values = rng.integers(1, 8181, (200, 1024)) * (rng.random((200, 1024)) < 0.003)
+    values[77] = rng.integers(1, 8181, 1024)
+    assert opened(tmp_path, "ORT", values).valid.all()

@@ -67,7 +67,7 @@ class _NoBursts:
             hits = hits.where(self.judged[hits.pixel])
         kept = np.ones(len(hits.starts) - 1, bool)
         if not self.counts:
-            kept[of_one_value(*hits, False, SAME_CODE_HITS, 0)[:, 0]] = False
+            kept[of_one_value(hits.starts, hits.value, False, SAME_CODE_HITS)[:, 0]] = False
         if self.max_hits is not None:
             kept &= frame_sizes(hits.starts, hits.value, counts=self.counts) <= self.max_hits
         return kept

@@ -113,7 +113,7 @@ def idle_frames(sums: Sums) -> Finding:
         f"{sums.idle_frames:,} of {recorded.max():,} frames look idle; the hit rate explains {expected:,.0f}."
     )
     if n_left_out := sums.left_out[0]:
-        found = f"{n_left_out:,} idle frames at the ends of files are no data, and are left out. Then {found}"
+        found = f"{n_left_out:,} idle frames are no data, and are left out. Then {found}"
     if sums.drop_idle:
         if (truly_dark := min(expected, sums.idle_frames)) > _INFLATION * sums.n_frames.max():
             inflation = 1 + truly_dark / sums.n_frames.max()

@@ -74,7 +74,7 @@ class FrameSums:
         size = frame_sizes(hits.starts, hits.value, counts=counts)
         one_code = np.zeros(len(size), bool)
         if not counts:
-            one_code[of_one_value(*hits, counts, SAME_CODE_HITS, 0)[:, 0]] = True
+            one_code[of_one_value(hits.starts, hits.value, counts, SAME_CODE_HITS)[:, 0]] = True
         observed = observed_frames(tile, slice(None))
         odd = _add(hits.starts, hits.value, size, one_code, observed, tile.n_own, counts, *state[:3])
         if len(odd):

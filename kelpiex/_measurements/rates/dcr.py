@@ -34,6 +34,7 @@ from kelpiex._physics.rates import (
     is_hot,
     mean_rate,
     median_rate,
+    unsteady_range,
 )
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
@@ -53,7 +54,8 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
 
     For counts it is H / (N * shutter), with H the hits in N frames. A timestamp program sees only a frame's
     first photon, so there it is -ln(1 - H / N) / shutter. After a gate it is the rate of the photons that
-    came in the gate, whether or not an earlier one hid them.
+    came in the gate, whether or not an earlier one hid them. If far more frames are empty than steady
+    counts leave, the errors also cover what lost frames or flashes could have done.
 
     Args:
         ds: A dark run whose `shutter_s` is known.
@@ -147,7 +149,24 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     r, photons = photons_of(r, "dcr and mean_dcr")
     rate = photons.times(1 / live_s)
     maps = {name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)}
-    return summarised(assigned(r, **maps, dcr_uncorrected=(MAP, hits / live_s)), live_s)
+    r = summarised(assigned(r, **maps, dcr_uncorrected=(MAP, hits / live_s)), live_s)
+    least, most = unsteady_range(hits, n_frames, 0 if r.drop_idle else int(r.variables["idle_frames"]))
+    return r if least == most else _widened(r, least, most)
+
+
+def _widened(r: xr.Dataset, least: float, most: float) -> xr.Dataset:
+    """Let the errors cover these factors on every rate."""
+    stored, share = r.variables, max(1 - least, most - 1)
+    wider = {"dcr_lower": stored["dcr_lower"] * least, "dcr_upper": stored["dcr_upper"] * most}
+    for name in ("dcr", "median_dcr", "mean_dcr"):
+        wider[f"{name}_error"] = (stored[f"{name}_error"] ** 2 + (share * stored[name]) ** 2) ** 0.5
+    return explained(
+        assigned(r, **{name: (each.dims, each.values) for name, each in wider.items()}),
+        "unsteady",
+        f"More frames are empty than steady counts leave, so the errors cover {least:.3g} to {most:.3g} "
+        "times the rate. Use drop_idle=True for lost frames, kx.drop_bursts for flashes, or kx.hitmap for "
+        "chopped light.",
+    )
 
 
 def summarised(r: xr.Dataset, live_s: Floats) -> xr.Dataset:

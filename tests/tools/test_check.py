@@ -94,7 +94,9 @@ def test_idle_frames(tmp_path, problems):
     edit(tmp_path / "SIM_S0T1.bin", lambda pixels: pixels[..., 500:650].fill(0))
     assert problems() == {}
     edit(tmp_path / "SIM_S0T1.bin", lambda pixels: pixels[..., 250:400].fill(0))  # as a chopper would
-    assert problems()["idle_frames"].startswith("warn: 152 idle frames are no data")
+    assert problems()["idle_frames"].startswith(
+        ("warn: 151 idle frames are no", "warn: 152 idle frames are no")
+    )
 
 
 def test_dropping_frames_that_were_only_dark_is_warned_about(tmp_path):

@@ -14,7 +14,9 @@ N_FRAMES, SHUTTER_S = 10_000, 1e-4  # a second of live time
 def measured(hits):
     maps = {"hits": hits, "n_frames": np.full_like(hits, N_FRAMES), "saturated_frames": 0 * hits}
     sums = xr.Dataset({name: (("row", "col"), values) for name, values in maps.items()})
-    return KINDS["dcr"].computation.derive(sums.assign_coords(shutter_s=SHUTTER_S))
+    return KINDS["dcr"].computation.derive(
+        sums.assign(idle_frames=0).assign_coords(shutter_s=SHUTTER_S, drop_idle=False)
+    )
 
 
 @pytest.mark.slow

@@ -154,11 +154,16 @@ class Record(BaseModel):
         return self.settings
 
     @cached_property
-    def start_time(self) -> int | None:
+    def started_s(self) -> float | None:
         if self.started_utc is None:
             return None
-        since_1970 = int(self.started_utc.replace(tzinfo=self.started_utc.tzinfo or UTC).timestamp())
-        return since_1970 if 0 < since_1970 < 2**32 else None
+        since_1970 = self.started_utc.replace(tzinfo=self.started_utc.tzinfo or UTC).timestamp()
+        return since_1970 if 1 <= since_1970 < 2**32 else None
+
+    @property
+    def start_time(self) -> int | None:
+        """In whole seconds, as a header has it."""
+        return None if self.started_s is None else int(self.started_s)
 
 
 def _word(text: str | None) -> str:

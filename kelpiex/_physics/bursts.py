@@ -181,7 +181,7 @@ def _of_random_bits(starts: Array, pixel: Array, value: Array, counts: bool) -> 
                 image[places[hit]] = own[hit]
         n = squares = n_steps = steps = 0
         for each in eighths:
-            n, squares = n + each, squares + each * each
+            n, squares = n + int(each), squares + int(each * each)
         for place in range(1, len(image)):
             if image[place] and image[place - 1]:
                 n_steps, steps = n_steps + 1, steps + abs(image[place] - image[place - 1])

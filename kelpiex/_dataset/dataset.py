@@ -88,7 +88,7 @@ def build_dataset(run: Run, make_lazy: Callable[..., xr.Variable], *, raw_fields
     coords = {name: variable(PIXELS[name], np.arange(SIDE)) for name in ("row", "col")}
     coords |= {name: lazy(name) for name in FRAME_LABELS}
     settings = settings_of(run)
-    for name in sorted(settings, key=lambda name: name in _ALWAYS_SHOWN):
+    for name in [*(each for each in settings if each not in _ALWAYS_SHOWN), *_ALWAYS_SHOWN]:
         coords[name] = variable(SETTINGS[name], settings[name])
     record = Provenance(run=run.name, run_ids=(run.run_id,)).noting(*(note.text for note in run.notes))
     attrs = {"run": run.name, "opened": _opened(run), "notes": ""} | record.attrs()

@@ -296,6 +296,7 @@ class Panels:
             image.colorbar.remove()  # type: ignore[union-attr]
             image.remove()
         draw_map(ax, rates)
+        ax.apply_aspect()  # a click that comes before the next drawing must find the pixel on show
         ax.set_autoscale_on(False)  # the user's zoom stays
         ax.images[0].set_mouseover(False)  # `describe` gives the value, with its error
         return self._map_caption()

@@ -51,7 +51,9 @@ def test_rate_and_efficiencies_are_within_2_per_cent_at_30_per_cent_occupancy(li
 
 @pytest.mark.slow
 def test_groups_with_a_hot_pixel_and_a_masked_one(tmp_path):
-    camera = {"dark": np.array([[0.01, 0.4, 0], [0.02, 0.01, 0.01]]), "n_frames": 200_000, **SPOTS}
+    # A row lies between the groups, since the error would otherwise cover their unknown cross-talk.
+    camera = SPOTS | {"shape": (3, 3), "b": [(2, 0), (2, 1), (2, 2)], "n_frames": 200_000}
+    camera["dark"] = np.array([[0.01, 0.4, 0], [0, 0, 0], [0.02, 0.01, 0.01]])
     run = record(pairs=1.5, efficiency=(0.3, 0.45), **camera)
     dark = reloaded(kx.dcr(record(seed=1, **camera).ds), tmp_path)
     assert_true(result := statistics(run, dark=dark), run)
@@ -62,13 +64,13 @@ def test_groups_with_a_hot_pixel_and_a_masked_one(tmp_path):
     assert bounded.efficiency_b_lower < 0.3
     assert "dark=" in bounded.nan_reason.item()
 
-    masked = kx.pair_statistics(kx.mask_pixels(run.ds, [(1, 2)]), run.a, run.b, dark=dark)
+    masked = kx.pair_statistics(kx.mask_pixels(run.ds, [(2, 2)]), run.a, run.b, dark=dark)
     assert float(masked.efficiency_a) == pytest.approx(0.3, rel=0.02)
     assert float(masked.efficiency_b) == pytest.approx(0.45 * 2 / 3, rel=0.02)
     assert "2 of 6 pairs" in masked.notes
 
     taps = run.tap_widths_ps.copy()
-    taps[1, 2] = np.nan
+    taps[2, 2] = np.nan
     np.save(tmp_path / "taps.npy", taps)
     dead = statistics(run, dark=dark, calibration=kx.load_calibration(tmp_path / "taps.npy"))
     assert float(dead.efficiency_a) == pytest.approx(float(masked.efficiency_a), rel=0.005)

@@ -35,6 +35,8 @@ class Submitted(SchedulerPlugin):
 
 @pytest.fixture
 def client():
+    if sys.platform == "win32":
+        pytest.skip("under Wine, Dask never finishes setting its clock")
     local = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=1, threads_per_worker=1, **local) as running:
         running.cluster.scheduler.add_plugin(Submitted())

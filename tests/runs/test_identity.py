@@ -20,7 +20,8 @@ def written(path, seed=0, time_ns=WRITTEN_NS):
 @pytest.mark.parametrize("up", [False, True])
 def test_a_copy_whose_time_is_rounded_is_the_same_file(tmp_path, step_ns, up):
     original = identity_at(written(tmp_path / "a" / "a_ORT1.bin"))
-    copy = written(tmp_path / "b" / "a_ORT1.bin", time_ns=(WRITTEN_NS // step_ns + up) * step_ns)
+    steps, rest = divmod(original.times_ns[0], step_ns)  # Windows has already rounded it to 100 ns
+    copy = written(tmp_path / "b" / "a_ORT1.bin", time_ns=(steps + (up and rest > 0)) * step_ns)
     assert identity_at(copy) in {Identity.parse(str(original))}
     assert Identity.of("run", identity_at(copy)) == Identity.of("run", original)
 

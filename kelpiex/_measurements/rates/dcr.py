@@ -38,7 +38,7 @@ from kelpiex._physics.rates import (
 )
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.reasons import explained
+from kelpiex._schema.reasons import explained, faults_of
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE
 from kelpiex._schema.spec import Counting, Field, Migration, close
 from kelpiex._style.style import with_error
@@ -151,7 +151,7 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     maps = {name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)}
     r = summarised(assigned(r, **maps, dcr_uncorrected=(MAP, hits / live_s)), live_s)
     least, most = unsteady_range(hits, n_frames, 0 if r.drop_idle else int(r.variables["idle_frames"]))
-    return r if least == most else _widened(r, least, most)
+    return r if least == most or faults_of(r) else _widened(r, least, most)
 
 
 def _widened(r: xr.Dataset, least: float, most: float) -> xr.Dataset:

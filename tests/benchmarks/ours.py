@@ -21,7 +21,7 @@ def hitmap(folder):
 
 
 def dcr(folder):
-    return kx.dcr(open_run(folder)).compute().dcr.values
+    return kx.dcr(open_run(folder)).compute().dcr_uncorrected.values  # as dapkel gives it
 
 
 def code_histogram(folder):

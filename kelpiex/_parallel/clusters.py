@@ -126,6 +126,9 @@ def connected(
         try:
             target = stack.enter_context(cluster.open())
             timeout_s = max(1.0, min(wait_s, _CONNECT_S)) if isinstance(target, str) else _CONNECT_S * 6
+            if isinstance(target, str):
+                # A default client that fails to connect lingers, and resets Dask's scheduler when collected.
+                Client(target, timeout=timeout_s, set_as_default=False).close()
             is_open = isinstance(target, Client)
             client = target if is_open else stack.enter_context(Client(target, timeout=timeout_s))
             if cluster.is_ours:

@@ -1,5 +1,6 @@
 """The schedulers and workers that kelpiex starts let in no one else. All are on loopback."""
 
+import gc
 import os
 import sys
 from contextlib import contextmanager
@@ -95,6 +96,9 @@ def test_a_running_scheduler_is_reached_with_the_configured_credentials(cli, tmp
         assert "distributed.comm.tls" in refused.stderr
         with dask.config.set({f"distributed.comm.tls.{key}": str(pem) for key in ("ca-file", "client.cert")}):
             assert cli(*command).exit_code == 0
+    del refused
+    gc.collect()
+    assert dask.config.get("scheduler", None) is None
 
 
 @pytest.mark.slow

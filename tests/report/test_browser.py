@@ -63,7 +63,7 @@ def wait_until(browser, condition):
     from selenium.common import WebDriverException
     from selenium.webdriver.support.wait import WebDriverWait
 
-    WebDriverWait(browser, 60, 0.1, [WebDriverException]).until(lambda _: condition())
+    WebDriverWait(browser, 60, 0.1, [WebDriverException, IndexError]).until(lambda _: condition())
 
 
 def top_of(browser, selector):

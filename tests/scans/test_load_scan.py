@@ -1,5 +1,6 @@
 """Scans are compared with what `kx.load` reads from each file."""
 
+import io
 import shutil
 import tarfile
 import tracemalloc
@@ -73,7 +74,7 @@ def test_one_pixels_curve_reads_only_that_pixel(out):
     scan.dcr[..., 1, 1].load()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < scan.dcr.nbytes + 100_000  # that is the buffer of one open file
+    assert peak < scan.dcr.nbytes + 90_000 + io.DEFAULT_BUFFER_SIZE  # an open file; 128 kB from Python 3.14
     assert not scan.dcr.variable._in_memory
 
 

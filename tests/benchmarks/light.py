@@ -58,11 +58,14 @@ def report(data, n_files, rounds):
 
 
 def _explain_peak(data, n_files, seconds):
-    """The sum is timed on light without pairs, which leaves nothing to fit. The fit's cost is bounded."""
+    """The sum is timed on light without pairs, which leaves nothing to fit. The fit's cost is bounded.
+
+    Its files all differ, since the noise of copies adds up to false peaks.
+    """
     spots = {"pairs_per_frame": 1, "spot_a": GROUP_A, "spot_b": GROUP_B}
     print("| explain_peak | time | over the coincidences | target |\n|---|---|---|---|")
     met = True
-    for name, folder, source, most in (("its sum", "times", {}, 2), ("with the fit", "pairs", spots, None)):
+    for name, folder, source, most in (("its sum", "steady", {}, 2), ("with the fit", "pairs", spots, None)):
         run = open_run(make_run(data / folder, "ORT", -np.log(1 - 0.02), n_files, **source))
         plain_s, own_s = (
             seconds(partial(work, run, GROUP_A, GROUP_B)) for work in (kx.coincidences, kx.explain_peak)

@@ -7,6 +7,7 @@ and the tests against NumPy would show a stale one in Numba's cache.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from numpy import int32, uint32, uint64
@@ -36,6 +37,7 @@ from kelpiex._compat.numba_internals import (
     count_halves,
     halves_equal,
     kernel,
+    prefetch,
     trailing_zeros,
 )
 from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, FEWEST_HIGHEST, FEWEST_RANDOM, suspects_in
@@ -52,8 +54,14 @@ _BOTH = 1 << PIXEL_BITS | 1
 _HIGH, _MIDDLE, _LATE = (PIXEL_MASK - 31) * _BOTH, 28 * _BOTH, 20 * _BOTH
 _FRAMES_IN_A_PIXEL = PIXEL_MASK // SATURATED  # the sum of so many counts fits a pixel's bits
 _IDLE = -1
+_AHEAD, _LINE_WORDS = 2, 16  # frames that are fetched ahead, and the words of a cache line
+_NONE = np.empty(0, np.int64)
 _HIGHEST = 7 << PIXEL_BITS - 3
 _SUSPECT = FEWEST_EQUAL, EQUAL_SHARE, FEWEST_RANDOM, FEWEST_HIGHEST
+
+# Every pass over the words writes each frame's size: at least its hits without the counts of one, or `_IDLE`.
+# It returns this outline of them, the number of idle frames and the largest size, which as a rule clears all.
+Outline = tuple[int, int]
 
 
 class RawReader:
@@ -62,16 +70,20 @@ class RawReader:
         # Once for all files: a Dask worker returns freed memory to the system, and fresh pages are slow.
         self._words = word_buffer(self.length + lookahead)
         self.every_frame = np.arange(len(self._words))
+        self.sizes = np.empty(len(self._words), np.int64)
         self._rooms: list[NDArray[np.int16]] = []
         self._positions: dict[bytes, NDArray[np.int16]] = {}
-        self.sums_wanted = False  # of all frames of the last stretch, and so probably of the next
+        # What was first asked of the last stretch. The next does that in the pass that screens its frames.
+        self.expected: Callable[[_Words], Outline] = _Words.look
 
     @contextmanager
     def opened(self, file: RawFile) -> Iterator[Callable[[int, int], Stretch]]:
         with open_frames(file) as reader:
 
             def idle_in_file(start: int, stop: int) -> Flags:
-                return np.asarray(_sizes(reader.read(start, stop).view(np.uint32), self._counts) == _IDLE)
+                sizes = np.empty(stop - start, np.int64)
+                _size_frames(reader.read(start, stop).view(np.uint32), self._counts, sizes)
+                return np.asarray(sizes == _IDLE)
 
             def read(first: int, n_frames: int) -> Stretch:
                 stretch = _Words(reader.read_into(self._words[:n_frames], first), self._counts, self)
@@ -104,40 +116,30 @@ class RawReader:
 class _Words(Stretch):
     def __init__(self, words: NDArray[np.uint32], counts: bool, reader: RawReader) -> None:
         self._words, self._counts, self._reader = words.view(np.uint32), counts, reader
-        self._n_lists = 0
-        self._of_all: PixelSums | None = None
+        self._sizes = reader.sizes[: len(words)]
+        self._lists: dict[int, Hits] = {}  # by the identity of their `pixel_at`, which the reader keeps
+        self._sums: PixelSums | None = None
 
     def hits(self, pixels: Pixels | None = None) -> Hits:
-        words, starts = self._words, np.empty(len(self._words) + 1, np.int64)
-        listed, values = self._reader.room(self._n_lists)
-        self._n_lists += 1
         pixel_at = PIXEL_AT if pixels is None else self._reader.positions_in(pixels)
-        n = list_hits(words, self._counts, pixel_at, starts, listed, values)
-        return Hits(starts, listed[:n], values[:n])
+        if self._reader.expected is _Words.look:
+            self._reader.expected = partial(_Words._list, pixel_at=pixel_at)
+        if id(pixel_at) not in self._lists:
+            self._list(pixel_at, sized=False)
+        return self._lists[id(pixel_at)]
 
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
-        is_all = self._reader.sums_wanted = len(frames) == len(self._words)
-        return (self._of_all if is_all else None) or self._sum(frames)[0]
-
-    def _sum(self, frames: NDArray[np.int64]) -> tuple[PixelSums, NDArray[np.int64]]:
-        """Also gives the `_sizes` of these frames."""
-        hits, saturated = np.empty(PIXELS, np.int64), _NEVER_SATURATED
-        sizes = np.empty(len(self._words), np.int64)
-        if self._counts:
-            saturated = np.empty(PIXELS, np.int64)
-            n_idle = sum_counts(self._words, frames, sizes, PIXEL_AT, hits, saturated)
-        else:
-            n_idle = sum_fired(self._words, frames, sizes, PIXEL_AT, hits)
-        return PixelSums(hits, saturated, n_idle), sizes
+        if len(frames) < len(self._words):
+            return self._sum(frames)[0]
+        if self._reader.expected is _Words.look:
+            self._reader.expected = _Words._sum_all
+        return self._sums or self._sum(frames)[0]
 
     def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
-        if self._reader.sums_wanted:  # one pass through memory then serves both
-            self._of_all, sizes = self._sum(self._reader.every_frame[: len(self._words)])
-        else:
-            sizes = _sizes(self._words, self._counts)
-        self._reader.sums_wanted = False
-        any_idle, frames = _look_over(self._words, sizes, self._counts, *_SUSPECT)
-        idle = sizes == _IDLE if any_idle else None
+        first_pass, self._reader.expected = self._reader.expected, _Words.look
+        n_idle, largest = first_pass(self)
+        idle = self._sizes == _IDLE if n_idle else None
+        frames = _look_over(self._words, self._sizes, self._counts, *_SUSPECT) if largest >= FEWEST_EQUAL else _NONE
         if not len(frames):
             return idle, frames
         starts = np.empty(len(frames) + 1, np.int64)
@@ -146,6 +148,40 @@ class _Words(Stretch):
         found = suspects_in(starts, listed, values, counts=self._counts)
         found[:, 0] = frames[found[:, 0]]
         return idle, found
+
+    def look(self) -> Outline:
+        """The pass that only screens."""
+        return _size_frames(self._words, self._counts, self._sizes)
+
+    def _list(self, pixel_at: NDArray[np.int16], *, sized: bool = True) -> Outline:
+        starts, (listed, values) = np.empty(len(self._words) + 1, np.int64), self._reader.room(len(self._lists))
+        sizes = self._sizes if sized else _NONE
+        n, outline = _list_and_size(self._words, self._counts, pixel_at, starts, listed, values, sizes)
+        self._lists[id(pixel_at)] = Hits(starts, listed[:n], values[:n])
+        return outline
+
+    def _sum_all(self) -> Outline:
+        self._sums, outline = self._sum(self._reader.every_frame[: len(self._words)])
+        return outline
+
+    def _sum(self, frames: NDArray[np.int64]) -> tuple[PixelSums, Outline]:
+        hits, saturated = np.empty(PIXELS, np.int64), _NEVER_SATURATED
+        if self._counts:
+            saturated = np.empty(PIXELS, np.int64)
+            outline = sum_counts(self._words, frames, self._sizes, PIXEL_AT, hits, saturated)
+        else:
+            outline = sum_fired(self._words, frames, self._sizes, PIXEL_AT, hits)
+        return PixelSums(hits, saturated, outline[0]), outline
+
+
+def list_hits(
+    words: Array, counts: bool, pixel_at: Array, starts: Array, pixels: Array, values: Array
+) -> int:
+    """Lists the hits of places whose `pixel_at` is not negative, in wire order. Returns their number.
+
+    `pixels` needs `SPARE` entries more.
+    """
+    return int(_list_and_size(words, counts, pixel_at, starts, pixels, values, _NONE)[0])
 
 
 # The casts keep Numba from widening to 64 bits, which would halve the speed of vector code.
@@ -183,18 +219,33 @@ def _is_idle(flat: Array, start: int) -> bool:
 
 
 @kernel
+def _fetch_ahead(flat: Array, frame: int) -> None:
+    """The processor's own look-ahead stops at the end of each page, which is every second frame."""
+    for word in range(0, WORDS, _LINE_WORDS):
+        prefetch(flat, uint64((frame + _AHEAD) * WORDS + word))
+
+
+@kernel
 def _large(counts: bool) -> uint32:
     return _swapped(uint32((PIXEL_MASK - (63 if counts else 15)) * _BOTH))
 
 
 @kernel
-def _sizes(words: Array, counts: bool) -> Array:
-    """For each frame at least its hits, without the counts of one. An idle frame has the size `_IDLE`."""
-    flat, sizes = words.ravel(), np.empty(len(words), np.int64)
+def _size_frames(words: Array, counts: bool, sizes: Array) -> Outline:
+    flat = words.ravel()
     for frame in range(len(words)):
+        _fetch_ahead(flat, frame)
         size = count_halves(flat, frame * WORDS, _large(counts))
         sizes[frame] = _IDLE if size == 0 and _is_idle(flat, frame * WORDS) else size
-    return sizes
+    return _outline(sizes)
+
+
+@kernel
+def _outline(sizes: Array) -> Outline:
+    n_idle = largest = 0
+    for frame in range(len(sizes)):
+        n_idle, largest = n_idle + (sizes[frame] == _IDLE), max(largest, sizes[frame])
+    return n_idle, largest
 
 
 @kernel
@@ -206,18 +257,17 @@ def _look_over(
     share: float,
     fewest_random: int,
     fewest_highest: int,
-) -> tuple[bool, Array]:
-    """Returns whether a frame is idle, and the frames in which `suspects_in` could find anything.
+) -> Array:
+    """Returns the frames in which `suspects_in` could find anything.
 
     Such a frame has many hits, of which most agree in each bit, or some lie at the top of the range. Counts
     of one are no garbage.
     """
     flat, frames, n_found = words.ravel(), np.empty(len(words), np.int64), 0
-    any_idle, highest = False, _swapped(uint32(_HIGHEST * _BOTH))
+    highest = _swapped(uint32(_HIGHEST * _BOTH))
     high, middle = _swapped(uint32(_HIGH)), _swapped(uint32(0 if counts else _MIDDLE))
     late, large = _swapped(uint32(_LATE)), _large(counts)
     for frame in range(len(words)):
-        any_idle |= sizes[frame] == _IDLE
         n_judged, n_highest = sizes[frame], 0
         if n_judged >= fewest_random:
             for first in range(frame * WORDS, (frame + 1) * WORDS, 32):
@@ -237,20 +287,15 @@ def _look_over(
         if agree or n_highest >= fewest_highest:
             frames[n_found] = frame
             n_found += 1
-    return any_idle, frames[:n_found]
+    return frames[:n_found]
 
 
 @kernel
-def sum_fired(words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: Array) -> int:
-    """Counts each pixel's hits in fewer than 2**16 frames, and writes their `sizes`.
-
-    Returns the number of idle frames, which saves taking the GIL again.
-    """
-    both, flat, n_idle = np.zeros(WORDS, uint32), words.ravel(), 0
-    for frame in frames:
-        if _is_idle(flat, frame * WORDS):
-            sizes[frame], n_idle = _IDLE, n_idle + 1
-            continue
+def sum_fired(words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: Array) -> Outline:
+    """Counts each pixel's hits in fewer than 2**16 frames."""
+    both, flat = np.zeros(WORDS, uint32), words.ravel()
+    for number, frame in enumerate(frames):
+        _fetch_ahead(flat, frame)
         total = uint32(0)
         for i in range(WORDS):
             word = _swapped(flat[uint64(frame * WORDS + i)])
@@ -260,32 +305,33 @@ def sum_fired(words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: 
             fired = uint32(uint32(uint32(has_high | ~is_not_late) >> 15) & 0x00010001)
             both[i] += fired
             total = uint32(total + fired)
-        sizes[frame] = (total >> 16) + (total & 0xFFFF)
+        is_idle = total == 0 and _is_idle(flat, frame * WORDS)
+        sizes[number] = _IDLE if is_idle else (total >> 16) + (total & 0xFFFF)
     for i in range(WORDS):
         hits[pixel_at[2 * i]], hits[pixel_at[2 * i + 1]] = both[i] >> 16, both[i] & 0xFFFF
-    return n_idle
+    return _outline(sizes[: len(frames)])
 
 
 @kernel
 def sum_counts(
     words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: Array, saturated: Array
-) -> int:
-    """Writes the `sizes` of these frames too, and returns the number of idle ones."""
+) -> Outline:
     both, left, right = np.zeros(WORDS, uint32), np.zeros(WORDS, uint32), np.zeros(WORDS, uint32)
-    one_more, flat, n_idle = uint32(0), words.ravel(), 0
+    one_more, flat = uint32(0), words.ravel()
     for start in range(0, len(frames), _FRAMES_IN_A_PIXEL):
-        for frame in frames[start : start + _FRAMES_IN_A_PIXEL]:
-            if _is_idle(flat, frame * WORDS):
-                sizes[frame], n_idle = _IDLE, n_idle + 1
-                continue
-            bits = uint32(0)
+        for number in range(start, min(start + _FRAMES_IN_A_PIXEL, len(frames))):
+            frame, bits = frames[number], uint32(0)
+            _fetch_ahead(flat, frame)
             for i in range(WORDS):
                 word = _swapped(flat[uint64(frame * WORDS + i)])
                 counts = uint32(uint32(word >> COUNT_SHIFT) & SATURATED * _BOTH)
                 both[i] += counts
                 bits = uint32(bits | counts)
             one_more = uint32(one_more | uint32(bits + _BOTH))  # carries if a count may be saturated
-            sizes[frame] = count_halves(flat, frame * WORDS, _large(True)) if bits & ~_BOTH else 0
+            if bits & ~_BOTH:
+                sizes[number] = count_halves(flat, frame * WORDS, _large(True))
+            else:
+                sizes[number] = _IDLE if bits == 0 and _is_idle(flat, frame * WORDS) else 0
         for i in range(WORDS):
             left[i] += both[i] >> PIXEL_BITS
             right[i] += both[i] & PIXEL_MASK
@@ -297,17 +343,17 @@ def sum_counts(
         for side in range(2):
             for i in range(WORDS):
                 saturated[pixel_at[2 * i + side]] += _pixel(words[frame, i], side) >> COUNT_SHIFT == SATURATED
-    return n_idle
+    return _outline(sizes[: len(frames)])
 
 
 @kernel
-def list_hits(
-    words: Array, counts: bool, pixel_at: Array, starts: Array, pixels: Array, values: Array
-) -> int:
-    """Lists the hits of places whose `pixel_at` is not negative, in wire order. Returns their number.
+def _list_and_size(
+    words: Array, counts: bool, pixel_at: Array, starts: Array, pixels: Array, values: Array, sizes: Array
+) -> tuple[int, Outline]:
+    """`sizes` may be empty.
 
-    `pixels` needs `SPARE` entries more. It first takes the places, several at a time whether or not
-    there are so many, since a test for each would often be mispredicted.
+    It first takes the places, several at a time whether or not there are so many, since a test for each
+    would often be mispredicted.
     """
     wanted = np.zeros(PIXELS // 64, uint64)
     for i in range(PIXELS):
@@ -315,9 +361,12 @@ def list_hits(
     groups, flat = np.flatnonzero(wanted), words.ravel()
     high, middle = _swapped(uint32(_HIGH)), _swapped(uint32(0 if counts else _MIDDLE))
     late = _swapped(uint32(_LATE))
-    n = 0
+    n, hits_are_size = 0, not counts and pixel_at.min() >= 0
     for frame in range(len(words)):
         starts[frame], line = n, frame * WORDS
+        if len(sizes):
+            _fetch_ahead(flat, frame)
+        size = count_halves(flat, line, _large(counts)) if len(sizes) and not hits_are_size else 0
         for group in groups:
             first = line + 32 * group
             bits = ~halves_equal(flat, first, high, 0) | halves_equal(flat, first, middle, late)
@@ -336,5 +385,8 @@ def list_hits(
             value = _pixel(flat[uint64(line + (place >> 1))], place & 1)
             pixels[hit] = pixel_at[uint64(place)]
             values[hit] = value >> COUNT_SHIFT if counts else _code(value)
+        if len(sizes):
+            size = n - starts[frame] if hits_are_size else size
+            sizes[frame] = _IDLE if size == 0 and _is_idle(flat, line) else size
     starts[len(words)] = n
-    return n
+    return n, _outline(sizes)

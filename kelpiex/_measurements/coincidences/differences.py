@@ -1,6 +1,7 @@
 """Counts the time differences of pairs of pixels, by lag, and those of neighbours within a group."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy import uint64
@@ -15,6 +16,7 @@ _CELLS_AT_ONCE = 2**17  # a bright tile has hundreds of millions of differences
 _HIT = np.dtype([("time", np.float64), ("frame", np.uint32), ("pixel", np.uint32)])
 # Rows and columns to a neighbour. Two share a side, and two a corner; the other four are met from their side.
 NEIGHBOUR_STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))
+_NO_NEIGHBOURS = np.empty((0, len(NEIGHBOUR_STEPS)), np.int16)
 
 
 @dataclass
@@ -75,17 +77,14 @@ class Differences:
     def add(self, state: _Counters, tile: Tile) -> None:
         hits = tile.hits(self.pixels, ungated=self.ungated)
         n_own = hits.starts[tile.n_own]
-        a, b, starts_b, frame = _groups(*hits, n_own, self.times, state.roles, state.hits, state.seen)
-        if self.neighbours is not None:
-            table = (self.times, self.neighbours, self.prompt)
-            _count_neighbours(frame, hits.pixel, hits.value, n_own, *table, state.neighbours)
-        bins, done = (self.width, self.half, self.period), 0
-        while done < len(a):
-            into = (state.outside, state.cells, state.n_cells)
-            n_a, state.n_cells = _list_differences(a[done:], b, starts_b, self.pair_of, *bins, *into)
-            if state.n_cells >= _CELLS_AT_ONCE:
-                state.count_cells()
-            done += n_a
+        bins = (self.pair_of, self.width, self.half, self.period, state.outside, state.cells)
+        singles = (self.times, state.roles, state.hits, state.seen)
+        near = (_NO_NEIGHBOURS if self.neighbours is None else self.neighbours, self.prompt, state.neighbours)
+        a, b, starts_b, state.n_cells = _add_hits(*hits, n_own, singles, near, bins, state.n_cells)
+        while state.n_cells >= _CELLS_AT_ONCE:
+            state.count_cells()
+            done, state.n_cells = _list_differences(a, b, starts_b, *bins, 0)
+            a = a[done:]
         if tile.unobserved is not None:
             pixel, code = hits.pixel[:n_own], hits.value[:n_own]
             timed = ~np.isnan(self.times[np.minimum(pixel, len(self.times) - 1), code])
@@ -124,6 +123,21 @@ class Differences:
             "neighbour_other_shifted": other_shifted,
         }
         return {name: Tally.of(values, "contact") for name, values in sums.items()}
+
+
+@kernel
+def _add_hits(
+    starts: Array, pixel: Array, code: Array, n_own: int, singles: Any, near: Any, bins: Any, n: int
+) -> tuple[Array, Array, Array, int]:
+    """One call does a dim tile, since each hands the GIL to another thread.
+
+    Returns the hits of A that are left once the cells are full, the rest of `_groups`, and the cells' number.
+    """
+    a, b, starts_b, frame = _groups(starts, pixel, code, n_own, *singles)
+    if len(near[0]):
+        _count_neighbours(frame, pixel, code, n_own, singles[0], *near)
+    done, n = _list_differences(a, b, starts_b, *bins, n)
+    return a[done:], b, starts_b, n
 
 
 @kernel

@@ -5,6 +5,7 @@ Pairs are numbered in the order of `np.tril_indices(n, -1)`.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -119,17 +120,22 @@ class Geometry:
 
     def projection(self, onto: str) -> "Projection":
         combine = np.add.outer if onto == "sum" else np.subtract.outer
-        rows, cols = (combine(each, each) for each in (self.rows, self.cols))
-        axes = [np.arange(each.min(), each.max() + 1) for each in (rows, cols)]
-        cells = (rows - rows.min())[:, None, :, None] * len(axes[1]) + (cols - cols.min())[None, :, None, :]
-        return Projection(axes[0], axes[1], cells.reshape(self.rows.size * self.cols.size, -1))
+        rows, cols = (
+            np.arange(each.min(), each.max() + 1)
+            for each in (combine(own, own) for own in (self.rows, self.cols))
+        )
+        down, right = (each - each.min() for each in self.places)
+        first = down * len(cols) + right
+        return Projection(rows, cols, first, first if onto == "sum" else rows.size * cols.size // 2 - first)
 
-    def projected(self, values: NDArray[np.float64], onto: str) -> NDArray[np.float64]:
-        """The sums of values by pair in the cells of `projection`. A difference counts with either sign."""
-        rows, cols = (each - each.min() for each in self.places)
-        sums = np.zeros((2 * rows.max() + 1, 2 * cols.max() + 1))
-        cells = rows * sums.shape[1] + cols
-        _add_by_cell(values, cells, cells if onto == "sum" else sums.size // 2 - cells, sums.ravel())
+    def projected(self, values: NDArray[Any], onto: str) -> NDArray[np.float64]:
+        """The sums of values by pair in the cells of `projection`. A difference counts with either sign.
+
+        NaN counts as 0.
+        """
+        cells = self.projection(onto)
+        sums = np.zeros((cells.rows.size, cells.cols.size))
+        _add_by_cell(values.astype(np.float64, copy=False), cells.of_first, cells.of_second, sums.ravel())
         return sums if onto == "sum" else sums + sums[::-1, ::-1]
 
 
@@ -138,7 +144,7 @@ def _add_by_cell(values: Array, of_high: Array, of_low: Array, sums: Array) -> N
     for high in range(len(of_high)):
         own = values[high * (high - 1) // 2 :]
         for low in range(high):
-            sums[np.uint64(of_high[high] + of_low[low])] += own[low]
+            sums[np.uint64(of_high[high] + of_low[low])] += 0.0 if np.isnan(own[low]) else own[low]
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +177,14 @@ class PairsByOffset:
 class Projection:
     rows: NDArray[np.int64]
     cols: NDArray[np.int64]
-    cells: NDArray[np.int64]  # the square of flat positions in the map
+    # A pair's flat position in the map is the sum of these, of its first and of its second pixel.
+    of_first: NDArray[np.int64]
+    of_second: NDArray[np.int64]
+
+    @cached_property
+    def cells(self) -> NDArray[np.int64]:
+        """The square of those positions."""
+        return np.asarray(self.of_first[:, None] + self.of_second)
 
     def of(self, square: NDArray[Any]) -> NDArray[np.float64]:
         """The sum in each cell. The square must hold no NaN."""

@@ -8,6 +8,8 @@ from scipy import special
 
 from kelpiex._util.errors import KelpieError
 
+_TINY = 1e-300
+
 
 def require_significance(value: object) -> float:
     if isinstance(value, int | float | np.number) and not isinstance(value, bool) and 0 < float(value) < 1e3:
@@ -22,14 +24,16 @@ def log_chance(on: Any, off: Any, ratio: Any) -> NDArray[np.float64]:
     """
     share = ratio / (1 + ratio)
     tail = np.where(on > 0, special.betainc(np.maximum(on, 1), off + 1, share), 1)
-    # Where the tail underflows, its first term is nearly all of it.
-    first_term = (
-        special.xlogy(on, share)
-        + special.xlog1py(off, -share)
-        - special.betaln(on + 1, off + 1)
-        - np.log(on + off + 1)
-    )
-    return np.asarray(np.where(tail > 1e-300, np.log(np.maximum(tail, 1e-300)), first_term))
+    log_p = np.asarray(np.log(np.maximum(tail, _TINY)))
+    if (lost := ~(tail > _TINY)).any():  # where the tail underflows, its first term is nearly all of it
+        on, off, share = (each[lost] for each in np.broadcast_arrays(on, off, share))
+        log_p[lost] = (
+            special.xlogy(on, share)
+            + special.xlog1py(off, -share)
+            - special.betaln(on + 1, off + 1)
+            - np.log(on + off + 1)
+        )
+    return log_p
 
 
 def sigmas(log_p: Any, trials: float) -> NDArray[np.float64]:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, optimize, special
 
-from kelpiex._physics.pixel_pairs import ONTO, Geometry, Projection
+from kelpiex._physics.pixel_pairs import ONTO, Geometry, Projection, by_pair
 
 Floats = NDArray[np.float64]
 
@@ -67,6 +67,17 @@ class SpotFit:
     fitted: NDArray[np.bool_]
     mirrored: bool
     coverage: Floats | float = 1.0
+
+    @classmethod
+    def of(cls, geometry: Geometry, onto: str, excess: Floats, variance: Floats) -> "SpotFit":
+        """Projects values by pair, which are NaN where unobserved. It takes all cells to be covered alike."""
+        cells, seen, mirrored = geometry.projection(onto), ~np.isnan(excess), onto == "minus"
+        excess, variance, n_seen = (
+            geometry.projected(each, onto) for each in (excess, np.where(seen, variance, 0), seen)
+        )
+        second_half = np.arange(excess.size).reshape(excess.shape) > excess.size // 2
+        fitted = (n_seen > 0) & (second_half if mirrored else True)
+        return cls(cells.rows, cells.cols, excess, variance, fitted, mirrored)
 
     def strongest(self) -> tuple[float, Floats]:
         """The significance of the best spot, and rough values for it."""
@@ -187,15 +198,8 @@ class Projected:
 
     @cached_property
     def plain(self) -> SpotFit:
-        """The fit that takes all cells to be covered alike."""
-        excess, variance = (
-            self.cells.of(np.where(self.seen, each, 0)) / self.copies
-            for each in (self.pair_excess, self.pair_variance)
-        )
-        mirrored = self.onto == "minus"
-        second_half = np.arange(excess.size).reshape(excess.shape) > excess.size // 2
-        fitted = self.observed & (second_half if mirrored else True)
-        return SpotFit(self.cells.rows, self.cells.cols, excess, variance + self.systematic, fitted, mirrored)
+        fit = SpotFit.of(self.geometry, self.onto, by_pair(self.pair_excess), by_pair(self.pair_variance))
+        return replace(fit, variance=fit.variance + self.systematic)
 
     @cached_property
     def strongest(self) -> tuple[float, Floats]:

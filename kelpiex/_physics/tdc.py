@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import TAPS
+from kelpiex._compat.numba_internals import Array, kernel
 
 GROUP = TAPS // 2  # the two orders differ within each group of this many codes, from code 1
 _ROUNDING_PS = 1.0
@@ -40,9 +41,15 @@ def widths_between(middles: NDArray[np.float64], order: str) -> NDArray[np.float
     """
     codes = in_time_order(middles.shape[1], order)
     codes = codes[codes < middles.shape[1]]
-    codes = codes[~np.isnan(middles[:, codes]).all(axis=0)]
-    signs = (-1) ** np.arange(len(codes))
-    ends = 2 * signs * np.cumsum(signs * (middles[:, codes] - middles[:, :1]), axis=1)
     widths = np.full(middles.shape, np.nan)
-    widths[:, codes] = np.diff(ends, axis=1, prepend=0)
-    return None if (widths < -_ROUNDING_PS).any() else widths.clip(0)
+    _mirror_ends(middles, codes[~np.isnan(middles).all(axis=0)[codes]], widths)
+    return None if (widths < -_ROUNDING_PS).any() else widths.clip(0, out=widths)
+
+
+@kernel
+def _mirror_ends(middles: Array, codes: Array, widths: Array) -> None:
+    for pixel in range(len(middles)):
+        end = middles[pixel, 0]
+        for code in codes:
+            widths[pixel, code] = width = 2 * (middles[pixel, code] - end)
+            end += width

@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from kelpiex._physics.pixel_pairs import by_pair
+from kelpiex._physics.pixel_pairs import by_pair, pair_number
 
 Floats = NDArray[np.float64]
 
-_FEW_PAIRS = 4000  # for more, it is quicker to multiply all pixels with all
-_ROUNDING = 0.01  # of the transform, in pairs of hits
+_ROUNDING, _ROUNDING_SHARE = 0.01, 1e-5  # of the transform: in pairs of hits, and as a share of all
 _TOOTH_SIGMAS, _TOOTH_RATIO = 6, 1.05
 
 
@@ -49,17 +48,22 @@ class TimeShares:
         return np.asarray(self.singles.sum(axis=1), np.float64)
 
     @cached_property
+    def _float_singles(self) -> NDArray[np.float32]:
+        return self.singles.astype(np.float32)
+
+    @cached_property
     def _spectra(self) -> Any:
-        return fft.rfft(self.singles.astype(np.float32))
+        return fft.rfft(self._float_singles)
 
     def _window_spectrum(self, half_width: float) -> NDArray[np.float32]:
         apart = np.minimum(np.arange(self.n_bins), self.n_bins - np.arange(self.n_bins))
         return np.asarray(fft.rfft(_below(half_width, apart)).real, np.float32)
 
+    @cached_property
     def close_pairs(self) -> Floats:
         """For each pair of pixels: the pairs of one hit from each that lie within the window."""
         windowed = fft.irfft(self._spectra * self._window_spectrum(self.window))
-        close = by_pair(windowed @ self.singles.astype(np.float32).T).astype(np.float64)
+        close = by_pair(windowed @ self._float_singles.T).astype(np.float64)
         close[close < _ROUNDING] = 0
         return close
 
@@ -74,22 +78,22 @@ class TimeShares:
         The arcs are equally long, and are called late, opposite and early. Without `wrap`, all positive
         differences outside the window are late, and all negative ones early.
         """
-        n = self.n_bins * (1 if self.wrap else 2)
-        third = (n - 2 * self.window) / 3 if self.wrap else n / 2 - self.window
-        edges = [-self.window, self.window, self.window + third, n - self.window - third, n - self.window]
-        apart = np.arange(n) + np.array([[-n], [0], [n]])
-        arcs = np.diff([_below(edge, apart).sum(axis=0) for edge in edges], axis=0)
-        (rows, row), (columns, column) = (np.unique(each, return_inverse=True) for each in (a, b))
-        spectra = self._spectra[rows] if self.wrap else fft.rfft(self.singles[rows].astype(np.float32), n)
-        later, pairs = self.singles[columns].astype(np.float32), []
-        for arc in arcs:
-            shifted = fft.irfft(spectra * fft.rfft(arc).astype(np.complex64))[:, : self.n_bins]
-            if len(a) < _FEW_PAIRS:
-                pairs.append(np.einsum("pt,pt->p", shifted[row], later[column]))
-            else:
-                pairs.append((shifted @ later.T)[row, column])
-        found = np.where(np.less(pairs, _ROUNDING), 0, pairs).astype(np.float64)
+        total, close = self.hits[a] * self.hits[b], self.close_pairs[pair_number(a, b)]
+        late, early = self._late_pairs[a, b], self._late_pairs[b, a]
+        found = np.array([close, late, (total - close - late - early) * self.wrap, early])
+        found[found < np.maximum(_ROUNDING, _ROUNDING_SHARE * total)] = 0
         return np.asarray(found / np.maximum(found.sum(axis=0), 1))
+
+    @cached_property
+    def _late_pairs(self) -> NDArray[np.float32]:
+        """As (a, b): the pairs of one hit from each, of which that of b lies in the late arc."""
+        n = self.n_bins * (1 if self.wrap else 2)
+        end = self.window + (n - 2 * self.window) / 3 if self.wrap else n / 2
+        apart = np.arange(n) + np.array([[-n], [0], [n]])
+        arc = (_below(end, apart) - _below(self.window, apart)).sum(axis=0)
+        spectra = self._spectra if self.wrap else fft.rfft(self._float_singles, n)
+        shifted = fft.irfft(spectra * fft.rfft(arc).astype(np.complex64))[:, : self.n_bins]
+        return np.asarray(shifted @ self._float_singles.T)
 
     def bunching(self, spectrum: NDArray[np.int64]) -> Bunching:
         """Find windows beside the true one that hold more differences than the histograms explain.

@@ -119,6 +119,8 @@ class _Words(Stretch):
         self._sizes = reader.sizes[: len(words)]
         self._lists: dict[int, Hits] = {}  # by the identity of their `pixel_at`, which the reader keeps
         self._sums: PixelSums | None = None
+        self._is_screened = False
+        self._idle: Flags | None = None
 
     def hits(self, pixels: Pixels | None = None) -> Hits:
         pixel_at = PIXEL_AT if pixels is None else self._reader.positions_in(pixels)
@@ -135,11 +137,21 @@ class _Words(Stretch):
             self._reader.expected = _Words._sum_all
         return self._sums or self._sum(frames)[0]
 
+    def n_idle(self, frames: NDArray[np.int64]) -> int:
+        if not self._is_screened:
+            return super().n_idle(frames)
+        return 0 if self._idle is None else int(np.count_nonzero(self._idle[frames]))
+
     def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
         first_pass, self._reader.expected = self._reader.expected, _Words.look
         n_idle, largest = first_pass(self)
-        idle = self._sizes == _IDLE if n_idle else None
-        frames = _look_over(self._words, self._sizes, self._counts, *_SUSPECT) if largest >= FEWEST_EQUAL else _NONE
+        idle = self._idle = self._sizes == _IDLE if n_idle else None
+        self._is_screened = True
+        frames = (
+            _look_over(self._words, self._sizes, self._counts, *_SUSPECT)
+            if largest >= FEWEST_EQUAL
+            else _NONE
+        )
         if not len(frames):
             return idle, frames
         starts = np.empty(len(frames) + 1, np.int64)
@@ -154,7 +166,10 @@ class _Words(Stretch):
         return _size_frames(self._words, self._counts, self._sizes)
 
     def _list(self, pixel_at: NDArray[np.int16], *, sized: bool = True) -> Outline:
-        starts, (listed, values) = np.empty(len(self._words) + 1, np.int64), self._reader.room(len(self._lists))
+        starts, (listed, values) = (
+            np.empty(len(self._words) + 1, np.int64),
+            self._reader.room(len(self._lists)),
+        )
         sizes = self._sizes if sized else _NONE
         n, outline = _list_and_size(self._words, self._counts, pixel_at, starts, listed, values, sizes)
         self._lists[id(pixel_at)] = Hits(starts, listed[:n], values[:n])
@@ -219,10 +234,10 @@ def _is_idle(flat: Array, start: int) -> bool:
 
 
 @kernel
-def _fetch_ahead(flat: Array, frame: int) -> None:
+def _fetch_ahead(flat: Array, first: int, n_words: int) -> None:
     """The processor's own look-ahead stops at the end of each page, which is every second frame."""
-    for word in range(0, WORDS, _LINE_WORDS):
-        prefetch(flat, uint64((frame + _AHEAD) * WORDS + word))
+    for word in range(0, n_words, _LINE_WORDS):
+        prefetch(flat, uint64(first + _AHEAD * WORDS + word))
 
 
 @kernel
@@ -234,7 +249,7 @@ def _large(counts: bool) -> uint32:
 def _size_frames(words: Array, counts: bool, sizes: Array) -> Outline:
     flat = words.ravel()
     for frame in range(len(words)):
-        _fetch_ahead(flat, frame)
+        _fetch_ahead(flat, frame * WORDS, WORDS)
         size = count_halves(flat, frame * WORDS, _large(counts))
         sizes[frame] = _IDLE if size == 0 and _is_idle(flat, frame * WORDS) else size
     return _outline(sizes)
@@ -295,7 +310,7 @@ def sum_fired(words: Array, frames: Array, sizes: Array, pixel_at: Array, hits: 
     """Counts each pixel's hits in fewer than 2**16 frames."""
     both, flat = np.zeros(WORDS, uint32), words.ravel()
     for number, frame in enumerate(frames):
-        _fetch_ahead(flat, frame)
+        _fetch_ahead(flat, frame * WORDS, WORDS)
         total = uint32(0)
         for i in range(WORDS):
             word = _swapped(flat[uint64(frame * WORDS + i)])
@@ -321,7 +336,7 @@ def sum_counts(
     for start in range(0, len(frames), _FRAMES_IN_A_PIXEL):
         for number in range(start, min(start + _FRAMES_IN_A_PIXEL, len(frames))):
             frame, bits = frames[number], uint32(0)
-            _fetch_ahead(flat, frame)
+            _fetch_ahead(flat, frame * WORDS, WORDS)
             for i in range(WORDS):
                 word = _swapped(flat[uint64(frame * WORDS + i)])
                 counts = uint32(uint32(word >> COUNT_SHIFT) & SATURATED * _BOTH)
@@ -364,11 +379,13 @@ def _list_and_size(
     n, hits_are_size = 0, not counts and pixel_at.min() >= 0
     for frame in range(len(words)):
         starts[frame], line = n, frame * WORDS
-        if len(sizes):
-            _fetch_ahead(flat, frame)
-        size = count_halves(flat, line, _large(counts)) if len(sizes) and not hits_are_size else 0
+        size = 0
+        if len(sizes) and not hits_are_size:
+            _fetch_ahead(flat, line, WORDS)
+            size = count_halves(flat, line, _large(counts))
         for group in groups:
             first = line + 32 * group
+            _fetch_ahead(flat, first, 32)
             bits = ~halves_equal(flat, first, high, 0) | halves_equal(flat, first, middle, late)
             bits &= wanted[uint64(group)]
             end = n + count_bits(bits)

@@ -22,6 +22,7 @@ PARTS = (
     "archive",
     "imaging",
     "explore",
+    "regressions",
 )
 
 
@@ -29,11 +30,14 @@ PARTS = (
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--data", type=click.Path(path_type=Path), help="Keeps the simulated files (12 GB) here.")
 @click.option("--files", default=100, show_default=True, help="Files of 10,000 frames in each run.")
-@click.option("--rounds", default=3, show_default=True, help="How often dapkel does each piece of work.")
+@click.option("--rounds", default=3, show_default=True, help="How often each piece of work is done.")
 @click.option(
-    "--against", type=click.Path(exists=True, path_type=Path), help="A checkout with a .venv, for short_runs."
+    "--against",
+    type=click.Path(exists=True, path_type=Path),
+    help="A checkout with a .venv, for regressions and short_runs.",
 )
-def main(parts, data, files, rounds, against):
+@click.option("--row", "rows", multiple=True, help="Of regressions, only the rows with this in their label.")
+def main(parts, data, files, rounds, against, rows):
     """Measure kelpiex beside dapkel and a bare read. The exit status is 1 if a target is missed."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("dapkel", "numpy", "xarray", "dask", "numba"))
     print(f"{CPU_COUNT} cores, {platform.machine()}, Python {platform.python_version()}, {versions}\n")

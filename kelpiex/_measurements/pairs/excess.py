@@ -35,7 +35,7 @@ _LEAST_CONTROL = 0.05  # of the arc that it is to judge
 _EXACT = 100  # a template without noise counts as this many shifted frames
 _ARC_TOLERANCE = 1.03  # the time bins blur the edges of the arcs
 _DELAYED_SIGMAS, _RIDGE_SIGMAS = 3, 4.5
-_ROUGH_SIGMAS = 4
+_ROUGH_SIGMAS, _EXACT_SIGMAS = 4, 1  # that an arc needs to be looked at, and to get the slow, exact test
 _TESTED_FIRST = 100  # pairs
 _LEAST_HERALDED = 1e-3  # pairs a frame
 
@@ -114,10 +114,10 @@ class PairSums:
         """The chance that independent hits of two pixels are within the window."""
         if self.times is None:
             return np.ones(len(self.close))
-        close, pairs = self.times.close_pairs(), products(self.times.hits)
+        close, pairs = self.times.close_pairs, products(self.times.hits)
         # Where all rings are alike, differences fall on a lattice that the bins blur. Shifted frames see it.
         if (n_close := self.shifted.sum()) >= _ENOUGH_SHIFTED:
-            close *= (n_close / int(self.r.shifted_hit_pairs)) / (close.sum() / pairs.sum())
+            close = close * (n_close / int(self.r.shifted_hit_pairs)) / (close.sum() / pairs.sum())
         return close / np.maximum(pairs, 1)
 
     @cached_property
@@ -219,8 +219,9 @@ class PairSums:
             ratio = np.where(alone, 1 / _EXACT, shares[arc] / np.maximum(beside, 1e-9))
             # The teeth of a free-running laser can be twice as many in the opposite arc as in the others.
             tolerance = 2 if arc == OPPOSITE and self.bunching.has_teeth else _ARC_TOLERANCE
-            chance = log_chance(counts[arc], off, tolerance * ratio)
-            log_p = np.minimum(log_p, np.where(shares[arc] > 0, chance + np.log(3), 0))
+            on, ratio = counts[arc], tolerance * ratio
+            high = (shares[arc] > 0) & (on - ratio * off > _EXACT_SIGMAS * np.sqrt(ratio * (on + off)))
+            log_p[high] = np.minimum(log_p[high], log_chance(on[high], off[high], ratio[high]) + np.log(3))
         return log_p
 
     @cached_property

@@ -183,15 +183,21 @@ def add_close(
 @kernel
 def with_phases(starts: Array, pixel: Array, code: Array, phases: Array) -> tuple[Array, Array, Array]:
     """The hits that have a time, with spare places at the end. `phases` is (pixel, code), or one row."""
-    new_pixel, phase = np.empty(len(pixel) + LANES, uint32), np.empty(len(pixel) + LANES, uint32)
-    before = np.empty(len(pixel) + 1, uint32)
-    table, step, n = phases.ravel(), phases.shape[1] * (len(phases) > 1), 0
-    for hit in range(uint64(len(pixel))):
+    n_hits = len(pixel)
+    new_pixel, phase = np.empty(n_hits + LANES, uint32), np.empty(n_hits + LANES, uint32)
+    table, step, bits = phases.ravel(), phases.shape[1] * (len(phases) > 1), uint32(0)
+    for hit in range(uint64(n_hits)):
         own = table[uint64(pixel[hit] * step + code[hit])]
-        before[hit], new_pixel[uint64(n)], phase[uint64(n)] = n, pixel[hit], own
-        n += own != NO_PHASE
-    before[-1], new_pixel[n:], phase[n:] = n, 0, 0
-    return before[starts].astype(int64), new_pixel, phase
+        new_pixel[hit], phase[hit], bits = pixel[hit], own, uint32(bits | own)
+    if bits & NO_PHASE:
+        before, n = np.empty(n_hits + 1, int64), 0
+        for hit in range(uint64(n_hits)):
+            before[hit], new_pixel[uint64(n)], phase[uint64(n)] = n, new_pixel[hit], phase[hit]
+            n += phase[uint64(n)] != NO_PHASE
+        before[-1] = n_hits = n
+        starts = before[starts]
+    new_pixel[n_hits:], phase[n_hits:] = 0, 0
+    return starts, new_pixel, phase
 
 
 @kernel

@@ -18,8 +18,8 @@ from kelpiex._measurements.pairs.excess import Excess, Losses, PairSums
 from kelpiex._measurements.pairs.kernels import NO_PHASE
 from kelpiex._physics.accidentals import accidentals
 from kelpiex._physics.crosstalk import RADIUS, Crosstalk, crosstalk_by_offset, excess_per_hit
-from kelpiex._physics.pixel_pairs import Geometry, PairsByOffset, by_pair, symmetric
-from kelpiex._physics.spot_fit import MIN_SIGMAS, Peak, Projected
+from kelpiex._physics.pixel_pairs import ONTO, Geometry, PairsByOffset, symmetric
+from kelpiex._physics.spot_fit import MIN_SIGMAS, Peak, Projected, SpotFit
 from kelpiex._tiles.tile import Grid, Tile
 
 Floats = NDArray[np.float64]
@@ -138,13 +138,12 @@ def own_crosstalk(
         total[each].sum() > _SEEN_SIGMAS * np.sqrt(noise[each].sum() + of_common[each].sum() ** 2 + 1)
         for each in (pairs.is_adjacent, is_near)
     )
-    ridge = _ridge(sums, found, correction) if is_seen or sums.imaging else None
-    if ridge is not None and not is_seen:
+    strongest = _Ridge.sought(sums.geometry, found, correction) if is_seen or sums.imaging else None
+    ridge = strongest.fitted() if strongest and is_seen else None
+    if strongest and strongest.onto == "sum" and not is_seen:
         # A far field's pairs of neighbours are no cross-talk, even where they are too few to be seen.
-        if ridge.projected.onto == "sum":
-            kept &= ~_is_on(ridge, pairs)
-            total, noise = by_offset(excess), by_offset(variance)
-        ridge = None
+        kept &= ~strongest.holds(pairs, strongest.rough_values)
+        total, noise = by_offset(excess), by_offset(variance)
     # A hot pixel has no more light than its neighbour, and the dimmest pixels have many dark counts.
     light = np.minimum(avalanches[pairs.a], avalanches[pairs.b])
     lit_share = (light - np.percentile(light[kept], 5) / 2) / causes if is_seen else light
@@ -157,7 +156,8 @@ def own_crosstalk(
         total = np.where(is_near, np.nan, total)
     lie_apart = ridge is not None
     if ridge is not None:
-        near_ridge = _is_on(ridge, pairs)
+        assert strongest
+        near_ridge = strongest.holds(pairs, ridge.spot.values)
         lie_apart = ridge.projected.onto == "sum" or not near_ridge[is_near[pairs.offset]].any()
         if lie_apart:
             kept &= ~near_ridge
@@ -176,10 +176,6 @@ def own_crosstalk(
     return OwnCrosstalk(corrected, uncorrected, is_seen, ridge is not None or follows_light, lie_apart)
 
 
-def _is_on(ridge: Peak, pairs: PairsByOffset) -> Any:
-    return ridge.fit.near(ridge.spot.values).ravel()[ridge.projected.cells.cells[pairs.a, pairs.b]]
-
-
 def _follows_light(excess: Floats, variance: Floats, causes: Floats, lit_share: Floats) -> bool:
     """Whether adjacent pixels coincide far more often for each hit where both are lit.
 
@@ -196,13 +192,35 @@ def _follows_light(excess: Floats, variance: Floats, causes: Floats, lit_share: 
     return False
 
 
-def _ridge(sums: PairSums, found: Excess, correction: Floats) -> Peak | None:
+class _Ridge(NamedTuple):
     """The more significant peak of the two projections of the distant pixels."""
-    distant = np.where(by_pair(sums.geometry.neighbours(RADIUS)), np.nan, correction)
-    squares = (symmetric(each, np.nan) for each in (found.recorded * distant, found.variance * distant**2))
-    one = Projected(sums.geometry, "sum", *squares)
-    best = max((one, one.other), key=lambda each: each.strongest[0])
-    return best.peak() if best.strongest[0] >= MIN_SIGMAS else None
+
+    geometry: Geometry
+    onto: str
+    by_pair: tuple[Floats, Floats]  # the excess and its variance
+    projected: SpotFit
+    rough_values: Floats
+
+    @classmethod
+    def sought(cls, geometry: Geometry, found: Excess, correction: Floats) -> "_Ridge | None":
+        distant = correction.copy()
+        distant[geometry.by_offset(RADIUS).number] = np.nan
+        values = found.recorded * distant, found.variance * distant**2
+        fits = {onto: SpotFit.of(geometry, onto, *values) for onto in ONTO}
+        spots = {onto: fit.strongest() for onto, fit in fits.items()}
+        onto = max(spots, key=lambda each: spots[each][0])
+        return (
+            cls(geometry, onto, values, fits[onto], spots[onto][1]) if spots[onto][0] >= MIN_SIGMAS else None
+        )
+
+    def fitted(self) -> Peak | None:
+        excess, variance = (symmetric(each, np.nan) for each in self.by_pair)
+        return Projected(self.geometry, self.onto, excess, variance).peak()
+
+    def holds(self, pairs: PairsByOffset, values: Floats) -> Any:
+        """Flags the pairs that lie on a spot of these values."""
+        cells = self.geometry.projection(self.onto)
+        return self.projected.near(values).ravel()[cells.of_first[pairs.a] + cells.of_second[pairs.b]]
 
 
 def _in_narrower_window(sums: PairSums, pairs: PairsByOffset, excess: Floats) -> tuple[Any, Any] | None:

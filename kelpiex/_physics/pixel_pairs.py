@@ -78,12 +78,14 @@ def symmetric(values: NDArray[Any], diagonal: float = 0) -> NDArray[Any]:
 
 @kernel
 def _mirror(values: Array, square: Array) -> None:
-    """Eight columns at a time, which share a cache line."""
+    """The rows first, and then the columns in blocks, which stay in the cache."""
+    for high in range(len(square)):
+        square[high, :high] = values[high * (high - 1) // 2 : high * (high + 1) // 2]
     for first in range(0, len(square), 8):
-        stop = min(first + 8, len(square))
-        for low in range(stop):
-            for high in range(max(first, low + 1), stop):
-                square[high, low] = square[low, high] = values[high * (high - 1) // 2 + low]
+        for start in range(first, len(square), 64):
+            for low in range(first, min(first + 8, len(square))):
+                for high in range(max(start, low + 1), min(start + 64, len(square))):
+                    square[np.uint64(low), np.uint64(high)] = values[np.uint64(high * (high - 1) // 2 + low)]
 
 
 ONTO = ("sum", "minus")

@@ -182,7 +182,10 @@ def add_close(
 
 @kernel
 def with_phases(starts: Array, pixel: Array, code: Array, phases: Array) -> tuple[Array, Array, Array]:
-    """The hits that have a time, with spare places at the end. `phases` is (pixel, code), or one row."""
+    """A copy of the hits that have a time, with spare places at the end.
+
+    `phases` is (pixel, code), or one row.
+    """
     n_hits = len(pixel)
     new_pixel, phase = np.empty(n_hits + LANES, uint32), np.empty(n_hits + LANES, uint32)
     table, step, bits = phases.ravel(), phases.shape[1] * (len(phases) > 1), uint32(0)
@@ -197,7 +200,7 @@ def with_phases(starts: Array, pixel: Array, code: Array, phases: Array) -> tupl
         before[-1] = n_hits = n
         starts = before[starts]
     new_pixel[n_hits:], phase[n_hits:] = 0, 0
-    return starts, new_pixel, phase
+    return starts.copy(), new_pixel, phase
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The sums over every pair of pixels, which `find_pairs` and `joint_distribution` share."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,7 @@ MAX_LAG = 100
 UNCALIBRATED_SHARE = 0.05
 _CODES_PAST_PERIOD = 1.15
 _TURN = 2**32
+_HITS_AT_ONCE = 2**18
 
 _BY_SHIFT = ("shifted", "any_pair")
 _TIMES: dict[str, Any] = {"optional": "times"}
@@ -90,6 +91,8 @@ class _Counters:
     same_frame: ByteCounters
     spectrum: NDArray[np.int64]
     n_shifted: int = 0
+    waiting: list[tuple[Any, ...]] = field(default_factory=list)  # the hits of tiles that are yet to be paired
+    n_waiting: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,14 +115,24 @@ class ClosePairs:
 
     def add(self, state: _Counters, tile: Tile) -> None:
         starts, pixel, phase = kernels.with_phases(*tile.hits(), self.phases)
-        sizes = tile.n_own, state.n_pixels
-        kernels.add_same_frame(starts, pixel, phase, *sizes, np.array(self.arc_edges), *state.same_frame)
-        kernels.add_close(starts, pixel, phase, *sizes, self.window, self.lookahead, *state.close)
-        state.n_shifted += kernels.count_shifted(starts, pixel, *sizes, self.lookahead)
+        state.n_shifted += kernels.count_shifted(starts, pixel, tile.n_own, state.n_pixels, self.lookahead)
         kernels.add_spectrum(starts, phase, tile.n_own, tile.first, self.bins_a_turn, state.spectrum)
         state.frames.add(tile)
+        state.waiting.append((starts, pixel, phase, tile.n_own, state.n_pixels))
+        state.n_waiting += len(starts) + len(pixel)
+        if state.n_waiting >= _HITS_AT_ONCE:
+            self._count_waiting(state)
+
+    def _count_waiting(self, state: _Counters) -> None:
+        """One table after the other, since the processor's cache holds only one."""
+        for hits in state.waiting:
+            kernels.add_same_frame(*hits, np.array(self.arc_edges), *state.same_frame)
+        for hits in state.waiting:
+            kernels.add_close(*hits, self.window, self.lookahead, *state.close)
+        state.waiting, state.n_waiting = [], 0
 
     def totals(self, state: _Counters) -> Totals:
+        self._count_waiting(state)
         n = n_pairs(state.n_pixels)
         close, by_arc = state.close.counts(2 * n), state.same_frame.counts(3 * n).reshape(3, n)
         same_frame = by_arc.sum(axis=0, dtype=np.min_scalar_type(3 * int(by_arc.max(initial=0))))

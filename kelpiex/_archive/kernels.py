@@ -4,7 +4,7 @@ import numpy as np
 from numpy import uint8, uint16, uint32, uint64
 
 from kelpiex._camera.frame import COARSE_SHIFT, COUNT_SHIFT, LATE_FINE, PIXEL_BITS, PIXELS, TAPS
-from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._compat.numba_internals import Array, brief_kernel, kernel
 
 
 @kernel
@@ -43,7 +43,7 @@ def hits_fit(starts: Array, pixel: Array) -> bool:
     return bool(bits < PIXELS and not any_step)
 
 
-@kernel
+@brief_kernel
 def values_fit(value: Array, largest: int) -> bool:
     highest = uint16(0)
     for hit in range(len(value)):

@@ -126,9 +126,12 @@ class Blocks:
             for block in (member.first_block + np.flatnonzero(shares)).tolist():
                 self.part(name, block, block + 1, room)
 
-    def starts(self, first: int, stop: int, pixel: NDArray[np.int16], room: Bytes | None = None) -> Any:
-        """Returns where each frame's hits start in `pixel`, which is checked with them."""
-        starts = self.part("offsets", first, stop, room)
+    def starts(self, first: int, stop: int, pixel: NDArray[np.int16], offsets: Any = None) -> Any:
+        """Returns where each frame's hits start in `pixel`, which is checked with them.
+
+        The part `offsets` is used up, if it has been read already.
+        """
+        starts = self.part("offsets", first, stop) if offsets is None else offsets
         starts -= self.index.parts["pixel"].edges[first]
         if not kernels.hits_fit(starts, pixel.view(np.uint16)):
             raise damaged(self.index.path, f"offsets and pixel describe no frames from block {first} on")

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 from kelpiex._camera.programs import PROGRAMS, known_program
@@ -64,6 +65,7 @@ def is_scratch(filename: str) -> bool:
     return filename.lower() in _SCRATCH
 
 
+@lru_cache(2**14)  # a listing asks for each name several times
 def parse_name(filename: str) -> Name:
     stem = filename[: -len(RAW_ENDING)] if is_raw_name(filename) else filename
     if stem.startswith("._"):

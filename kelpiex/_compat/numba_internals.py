@@ -24,14 +24,19 @@ _VECTOR = ir.VectorType(ir.IntType(32), LANES)
 _WORD, _WORDS, _PLACE = numba.uint32, numba.uint32[::1], numba.int64
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Callable[..., Any]:
     """Compiles a function on its first call, and keeps the machine code on disk where it can."""
     try:
-        compiled: Any = numba.njit(nogil=True, cache=True)(function)
+        compiled: Any = numba.njit(nogil=nogil, cache=True)(function)
     except RuntimeError:  # no cache folder is writable
-        return numba.njit(nogil=True)(function)
+        return numba.njit(nogil=nogil)(function)
     compiled._cache._cache_file = _CheckedCacheFile(compiled._cache._cache_file)
     return compiled
+
+
+def brief_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For work of a few microseconds. It keeps the GIL, which would take far longer to get back."""
+    return kernel(function, nogil=False)
 
 
 class _CheckedCacheFile:

@@ -1,7 +1,7 @@
 """Reads tiles from an archive's list of hits, without rebuilding the frames."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from numpy import uint16, uint32, uint64
@@ -12,7 +12,7 @@ from kelpiex._archive.reader import ArchivedFile, Blocks, Bytes, open_blocks
 from kelpiex._camera.blocks import TILE
 from kelpiex._camera.frame import PIXELS
 from kelpiex._camera.replay import open_frames
-from kelpiex._compat.numba_internals import Array, count_bits, kernel, trailing_zeros
+from kelpiex._compat.numba_internals import Array, brief_kernel, count_bits, kernel, trailing_zeros
 from kelpiex._physics.bursts import FEWEST_EQUAL, suspects_in
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.raw import RawReader
@@ -28,18 +28,30 @@ class ArchiveReader:
         self.length, self.counts, self._lookahead = TILE, counts, lookahead
         self._raw: RawReader | None = None
         self._rooms: dict[object, Bytes] = {}
+        self._archive, self._blocks = ExitStack(), dict[str, Blocks]()
+
+    def _blocks_of(self, path: str) -> Blocks:
+        """The last archive stays open, since it holds the next file too."""
+        if path not in self._blocks:
+            self.close()
+            self._blocks[path] = self._archive.enter_context(open_blocks(path))
+        return self._blocks[path]
+
+    def close(self) -> None:
+        self._blocks.clear()
+        self._archive.close()
 
     @contextmanager
     def opened(self, file: ArchivedFile) -> Iterator[Callable[[int, int], Stretch]]:
-        with open_blocks(file.stored_in) as blocks:
-            member = file.member_of(blocks.index)
-            same_frames = file.offset == member.frames_offset and file.nframes <= member.n_frames
-            if member.all_listed and same_frames and blocks.index.counts == self.counts:
-                _confirm_tail(file, member)
-                n_tiles = _TILE_HITS * member.n_frames // (TILE * member.n_hits + 1)
-                self.length = min(max(n_tiles, 1) * TILE, _LONGEST_TILE)
-                yield lambda first, n: _Listed(blocks, member.first_frame + first, n, self)
-                return
+        blocks = self._blocks_of(file.stored_in)
+        member = file.member_of(blocks.index)
+        same_frames = file.offset == member.frames_offset and file.nframes <= member.n_frames
+        if member.all_listed and same_frames and blocks.index.counts == self.counts:
+            _confirm_tail(file, member)
+            n_tiles = _TILE_HITS * member.n_frames // (TILE * member.n_hits + 1)
+            self.length = min(max(n_tiles, 1) * TILE, _LONGEST_TILE)
+            yield lambda first, n: _Listed(blocks, member.first_frame + first, n, self)
+            return
         # Bright frames have no list, and other options than those of archiving can mean other hits.
         self._raw = self._raw or RawReader(self.counts, self._lookahead)
         self.length = self._raw.length
@@ -73,6 +85,7 @@ class _Listed(Stretch):
         self._n_read = frame_edges.item(high) - frame_edges.item(low)
         n_hits = hit_edges.item(high) - hit_edges.item(low)
         self._pixel = blocks.part("pixel", low, high, reader.room("pixel", 2 * n_hits))
+        self._offsets: NDArray[np.int64] | None = None
         self._all: Hits | None = None
         self._n_lists = 0
 
@@ -88,8 +101,7 @@ class _Listed(Stretch):
 
     def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
         idle_edges, (low, high) = self._blocks.index.idle_edges, self._span
-        offsets = self._blocks.part("offsets", low, high, self._reader.room("sizes", 8 * self._n_read + 8))
-        starts = offsets[self._skipped : self._skipped + self._n_frames + 1]
+        starts = self._read_offsets()[self._skipped : self._skipped + self._n_frames + 1]
         idle = None
         if idle_edges.item(high) > idle_edges.item(low):
             idle = self._blocks.part("idle", low, high)[self._skipped :][: self._n_frames] != 0
@@ -97,9 +109,15 @@ class _Listed(Stretch):
             return idle, starts[:0]
         return idle, suspects_in(*self.hits(), counts=self._reader.counts)
 
+    def _read_offsets(self) -> NDArray[np.int64]:
+        if self._offsets is None:
+            room = self._reader.room("offsets", 8 * self._n_read + 8)
+            self._offsets = self._blocks.part("offsets", *self._span, room)
+        return self._offsets
+
     def _read(self) -> Hits:
         blocks, room, pixel = self._blocks, self._reader.room, self._pixel
-        starts = blocks.starts(*self._span, pixel, room("offsets", 8 * self._n_read + 8))
+        starts = blocks.starts(*self._span, pixel, self._read_offsets())
         value = blocks.values(*self._span, room("value", pixel.nbytes))
         if self._n_read == self._n_frames:
             return Hits(starts, pixel, value)
@@ -119,7 +137,7 @@ class _Listed(Stretch):
         return PixelSums(*self.hits().pixel_sums(frames, PIXELS, counts=self._reader.counts), n_idle)
 
 
-@kernel
+@brief_kernel
 def _most_hits(starts: Array) -> int:
     most = 0
     for frame in range(len(starts) - 1):

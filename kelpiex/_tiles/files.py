@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +25,8 @@ class Reader(Protocol):
 
     def opened(self, file: Any) -> AbstractContextManager[Callable[[int, int], Stretch]]:
         """Gives a function from the first frame and the number of frames to their stretch."""
+
+    def close(self) -> None: ...
 
 
 def reader_for(file: Any, *, counts: bool, lookahead: int) -> Reader:
@@ -89,20 +91,21 @@ def _pieces(spans: tuple[Span, ...], lookahead: int, per_task: int) -> Iterator[
 
 def _tiles(pieces: list[tuple[Span, int]], lookahead: int, grid: Grid) -> Iterator[Tile]:
     readers: dict[type, Reader] = {}
-    for (file, number, frames, sibling), n_own in pieces:
-        if type(file) not in readers:
-            readers[type(file)] = reader_for(file, counts=grid.counts, lookahead=lookahead)
-        reader = readers[type(file)]
-        screen = FileScreen(file, sibling, counts=grid.counts)
-        with reader.opened(file) as read:
-            for cut in cuts(frames, n_own, reader.length, lookahead):
-                stretch = read(cut.first, cut.n_frames)
-                no_data = (
-                    screen.no_data(stretch, cut.first, cut.n_frames, counts=grid.counts)
-                    if grid.screened
-                    else None
-                )
-                yield Tile(stretch, grid, number, *cut, no_data)
+    with ExitStack() as stack:
+        for span, n_own in pieces:
+            if (kind := type(span.file)) not in readers:
+                readers[kind] = reader_for(span.file, counts=grid.counts, lookahead=lookahead)
+                stack.callback(readers[kind].close)
+            yield from _tiles_of_span(readers[kind], span, n_own, lookahead, grid)
+
+
+def _tiles_of_span(reader: Reader, span: Span, n_own: int, lookahead: int, grid: Grid) -> Iterator[Tile]:
+    screen = FileScreen(span.file, span.sibling, counts=grid.counts) if grid.screened else None
+    with reader.opened(span.file) as read:
+        for cut in cuts(span.frames, n_own, reader.length, lookahead):
+            stretch = read(cut.first, cut.n_frames)
+            no_data = screen and screen.no_data(stretch, cut.first, cut.n_frames, counts=grid.counts)
+            yield Tile(stretch, grid, span.number, *cut, no_data)
 
 
 def sibling_of(file: Any, files: Sequence[Any]) -> Any:
@@ -114,7 +117,7 @@ def are_valid(file: Any, sibling: Any, start: int, stop: int, *, counts: bool) -
     """Returns for each of these frames whether it is data, and not idle or garbage."""
     reader, screen = reader_for(file, counts=counts, lookahead=0), FileScreen(file, sibling, counts=counts)
     valid = np.ones(stop - start, bool)
-    with reader.opened(file) as read:
+    with closing(reader), reader.opened(file) as read:
         for first, n_frames, *_ in cuts(range(start, stop), stop - start, reader.length, 0):
             if no_data := screen.no_data(read(first, n_frames), first, n_frames, counts=counts):
                 valid[first - start :][:n_frames] = ~(no_data.idle | no_data.garbage)

@@ -92,6 +92,9 @@ class RawReader:
 
             yield read
 
+    def close(self) -> None:
+        """No file stays open."""
+
     def room(self, number: int) -> NDArray[np.int16]:
         """Returns the buffer for a stretch's list of hits with this number.
 

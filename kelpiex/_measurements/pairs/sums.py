@@ -91,7 +91,9 @@ class _Counters:
     same_frame: ByteCounters
     spectrum: NDArray[np.int64]
     n_shifted: int = 0
-    waiting: list[tuple[Any, ...]] = field(default_factory=list)  # the hits of tiles that are yet to be paired
+    waiting: list[tuple[Any, ...]] = field(
+        default_factory=list
+    )  # the hits of tiles that are yet to be paired
     n_waiting: int = 0
 
 

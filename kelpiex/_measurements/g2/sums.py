@@ -211,7 +211,7 @@ def _add_neighbours(
     """Counts the pairs of neighbours. If `singles` has rows, these are the places with neighbours.
 
     Each hit is tried with the one before it, then with the second before it, and so on. Loops over the few
-    hits of a frame would be mispredicted.
+    hits of a frame would be mispredicted, and so would a test of each pair, so those found are listed first.
     """
     zero, bits, n_hits = same_frame.shape[1] // 2, uint32(_PLACE_BITS), at[edges[-1]]
     own, earlier = np.empty(n_hits, uint32), np.ones(n_hits + 1, uint32)  # `earlier` hits in its frame
@@ -221,22 +221,26 @@ def _add_neighbours(
     for hit in range(uint64(n_hits)):
         earlier[hit] = n_earlier = uint32((n_earlier + 1) * earlier[hit])
         own[hit] = number[near[hit] & uint32(2**_PLACE_BITS - 1)]
-        if len(singles):
-            singles[own[hit], uint64(near[hit] >> bits)] += 1
+    for hit in range(uint64(n_hits if len(singles) else 0)):
+        singles[own[hit], uint64(near[hit] >> bits)] += 1
+    left, found = np.empty((2, n_hits + 1), uint32)
     for k, block in enumerate(blocks):
-        left = np.arange(at[edges[k]], at[edges[k + 1]]).astype(uint32)
-        n_left, back = uint64(len(left)), uint32(0)
+        n_left, back = uint64(0), uint32(1)
+        for hit in range(uint64(at[edges[k]]), uint64(at[edges[k + 1]])):
+            left[n_left] = hit
+            n_left += uint64(earlier[hit] > 0)
         while n_left:
-            n_tried, n_left = n_left, uint64(0)
+            n_tried, n_left, n_found = n_left, uint64(0), uint64(0)
             for each in range(n_tried):
-                one = left[n_left] = left[each]
+                one = found[n_found] = left[n_left] = left[each]
                 n_left += uint64(earlier[one] > back)
+                n_found += uint64(paired[own[one], own[uint32(one - back)]] > 0)
+            for one in found[:n_found]:
                 other = uint32(one - back)
                 ways = paired[own[one], own[other]]
-                if ways:
-                    later = int64(near[other] >> bits) - int64(near[one] >> bits)
-                    same_frame[block, zero + later] += ways & 1
-                    same_frame[block, zero - later] += ways >> 1
+                later = int64(near[other] >> bits) - int64(near[one] >> bits)
+                same_frame[block, zero + later] += ways & 1
+                same_frame[block, zero - later] += ways >> 1
             back = uint32(back + 1)
 
 

@@ -64,6 +64,16 @@ def test_every_path_leaves_out_the_same_frames(spoilt, way):
     assert left_out(result) == (2 * (LEADING + TRAILING), 2 * len(GARBAGE))
 
 
+def test_frames_are_screened_while_a_few_pixels_are_listed(spoilt):
+    run, _, values = spoilt
+    with mock.patch.object(blocks, "TILE", 100):
+        n_hits = kx.sum_tiles(run.isel(row=[8, 20]), lambda t: t.starts[t.n_own], coords={}).compute()
+        without_bursts = kx.hitmap(kx.drop_bursts(run, max_hits=10**5)).compute()
+    assert n_hits == np.count_nonzero(values[np.tile(IS_DATA, 2)][:, [8, 20]])
+    assert left_out(without_bursts) == (2 * (LEADING + TRAILING), 2 * len(GARBAGE))
+    assert without_bursts.idle_frames == 0
+
+
 def test_a_selection_is_judged_by_the_whole_sensor_and_file(spoilt):
     run, archive, _ = spoilt
     np.testing.assert_array_equal(run.valid, np.tile(IS_DATA, 2))

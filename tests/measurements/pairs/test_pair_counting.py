@@ -10,6 +10,7 @@ from kelpiex._engine.tally import ByteCounters
 from kelpiex._measurements.pairs.kernels import SPARE_CELLS, STEPS, add_close, add_same_frame
 from kelpiex._measurements.pairs.sums import MAX_LAG
 from kelpiex._physics.pixel_pairs import Geometry
+from kelpiex._physics.time_shares import TimeShares
 
 TURN = 2**32
 WINDOWS = [4, TURN // 128, TURN // 20 - 1, TURN // 20, TURN // 4 - 1, TURN // 4, TURN // 3, TURN // 2 - 1]
@@ -86,3 +87,19 @@ def test_pairs_are_projected_by_their_labels():
         differences[tuple(other - one + 6)] += value
     for onto, expected in ("sum", sums), ("minus", differences):
         np.testing.assert_allclose(Geometry(rows, cols).projected(values, onto), expected)
+
+
+@pytest.mark.parametrize("wrap", [True, False])
+def test_the_shares_of_the_arcs_are_those_of_all_differences(wrap):
+    rng, n_bins, window = np.random.default_rng(0), 1024, 50.0
+    times = [rng.normal(middle, 90, 1500).clip(0, 900) for middle in (200, 330, 650)]
+    singles = np.array([np.bincount(each.astype(int), minlength=n_bins) for each in times])
+    a, b = np.array([0, 0, 1, 2]), np.array([1, 2, 2, 0])
+    for one, other, shares in zip(a, b, TimeShares(singles, window, wrap).in_arcs(a, b).T, strict=True):
+        differences = np.subtract.outer(times[other], times[one]).ravel()
+        if wrap:
+            edges = 2 * window + (n_bins - 2 * window) * np.arange(3) / 3
+            arc = np.searchsorted(edges, (differences + window) % n_bins)
+        else:
+            arc = np.select([differences > window, differences < -window], [1, 3], 0)
+        np.testing.assert_allclose(shares, np.bincount(arc, minlength=4) / len(arc), atol=1e-3)

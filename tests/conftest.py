@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 # Importing dask-jobqueue writes a file there.
 os.environ.setdefault("DASK_CONFIG", tempfile.mkdtemp(prefix="kelpiex-dask-"))
 os.environ.setdefault("MPLBACKEND", "agg")
+# Idle BLAS threads spin, and would take the core of another test.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

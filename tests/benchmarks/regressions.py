@@ -1,4 +1,4 @@
-"""The timed rows of the other parts, beside the same rows in the checkout that `--against` names.
+"""The time of each analysis and way in, beside that in the checkout which `--against` names.
 
 Each checkout has a process of its own. They take turns, so that a busy moment falls on both alike.
 """
@@ -16,9 +16,9 @@ from tests.benchmarks.data import files_of, link_run
 from tests.benchmarks.speed import FOUR, ROWS, make_runs
 from tests.benchmarks.ways import ANALYSES, WAYS
 
-MOST_SLOWER = 1.15
+MOST_SLOWER, LEAST_SECONDS = 1.15, 3
 _TIMER = """
-import subprocess, sys, time, warnings
+import io, subprocess, sys, time, traceback
 from pathlib import Path
 import kelpiex as kx
 from kelpiex._cli import main
@@ -31,8 +31,8 @@ def own_archive(raw):
         main(["archive", raw, "--out", str(out), "--nframes", str(data.NFRAMES)], standalone_mode=False)
     return out
 
-warnings.simplefilter("ignore")
-answers, sys.stdout = sys.stdout, sys.stderr
+answers, sys.stdout, sys.stderr = sys.stdout, io.StringIO(), io.StringIO()
+sys.excepthook = lambda kind, error, trace: traceback.print_exception(error, file=sys.__stderr__)
 for line in sys.stdin:
     setup, work = line.split("|")
     try:
@@ -99,24 +99,31 @@ def seconds(process, setup, work):
     return float(process.stdout.readline())
 
 
+def turns(processes, rounds, *code):
+    """The seconds of each process, in at least `rounds` turns. Quick work gets more."""
+    for each in processes:  # this loads the kernels
+        seconds(each, *code)
+    found = []
+    while len(found) < rounds or np.sum(found) < LEAST_SECONDS * len(processes):
+        found.append([seconds(each, *code) for each in processes])
+    return np.array(found)
+
+
 def report(data, n_files, rounds):
     options = click.get_current_context().params
-    if not (checkout := options["against"]):
-        return True
-    print(f"Median ms a file.\n\n| work | {checkout} | here | ratio |\n|---|--:|--:|--:|")
+    checkouts = {Path(__file__).parents[2]: sys.executable}
+    if against := options["against"]:
+        checkouts[against] = against.absolute() / ".venv/bin/python"
+    print(f"Median ms a file.\n\n| work | here | {against or ''} | ratio |\n|---|--:|--:|--:|")
     all_met = True
     with ExitStack() as stack:
-        theirs = stack.enter_context(timer(checkout.absolute() / ".venv/bin/python", checkout))
-        ours = stack.enter_context(timer(sys.executable, Path(__file__).parents[2]))
+        processes = [stack.enter_context(timer(python, folder)) for folder, python in checkouts.items()]
         for label, n, *code in rows(data, n_files):
             if options["rows"] and not any(word in label for word in options["rows"]):
                 continue
-            # The first turn loads the kernels.
-            turns = [[seconds(each, *code) for each in (theirs, ours)] for _ in range(rounds + 1)][1:]
-            before, now = 1e3 * np.median(turns, axis=0) / n
-            ratio = median(now / before for before, now in turns)
+            ms = 1e3 * turns(processes, rounds, *code).T / n
+            ratio = median(ms[0] / ms[-1])
             all_met &= (met := not ratio > MOST_SLOWER)
-            print(
-                f"| {label} | {before:.2f} | {now:.2f} | {ratio:.2f}{'' if met else ' MISSED'} |", flush=True
-            )
+            compared = f"{median(ms[-1]):.2f} | {ratio:.2f}{'' if met else ' MISSED'}" if against else "|"
+            print(f"| {label} | {median(ms[0]):.2f} | {compared} |", flush=True)
     return all_met

@@ -16,7 +16,7 @@ from ._measurements.calibration.calibrate_tdc import calibrate_tdc as calibrate_
 from ._measurements.calibration.code_histogram import code_histogram as code_histogram
 from ._measurements.calibration.tdc_tables import average_calibrations as average_calibrations
 from ._measurements.coincidences.coincidences import coincidences as coincidences
-from ._measurements.coincidences.coincidences import rebin as rebin
+from ._measurements.coincidences.rebin import rebin as rebin
 from ._measurements.common.gates import gate as gate
 from ._measurements.g2.g2 import g2 as g2
 from ._measurements.imaging.conditional_image import conditional_image as conditional_image

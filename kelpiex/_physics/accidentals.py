@@ -228,7 +228,11 @@ class Background:
 
 
 def _has_teeth(counts: Floats, smooth: Floats, lap: int) -> bool:
-    """Whether the counts scatter about their running mean by more than chance allows."""
+    """Whether the differences of shifted frames scatter about their running mean by more than chance allows.
+
+    This asks whether the template may be smoothed. A gate or a modulation of 10 % forbids that too, though
+    `pulses.locked_pulses` sees no pulse in either. A free-running laser leaves shifted frames smooth.
+    """
     starts = np.arange(0, len(counts), lap)
     # The outermost bins of a wrapped histogram are only partly filled.
     cells = slice(1, -1) if lap == 1 else slice(None)

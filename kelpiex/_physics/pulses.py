@@ -2,6 +2,9 @@
 
 Both put most hits into a few codes. A pulse has flanks, since every hit jitters, and it stands on a floor
 of dark counts. A stuck TDC has neither.
+
+A free-running laser leaves no trace in single pixels' codes. It shows only in the differences within a frame,
+where `side_teeth.find_comb` looks for it.
 """
 
 from typing import Any, NamedTuple
@@ -64,6 +67,7 @@ def locked_pulses(code_counts: NDArray[np.integer]) -> Pulses | None:
 def count_pulses(counts: NDArray[Any], live: NDArray[Any], most: int) -> int:
     """The evenly spaced pulses in periodic histograms (pixel, bin), or 1. `live` is each bin's exposure.
 
+    The light is known to be locked, and the question is the period on which to fold it.
     With n pulses, only every n-th harmonic has power. Powers are added, so the pixels' delays do not matter.
     """
     totals = counts.sum(axis=1, keepdims=True)

@@ -227,7 +227,11 @@ class Comb:
 
 
 def find_comb(counts: NDArray[np.int64], axis: Axis, bump: Bump) -> Comb | None:
-    """Tries every spacing and a few widths of teeth about a bump."""
+    """The evenly spaced teeth about a bump, in same-frame differences whose shifted frames are smooth.
+
+    It tries every spacing and a few widths, since the teeth must be placed to give the accidentals.
+    `TimeShares.bunching` only asks whether the whole sensor's differences have an excess anywhere.
+    """
     around = _Around(counts, axis, bump.middle % len(counts))
     closest = max(_CLOSEST_PS / axis.bin_ps, 1.5 * bump.width)
     total, room = around.side_total(int(closest / 2))

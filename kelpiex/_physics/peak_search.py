@@ -11,6 +11,7 @@ from kelpiex._physics.accidentals import Background
 from kelpiex._physics.significance import log_chance, sigmas
 
 _FEW = 3
+_AS_STRONG = 0.8
 _LONE_TOOTH = 0.1  # the other accidentals, over those of the tooth
 
 
@@ -93,9 +94,17 @@ def find_peak(
     ]
     strengths = [likelihood_ratio(on, *test) for test in tests]
     use_raw = (tests[1][0] >= _FEW) & (strengths[1] < strengths[0])
-    best = int(np.where(use_raw, strengths[1], strengths[0]).argmax())
+    strength = np.where(use_raw, strengths[1], strengths[0])
+    best = int(strength.argmax())
     off, ratios = tests[int(use_raw[best])]
     significance = sigmas(log_chance(on[best], off[best], ratios[best]), trials)
+    if background.teeth:
+        # The gap beside a tooth costs a box nothing, so a wide one may hold the peak at its very end.
+        inside = (start >= start[best]) & (start + width <= start[best] + width[best])
+        tight = np.flatnonzero(
+            inside & (4 * width <= width[best]) & (strength >= _AS_STRONG * strength[best])
+        )
+        best = min(tight, key=lambda box: (width[box], -strength[box]), default=best)
     return Bump(int(start[best]), int(width[best]), float(significance))
 
 

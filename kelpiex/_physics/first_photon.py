@@ -65,7 +65,14 @@ def unhide(
         return solved(optimize.brentq(surplus_of_empty_frames, 0.0, end, xtol=1e-4) if found else 0.0)[0]
 
 
-def unhide_in_gate(n_frames: Any, gated: tuple[Any, ...], ungated: tuple[Any, ...], pairs: Any) -> Unhidden:
+def unhide_in_gate(
+    n_frames: Any,
+    gated: tuple[Any, ...],
+    ungated: tuple[Any, ...],
+    pairs: Any,
+    openings: float,
+    overlap: float,
+) -> Unhidden:
     """As `unhide`, for the photons in a gate. Those outside it have hidden some of them too.
 
     Args:
@@ -73,6 +80,9 @@ def unhide_in_gate(n_frames: Any, gated: tuple[Any, ...], ungated: tuple[Any, ..
         gated: The hits of A and of B in the gate, and the photons of each that steady light gives for them.
         ungated: The hits of A and of B before the gate, and the frames in which both fired.
         pairs: Those recorded in the gate.
+        openings: How often the gate is open, over the average of all phases. The photons allow for this,
+            and the gain does not.
+        overlap: The share of the gated photons whose partner the gate keeps.
     """
     hits, photons, (*all_hits, both) = np.array(gated[:2]), np.array(gated[2:]), ungated
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -80,10 +90,10 @@ def unhide_in_gate(n_frames: Any, gated: tuple[Any, ...], ungated: tuple[Any, ..
         events = -np.log((n_frames - sum(all_hits) + both) / n_frames)
         # The pairs before the gate are those of steady light, within what the gate's share allows.
         implied = np.nansum((steady.sum(axis=0) - events) * n_frames * special.exprel(-events))
-        more = np.clip(implied / max(pairs.sum(), 1), 1, np.sum(all_hits) / max(hits.sum(), 1))
+        more = np.clip(implied / max(pairs.sum(), 1), 1, np.sum(all_hits) / max(overlap * hits.sum(), 1))
         whole = unhide(n_frames, all_hits[0], all_hits[1], both, more * pairs)
         # A late gate finds a pixel fired more often than the average photon does.
-        lateness = np.where(hits > 0, photons / hits * np.array(all_hits) / (steady * n_frames), 1)
+        lateness = np.where(hits > 0, openings * photons / hits * np.array(all_hits) / (steady * n_frames), 1)
         shared = np.where(events > 0, events / steady.sum(axis=0), 1)
         a, b = np.where(hits > 0, np.array(whole[:2]) / steady * photons / n_frames, 0)
     return Unhidden(a, b, whole.gain * lateness.prod(axis=0) ** shared)

@@ -304,7 +304,8 @@ class _Points:
         if len(parts) == 1 or not is_plain:
             return parts[0]
         # Weights from the runs' own errors would favour those that fell low.
-        if name.endswith("_error"):
+        # An error that has a systematic part is shared by the repeats, and does not shrink.
+        if name.endswith("_error") and name.replace("_error", "_systematic") not in stored[0].form[1]:
             return np.sqrt(np.tensordot(_shares(stored) ** 2, np.square(parts, dtype=float), 1))
         return np.tensordot(_shares(stored), parts, 1)
 

@@ -178,6 +178,7 @@ class Choices(_Table):
     window: Annotated[float | None, _checked(partial(_time, limits=(0, 1e-3)))] = None
     bin: Annotated[float | None, _checked(partial(_time, limits=(1e-13, 1e-3)))] = None
     wrap: bool = False
+    delay: Annotated[float | None, _checked(partial(_time, limits=(-1e-3, 1e-3)))] = None
 
     is_dark: bool | None = None
     scan: dict[Annotated[str, AfterValidator(_scan_name)], Annotated[float | str, _checked(_scan_value)]] = {}

@@ -143,9 +143,9 @@ def _from_pairs(peaks: xr.Dataset) -> tuple[Delays, list[str]]:
         if (np.asarray(peaks.get("light", "")) == "pulsed").any():
             remedy += ", or for a laser without pairs, pass its kx.arrival_histogram (--laser)"
         raise KelpieError(f"{name}: no pair has a significant peak of its own. {remedy}.")
-    delays = solve_delays(
-        _ends(peaks)[:, found], peaks.centre.values[found], peaks.centre_error.values[found]
-    )
+    # A delay takes up the error of the time scale, so only the counting noise weights the pairs.
+    noise = np.sqrt(peaks.centre_error**2 - peaks.get("centre_systematic", 0) ** 2).values
+    delays = solve_delays(_ends(peaks)[:, found], peaks.centre.values[found], noise[found])
     return delays, [
         f"Delays of {len(delays.pixels)} pixels are from {found.sum()} of {len(found)} pairs of {name}.",
         "A real delay between groups A and B is absorbed in the pixel delays, so the peak lies at zero.",

@@ -9,18 +9,19 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import MAX_CODE, SIDE
+from kelpiex._camera.frame import NOMINAL_CODE_PS, SIDE
 from kelpiex._camera.masks import pixel_list
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, has_timestamps
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Sum
+from kelpiex._measurements.calibration.code_histogram import last_code
 from kelpiex._measurements.coincidences.differences import NEIGHBOUR_STEPS, Differences
 from kelpiex._measurements.coincidences.views import TIME_DIFFERENCE_VIEWS
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import code_times
-from kelpiex._measurements.common.gates import GateCorrection, gate_correction
+from kelpiex._measurements.common.gates import GateCorrection, gate_correction, in_nominal_codes
 from kelpiex._physics.clock import require_codes_fit_clock
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
@@ -115,7 +116,8 @@ def _plan(
             f"{frames.name}: wrap needs the clock. Open the run with clock_period_s= (--clock)."
         )
     period_ps = times.clock_period_s * 1e12 if wrap and times.clock_period_s else 0.0
-    delays = _delays_taken_off(calibration, pair_a, pair_b)
+    of_calibration = _of_calibration(calibration, pair_a, pair_b)
+    delays = of_calibration.get("delay_taken_off", np.zeros(1))
     bins_of = partial(bins_about_zero, window_s, period_ps=period_ps, times=times, delay_ps=abs(delays).max())
     width_ps, half, notes = bins_of(bin_s)
     if bin_s is None:
@@ -162,36 +164,57 @@ def _plan(
             "pairing": pairing,
         },
     }
-    optional = ["singles"]
+    optional = ["singles", "codes"]
     if neighbours is not None:
         optional.append("neighbours")
         coords["contact"] = np.array([1, 2])
-    if not times.clock_period_s:
-        optional.append("no_clock")
-        coords["code"] = np.arange(MAX_CODE + 1)
-    if delays.any():
-        coords["delay_taken_off"] = delays
+    coords |= of_calibration | {"code": np.arange(last_code(times.clock_period_s) + 1)}
     sums: list[Sum] = [spec]
+    since_edge_ps = None
     if gate := gate_correction(frames):
         optional.append("gate")
         sums += [replace(spec, max_lag=0, half=0, neighbours=None, ungated=True), gate.sum]
+    if gate and gate.bits is not None:
+        optional.append("gate_times")
+        middles = times.centres_ps(pixels, len(coords["code"]))
+        since_edge_ps = abs(middles - middles[:, :1])
+        kept = gate.kept(middles.shape[1])[:, pixels].T
+        coords |= {
+            "gate_pixel": places @ [SIDE, 1],
+            "gate_time": NOMINAL_CODE_PS * (coords["code"][1:] - 0.5),
+            "gate_open": in_nominal_codes(kept, since_edge_ps, add=False),
+            "gate_openings": gate.openings,
+        }
     checked = {"name": frames.name, "clock": clock, "shutter_s": frames.settings["shutter_s"]}
-    collect = partial(
-        _collect, gate=gate, positions=(flat_a, flat_b), keep_codes="no_clock" in optional, **checked
-    )
+    of_gate = {"gate": gate, "positions": (flat_a, flat_b), "since_edge_ps": since_edge_ps}
+    collect = partial(_collect, n_codes=len(coords["code"]), **of_gate, **checked)
     timed = np.union1d(flat_a[counted], flat_b[counted])
     return Plan(sums, coords | times.parameters, collect, optional=optional, notes=notes, timed=timed)
 
 
-def _delays_taken_off(
+def _of_calibration(
     calibration: xr.Dataset | None, pair_a: NDArray[np.int64], pair_b: NDArray[np.int64]
-) -> NDArray[np.float64]:
-    """The calibration's delay of each pair's B, less that of its A."""
-    if calibration is None or "delay" not in (calibration := as_result(calibration, "calibrate_tdc")):
-        return np.zeros(len(pair_a))
-    sensor = calibration.delay.reset_coords(drop=True).reindex(row=np.arange(SIDE), col=np.arange(SIDE))
-    delay = np.nan_to_num(sensor.transpose("row", "col").values)
-    return np.asarray(delay[*pair_b.T] - delay[*pair_a.T])
+) -> dict[str, NDArray[np.float64]]:
+    """The coordinates that hold its delay for each pair, and its errors."""
+    if calibration is None:
+        return {}
+    table = as_result(calibration, "calibrate_tdc").variables
+
+    def at_pairs(name: str) -> NDArray[np.float64]:
+        sensor = np.zeros((SIDE, SIDE))
+        if name in table:
+            sensor[np.ix_(table["row"].values, table["col"].values)] = (
+                table[name].transpose("row", "col").values
+            )
+        return np.nan_to_num([sensor[*pair_a.T], sensor[*pair_b.T]])
+
+    delay_a, delay_b = at_pairs("delay")
+    coords = {"delay_taken_off": delay_b - delay_a} if (delay_a != delay_b).any() else {}
+    if "code_time_error" in table or "delay_error" in table:
+        scales = np.nan_to_num(at_pairs("code_time_error") / (1e12 * table["clock_period_s"].values))
+        for arm, scale, delay in zip("ab", scales, at_pairs("delay_error"), strict=True):
+            coords |= {f"scale_error_{arm}": scale, f"delay_error_{arm}": delay}
+    return coords
 
 
 def _neighbours(places: NDArray[np.int64], pair_of: NDArray[np.int32]) -> NDArray[np.int16]:
@@ -247,7 +270,8 @@ def _collect(
     *before_gate: xr.Dataset,
     gate: GateCorrection | None,
     positions: tuple[NDArray[np.int64], ...],
-    keep_codes: bool,
+    since_edge_ps: NDArray[np.float64] | None,
+    n_codes: int,
     name: str,
     clock: tuple[float, str] | None,
     shutter_s: float | None,
@@ -256,7 +280,11 @@ def _collect(
         require_codes_fit_clock(sums.code_counts.values, *clock, name=name, shutter_s=shutter_s)
     if gate:
         ungated, codes = before_gate
-        live_share = gate.live_share(codes, np.union1d(*positions)).ravel()
+        pixels = np.union1d(*positions)
+        live_share = gate.live_share(codes, pixels).ravel()
+        if since_edge_ps is not None:
+            before = gate.over_time(codes, pixels, since_edge_ps)
+            sums = sums.assign(ungated_photons=(_GATE_AXES, before))
         for arm, position in zip("ab", positions, strict=True):
             hits = sums[f"hits_{arm}"]
             photons = (hits / live_share[position]).where(sums.n_frames[0] > 0, 0)
@@ -264,7 +292,7 @@ def _collect(
                 {f"gate_photons_{arm}": photons, f"ungated_hits_{arm}": ungated[f"hits_{arm}"]}
             )
         sums = sums.assign(ungated_both=(ungated.counts.sum("delta") + ungated.outside).sum("lag"))
-    return sums if keep_codes else sums.drop_vars("code_counts")
+    return sums.isel(code=slice(n_codes))
 
 
 def subtract_background(sums: xr.Dataset) -> xr.Dataset:
@@ -318,6 +346,29 @@ GATE_SUMS = {
         ("ungated_both", "int64", "frames in which both pixels fired, before the gate"),
     )
 }
+_GATE_AXES = ("gate_pixel", "gate_time")
+_GATE_TIMES = {
+    name: replace(field, optional="gate_times")
+    for name, field in {
+        "gate_pixel": coordinate("int64", _GATE_AXES[:1], "32 times the row, plus the column"),
+        "gate_time": coordinate("float64", _GATE_AXES[1:], "time since the TDC's ring started", "ps"),
+        "gate_open": coordinate("float64", _GATE_AXES, "share of the bin that lies in the gate"),
+        "gate_openings": coordinate("float64", (), "the gate's openings over the average of all phases"),
+        "ungated_photons": Field(
+            "float64", _GATE_AXES, "photons before the gate, with the hidden ones", adds=True
+        ),
+    }.items()
+}
+_CALIBRATION_ERRORS = {
+    f"{name}_error_{arm}": coordinate(
+        "float64", PAIR, f"calibration's {label} of pixel {arm.upper()}", units, optional="calibration_errors"
+    )
+    for name, label, units in (
+        ("scale", "largest error over its period,", None),
+        ("delay", "error of the delay", "ps"),
+    )
+    for arm in "ab"
+}
 # Format 1 kept garbage frames in its sums, and stored these to tell how much of a peak they supplied.
 _BURSTS = {
     "crowd": coordinate("int64", ("crowd",), "most differences near zero in one frame", optional="format_1"),
@@ -351,14 +402,16 @@ COINCIDENCES = register(
             "pairing": parameter(("all", "one_to_one"), "pairing"),
         }
         | {
-            "code": replace(CODE["code"], optional="no_clock"),
-            "code_counts": Field("int64", ("code",), "hits of both groups", optional="no_clock", adds=True),
+            "code": replace(CODE["code"], optional="codes"),
+            "code_counts": Field("int64", ("code",), "hits of both groups", optional="codes", adds=True),
             "delay_taken_off": coordinate(
                 "float64", PAIR, "calibration's delay of B less that of A", "ps", optional="delays"
             ),
         }
         | _NEIGHBOURS
         | GATE_SUMS
+        | _GATE_TIMES
+        | _CALIBRATION_ERRORS
         | _BURSTS
         | PAIRS
         | DELTA
@@ -373,7 +426,7 @@ COINCIDENCES = register(
                 r.residual, r.counts.isel(lag=0) - r.background
             ),
         },
-        computation=Computation(version=2, plan=_plan, derive=subtract_background, needs=needs_groups),
+        computation=Computation(version=3, plan=_plan, derive=subtract_background, needs=needs_groups),
         choice=Choice(
             suits=has_timestamps,
             by_default=lambda run: (

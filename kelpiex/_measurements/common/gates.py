@@ -9,7 +9,7 @@ import xarray as xr
 from numpy import uint64
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import MAX_CODE, PIXELS
+from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, PIXELS
 from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import Frames, frames_of
@@ -158,6 +158,32 @@ class GateCorrection:
         is_known = self.exposure.is_correctable(fired, n_frames)
         shares.flat[wanted] = np.where(is_known, share * self.openings, np.nan)
         return shares
+
+    def over_time(self, totals: xr.Dataset, wanted: Any, middles_ps: NDArray[np.float64]) -> Any:
+        """The photons that came before the gate, as `in_nominal_codes`. The totals are those of `sum`."""
+        codes, n_frames = reached_codes(totals)[:, wanted], totals.n_frames.values.ravel()[wanted]
+        chance = self.exposure.survival(codes, codes.sum(axis=0), n_frames)
+        photons = np.zeros((middles_ps.shape[1], len(wanted)))
+        np.divide(*(each[: len(photons)] for each in (codes, chance.clip(1e-9))), out=photons[: len(codes)])
+        return in_nominal_codes(photons.T, middles_ps)
+
+
+def in_nominal_codes(values: NDArray[Any], middles_ps: NDArray[np.float64], *, add: bool = True) -> Any:
+    """Shares out (pixel, code from 0) over bins of 74.9 ps, by each code's time since the ring started.
+
+    One row of times stands for nominal codes. Without `add`, a bin gets the mean of its codes' values.
+    """
+    if len(middles_ps) < len(values):
+        return values[:, 1:].astype(np.float64)
+    binned, edges = np.zeros((len(values), values.shape[1] - 1)), np.arange(values.shape[1])
+    for row, own, middles in zip(binned, values[:, 1:], middles_ps[:, 1:] / NOMINAL_CODE_PS, strict=True):
+        if len(codes := np.argsort(middles, kind="stable")[: np.isfinite(middles).sum()]):
+            ends = np.concatenate(
+                [[0], (middles[codes[1:]] + middles[codes[:-1]]) / 2, middles[codes[-1:]] + 0.5]
+            )
+            sums = np.append(0, np.cumsum(own[codes] * (1 if add else np.diff(ends))))
+            row[:] = np.diff(np.interp(edges, ends, sums))
+    return binned
 
 
 def gate_correction(frames: Frames) -> GateCorrection | None:

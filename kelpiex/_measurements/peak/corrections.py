@@ -7,8 +7,11 @@ import numpy as np
 from scipy import ndimage
 
 from kelpiex._measurements.coincidences.coincidences import GATE_SUMS, PROMPT_PS
+from kelpiex._measurements.peak.delay import Delay, shown_share
+from kelpiex._measurements.peak.gated import GatedPairs
 from kelpiex._measurements.peak.histogram import PairSet
 from kelpiex._physics.accidentals import Background, Count, Flags, Floats, accidentals, missing_share
+from kelpiex._physics.arm_delay import kept_by_shutter
 from kelpiex._physics.first_photon import Unhidden, unhide, unhide_in_gate
 from kelpiex._physics.side_teeth import Comb
 from kelpiex._schema.provenance import Provenance
@@ -125,22 +128,24 @@ class Counted:
     copies_error: float
     in_shutter: Floats  # the share of the pairs whose two photons both come while the shutter is open
     systematic: float  # the relative error that pooling runs does not shrink
+    gated: GatedPairs | None = None
 
     @classmethod
     def of(
         cls,
         pairs: PairSet,
         count: Count,
-        centre_ps: float,
-        sigma_ps: float,
+        delay: Delay,
+        fit: dict[str, Any],
         teeth: Background | None,
         comb: Comb | None,
     ) -> "Counted":
-        """`count` is of the summed pairs. `teeth` is the background where pulses are locked to the clock."""
+        """`count` and `fit` are of the summed pairs. `teeth` is the background under locked pulses."""
         more = (pairs.by_chance + 1e-9).sum() / (pairs.by_chance + 1e-9)[pairs.summed].sum()
         on, chance = pairs.inside(count.window).sum(), more * count.accidentals
-        delays = abs(pairs.delays_ps(centre_ps))
-        shown = 1 if teeth else shown_share(pairs, np.hypot(delays, 0.8 * sigma_ps))
+        # Jitter takes pairs across the clock's edge too.
+        apart = np.hypot(delay.differences, 0.8 * np.nan_to_num(fit.get("sigma", 0.0)))
+        shown = 1 if teeth else shown_share(pairs, np.copysign(apart, delay.differences), delay.periods_ps)
         excess, kept = pairs.excess(count.window, chance) / shown, float(np.mean(shown))
         variance = ((max(on, 1) + more**2 * count.variance) / kept - max(on, 1)) / kept
         count = count._replace(on=excess.sum() + chance / kept, accidentals=chance / kept, variance=variance)
@@ -149,7 +154,10 @@ class Counted:
         between = (np.zeros(len(excess)), 0.0, 0.0)
         if pairs.axis.distance(0.0)[count.window].min() <= pairs.axis.bin_ps:
             between = talk.between_groups()
-        return cls(pairs, count, excess, *between, *talk.copies(), *_in_shutter(pairs, delays, teeth))
+        gated = GatedPairs(pairs, delay, dict(fit)) if GatedPairs.can_tell(pairs) else None
+        in_shutter, error = _in_shutter(pairs, delay, teeth, gated)
+        systematic = float(np.hypot(error, delay.rate_error))
+        return cls(pairs, count, excess, *between, *talk.copies(), in_shutter, systematic, gated)
 
     @classmethod
     def nothing(cls, pairs: PairSet) -> "Counted":
@@ -184,7 +192,9 @@ class Counted:
             found = unhide(pairs.n_frames, *pairs.hits, pairs.both, self.excess, dark_a, dark_b)
         elif GATE_SUMS.keys() <= pairs.result.keys():
             sums = [pairs.along_pairs(name) for name in GATE_SUMS]
-            found = unhide_in_gate(pairs.n_frames, (*pairs.hits, *sums[:2]), tuple(sums[2:]), self.excess)
+            in_gate, openings = (*pairs.hits, *sums[:2]), float(pairs.result.get("gate_openings", 1))
+            overlap = self.gated.rough_overlap if self.gated else 1.0
+            found = unhide_in_gate(pairs.n_frames, in_gate, tuple(sums[2:]), self.excess, openings, overlap)
             found = found._replace(photons_a=found.photons_a - dark_a, photons_b=found.photons_b - dark_b)
         else:
             return Unhidden(*np.full((3, len(self.excess)), np.nan))
@@ -211,27 +221,18 @@ class Counted:
         return float(error)
 
 
-def shown_share(pairs: PairSet, delays_ps: Floats) -> Floats:
-    """The share of the pairs that a histogram without the peak's image holds, if all phases are lit alike.
-
-    With a delay d, a shutter of M periods P has M (P - d) on the peak and (M - 1) d on its image.
-    """
-    timebase = pairs.timebase
-    if pairs.axis.period or Provenance.of(pairs.result).gates:
-        return np.ones(len(delays_ps))
-    period = timebase.period_ps if timebase.period_ps > 0 else timebase.axis.half_base
-    across = np.minimum(delays_ps / period, 0.9)
-    return np.asarray(
-        (1 - across) / (1 - across * np.nan_to_num(np.minimum(period / timebase.shutter_ps, 1)))
-    )
-
-
-def _in_shutter(pairs: PairSet, delays_ps: Floats, teeth: Background | None) -> tuple[Floats, float]:
+def _in_shutter(
+    pairs: PairSet, delay: Delay, teeth: Background | None, gated: GatedPairs | None
+) -> tuple[Floats, float]:
     """A delay d loses the share d / shutter of the pairs. Under locked pulses it loses whole pulses."""
-    shutter = pairs.timebase.shutter_ps
-    if not shutter > 0 or Provenance.of(pairs.result).gates:
+    shutter, delays_ps = pairs.timebase.shutter_ps, abs(delay.of_pairs)
+    if not shutter > 0:
         return np.ones(len(delays_ps)), 0.0
-    lost = np.minimum(delays_ps / shutter, 0.9)
+    if gated:  # it takes the pixels of a group together
+        return gated.in_shutter, float(np.std(delay.differences) / shutter)
+    lost = 1 - kept_by_shutter(delays_ps, shutter)
+    if Provenance.of(pairs.result).gates:  # the gate may hold none of the lost pairs, or all
+        return 1 - lost, float(lost.mean())
     if not teeth:
         return 1 - lost, 0.0
     lost = np.where(delays_ps > WITHIN_A_PULSE_PS, lost, 0)

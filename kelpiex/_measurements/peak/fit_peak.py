@@ -56,6 +56,7 @@ def fit_peak(
     background: str = "measured",
     window_s: float | None = None,
     centre_s: float | None = None,
+    delay_s: float | None = None,
     min_significance: float = 3.0,
 ) -> xr.Dataset:
     """Fit the coincidence peak by Poisson likelihood, and count the coincidences in it.
@@ -75,7 +76,9 @@ def fit_peak(
             which needs the clock. Its scale is fitted wherever there are sidebands.
         window_s: `n_coincidences` and `car` count the bins within this of the centre. By default it is
             5 ns, which holds the tails whether or not the run shows them, and more for a wider peak.
-        centre_s: The centre of that window. By default the fitted one, or 0 without a peak.
+        centre_s: The centre of that window. By default the fitted one, or without a peak that of `delay_s`.
+        delay_s: Roughly how long after A's photon B's reaches the camera. Phases do not show whole clock
+            periods, so by default the delay is taken to be under one period.
         min_significance: The least significance of a peak in sigmas, allowing for every position,
             width and pair that was tried.
 
@@ -86,7 +89,8 @@ def fit_peak(
         excess over the accidentals, which a shutter of `shutter_periods` clock periods multiplies by that
         number. `counts`, `background` and `model` are the curves. Without a peak the counts are near zero
         and the widths are NaN. `jitter_per_detector` needs a calibration. `nan_reason` gives the cause of
-        each NaN.
+        each NaN. `centre` is a phase of the clock, and `assumed_delay` has the whole periods too.
+        `centre_systematic` is the part of its error that the time scale gives, and that runs share.
 
     Examples:
         >>> spots = {"spot_a": [(8, 8)], "spot_b": [(20, 20)], "pairs_per_frame": 0.5, "efficiency": 0.5}
@@ -102,12 +106,24 @@ def fit_peak(
     centre_ps = None if centre_s is None else seconds("centre_s", centre_s, -1e-3, 1e-3) * 1e12
     min_significance = require_significance(min_significance)
     result = coincidence_histogram(coincidences)
-    fitter = Fitter(wide, background == "triangle", window_ps, centre_ps, min_significance)
+    delay_ps = stated_delay_ps(delay_s, float(result.shutter_s))
+    fitter = Fitter(wide, background == "triangle", window_ps, centre_ps, min_significance, delay_ps)
     values, record, reasons = _fitted(result, fitter, per_pair=per_pair, source=coincidences)
     values |= variables_of(result, PAIRS, DELTA, CALIBRATION_USED, SETTINGS, FILES, ("bin_s", "wrap"))
     values |= {"background_model": background, "shutter_periods": shutter_periods(result)}
     values |= variables_of(result, CHECKED) | {"nan_reason": "\n".join(lines_of(reasons))}
     return inheriting(labelled(FIT_PEAK, values, record.attrs(result.attrs)), result)
+
+
+def stated_delay_ps(delay_s: float | None, shutter_s: float) -> float | None:
+    if delay_s is None:
+        return None
+    if 0 < shutter_s <= abs(delay_s := seconds("delay_s", delay_s, -1e-3, 1e-3)):
+        raise KelpieError(
+            f"delay_s is {delay_s * 1e9:g} ns, so no shutter of {shutter_s * 1e9:g} ns holds both photons of "
+            "a pair. Check both."
+        )
+    return delay_s * 1e12
 
 
 def _fitted(
@@ -126,10 +142,12 @@ def _fitted(
             f"{(~observed).sum()} of {n_pairs} pairs have no frames or no background, and are left out."
         )
     fitter, timebase = replace(fitter, n_histograms=len(sets)), Timebase.of(result)
+    optional = [None, _LABELS.get(fitter.wide), "delay"]
+    optional += ["time_scale"] * (not timebase.axis.calibrated or "scale_error_a" in result)
     values = {
         name: np.full((len(sets), *(result.sizes[dim] for dim in field.dims)), field.not_given, field.dtype)
         for name, field in _PEAK.items()
-        if field.optional in (None, _LABELS.get(fitter.wide))
+        if field.optional in optional
     }
     shift, pairs_of = np.zeros(n_pairs), defaultdict[Reason, list[int]](list)
     for number, pairs in enumerate(sets):
@@ -138,7 +156,8 @@ def _fitted(
             found = fitter.describe_once(PairSet.of(result, pairs, timebase), source)
             shift[pairs] = found.values.pop("shift")
         for name, value in (found.values | {"counts": result.counts.values[0, pairs].sum(axis=0)}).items():
-            values[name][number] = value
+            if name in values:
+                values[name][number] = value
         for remark in dict.fromkeys([("", method) for method in found.methods] + found.reasons):
             pairs_of[remark].append(int(result.pair.values[number]))
     remarks = [
@@ -230,6 +249,7 @@ def shutter_periods(result: xr.Dataset) -> Any:
 _LABELS: dict[Wide, str] = {"gaussian": "two_gaussians", "tails": "tails"}
 CAR = with_error("car", "ratio of excess to accidentals")
 PERIODS = "clock periods in the shutter, M; a long shutter has M times the accidentals, and dilutes CAR"
+ASSUMED_DELAY = Field("float64", (), "delay of B after A that the corrections assume", "ps", optional="delay")
 _PEAK = (
     {
         "peak_found": Field("bool", (), "a significant peak was fitted"),
@@ -237,6 +257,12 @@ _PEAK = (
         "light": Field(LIGHTS, (), "kind of light"),
     }
     | with_error("centre", "centre", "ps")
+    | {
+        "centre_systematic": Field(
+            "float64", (), "part of the centre's error that is the time scale's", "ps", optional="time_scale"
+        ),
+        "assumed_delay": ASSUMED_DELAY,
+    }
     | with_error("sigma", "standard deviation of the Gaussian core", "ps")
     | with_error("fwhm", "full width at half maximum", "ps")
     | with_error("jitter_per_detector", "sigma of one of two equal pixels", "ps")
@@ -306,8 +332,10 @@ FIT_PEAK = register(
             | {name: f"{name}_uncorrected" for name in ("window_start", "window_stop")},
             derive=_from_format_1,
         ),
-        computation=Computation(version=3, follows="coincidences", make=fit_peak, lazy=False),
-        choice=Choice(suits=has_timestamps, by_default=lambda run: run.campaign),
+        computation=Computation(version=4, follows="coincidences", make=fit_peak, lazy=False),
+        choice=Choice(
+            suits=has_timestamps, by_default=lambda run: run.campaign, recipe_keys={"delay_s": "delay"}
+        ),
         display=Display(
             views={
                 "centres": View(

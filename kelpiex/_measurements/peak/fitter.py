@@ -16,9 +16,9 @@ from kelpiex._measurements.peak.corrections import (
     WITHIN_A_PULSE_PS,
     Counted,
     GroupCrosstalk,
-    shown_share,
     without_talking_neighbours,
 )
+from kelpiex._measurements.peak.delay import Delay, shown_share, time_scale_error
 from kelpiex._measurements.peak.histogram import PairSet
 from kelpiex._physics import peak_fit
 from kelpiex._physics.accidentals import (
@@ -60,6 +60,7 @@ _MISSING = (
     "The sidebands lack accidentals. Free-running pulses gather them under the peak, and a source of single "
     "pairs has none. The error covers both"
 )
+_STATED_DELAY = "The whole clock periods in assumed_delay are from delay_s"
 _POOR_FIT = "The model describes the peak poorly, so fwhm is read from the histogram"
 
 # Why a value is NaN, as a topic and a sentence.
@@ -143,6 +144,7 @@ class Fitter:
     window_ps: float | None = None
     centre_ps: float | None = None
     min_significance: float = 3.0
+    delay_ps: float | None = None
     n_histograms: int = 1
 
     def describe_once(self, pairs: PairSet, source: object) -> Found:
@@ -183,6 +185,7 @@ class _Histogram:
         self.peak = np.zeros(len(self.axis.delta), bool)  # the bins that pairs may reach
         self.found = Found({"light": "steady", "shift": self.axis.bin_ps * pairs.shifts})
         self.found.methods += [_ALIGNED] * bool(pairs.shifts.any()) + [_NEIGHBOURS] * (not pairs.summed.all())
+        self.found.methods += [_STATED_DELAY] * (options.delay_ps is not None)
 
     def describe(self) -> Found:
         found = self.found
@@ -276,6 +279,11 @@ class _Histogram:
             found.values["centre_error"] = bin_ps / np.sqrt(12)
         else:
             self._state_widths(fit, is_poor)
+        centre, noise = found.values["centre"], found.values["centre_error"]
+        near = self.axis.distance(centre) <= bin_ps * (peak_fit.reach(fit.values, wide) + 1)
+        systematic = time_scale_error(self.pairs, self.pairs.shares_of_peak(near), centre)
+        found.values |= {"centre_noise": noise, "centre_systematic": systematic}
+        found.values["centre_error"] = np.hypot(noise, systematic)
 
     def _state_widths(self, fit: Fit, is_poor: bool) -> None:
         found, wide, bin_ps, gaussian = self.found, self.options.wide, self.axis.bin_ps, fit.gaussian or fit
@@ -357,7 +365,7 @@ class _Histogram:
     def _count(self) -> Count | None:
         """Of the summed pairs."""
         options, axis, found = self.options, self.axis, self.found
-        centre_ps, reach_ps = 0.0, 0.0
+        centre_ps, reach_ps = self._expected_centre_ps(), 0.0
         if self.fit:
             centre_ps, reach_ps = (
                 found.values["centre"],
@@ -400,6 +408,16 @@ class _Histogram:
             return counted
         return None
 
+    def _expected_centre_ps(self) -> float:
+        """Where the stated delay puts the peak."""
+        if self.options.delay_ps is None:
+            return 0.0
+        centre, period = (
+            self.options.delay_ps - self.pairs.delays_ps(0.0).mean(),
+            self.pairs.timebase.period_ps,
+        )
+        return float(centre - period * round(centre / period) if period > 0 else centre)
+
     def _mark(self, centre_ps: float, half_ps: float) -> None:
         period = self.pairs.timebase.period_ps
         for image_ps in (0, -period, period) if period > 0 and not self.axis.period else (0,):
@@ -433,8 +451,13 @@ class _Histogram:
         pairs, measured = self.pairs, self.pairs.measured
         if self.axis.is_circle or self.comb or not measured or not any(pairs.outside):
             return False
-        delays = abs(pairs.delays_ps(self.centre_ps))
-        if measured.teeth and not self.axis.period and self.has_peak and delays.max() > WITHIN_A_PULSE_PS:
+        delays = pairs.delays_ps(self.centre_ps)
+        if (
+            measured.teeth
+            and not self.axis.period
+            and self.has_peak
+            and abs(delays).max() > WITHIN_A_PULSE_PS
+        ):
             return True  # either all or none of a pulse's pairs straddle the clock's edge
         beside = ~self.peak if self.has_peak else np.ones_like(self.peak)
         beside = beside & (measured.raw[beside].sum() > 0.4 * measured.raw[~beside].sum())
@@ -448,7 +471,6 @@ class _Histogram:
     def _state_counts(self, count: Count, flickers: bool) -> None:
         found, pairs, axis = self.found, self.pairs, self.axis
         teeth = self.background if pairs.measured and pairs.measured.teeth else None
-        sigma_ps = np.nan_to_num(found.values.get("sigma", 0.0))
         if teeth and not count.beside:
             found.methods.append(_UNEQUAL_PULSES if self.flicker else _LONE_TOOTH)
             of_flicker = self.flicker_error * count.accidentals / count.scale / pairs.undisplaced.mean()
@@ -461,7 +483,16 @@ class _Histogram:
             count = count._replace(
                 accidentals=count.accidentals + taken_off, variance=count.variance + half**2
             )
-        counted = Counted.of(pairs, count, self.centre_ps, sigma_ps, teeth, self.comb)
+        delay = Delay.of(
+            pairs,
+            count,
+            self.centre_ps,
+            found.values.get("centre_error", 0.0),
+            self.options.delay_ps,
+            is_steady_peak=bool(self.fit and not teeth and not self.comb),
+        )
+        found.values["assumed_delay"] = delay.mean
+        counted = Counted.of(pairs, count, delay, found.values, teeth, self.comb)
         systematic = np.hypot(counted.systematic, half / max(count.excess, 1))
         found.counted = counted = replace(counted, systematic=systematic)
         offsets = axis.distance(self.centre_ps) * np.sign(axis.delta - self.centre_ps)

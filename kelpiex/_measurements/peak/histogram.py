@@ -62,6 +62,9 @@ class Timebase:
         period, shutter = float(result.clock_period_s) * 1e12, float(result.shutter_s) * 1e12 or np.nan
         if not (is_stated := period > 0) and "code_counts" in result and not Provenance.of(result).gates:
             period = (code_span_s(result.code_counts.values) or np.nan) * 1e12
+        elif not is_stated and "ungated_photons" in result:
+            before_gate = np.append(0, result.ungated_photons.values.sum(axis=0).round().astype(np.int64))
+            period = (code_span_s(before_gate) or np.nan) * 1e12
         half_base = np.fmin(period if period > 0 else _reach_of_accidentals(result), shutter)
         calibrated = bool(result.calibration_id.item())
         axis = Axis(delta, bin_ps, float(half_base), period if result.wrap else None, calibrated)
@@ -213,11 +216,20 @@ class PairSet:
         is_main = abs(stored.delta - centre_ps) <= len(curve) * stored.bin_ps / 2
         in_images = residual * in_peak[(np.arange(len(residual)) + self._first) % len(curve)]
         main = np.clip(in_images[is_main].sum() / max(in_images.sum(), 1e-9), 1e-3, 1)
-        excess = (self.inside(in_peak) - self._shifted_in(in_peak)).clip(0) * self.summed + 1e-9
-        return self._on_stored_axis(curve, np.where(is_main, main, 1 - main), excess / excess.sum())
+        return self._on_stored_axis(curve, np.where(is_main, main, 1 - main), self.shares_of_peak(in_peak))
 
-    def _shifted_in(self, window: Flags) -> Floats:
-        return np.nan_to_num(self._shifted[:, window].sum(axis=1))
+    def shares_of_peak(self, window: Flags) -> Floats:
+        """Each pair's share of the summed excess in a window."""
+        shifted = np.nan_to_num(self._shifted[:, window].sum(axis=1))
+        excess = (self.inside(window) - shifted).clip(0) * self.summed + 1e-9
+        return np.asarray(excess / excess.sum())
+
+    def on_peak_and_image(self, window: Flags, centre_ps: float) -> Floats:
+        """A window's differences, as (same frame or shifted frames, at the centre or a period away)."""
+        stored, (counts, residual) = self.timebase.axis, self._stored_sums
+        inside = window[(np.arange(len(counts)) + self._first) % len(window)]
+        is_image = abs(stored.delta - centre_ps) > len(window) * stored.bin_ps / 2
+        return np.array([np.bincount(is_image, inside * each, 2) for each in (counts, counts - residual)])
 
     def _on_stored_axis(self, curve: Floats, weights: Floats, of_pairs: Floats) -> Floats:
         """Undoes the shifts, by each pair's share, and the folding, by the `weights` of the result's bins."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
@@ -24,7 +25,14 @@ from kelpiex._measurements.coincidences.coincidences import (
 )
 from kelpiex._measurements.coincidences.views import stated_car
 from kelpiex._measurements.peak.corrections import Counted
-from kelpiex._measurements.peak.fit_peak import CAR, PERIODS, lines_of, shutter_periods
+from kelpiex._measurements.peak.fit_peak import (
+    ASSUMED_DELAY,
+    CAR,
+    PERIODS,
+    lines_of,
+    shutter_periods,
+    stated_delay_ps,
+)
 from kelpiex._measurements.peak.fitter import NOT_CORRECTED, Fitter, Found
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
 from kelpiex._measurements.rates.dcr import dark_rates
@@ -62,6 +70,14 @@ _UNPROVEN = (
     "The peak is so low that thermal bunching, or cross-talk between neighbouring pixels, could make it, so "
     "the pair rate is only an upper bound. Use less light, or groups that do not touch."
 )
+_NO_OVERLAP = (
+    "The partners of the gated photons may lie outside the gate, so each efficiency is only a lower bound. "
+    "Gate the lazy run, with its clock, widely enough for both arms. Without a peak, state delay_s."
+)
+# For A and for B: the share of its singles whose partner the gate would keep, and the error of that.
+_Overlaps = Sequence[Sequence[float]]
+_WHOLE: _Overlaps = ((1.0, 0.0), (1.0, 0.0))
+_LEAST_OVERLAP = 0.02
 _MOST_CROSSTALK = 3  # times the usual amount
 _FORMAT_1_ERROR = 0.05  # the tails of a faint peak, and cross-talk within the groups
 _ENDS = ("", "_error")
@@ -77,11 +93,13 @@ def pair_statistics(
     dark: xr.Dataset | None = None,
     calibration: xr.Dataset | None = None,
     window_s: float | None = None,
+    delay_s: float | None = None,
 ) -> xr.Dataset:
     """Measure the rate of photon pairs, and the share of them that each arm detects.
 
     Rates are per second of open shutter. They are corrected for the photons that a pixel's first one hides,
-    for neighbours' cross-talk, and for the pairs that a delay cuts off at the shutter's ends.
+    for neighbours' cross-talk, and for the pairs that a delay cuts off at the shutter's ends. After a gate,
+    the rates are those in it, and the efficiencies allow for the partners that it cuts off.
 
     Args:
         ds: A run of a timestamp program, with a known shutter.
@@ -91,6 +109,8 @@ def pair_statistics(
         calibration: A TDC calibration. Without one, each code is 74.9 ps.
         window_s: Pairs are counted within this of the peak's centre. By default it is the window of
             `fit_peak`.
+        delay_s: Roughly how long after A's photon B's reaches the camera. It is needed from a clock
+            period on. `assumed_delay` is the delay that was corrected for.
 
     Returns:
         A computed result with `singles_a`, `singles_b`, `pair_rate` (of pairs detected in both arms),
@@ -113,7 +133,9 @@ def pair_statistics(
     frames.require_timestamps("a pair rate")
     require_needs(PAIR_STATISTICS, frames, ())
     _window_ps(window_s)
-    return _of_coincidences(coincidences(ds, a, b, calibration=calibration), dark=dark, window_s=window_s)
+    stated_delay_ps(delay_s, frames.settings["shutter_s"])
+    histogram = coincidences(ds, a, b, calibration=calibration)
+    return _of_coincidences(histogram, dark=dark, window_s=window_s, delay_s=delay_s)
 
 
 def _window_ps(window_s: float | None) -> float | None:
@@ -121,7 +143,11 @@ def _window_ps(window_s: float | None) -> float | None:
 
 
 def _of_coincidences(
-    histogram: xr.Dataset, *, dark: xr.Dataset | None = None, window_s: float | None = None
+    histogram: xr.Dataset,
+    *,
+    dark: xr.Dataset | None = None,
+    window_s: float | None = None,
+    delay_s: float | None = None,
 ) -> xr.Dataset:
     if dark is not None:
         dark = dark_rates(dark, as_result(histogram, "coincidences"))
@@ -142,8 +168,13 @@ def _of_coincidences(
             f"{record.name}: some pixel pairs fire in every frame, so their rates are unknown. "
             "Use less light or a shorter shutter, or mask hot pixels."
         )
-    found = Found() if faulty else Fitter(window_ps=_window_ps(window_s)).describe_once(pairs, histogram)
+    fitter = Fitter(
+        window_ps=_window_ps(window_s), delay_ps=stated_delay_ps(delay_s, float(result.shutter_s))
+    )
+    found = Found() if faulty else fitter.describe_once(pairs, histogram)
     sums = _sums(pairs, found, _dark_counts(pairs, None if faulty else dark), has_dark=dark is not None)
+    if record.gates:
+        sums |= _overlap_sums(found, sums, is_placed=found.values.get("peak_found") or delay_s is not None)
     for name, values in sums.items():
         if np.ndim(values):
             sums[name] = np.zeros(len(usable), values.dtype)
@@ -170,6 +201,7 @@ def _sums(pairs: PairSet, found: Found, dark: dict[str, Any], *, has_dark: bool)
         "both": pairs.both,
     }
     sums |= {"frames_without_dark": n_most * (not has_dark), "frames_unproven": 0}
+    sums["delay_sum"] = found.values.get("assumed_delay", np.nan) * n_most
     in_a_frame = [dark[f"dark_counts_{arm}"] / n_frames for arm in "ab"]
     counted = found.counted or Counted.nothing(pairs)
     *photons, gain = counted.unhidden(*in_a_frame)
@@ -196,6 +228,15 @@ def _sums(pairs: PairSet, found: Found, dark: dict[str, Any], *, has_dark: bool)
     }
 
 
+def _overlap_sums(found: Found, sums: dict[str, Any], *, is_placed: bool) -> dict[str, Any]:
+    """Those of a gated run. `is_placed` says whether the delay is known."""
+    shares, n_most = np.full((2, 2), np.nan), int(sums["n_frames"].max())
+    if is_placed and found.counted and found.counted.gated:
+        shares = found.counted.gated.overlap([sums[f"dark_counts_{arm}"] / sums["n_frames"] for arm in "ab"])
+    names = (f"overlap_{arm}{end}_sum" for arm, end in product("ab", _ENDS))
+    return {"gated_frames": n_most} | dict(zip(names, n_most * shares.ravel(), strict=True))
+
+
 def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
     """Those that each pair's pixels have in its frames, with their errors."""
     if dark is None:
@@ -219,7 +260,11 @@ def _dark_counts(pairs: PairSet, dark: xr.Dataset | None) -> dict[str, Any]:
 def _derive(sums: xr.Dataset) -> xr.Dataset:
     # Plain arrays along the pairs spare each step from comparing coordinates.
     r = SimpleNamespace(**{str(name): variable.values for name, variable in sums.variables.items()})
-    figures = _figures(r, r.excess - r.crosstalk, r.gain_sum / r.n_frames, r.photons_a, r.photons_b)
+    overlaps = _overlaps(r)
+    photons = r.photons_a, r.photons_b
+    figures = _figures(
+        r, r.excess - r.crosstalk, r.gain_sum / r.n_frames, *photons, overlaps=overlaps or _WHOLE
+    )
     bare = _first_photon_only(r)
     plain = SimpleNamespace(**vars(r) | {"crosstalk_variance": 0.0, "gain_error_sum": 0.0})
     of_format_1 = _figures(
@@ -231,6 +276,8 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
     of_talk = max(talk + r.crosstalk_variance, 0) * (chance / np.maximum(r.counts - talk, 1)) ** 2
     figures["car"], figures["car_error"] = car(r.counts - talk, chance, r.accidentals_variance + of_talk)
     figures |= {"window": r.window_sum / r.n_frames.max(), "shutter_periods": shutter_periods(sums)}
+    if "delay_sum" in sums:
+        figures["assumed_delay"] = r.delay_sum / r.n_frames.max()
     for arm, end in product("ab", _ENDS):
         rate = getattr(r, f"dark_counts_{arm}{end}") / (np.maximum(r.n_frames, 1) * r.shutter_s)
         figures[f"dark_{arm}{end}"] = ("pair", rate)
@@ -243,9 +290,12 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
     elif r.frames_unproven:
         figures["pair_rate_upper"], reasons["peak"] = figures["pair_rate"], _UNPROVEN
         figures |= dict.fromkeys(["pair_rate", "pair_rate_error", *efficiencies], np.nan)
-    elif r.frames_without_dark:
+    elif r.frames_without_dark or not overlaps:
         figures |= {f"efficiency_{arm}_lower": figures[f"efficiency_{arm}"] for arm in "ab"}
-        figures, reasons["dark"] = figures | dict.fromkeys(efficiencies, np.nan), _NO_DARK
+        figures |= dict.fromkeys(efficiencies, np.nan)
+        reasons |= ({"dark": _NO_DARK} if r.frames_without_dark else {}) | (
+            {} if overlaps else {"gate": _NO_OVERLAP}
+        )
     elif min(figures["singles_a"], figures["singles_b"]) <= 0:
         reasons["singles"] = "An arm has no more hits than in the dark, so the other has no efficiency."
     if r.accidentals <= 0:
@@ -254,6 +304,14 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
     for topic, sentence in reasons.items():
         result = explained(result, topic, sentence)
     return result
+
+
+def _overlaps(r: SimpleNamespace) -> _Overlaps | None:
+    """None where a gate leaves them unknown, or leaves nothing."""
+    if not hasattr(r, "gated_frames"):
+        return _WHOLE
+    found = [[getattr(r, f"overlap_{arm}{end}_sum") / r.gated_frames for end in _ENDS] for arm in "ab"]
+    return found if all(share > max(2 * error, _LEAST_OVERLAP) for share, error in found) else None
 
 
 def _counting(r: xr.Dataset) -> Counting:
@@ -279,7 +337,9 @@ def _unseen_share(r: SimpleNamespace, *photons: Any) -> float:
     return float(weight[~seen].sum() / weight[seen].sum()) if weight[seen].sum() > 0 else 0.0
 
 
-def _figures(r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any) -> dict[str, Any]:
+def _figures(
+    r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any, overlaps: _Overlaps = _WHOLE
+) -> dict[str, Any]:
     """The rates and efficiencies, from each pixel pair's recorded pairs, gain and photons."""
     seen, live_s = r.n_frames > 0, r.n_frames * r.shutter_s
     per_count = np.where(seen, gain / live_s, 0)
@@ -293,7 +353,7 @@ def _figures(r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any) -> dict[s
     pair_rate, variance = pair_rate * (1 + unseen), variance * (1 + unseen) ** 2 + (pair_rate * unseen) ** 2
 
     figures = {"pair_rate": pair_rate, "pair_rate_error": np.sqrt(variance)}
-    for arm, counted in zip("ab", photons, strict=True):
+    for arm, counted, (overlap, overlap_error) in zip("ab", photons, overlaps, strict=True):
         row, col, hits, dark_error = (
             getattr(r, name.format(arm)) for name in ("row_{}", "col_{}", "hits_{}", "dark_counts_{}_error")
         )
@@ -303,14 +363,17 @@ def _figures(r: SimpleNamespace, pairs: Any, gain: Any, *photons: Any) -> dict[s
         singles = (counted / live_s)[once].sum()
         own_variance = hits.clip(1) * r.n_frames / (r.n_frames - hits)
         singles_variance = ((own_variance + dark_error**2) / live_s**2)[once].sum()
-        efficiency = pair_rate / singles if singles > 0 else np.nan
+        efficiency = pair_rate / (overlap * singles) if singles > 0 else np.nan
         # Every pair is one of the singles too, so their noise partly cancels.
-        spread = variance + efficiency**2 * singles_variance - 2 * efficiency * pair_rate / live_s.max()
+        spread = (
+            variance + efficiency**2 * overlap * singles_variance - 2 * efficiency * pair_rate / live_s.max()
+        )
+        spread = np.maximum(spread, live_s.max() ** -2) + (pair_rate * overlap_error / overlap) ** 2
         figures |= {
             f"singles_{arm}": singles,
             f"singles_{arm}_error": np.sqrt(singles_variance),
             f"efficiency_{_OTHER_ARM[arm]}": efficiency,
-            f"efficiency_{_OTHER_ARM[arm]}_error": np.sqrt(np.maximum(spread, live_s.max() ** -2)) / singles,
+            f"efficiency_{_OTHER_ARM[arm]}_error": np.sqrt(spread) / (overlap * singles),
         }
     return figures
 
@@ -403,6 +466,17 @@ for _arm in "ab":
     )
     _SUMS[f"dark_counts_{_arm}"] = Field("float64", PAIR, f"dark counts expected of {_pixel}")
     _SUMS[f"dark_counts_{_arm}_error"] = Field("float64", PAIR, f"error of the dark counts of {_pixel}")
+_GATE_SUMS = {"gated_frames": Field("int64", (), "frames that were gated", optional="gate", adds=True)} | {
+    f"overlap_{arm}{end}_sum": Field(
+        "float64",
+        (),
+        f"{what}share of {arm.upper()}'s singles whose partner lies in the gate, summed over the frames",
+        optional="gate",
+        adds=True,
+    )
+    for arm in "ab"
+    for end, what in zip(_ENDS, ("", "error of the "), strict=True)
+}
 _LABELS = {
     "singles_a": ("rate of detections in A, less any dark rate given", "1/s"),
     "singles_b": ("rate of detections in B, less any dark rate given", "1/s"),
@@ -429,7 +503,10 @@ PAIR_STATISTICS = register(
             "efficiency_b_lower": Field("float64", (), "lower bound on the efficiency of B"),
             "window": Field("float64", (), "width of the coincidence window", "ps"),
             "shutter_periods": Field("float64", (), PERIODS),
+            "assumed_delay": ASSUMED_DELAY,
+            "delay_sum": replace(ASSUMED_DELAY, long_name="that delay, summed over the frames", adds=True),
         }
+        | _GATE_SUMS
         | {name: replace(field, adds=True, optional=None) for name, field in _SUMS.items()}
         | {
             f"dark_{arm}{suffix}": Field("float64", PAIR, f"{what}dark rate of pixel {arm.upper()}", "1/s")
@@ -442,11 +519,12 @@ PAIR_STATISTICS = register(
         relations={"a pixel has at most one hit a frame": lambda r: (r.hits_a <= r.n_frames).all()},
         migration=Migration(renamed=uncorrected(*_FIGURES), derive=_from_format_1),
         computation=Computation(
-            version=2, follows="coincidences", make=_of_coincidences, derive=_derive, lazy=False, needs=_needs
+            version=3, follows="coincidences", make=_of_coincidences, derive=_derive, lazy=False, needs=_needs
         ),
         choice=Choice(
             suits=has_timestamps,
             by_default=lambda run: run.campaign and not _needs(run),
+            recipe_keys={"delay_s": "delay"},
             takes={"dark": "dcr"},
         ),
         display=Display(

@@ -77,15 +77,21 @@ class Scene:
         """The run, ungated and unmasked, and the truth with gate and mask."""
         rng, shutter = np.random.default_rng([seed, 1]), self.period * self.periods
         # The source shines before the shutter opens and after it closes.
-        longer = shutter + 2 * self.period
+        before = self.period * (1 + abs(self.delay) // self.period)
+        longer = shutter + 2 * before
         frame, born = self.light.emit(rng, self.pairs * longer / shutter, self.n_frames, longer * 1e-12)
         own_delay = self.pixel_delays * (rng.permutation(12) / 11 - 0.5)
         columns = []
         for group, chance, delay in zip((A, self.b), self.efficiency, (0, self.delay), strict=True):
             pair = np.flatnonzero(rng.random(len(frame)) < chance)
             pixel = rng.choice([6 * row + col for row, col in group], len(pair))
-            time = 1e12 * born[pair] - self.period + delay + own_delay[pixel] + self._lateness(rng, len(pair))
+            time = 1e12 * born[pair] - before + delay + own_delay[pixel] + self._lateness(rng, len(pair))
             columns.append((frame[pair], pixel, time, pair))
+        # In whole clock periods, so that the rates in a gate are those of an endless shutter.
+        span = np.ceil(self.periods) * self.period
+        emitted = np.hstack(columns)
+        since = 1e12 * born[emitted[3].astype(int)] - before
+        emitted = self._kept(emitted[:, (since >= 0) & (since < span)])
         n_dark = rng.poisson(12 * self.dark * self.n_frames)
         darks = (
             rng.integers(0, self.n_frames, n_dark),
@@ -113,13 +119,14 @@ class Scene:
         if self.clock_is_stated:
             coords["clock_period_s"] = self.period * 1e-12
         run = xr.Dataset({"time_series": (("row", "col", "frame"), codes.reshape(*SHAPE, -1))}, coords)
-        return run, self._truth(self._kept(photons), self._kept(hits), shutter * 1e-12)
+        return run, self._truth(emitted, shutter / span, self._kept(hits), shutter * 1e-12)
 
     def opened(self, run, folder):
         """With the mask and the gate. The hits before a gate are known only of files."""
         if self.gate:
             Recording(run, *[None] * 8).write(folder)
-            run = kx.open_run(folder, clock_period_s=self.period * 1e-12).isel(row=slice(2), col=slice(6))
+            clock_s = self.period * 1e-12 if self.clock_is_stated else None
+            run = kx.open_run(folder, clock_period_s=clock_s).isel(row=slice(2), col=slice(6))
             run = kx.gate(run, *(1e-12 * each for each in self.gate))
         return kx.mask_pixels(run, self.masked) if self.masked else run
 
@@ -132,22 +139,22 @@ class Scene:
             kept &= (hits[2] % self.period >= self.gate[0]) & (hits[2] % self.period < self.gate[1])
         return hits[:, kept]
 
-    def _truth(self, photons, hits, shutter_s):
+    def _truth(self, photons, share, hits, shutter_s):
         chances = [
             each * np.mean([pixel not in self.masked for pixel in group])
             for each, group in zip(self.efficiency, (A, self.b), strict=True)
         ]
-        n_pairs, (n_a, n_b) = self.pairs * np.prod(chances), self.pairs * np.array(chances)
+        n_pairs, n_a = self.pairs * np.prod(chances), self.pairs * chances[0]
         if self.gate:
             in_a = np.isin(photons[1], [6 * row + col for row, col in A])
-            n_pairs, n_a, n_b = np.array([_n_pairs(photons), in_a.sum(), (~in_a).sum()]) / self.n_frames
+            n_pairs, n_a = share * np.array([_n_pairs(photons), in_a.sum()]) / self.n_frames
         return {
             "n_coincidences": _n_pairs(hits),
             "n_coincidences_corrected": n_pairs * self.n_frames,
             "pair_rate": n_pairs / shutter_s,
             "singles_a": n_a / shutter_s,
-            "efficiency_a": n_pairs / n_b if n_b else np.nan,
-            "efficiency_b": n_pairs / n_a if n_a else np.nan,
+            "efficiency_a": chances[0],
+            "efficiency_b": chances[1],
             "fwhm": self._fwhm(),
         }
 

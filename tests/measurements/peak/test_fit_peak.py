@@ -26,7 +26,9 @@ def histogram(run, b=((0, 1),), **options):
 
 def assert_near(fit, **truth):
     for name, value in truth.items():
-        assert abs(float(fit[name]) - value) < 4 * float(fit[f"{name}_error"]) < 0.5 * abs(value), name
+        # These rings are ideal, so the counting noise alone must cover the truth.
+        error = np.sqrt(float(fit[f"{name}_error"] ** 2 - fit.get(f"{name}_systematic", 0) ** 2))
+        assert abs(float(fit[name]) - value) < 4 * error < 0.5 * abs(value), name
 
 
 @pytest.fixture(scope="module")

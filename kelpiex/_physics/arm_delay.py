@@ -80,7 +80,7 @@ def whole_periods(
         split: None where the light is not steady, or the image cannot be seen.
         wrapped: Whether the differences are modulo the period, so that the peak may be an image.
     """
-    centre, expected = weights @ differences, stated or 0.0
+    centre, expected = float(weights @ differences), stated or 0.0
     k = np.zeros(1)
     if period > 0:
         k = np.union1d(0, round((expected - centre) / period) + np.arange(-_MOST_PERIODS, _MOST_PERIODS + 1))

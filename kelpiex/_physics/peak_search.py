@@ -104,7 +104,7 @@ def find_peak(
         tight = np.flatnonzero(
             inside & (4 * width <= width[best]) & (strength >= _AS_STRONG * strength[best])
         )
-        best = min(tight, key=lambda box: (width[box], -strength[box]), default=best)
+        best = min(tight.tolist(), key=lambda box: (width[box], -strength[box]), default=best)
     return Bump(int(start[best]), int(width[best]), float(significance))
 
 

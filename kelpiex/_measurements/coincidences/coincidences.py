@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from kelpiex._camera.frame import NOMINAL_CODE_PS, SIDE
+from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, SIDE
 from kelpiex._camera.masks import pixel_list
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, Situation, has_timestamps
@@ -168,7 +168,7 @@ def _plan(
     if neighbours is not None:
         optional.append("neighbours")
         coords["contact"] = np.array([1, 2])
-    coords |= of_calibration | {"code": np.arange(last_code(times.clock_period_s) + 1)}
+    coords |= of_calibration | {"code": np.arange(MAX_CODE + 1)}
     sums: list[Sum] = [spec]
     since_edge_ps = None
     if gate := gate_correction(frames):
@@ -176,18 +176,17 @@ def _plan(
         sums += [replace(spec, max_lag=0, half=0, neighbours=None, ungated=True), gate.sum]
     if gate and gate.bits is not None:
         optional.append("gate_times")
-        middles = times.centres_ps(pixels, len(coords["code"]))
+        middles = times.centres_ps(pixels, last_code(times.clock_period_s) + 1)
         since_edge_ps = abs(middles - middles[:, :1])
         kept = gate.kept(middles.shape[1])[:, pixels].T
         coords |= {
             "gate_pixel": places @ [SIDE, 1],
-            "gate_time": NOMINAL_CODE_PS * (coords["code"][1:] - 0.5),
+            "gate_time": NOMINAL_CODE_PS * np.arange(0.5, middles.shape[1] - 1),
             "gate_open": in_nominal_codes(kept, since_edge_ps, add=False),
             "gate_openings": gate.openings,
         }
     checked = {"name": frames.name, "clock": clock, "shutter_s": frames.settings["shutter_s"]}
-    of_gate = {"gate": gate, "positions": (flat_a, flat_b), "since_edge_ps": since_edge_ps}
-    collect = partial(_collect, n_codes=len(coords["code"]), **of_gate, **checked)
+    collect = partial(_collect, gate=gate, positions=(flat_a, flat_b), since_edge_ps=since_edge_ps, **checked)
     timed = np.union1d(flat_a[counted], flat_b[counted])
     return Plan(sums, coords | times.parameters, collect, optional=optional, notes=notes, timed=timed)
 
@@ -271,7 +270,6 @@ def _collect(
     gate: GateCorrection | None,
     positions: tuple[NDArray[np.int64], ...],
     since_edge_ps: NDArray[np.float64] | None,
-    n_codes: int,
     name: str,
     clock: tuple[float, str] | None,
     shutter_s: float | None,
@@ -292,7 +290,7 @@ def _collect(
                 {f"gate_photons_{arm}": photons, f"ungated_hits_{arm}": ungated[f"hits_{arm}"]}
             )
         sums = sums.assign(ungated_both=(ungated.counts.sum("delta") + ungated.outside).sum("lag"))
-    return sums.isel(code=slice(n_codes))
+    return sums
 
 
 def subtract_background(sums: xr.Dataset) -> xr.Dataset:

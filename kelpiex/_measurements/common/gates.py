@@ -164,7 +164,7 @@ class GateCorrection:
         codes, n_frames = reached_codes(totals)[:, wanted], totals.n_frames.values.ravel()[wanted]
         chance = self.exposure.survival(codes, codes.sum(axis=0), n_frames)
         photons = np.zeros((middles_ps.shape[1], len(wanted)))
-        np.divide(*(each[: len(photons)] for each in (codes, chance.clip(1e-9))), out=photons[: len(codes)])
+        photons[: len(codes)] = (codes / chance.clip(1e-9))[: len(photons)]
         return in_nominal_codes(photons.T, middles_ps)
 
 

@@ -102,7 +102,7 @@ def time_scale_error(pairs: PairSet, weights: Floats, centre_ps: float) -> float
     result, timebase = pairs.result, pairs.timebase
     if timebase.axis.calibrated and "scale_error_a" not in result:
         return 0.0
-    laps, step = _laps(pairs), round(weights @ pairs.delays_ps(centre_ps) / _LAP_PS)
+    laps, step = _laps(pairs), round(float(weights @ pairs.delays_ps(centre_ps)) / _LAP_PS)
     step *= -1 if result.get("time_reversed", False) else 1
     own = np.arange(len(laps))
     other = (own + step) % len(laps) if timebase.axis.period else own + step

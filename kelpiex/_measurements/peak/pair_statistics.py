@@ -291,7 +291,10 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
         figures["pair_rate_upper"], reasons["peak"] = figures["pair_rate"], _UNPROVEN
         figures |= dict.fromkeys(["pair_rate", "pair_rate_error", *efficiencies], np.nan)
     elif r.frames_without_dark or not overlaps:
-        figures |= {f"efficiency_{arm}_lower": figures[f"efficiency_{arm}"] for arm in "ab"}
+        for name in ("efficiency_a", "efficiency_b"):
+            # Without a peak in the gate, the ratio may be one of noise to noise.
+            beyond_noise = np.fmax(figures[name] - 2 * figures[f"{name}_error"], 0)
+            figures[f"{name}_lower"] = figures[name] if overlaps else beyond_noise
         figures |= dict.fromkeys(efficiencies, np.nan)
         reasons |= ({"dark": _NO_DARK} if r.frames_without_dark else {}) | (
             {} if overlaps else {"gate": _NO_OVERLAP}

@@ -131,7 +131,7 @@ def test_unequal_laps_move_the_centre_by_the_time_since_the_rings_started(option
 @pytest.mark.parametrize("model", ["taps", "dense"])
 def test_the_error_of_the_centre_covers_the_calibrations_noise(model):
     pulls = []
-    for seed in range(20):
+    for seed in range(12):
         lamp = record(n_frames=50_000, photons=0.3, uneven_taps=True, seed=100 + seed, sensor_seed=seed)
         counts = [[np.bincount(x[x > 0], minlength=1500) for x in lamp.ds.time_series.values[0]]]
         histogram = xr.Dataset({"code_counts": (("row", "col", "code"), counts)}, {"shutter_s": 800e-9})

@@ -115,13 +115,7 @@ def test_they_serve_as_inputs(loaded, tmp_path):
     for name in ("calibrate_tdc", "calibration_with_delays", "calibration_averaged", "calibration_of_taps"):
         assert kx.coincidences(run, [(5, 5)], [(9, 10)], calibration=loaded[name]).counts.sum() > 0
     assert float(kx.fit_peak(loaded["coincidences"]).centre) == pytest.approx(
-        float(loaded["fit_peak"].centre),
-        abs=3
-        * float(
-            np.sqrt(
-                loaded["fit_peak"].centre_error ** 2 - loaded["fit_peak"].get("centre_systematic", 0) ** 2
-            )
-        ),
+        float(loaded["fit_peak"].centre), abs=3 * float(loaded["fit_peak"].centre_error)
     )
     assert float(kx.project(loaded["joint_distribution"], "sum").width_row) > 0
     assert kx.conditional_image(loaded["joint_distribution"], [(14, 14)]).excess.sum() > 0

@@ -224,6 +224,7 @@ def _from_format_1(old: xr.Dataset) -> xr.Dataset:
         )
     if bursts.any():
         reasons = [("bursts", "A few garbage frames supplied the peak. Analyse the run again")]
+    values.pop("centre_systematic", None)  # the stored error of the centre stays, and has no such part
     values |= {"shift": np.zeros(old.sizes["pair"]), "shutter_periods": shutter_periods(old)}
     record = record.noting(
         "Fitted again from the curves of format 1, which hold no measure of cross-talk.", kind="method"

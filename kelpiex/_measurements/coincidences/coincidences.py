@@ -17,6 +17,7 @@ from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Sum
 from kelpiex._measurements.calibration.code_histogram import last_code
+from kelpiex._measurements.coincidences.background import subtract_background
 from kelpiex._measurements.coincidences.differences import NEIGHBOUR_STEPS, Differences
 from kelpiex._measurements.coincidences.views import TIME_DIFFERENCE_VIEWS
 from kelpiex._measurements.common.bins import bins_about_zero
@@ -291,25 +292,6 @@ def _collect(
             )
         sums = sums.assign(ungated_both=(ungated.counts.sum("delta") + ungated.outside).sum("lag"))
     return sums
-
-
-def subtract_background(sums: xr.Dataset) -> xr.Dataset:
-    n_frames = sums.n_frames.transpose("lag", "pair").values
-    counts = sums.counts.transpose("lag", "pair", "delta").values
-    # A lag without frames, as after taking every second frame, is no estimate of the background.
-    usable = n_frames[1:] > 0
-    weight = np.where(usable, n_frames[0] / n_frames[1:] / usable.sum(axis=0), 0)
-    background, residual, error = (np.empty(counts.shape[1:]) for _ in range(3))
-    # Pair by pair, each histogram is read once and no second array of all counts is needed.
-    for pair in range(counts.shape[1]):
-        shifted = counts[1:, pair].astype(np.float64)  # einsum's own casting is slower
-        background[pair], variance = np.einsum("wl,ld->wd", [weight[:, pair], weight[:, pair] ** 2], shifted)
-        if not usable[:, pair].any():
-            background[pair] = variance[:] = np.nan
-        residual[pair] = counts[0, pair] - background[pair]
-        error[pair] = np.sqrt(counts[0, pair] + variance)
-    derived = {"background": background, "residual": residual, "residual_error": error}
-    return sums.assign({name: (("pair", "delta"), values) for name, values in derived.items()})
 
 
 def needs_groups(run: Situation) -> str | None:

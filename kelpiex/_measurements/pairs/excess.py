@@ -295,7 +295,9 @@ class PairSums:
 
     @cached_property
     def needs_whole_frames(self) -> bool:
-        """Whether the window is seen to miss pairs."""
+        """Whether the window is seen to miss pairs, here or by a caller who has set `whole_frames`."""
+        if self.r.get("whole_frames", False):
+            return True
         return self.pixels_have_delays or (self._has_ridge_outside and self.in_frame.common.separable)
 
     def at_any_delay(self, numbers: Numbers) -> tuple[Floats, Floats] | None:

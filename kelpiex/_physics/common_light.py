@@ -20,13 +20,18 @@ from kelpiex._physics.pixel_pairs import (
     sums_by_pixel,
     symmetric,
 )
+from kelpiex._physics.ridges import Contrast, unproven
 from kelpiex._physics.time_shares import Bunching
 
-_RIDGE_SIGMAS = 4
+Floats = NDArray[np.float64]
+
+_RIDGE_SIGMAS, _WIDE_SIGMAS = 4, 3.5
+_UNEVEN = 0.03  # of the product, since light is never quite common to all
 _WINGS = 1.0  # beyond the visible top of a peak, in its radii
 # Shares of the product. Two small spots have half of it within themselves, and could be either.
 _LEAST_DISTANT, _LEAST_USED = 0.6, 0.15
 _LEAST_PIXELS = 30  # that are lit. The coincidences of a few fit a product, whatever their cause
+_MOST_LEVEL = 0.5  # of the coincidences. If more can be common light or pairs, neither is known
 _ROUNDS = 8
 _NOTABLE_SHARE, _MOST_SHARE_ERROR = 0.1, 1.0  # of the excess
 
@@ -88,31 +93,99 @@ def _fitted(
     used = distant = symmetric(judged)
     projections = [geometry.projection(onto) for onto in ONTO]
     noise = [np.sqrt(np.maximum(_smooth(each.of(variance)) * 2, 1)) for each in projections]
+    first, wide = None, _Wide()
     for _ in range(_ROUNDS):
-        sigmas = excess.sum(where=used) / np.sqrt(2 * variance.sum(where=used))
-        if not sigmas > least:
-            return CommonLight()
+        total, error = excess.sum(where=used) / 2, np.sqrt(variance.sum(where=used) / 2)
+        if not total > least * error:
+            if first is None:
+                return CommonLight()
+            # Light that is too faint to show beside a wide ridge can still be much under it.
+            beside = np.clip(first @ used @ first / first.sum() ** 2, _LEAST_USED, 1)
+            return CommonLight(0.0, float(unproven(total, error) * (1 / beside - 1)))
         g = _factor(excess, variance, used)
+        first = g if first is None else first
         rests = _projected_rest(excess, g, used, projections)
         heights = [_smooth(rest) / its_noise for rest, its_noise in zip(rests, noise, strict=True)]
         # The product has taken up the pairs too, which bends it. So only the highest peaks can be trusted.
         best = int(np.argmax([each.max() for each in heights]))
         peaks = heights[best] > max(_RIDGE_SIGMAS, heights[best].max() / 3)
-        if not peaks.any():
-            product = np.outer(g, g)
-            total = product.sum() - product.trace()
-            extended = (
-                g.sum() ** 2 > _LEAST_PIXELS * product.trace()
-                and product.sum(where=distant) > _LEAST_DISTANT * total
-            )
-            if extended and product.sum(where=used) > _LEAST_USED * total:
-                error = max(1 / sigmas, _error_on_ridge(g, variance, used, distant & ~used))
-                return CommonLight(by_pair(product), total / 2 * error)
-            break
-        # A wide peak has wide wings, which are too faint to be seen and would pass for common light.
-        margin = max(1.5, _WINGS * ndimage.distance_transform_edt(peaks).max())
-        used = used & (ndimage.distance_transform_edt(~peaks) > margin).ravel()[projections[best].cells]
+        if peaks.any():
+            margin = max(1.5, _WINGS * ndimage.distance_transform_edt(peaks).max())
+            used = used & (ndimage.distance_transform_edt(~peaks) > margin).ravel()[projections[best].cells]
+            continue
+        product = np.outer(g, g)
+        whole = product.sum() - product.trace()
+        is_extended = (
+            g.sum() ** 2 > _LEAST_PIXELS * product.trace()
+            and product.sum(where=distant) > _LEAST_DISTANT * whole
+            and product.sum(where=used) > _LEAST_USED * whole
+        )
+        if not is_extended:
+            return None if wide.pairs is None else CommonLight(separable=False)
+        if wide.pairs is None:
+            wide = _wide_ridge(excess, variance, first.clip(0), distant, projections, has_top=g is not first)
+            if wide.pairs is not None and (wide.pairs & used).any():
+                used = used & ~wide.pairs
+                seen = excess.sum(where=used) > least * np.sqrt(2 * variance.sum(where=used))
+                if seen and first @ used @ first > _LEAST_USED * first.sum() ** 2:
+                    continue
+                # So little lies beside the ridge that only its shape says what lies under it.
+                most = wide.most_level * first.sum() ** 2 / 2
+                return CommonLight(0.0, most / np.sqrt(3), wide.most_level < _MOST_LEVEL)
+        error = whole / 2 * max(error / total, _error_on_ridge(g, variance, used, distant & ~used))
+        return CommonLight(by_pair(product), float(np.hypot(error, min(wide.hinted, whole / 2))))
     return None
+
+
+class _Wide(NamedTuple):
+    pairs: NDArray[np.bool_] | None = None  # the square of those on a ridge or its wings
+    most_level: float = 1.0  # the largest share of the product that can be common light
+    hinted: float = 0.0  # without a ridge, the pairs that one may hide in the product
+
+
+def _wide_ridge(
+    excess: Floats,
+    variance: Floats,
+    g: Floats,
+    used: NDArray[np.bool_],
+    projections: list[Projection],
+    *,
+    has_top: bool,
+) -> _Wide:
+    """A product takes up most of a wide ridge, and leaves too little of it in any one cell to be seen.
+
+    `has_top` says that the top of a ridge has been seen all the same.
+    """
+    product, found = np.outer(g, g) * used, []
+    for onto, cells in zip(ONTO, projections, strict=True):
+        maps = (cells.of(each) / (1 + (onto == "sum")) for each in (excess, variance, product))
+        contrast = Contrast(*maps, mirrored=onto == "minus")  # type: ignore[misc]
+        sigmas = np.divide(*contrast.weighted())
+        place = contrast.best(sigmas)
+        shape = contrast.gaussian(place).ravel()[cells.cells]
+        height, error = _height(excess - product, variance, shape, g, used)
+        # The best of several places and widths is a sigma high by chance.
+        hinted = np.vdot(product, shape) / 2 * unproven(height - error, error)
+        found.append(((height - _UNEVEN) / error, hinted, contrast, place, cells))
+    sigmas, hinted, contrast, place, cells = max(found, key=lambda each: each[0])
+    if has_top or sigmas > _WIDE_SIGMAS:
+        extent = contrast.extent(place)
+        return _Wide(extent.cells.ravel()[cells.cells], extent.most_level)
+    return _Wide(hinted=float(hinted))
+
+
+def _height(rest: Floats, variance: Floats, shape: Floats, g: Floats, used: Any) -> tuple[float, float]:
+    """The a of an excess g[i] g[j] (1 + a shape), and its error.
+
+    A part own[i] + own[j] of the shape only changes g, so it is left out of the weights.
+    """
+    weights, own = used * g, np.zeros(len(g))
+    partners, on_shape = weights.sum(axis=1) + 1e-9, np.einsum("ij,ij->i", weights, shape)
+    for _ in range(20):
+        own = (own + (on_shape - weights @ own) / partners) / 2
+    contrast = (shape - own - own[:, None]) * used
+    norm = g @ (contrast * shape) @ g + 1e-9
+    return np.vdot(contrast, rest) / norm, np.sqrt(2 * np.vdot(contrast**2, variance) + 1) / abs(norm)
 
 
 def _projected_rest(
@@ -123,8 +196,7 @@ def _projected_rest(
 ) -> list[NDArray[np.float64]]:
     """Of the excess less the product. It works in place, since this is the analysis's peak of memory."""
     rest = np.outer(g, g)
-    # A few per cent of the product are allowed for, since light is never quite common to all.
-    rest *= -1.03
+    rest *= -(1 + _UNEVEN)
     rest += excess
     rest *= used
     return [each.of(rest) for each in projections]

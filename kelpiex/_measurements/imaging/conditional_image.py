@@ -9,6 +9,7 @@ from kelpiex._dataset.masks import sensor_mask
 from kelpiex._engine.kind import Choice, Computation, Display, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.imaging import views as imaging
+from kelpiex._measurements.imaging.delays import with_delayed_pairs
 from kelpiex._measurements.imaging.joint import (
     INHERITED,
     crosstalk_shifts,
@@ -45,7 +46,7 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
         >>> int(image.excess.sum("col").idxmax()) in (18, 19, 20)
         True
     """
-    joint = whole_joint(joint)
+    joint, missed = with_delayed_pairs(whole_joint(joint))
     name, sensor = Provenance.of(joint).name, sensor_mask(pixels)[0]
     chosen = sensor[np.ix_(joint.row.values, joint.col.values)]
     if chosen.sum() < sensor.sum():
@@ -59,7 +60,13 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
         raise KelpieError(f"{name}: none of these pixels was observed. Name at least one that is not masked.")
     # A sum that lacks the pairs with some of the chosen pixels would be too low.
     known = observed & ~(np.isnan(excess) & ~np.isnan(bare)).any(axis=0) & ~joint.common_light_unknown.values
-    variance = np.nansum(error**2, axis=0)
+    image = np.nansum(excess, axis=0)
+    variance = np.nansum(error**2, axis=0) + (max(missed.shares.values(), default=0) * image) ** 2
+    if joint.common_light_error:
+        spread = np.nan_to_num(square(joint.accidentals))
+        variance += (
+            2 * float(joint.common_light_error) * spread[chosen.ravel()].sum(axis=0) / spread.sum()
+        ) ** 2
     for a, b, moves in crosstalk_shifts(joint):
         variance += np.bincount(b, moves * chosen.ravel()[a], len(variance)) ** 2
 
@@ -67,7 +74,7 @@ def conditional_image(joint: xr.Dataset, pixels: Any) -> xr.Dataset:
         return np.where(where, values, np.nan).reshape(chosen.shape)
 
     values = {key: joint[key] for key in ("hits", "n_frames", *PIXELS)} | {
-        "excess": as_map(np.nansum(excess, axis=0), known),
+        "excess": as_map(image, known),
         "excess_error": as_map(np.sqrt(variance), known),
         "excess_uncorrected": as_map(np.nansum(bare, axis=0), observed),
         "chosen": chosen,
@@ -95,7 +102,7 @@ CONDITIONAL_IMAGE = register(
         | INHERITED,
         migration=Migration(renamed=uncorrected("excess")),
         computation=Computation(
-            version=2,
+            version=3,
             follows="joint_distribution",
             make=conditional_image,
             lazy=False,

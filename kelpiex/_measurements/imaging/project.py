@@ -12,6 +12,7 @@ import xarray as xr
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.imaging import views as imaging
+from kelpiex._measurements.imaging.delays import Missed, with_delayed_pairs
 from kelpiex._measurements.imaging.joint import (
     INHERITED,
     crosstalk_shifts,
@@ -63,7 +64,7 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
     """
     if not isinstance(onto, str) or onto not in ONTO:
         raise KelpieError(f"onto is {onto!r}. Use 'sum' or 'minus'.")
-    joint = whole_joint(joint)
+    joint, missed = with_delayed_pairs(whole_joint(joint))
     geometry, variance = Geometry(joint.row.values, joint.col.values), square(joint.excess_error) ** 2
     projected = Projected(geometry, onto, square(joint.excess), variance)
     cells, copies = projected.cells, projected.copies
@@ -90,13 +91,13 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
         "excess_error": where_observed(np.sqrt(fit.variance + (shifts**2).sum(axis=0))),
         "model": where_observed(peak.spot.model if peak else np.nan),
         "peak_found": bool(peak),
-        **_spot_values(peak and peak.spot, shifts[:, fit.fitted]),
-        **_counted(joint, projected, peak, shifts),
+        **_spot_values(peak and peak.spot, np.r_[shifts, _common_shift(joint, projected)][:, fit.fitted]),
+        **_counted(joint, projected, peak, shifts, missed),
         **_uncorrected(joint, projected),
     }
     is_unresolved = bool(peak) and np.isnan(values["width_row"] + values["width_col"])
     is_bound = is_hidden or bool(joint.common_light_unknown)
-    values["n_pairs_upper"] = _all_pairs(joint, projected) if is_bound else np.nan
+    values["n_pairs_upper"] = _all_pairs(joint, projected) + missed.hinted if is_bound else np.nan
     # The pairs within one pixel follow from the width, and are most of a peak that is too narrow for one.
     if is_bound or (is_unresolved and peak and onto == "minus" and not peak.spot.values[1:3].any()):
         values |= dict.fromkeys(("n_pairs", "n_pairs_error"), np.nan)
@@ -116,6 +117,14 @@ def project(joint: xr.Dataset, onto: str) -> xr.Dataset:
     return result
 
 
+def _common_shift(joint: xr.Dataset, projected: Projected) -> Any:
+    """How far the error of the common light moves the cells, all together."""
+    if not joint.common_light_error:
+        return np.zeros((0, *projected.observed.shape))
+    spread = projected.cells.of(np.nan_to_num(square(joint.accidentals)))
+    return spread[None] * float(joint.common_light_error) / max(spread[projected.plain.fitted].sum(), 1)
+
+
 def _spot_values(spot: Spot | None, shifts: Any) -> dict[str, Any]:
     if not spot:
         return dict.fromkeys((*_SPOT, *(f"{name}_error" for name in _SPOT), "reduced_chi2"), np.nan)
@@ -128,7 +137,9 @@ def _spot_values(spot: Spot | None, shifts: Any) -> dict[str, Any]:
     return values
 
 
-def _counted(joint: xr.Dataset, projected: Projected, peak: Peak | None, shifts: Any) -> dict[str, float]:
+def _counted(
+    joint: xr.Dataset, projected: Projected, peak: Peak | None, shifts: Any, missed: Missed
+) -> dict[str, float]:
     """The excess in the peak, and what the fit puts on pairs of working pixels that cannot be observed."""
     fit, cells = projected.plain, projected.cells
     counted = fit.fitted & fit.near(peak.spot.values) if peak else fit.fitted
@@ -150,6 +161,11 @@ def _counted(joint: xr.Dataset, projected: Projected, peak: Peak | None, shifts:
     if joint.common_light_error:
         spread = cells.of(np.nan_to_num(square(joint.accidentals if joint.common_light else joint.excess)))
         variance += (float(joint.common_light_error) * spread[counted].sum() / spread[fit.fitted].sum()) ** 2
+    if peak:
+        share = missed.shares.get((peak.ridge or peak).projected.onto)
+        variance += (missed.hinted if share is None else share * n_pairs) ** 2
+    else:
+        variance += missed.allowed**2
     return {"n_pairs": n_pairs, "n_pairs_error": np.sqrt(max(variance, 1))}
 
 
@@ -255,7 +271,7 @@ for _onto in ONTO:
             PROJECT,
             alias=f"{_onto}_projection",
             computation=Computation(
-                version=2, follows="joint_distribution", make=_onto_alone(_onto), lazy=False
+                version=3, follows="joint_distribution", make=_onto_alone(_onto), lazy=False
             ),
             choice=Choice(by_default=lambda run: run.campaign),
         )

@@ -12,11 +12,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.registry import KINDS
-from kelpiex._measurements.imaging.joint import JOINT_DIMS
+from kelpiex._measurements.imaging.joint import JOINT_DIMS, square
 from kelpiex._measurements.pairs.excess import EARLY, LATE, OPPOSITE, PairSums
 from kelpiex._physics.common_light import common_light
 from kelpiex._physics.crosstalk import RADIUS
-from kelpiex._physics.pixel_pairs import ONTO, sums_by_pixel
+from kelpiex._physics.pixel_pairs import ONTO, by_pair, sums_by_pixel
 from kelpiex._physics.ridges import WIDTHS, Contrast, unproven
 from kelpiex._physics.time_shares import Bunching
 from kelpiex._schema.reasons import faults_of
@@ -77,7 +77,9 @@ def with_delayed_pairs(joint: xr.Dataset) -> tuple[xr.Dataset, Missed]:
 
 
 def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
-    outside, (flanks, is_level) = _outside(sums), _flanks(sums)
+    pairs = by_pair(square(joint.excess_uncorrected))
+    inside = _Counted.of(pairs, sums._in_window.variance)
+    outside, (flanks, is_level) = _outside(sums, pairs), _flanks(sums)
     common, are_spots = common_light(*outside, sums.geometry, bunching=Bunching()), _are_spots(sums)
     rest = _Counted(np.where(sums.frames > 0, outside.excess - common.counts, 0), outside.variance)
     is_known = np.any(common.counts) or (
@@ -86,7 +88,7 @@ def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
     # Where flicker cannot be told by its place, it can by its times.
     judged = rest if is_known else flanks._replace(excess=flanks.excess * is_level)
     faint = outside if outside.sigmas() < _BLIND_SIGMAS and not are_spots else None
-    found = {onto: _finding(sums, onto, judged, common.counts, faint) for onto in ONTO}
+    found = {onto: _finding(sums, onto, inside, judged, common.counts, faint) for onto in ONTO}
     delayed, at_zero = max(each.delayed_sigmas for each in found.values()), found["minus"].at_zero_sigmas
     if delayed > at_zero and (is_known or sums.in_frame.common.separable):
         derive = KINDS["joint_distribution"].computation.derive
@@ -95,7 +97,7 @@ def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
 
     if flanks.sigmas() > _BUNCHED_SIGMAS and not joint.common_light:
         # Bunched light is in the window too, so a wide ridge need not be all pairs.
-        within = sums.in_window.less_common_light(sums.geometry, Bunching()).common
+        within = sums._in_window.less_common_light(sums.geometry, Bunching()).common
         joint = joint.assign(
             common_light_error=np.maximum(joint.common_light_error, within.error),
             common_light_unknown=joint.common_light_unknown | (not within.separable),
@@ -112,21 +114,21 @@ def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
     return joint, Missed(shares, hinted, float(np.hypot(hinted, error)))
 
 
-def _outside(sums: PairSums) -> _Counted:
+def _outside(sums: PairSums, in_window: Floats) -> _Counted:
     """All that two pixels share in a frame, less their pairs in the window."""
-    frame, window = sums.in_frame, sums.in_window
+    frame, window = sums._in_frame, sums._in_window
     far, control = frame.counts - window.counts, window.gain * window.ratio
     variance = (frame.gain - window.gain) ** 2 * window.counts + np.where(
         sums.by_sidebands,
         (frame.gain + control) ** 2 * far,
         frame.gain**2 * far + control**2 * window.control,
     )
-    return _Counted.of(frame.recorded + frame.gain * frame.common.counts - window.recorded, variance)
+    return _Counted.of(frame.recorded - in_window, variance)
 
 
 def _are_spots(sums: PairSums) -> bool:
     """Whether the excess lies on so few pixels that any cause gives it the same shape."""
-    excess, variance = map(sums_by_pixel, (sums.in_frame.recorded, sums.in_frame.variance))
+    excess, variance = map(sums_by_pixel, (sums._in_frame.recorded, sums._in_frame.variance))
     least_squares = (excess**2 - variance).sum() - _KNOWN_SIGMAS * np.sqrt(2 * variance @ variance)
     return bool(least_squares > excess.sum() ** 2 / _SPOT_PIXELS)
 
@@ -137,8 +139,8 @@ def _flanks(sums: PairSums) -> tuple[_Counted, bool]:
     It is exact only if the light is level over the clock period, which the second value says.
     """
     if sums.times and sums.r.wrap and "arc_counts" in sums.r:
-        pooled = replace(sums.times, singles=sums.times.singles.sum(axis=0, keepdims=True))
-        arcs = pooled.in_arcs(*np.zeros((2, 1), np.int64))[:, 0]
+        pooled = replace(sums.times, singles=np.tile(sums.times.singles.sum(axis=0), (2, 1)))
+        arcs = pooled.in_arcs(np.array([0]), np.array([1]))[:, 0]
         if arcs[OPPOSITE] > _LEAST_OPPOSITE:
             opposite, ratio = sums.r.arc_counts.values[1], (arcs[LATE] + arcs[EARLY]) / arcs[OPPOSITE]
             flanks = sums.r.far_counts.values - opposite
@@ -147,7 +149,9 @@ def _flanks(sums: PairSums) -> tuple[_Counted, bool]:
     return _Counted(*np.zeros((2, len(sums.close)))), False
 
 
-def _finding(sums: PairSums, onto: str, outside: _Counted, common: Any, faint: _Counted | None) -> _Finding:
+def _finding(
+    sums: PairSums, onto: str, inside: _Counted, outside: _Counted, common: Any, faint: _Counted | None
+) -> _Finding:
     """`faint` is all the excess outside the window, if it is so little that it need hold no flicker."""
 
     def projected(values: Any) -> Floats:
@@ -157,7 +161,7 @@ def _finding(sums: PairSums, onto: str, outside: _Counted, common: Any, faint: _
     background = projected(sums.independent)
     beyond, within = (
         Contrast(projected(excess), projected(variance), background, mirrored=onto == "minus")
-        for excess, variance in (outside, (sums.in_window.recorded, sums.in_window.variance))
+        for excess, variance in (outside, inside)
     )
     (lost, error), (kept, kept_error) = beyond.weighted(), within.weighted()
     lost = np.minimum(lost, beyond.under(beyond.excess))  # a deficit elsewhere makes no pairs

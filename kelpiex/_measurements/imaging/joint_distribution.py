@@ -254,7 +254,7 @@ JOINT_DISTRIBUTION = register(
             renamed=uncorrected("excess"),
             derive=_from_version_1,
         ),
-        computation=Computation(version=2, plan=_plan, derive=_derive),
+        computation=Computation(version=3, plan=_plan, derive=_derive),
         choice=Choice(recipe_keys={"calibration": "calibration"}, takes={"crosstalk": "joint_distribution"}),
         display=Display(lighting="lit", views={"projections": View(both_projections, wide=True)}),
     )

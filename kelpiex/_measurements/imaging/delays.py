@@ -95,13 +95,7 @@ def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
         assert derive
         return derive(joint.drop_vars("nan_reason", errors="ignore").assign(whole_frames=True)), Missed({})
 
-    if flanks.sigmas() > _BUNCHED_SIGMAS and not joint.common_light:
-        # Bunched light is in the window too, so a wide ridge need not be all pairs.
-        within = sums._in_window.less_common_light(sums.geometry, Bunching()).common
-        joint = joint.assign(
-            common_light_error=np.maximum(joint.common_light_error, within.error),
-            common_light_unknown=joint.common_light_unknown | (not within.separable),
-        )
+    joint = _with_bunching(joint, sums, flanks.sigmas())
     if at_zero and is_known:
         if _is_level_speckle(sums, rest, flanks):  # which the sidebands have taken off
             return joint, Missed({})
@@ -112,6 +106,18 @@ def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
     smooth = outside.excess.sum() if are_spots else np.sum(common.counts)
     hinted = float(unproven(outside.excess.sum() - max(smooth - _BLIND_SIGMAS * error, 0), error))
     return joint, Missed(shares, hinted, float(np.hypot(hinted, error)))
+
+
+def _with_bunching(joint: xr.Dataset, sums: PairSums, sigmas: float) -> xr.Dataset:
+    """Sidebands leave common light in the window only if it is bunched, and then the flanks show it too."""
+    error, unknown = float(joint.common_light_error), bool(joint.common_light_unknown)
+    if not joint.common_light and sigmas > _BUNCHED_SIGMAS:  # a wide ridge need not be all pairs
+        within = sums._in_window.less_common_light(sums.geometry, Bunching()).common
+        error, unknown = max(error, within.error), unknown or not within.separable
+    elif abs(sigmas) < _BUNCHED_SIGMAS and not joint.uneven_sidebands:  # any share of it may be pairs
+        by_sidebands = sums.close.sum(where=sums.by_sidebands) / max(sums.close.sum(), 1)
+        error = max(error, by_sidebands * float(joint.common_light) / np.sqrt(3))
+    return joint.assign(common_light_error=error, common_light_unknown=unknown)
 
 
 def _outside(sums: PairSums, in_window: Floats) -> _Counted:

@@ -75,6 +75,12 @@ def test_a_faint_wide_peak_is_no_common_light(dark, field, width):
     assert pull(peak, width, "width_row") < 3
 
 
+def test_pairs_at_unrelated_places_are_within_the_error_under_steady_light():
+    beam, joint, peak = measured("far", pairs=1, stray=2, width=16 / 3)  # as wide as two independent photons
+    assert joint.common_light > 0
+    assert pull(peak, beam.pairs()) < 3
+
+
 @pytest.mark.parametrize(("light", "counts"), [(Flickering(0.5), True), (Thermal(30e-9), False)])
 def test_common_light_under_a_wide_peak_is_not_counted_as_pairs(light, counts):
     beam, _, peak = measured("far", light, pairs=1, stray=15 - 11 * counts, width=2.7, counts=counts, seed=1)

@@ -4,7 +4,7 @@ The distribution of the differences is the cross-correlation of the two histogra
 `accidentals` for all pairs of pixels at once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -83,6 +83,11 @@ class TimeShares:
         found = np.array([close, late, (total - close - late - early) * self.wrap, early])
         found[found < np.maximum(_ROUNDING, _ROUNDING_SHARE * total)] = 0
         return np.asarray(found / np.maximum(found.sum(axis=0), 1))
+
+    def pooled_in_arcs(self) -> Floats:
+        """The shares of `in_arcs` for two pixels that each have the times of all."""
+        pooled = replace(self, singles=np.tile(self.singles.sum(axis=0), (2, 1)))
+        return pooled.in_arcs(np.array([0]), np.array([1]))[:, 0]
 
     @cached_property
     def _late_pairs(self) -> NDArray[np.float32]:

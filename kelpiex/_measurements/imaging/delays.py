@@ -4,7 +4,6 @@ Delays between pixels can be too faint to show in any two of them, and still tak
 window. Such a loss is within the error of each cell, and far beyond that of a sum of cells.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +77,7 @@ def with_delayed_pairs(joint: xr.Dataset) -> tuple[xr.Dataset, Missed]:
 
 def _examined(joint: xr.Dataset, sums: PairSums) -> tuple[xr.Dataset, Missed]:
     pairs = by_pair(square(joint.excess_uncorrected))
-    inside = _Counted.of(pairs, sums._in_window.variance)
+    inside = _Counted.of(pairs, sums.bare_in_window.variance)
     outside, (flanks, is_level) = _outside(sums, pairs), _flanks(sums)
     common, are_spots = common_light(*outside, sums.geometry, bunching=Bunching()), _are_spots(sums)
     rest = _Counted(np.where(sums.frames > 0, outside.excess - common.counts, 0), outside.variance)
@@ -112,7 +111,7 @@ def _with_bunching(joint: xr.Dataset, sums: PairSums, sigmas: float) -> xr.Datas
     """Sidebands leave common light in the window only if it is bunched, and then the flanks show it too."""
     error, unknown = float(joint.common_light_error), bool(joint.common_light_unknown)
     if not joint.common_light and sigmas > _BUNCHED_SIGMAS:  # a wide ridge need not be all pairs
-        within = sums._in_window.less_common_light(sums.geometry, Bunching()).common
+        within = sums.bare_in_window.less_common_light(sums.geometry, Bunching()).common
         error, unknown = max(error, within.error), unknown or not within.separable
     elif abs(sigmas) < _BUNCHED_SIGMAS and not joint.uneven_sidebands:  # any share of it may be pairs
         by_sidebands = sums.close.sum(where=sums.by_sidebands) / max(sums.close.sum(), 1)
@@ -122,7 +121,7 @@ def _with_bunching(joint: xr.Dataset, sums: PairSums, sigmas: float) -> xr.Datas
 
 def _outside(sums: PairSums, in_window: Floats) -> _Counted:
     """All that two pixels share in a frame, less their pairs in the window."""
-    frame, window = sums._in_frame, sums._in_window
+    frame, window = sums.bare_in_frame, sums.bare_in_window
     far, control = frame.counts - window.counts, window.gain * window.ratio
     variance = (frame.gain - window.gain) ** 2 * window.counts + np.where(
         sums.by_sidebands,
@@ -134,7 +133,7 @@ def _outside(sums: PairSums, in_window: Floats) -> _Counted:
 
 def _are_spots(sums: PairSums) -> bool:
     """Whether the excess lies on so few pixels that any cause gives it the same shape."""
-    excess, variance = map(sums_by_pixel, (sums._in_frame.recorded, sums._in_frame.variance))
+    excess, variance = map(sums_by_pixel, (sums.bare_in_frame.recorded, sums.bare_in_frame.variance))
     least_squares = (excess**2 - variance).sum() - _KNOWN_SIGMAS * np.sqrt(2 * variance @ variance)
     return bool(least_squares > excess.sum() ** 2 / _SPOT_PIXELS)
 
@@ -145,8 +144,7 @@ def _flanks(sums: PairSums) -> tuple[_Counted, bool]:
     It is exact only if the light is level over the clock period, which the second value says.
     """
     if sums.times and sums.r.wrap and "arc_counts" in sums.r:
-        pooled = replace(sums.times, singles=np.tile(sums.times.singles.sum(axis=0), (2, 1)))
-        arcs = pooled.in_arcs(np.array([0]), np.array([1]))[:, 0]
+        arcs = sums.times.pooled_in_arcs()
         if arcs[OPPOSITE] > _LEAST_OPPOSITE:
             opposite, ratio = sums.r.arc_counts.values[1], (arcs[LATE] + arcs[EARLY]) / arcs[OPPOSITE]
             flanks = sums.r.far_counts.values - opposite

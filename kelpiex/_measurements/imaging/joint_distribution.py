@@ -180,8 +180,7 @@ def _speckle_radius(sums: PairSums, found: Excess) -> int:
             scale**2 * shifted * sums.shifted_ratio,
         )
     elif "arc_counts" in r and r.wrap and sums.times:
-        pooled = replace(sums.times, singles=np.tile(sums.times.singles.sum(axis=0), (2, 1)))
-        arcs = pooled.in_arcs(np.array([0]), np.array([1]))[:, 0]
+        arcs = sums.times.pooled_in_arcs()
         opposite, ratio = r.arc_counts.values[1], (arcs[LATE] + arcs[EARLY]) / max(arcs[OPPOSITE], 1e-9)
         flanks = r.far_counts.values - opposite
         lasting, variance = flanks - ratio * opposite, flanks + ratio**2 * (opposite + 1e-3)

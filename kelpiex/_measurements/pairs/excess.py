@@ -136,7 +136,8 @@ class PairSums:
         return np.asarray(1 / undisplaced(1, 1 - products(1 - self.occupancy), 0))
 
     @cached_property
-    def _in_window(self) -> Excess:
+    def bare_in_window(self) -> Excess:
+        """With any common light still in it, as in `bare_in_frame`."""
         if self.times is None:
             return Excess(self.close, self.shifted, self.shifted_ratio)
         by_sidebands, share = self.by_sidebands, self.share
@@ -159,21 +160,21 @@ class PairSums:
         """Sidebands hold whatever light the pixels share in a frame, unless it is bunched in time."""
         suspect = self.bunching.is_seen or self.close.sum(where=~self.by_sidebands) > self.close.sum() / 2
         if not (suspect or self.imaging):
-            return self._in_window
+            return self.bare_in_window
         # The peak of a delayed pair is no tooth.
         bunching = Bunching() if self.bunching.is_seen and self.pixels_have_delays else self.bunching
-        found = self._in_window.less_common_light(self.geometry, bunching)
-        return found if suspect or np.any(found.common.counts) else self._in_window
+        found = self.bare_in_window.less_common_light(self.geometry, bunching)
+        return found if suspect or np.any(found.common.counts) else self.bare_in_window
 
     @cached_property
-    def _in_frame(self) -> Excess:
+    def bare_in_frame(self) -> Excess:
         both = self.close + self.r.far_counts.values
         return Excess(both, _EXACT * self.independent, np.full(len(both), 1 / _EXACT), self._displacing)
 
     @cached_property
     def in_frame(self) -> Excess:
         """The covariance of the two pixels' hits, which holds their pairs at any time difference."""
-        return self._in_frame.less_common_light(self.geometry, Bunching())
+        return self.bare_in_frame.less_common_light(self.geometry, Bunching())
 
     @property
     def may_look_outside(self) -> bool:
@@ -253,8 +254,8 @@ class PairSums:
             return False
         near = self.geometry.by_offset(1)
         numbers = near.number[near.is_adjacent[near.offset] & (self.frames[near.number] > 0)]
-        outside = self._in_frame.recorded[numbers] - self._in_window.recorded[numbers]
-        if not np.nansum(outside) > 3 * np.sqrt(self._in_frame.variance[numbers].sum()):
+        outside = self.bare_in_frame.recorded[numbers] - self.bare_in_window.recorded[numbers]
+        if not np.nansum(outside) > 3 * np.sqrt(self.bare_in_frame.variance[numbers].sum()):
             return False
         counts, shares = self.arcs(numbers)
         total = counts[LATE] + counts[EARLY]
@@ -270,7 +271,7 @@ class PairSums:
         """Whether the pairs outside the window have a peak in a projection, as faint delayed ones do."""
         if not self.may_look_outside:
             return False
-        outside = self._in_frame.recorded - self._in_window.recorded
+        outside = self.bare_in_frame.recorded - self.bare_in_window.recorded
         judged = ~(np.isnan(outside) | by_pair(self.geometry.neighbours(RADIUS)))
         distant = [np.where(judged, each, 0) for each in (outside, self.independent)]
         for onto in ONTO:

@@ -256,7 +256,7 @@ FIND_PAIRS = register(
             renamed=uncorrected(*_CORRECTED),
             derive=_from_version_1,
         ),
-        computation=Computation(version=3, plan=_plan, derive=_derive, lazy=False),
+        computation=Computation(version=4, plan=_plan, derive=_derive, lazy=False),
         choice=Choice(
             suits=has_timestamps,
             recipe_keys={"calibration": "calibration"},

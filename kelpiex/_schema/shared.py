@@ -81,8 +81,10 @@ def uncorrected(*names: str) -> dict[str, str]:
     return {stored: f"{stored}_uncorrected" for name in names for stored in (name, error_of(name))}
 
 
-def with_error(name: str, long_name: str, units: str | None = None, **more: Any) -> dict[str, Field]:
+def with_error(
+    name: str, long_name: str, units: str | None = None, *, dims: tuple[str, ...] = (), **more: Any
+) -> dict[str, Field]:
     return {
-        name: Field("float64", (), long_name, units, **more),
-        error_of(name): Field("float64", (), f"error of the {long_name}", units, **more),
+        name: Field("float64", dims, long_name, units, **more),
+        error_of(name): Field("float64", dims, f"error of the {long_name}", units, **more),
     }

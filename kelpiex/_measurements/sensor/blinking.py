@@ -255,13 +255,6 @@ def blinking_table(result: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _with_errors(name: str, long_name: str, units: str) -> dict[str, Field]:
-    return {
-        name: Field("float64", MAP, long_name, units),
-        f"{name}_error": Field("float64", MAP, f"error of the {long_name}", units),
-    }
-
-
 _TRACE = ("trace",)
 BLINKING = register(
     Kind(
@@ -269,9 +262,9 @@ BLINKING = register(
         rank=24,
         fields={
             "blinks": Field("bool", MAP, "blinking pixel"),
-            **_with_errors("low", "low rate of a blinking pixel", "1/s"),
-            **_with_errors("high", "high rate of a blinking pixel", "1/s"),
-            **_with_errors("dwell", "mean stay at one rate, in camera time", "ps"),
+            **with_error("low", "low rate of a blinking pixel", "1/s", dims=MAP),
+            **with_error("high", "high rate of a blinking pixel", "1/s", dims=MAP),
+            **with_error("dwell", "mean stay at one rate, in camera time", "ps", dims=MAP),
             "dwell_lower": Field("float64", MAP, "lower bound on a dwell that is NaN", "ps"),
             **with_error("blinking_fraction", "share of blinking pixels"),
             "trace_rate": Field("float64", ("trace", "block"), "photons per frame, without drift"),

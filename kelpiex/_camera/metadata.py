@@ -267,3 +267,20 @@ def frame_overhead_s(frame_period_s: float | None, shutter_s: float | None, sour
     nominal = (READOUT_S, READOUT_S + (shutter_s or 0))
     is_nominal = source in ("metadata.json", "header") and any(is_close(frame_period_s, s) for s in nominal)
     return OVERHEAD_S if is_nominal else 0.0
+
+
+def readout_share(shutter_s: float | None, frame_period_s: float | None) -> float:
+    """Returns the share by which a rate per open shutter is too high if the readout is live.
+
+    That is an open question under the long-exposure firmware. Only that has a shutter above the readout,
+    or a frame of shutter plus readout. None and NaN mean not given.
+    """
+    if not (shutter_s and shutter_s > 0):
+        return 0.0
+    period_s, longest_s = frame_period_s or 0.0, READOUT_S + OVERHEAD_S + 2 * OVERHEAD_ERROR_S
+    is_long = (
+        (shutter_s > READOUT_S and not is_close(shutter_s, READOUT_S))
+        or is_close(period_s, shutter_s + READOUT_S)
+        or (period_s > longest_s and READOUT_S < period_s - shutter_s < longest_s)  # a measured period
+    )
+    return 1 - shutter_s / (shutter_s + READOUT_S + OVERHEAD_S) if is_long else 0.0

@@ -10,11 +10,16 @@ Floats = NDArray[np.float64]
 
 HOT_FACTOR = 10
 RESOLVED_HITS = 5  # where the median pixel has fewer, its hits are no measure of the median rate
+DEAD_TIME_RANGE_S = 50e-9  # the camera's is not known, so errors cover this much
 _MANY = 1000
 _ONE_SIGMA_TAIL = 0.15865525393145707
 _LOG_HITS = np.arange(np.log(1e-6), np.log(1e3), 0.1)  # the grid of a pixel's expected hits
 _BRIGHT = (0.001, 0.02, 0.05, 0.12, 0.25, 0.38)  # shares of hot or lit pixels
 _MOST_HITS = 50  # more would have a likelihood that is narrower than that grid
+GAP_LENGTHS = (0, *(2**n for n in range(15)))
+_STRETCH_DEVIANCE = 18  # chance passes it once in 100,000 at each length
+_UNSEEN_STARTS = 4 / 3  # a stretch's first frame looks like any empty one; this covers stretches of four
+_TELLING_HITS = 2  # a frame; with fewer, a little more cross-talk would pass for many lost frames
 
 
 class Estimate(NamedTuple):
@@ -36,8 +41,16 @@ class Estimate(NamedTuple):
 
 def counted(hits: NDArray[Any]) -> Estimate:
     """The mean of Poisson counts, with Garwood's interval."""
-    lower = np.where(hits > 0, special.gammaincinv(hits, _ONE_SIGMA_TAIL), 0)
-    return Estimate(hits * 1.0, np.sqrt(hits), lower, special.gammaincinv(hits + 1, 1 - _ONE_SIGMA_TAIL))
+    distinct, which = np.unique(hits, return_inverse=True)  # the limits are slow, and many pixels are alike
+    lower = np.where(distinct > 0, special.gammaincinv(distinct, _ONE_SIGMA_TAIL), 0)
+    upper = special.gammaincinv(distinct + 1, 1 - _ONE_SIGMA_TAIL)
+    return Estimate(hits * 1.0, np.sqrt(hits), *(each[which].reshape(hits.shape) for each in (lower, upper)))
+
+
+def dead_time_share(rate: Any) -> Any:
+    """By how much the true rate may exceed a counter's: m / (1 - m t) for a rate m and a dead time t."""
+    busy = np.minimum(rate * DEAD_TIME_RANGE_S, 0.9)  # a counter that reaches this has a shorter dead time
+    return busy / (1 - busy)
 
 
 def first_photons(hits: NDArray[Any], n_frames: NDArray[Any]) -> Estimate:
@@ -142,21 +155,65 @@ def _median_of_few(hits: Floats, exposure: Floats) -> Summary:
     return Summary(upper=mean + 2 * error) if error > mean / 2 else Summary(mean, error)
 
 
-def unsteady_range(hits: NDArray[Any], n_frames: NDArray[Any], n_idle: int) -> tuple[float, float]:
+def after_gaps(idle: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """For each of `GAP_LENGTHS`: the frames that follow so many idle ones, and how many of them are idle."""
+    # As the bits of one integer, a million frames take a fraction of a millisecond.
+    bits = int.from_bytes(np.packbits(idle, bitorder="little").tobytes(), "little")
+    counts = np.zeros((len(GAP_LENGTHS), 2), np.int64)
+    counts[0], ends = (len(idle), bits.bit_count()), bits
+    for row, length in enumerate(GAP_LENGTHS[1:], 1):
+        if not ends:  # the last frames of `length` idle ones in a row
+            break
+        counts[row] = ends.bit_count() - (ends >> len(idle) - 1), (ends << 1 & bits).bit_count()
+        ends &= ends << length
+    return counts
+
+
+def most_lost_frames(counts: NDArray[np.int64]) -> int:
+    """How many frames may have been lost in idle stretches, from the sums of `after_gaps`.
+
+    Steady frames are independent, whatever cross-talk, afterpulses or pairs do within each. So a frame after
+    a gap has data with the same chance p as the others. If a likelihood ratio shows that it has less, the k
+    frames with data among those n stand for only k / p live ones. The rest is stated, with its noise.
+    """
+    frames, with_data = counts[:, 0] * 1.0, counts[:, 0] - counts[:, 1]
+    n, k = (
+        np.array([frames[1:], frames[0] - frames[1:]]),
+        np.array([with_data[1:], with_data[0] - with_data[1:]]),
+    )
+    with np.errstate(divide="ignore", invalid="ignore"):
+        expected, chance = n * with_data[0] / frames[0], k[1] / n[1]
+        deviance = 2 * (special.kl_div(k, expected) + special.kl_div(n - k, n - expected)).sum(axis=0)
+        lost, noise = n[0] - k[0] / chance, np.sqrt(k[0] * (1 - chance) * (1 + k[0] / k[1])) / chance
+    found = (deviance > _STRETCH_DEVIANCE) & (lost > 0)
+    return int(np.ceil((lost + noise)[found].max(initial=0)))
+
+
+def unsteady_range(
+    hits: NDArray[Any], n_frames: NDArray[Any], n_idle: int, n_lost: int
+) -> tuple[float, float]:
     """The least and the most that the steady rate can be, as factors on the mean rate.
 
-    Both are 1 unless more frames are empty than even photon pairs would leave. Then the surplus may be no
-    live time: H hits in n live frames fill n (1 - exp(-H / n)) of them, which gives n. Or flashes or garbage
-    brought hits, and the steady ones are -ln(empty share) a frame. That takes a twentieth of the frames to
-    be empty, since a few lost frames in bright light say nothing about its rate.
+    `n_lost` idle frames lie in stretches, and may be no live time. If more of the others are empty than
+    their hits leave, that surplus may be none either: H hits in n live frames fill n (1 - exp(-H / n)) of
+    them, which gives n. Or flashes or garbage brought hits, and the steady ones are -ln(empty share) a
+    frame. That takes a twentieth of the frames to be empty, since a few lost frames in bright light say
+    nothing about its rate.
     """
     total, per_frame = int(n_frames.max(initial=0)), float((hits / np.maximum(n_frames, 1)).sum())
-    if not n_idle < total or n_idle <= explained_idle_frames(hits / 2, n_frames)[1] + 1:
+    if not 0 < n_idle < total:
         return 1, 1
+    n_lost = min(n_lost, n_idle)
+    n_left, most = total - n_lost, 1 + _UNSEEN_STARTS * n_lost / (total - n_lost)
+    # In dim frames the test allows for light that is all photon pairs.
+    events = np.array(per_frame * total / (1 if per_frame > _TELLING_HITS else 2))
+    if n_idle - n_lost <= explained_idle_frames(events, np.array(n_left))[1] + 1:
+        return 1, most
     live = float(total)
     for _ in range(30):
         live = (total - n_idle) / -np.expm1(-per_frame * total / live)
-    return -np.log(n_idle / total) / per_frame if 20 * n_idle > total else 1, total / live
+    least = -np.log(n_idle / total) / per_frame if 20 * n_idle > total else 1
+    return least, max(most, total / live)
 
 
 def explained_idle_frames(hits: NDArray[Any], n_frames: NDArray[Any]) -> tuple[float, float]:

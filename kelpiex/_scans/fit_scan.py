@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import xarray as xr
 from scipy import constants
 
+from kelpiex._camera.metadata import readout_share
 from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import KINDS
@@ -17,7 +19,7 @@ from kelpiex._physics.likelihood import CountedPoints, Floats, Points
 from kelpiex._physics.scan_models import MODELS, model_of_function
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.shared import PAIRS
+from kelpiex._schema.shared import PAIRS, shared_part, statistical_error_of
 from kelpiex._schema.spec import Counting
 from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import require_memory
@@ -26,6 +28,8 @@ FIT = "scan_fit"
 ALONG_THE_SCAN = ("data", "data_error", "model", "residual")
 _OF_EVERY_FIT = (*ALONG_THE_SCAN, "reduced_chi2", "error_scale", "nan_reason")
 _EQUAL_LENGTH = 1e-3  # runs whose frames differ by more than this share have no comparable sums
+_LARGEST_SHARE = 0.99
+_STEP = 1e-3  # of a parameter's error, for its slope
 _METHODS = {
     "counts": "The fit maximises the likelihood of the counts.",
     "errors": "The fit is by least squares, with the stated errors.",
@@ -44,7 +48,8 @@ def fit_scan(
     """Fit a curve along one dimension of a scan, for each pixel and each value of the other dimensions.
 
     A variable that rests on counts is fitted by their Poisson likelihood, so that counts near zero do
-    not bias it. Any other is fitted by least squares with its `_error`.
+    not bias it. Any other is fitted by least squares with its `_error`. Where it has a
+    `_statistical_error`, that weighs the points, and the rest enters the errors of the parameters it moves.
 
     | model | curve | parameters |
     |---|---|---|
@@ -106,6 +111,8 @@ def fit_scan(
     require_memory(120 * values.size, f"Fitting {variable}", "Select some of its pixels or bins first.")
     points, method, labels = _points(ds, variable, values, dim, as_rate=model == "dead_time")
     fits = fit_curves(chosen, x, points, held, errors_known=method != "scatter")
+    if (shares := _shared_range(ds, variable, values, dim, as_rate=model == "dead_time")).any():
+        fits = fits._replace(errors=np.hypot(fits.errors, _moved(chosen, x, fits, shares)))
     units = {
         "x": coords[along].attrs.get("units", "") if along in coords else "",
         "y": labels.get("units", ""),
@@ -193,16 +200,62 @@ def _held(model: Model, fixed: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in fixed.items()}
 
 
+def _curves(values: xr.Variable, dim: Any, each: Any) -> Floats:
+    """A number or a DataArray as (curve, point), like `values`."""
+    labelled = each.variable if isinstance(each, xr.DataArray) else xr.Variable((), each)
+    return labelled.set_dims(values.sizes).values.astype(float).reshape(-1, values.sizes[dim])
+
+
+def _shared_range(ds: xr.Dataset, name: str, values: xr.Variable, dim: Any, *, as_rate: bool) -> Floats:
+    """The shares (curve, point) by which open questions about the camera may move all points together.
+
+    They are enlarged, so that a shift to first order covers the whole range.
+    """
+    curves, names = partial(_curves, values, dim), (name, f"{name}_error", statistical_error_of(name))
+    settings = ("shutter_s", "frame_period_s")
+    if as_rate:  # the dead time is fitted, which leaves the readout
+        if not kind_behind(ds) or not all(each in ds.variables for each in settings):
+            return np.zeros(1)
+        share = curves(
+            xr.apply_ufunc(readout_share, *(ds[each].compute() for each in settings), vectorize=True)
+        )
+        return share / (1 - share)
+    if not all(each in ds and set(ds[each].dims) <= set(values.dims) for each in names):
+        return np.zeros(1)
+    y, error, statistical = (curves(ds[each]) for each in names)
+    with np.errstate(all="ignore"):
+        share = shared_part(error, statistical) / np.where(y > 0, y, np.nan)
+    share = np.where(np.isnan(share), np.fmin.reduce(share, axis=1, keepdims=True), share)
+    return np.asarray(-np.log1p(-np.nan_to_num(share).clip(max=_LARGEST_SHARE)))
+
+
+def _moved(model: Model, x: Floats, fits: Fits, shares: Floats) -> Floats:
+    """How far the parameters (curve, parameter) follow when the points move by these shares."""
+    good = np.isfinite(fits.errors).all(axis=1)
+    values, errors, moved = fits.values[good], fits.errors[good], np.zeros_like(fits.errors)
+    if not good.any():
+        return moved
+
+    def curve(step: Floats) -> Any:
+        columns = (values + errors * step).T[..., None]
+        return model.function(x, **dict(zip(model.parameters, columns, strict=True)))
+
+    # In units of the errors, so a held parameter has no slope and stays.
+    with np.errstate(all="ignore"):
+        steps, sigma = _STEP * np.eye(values.shape[1]), fits.sigma[good]
+        slopes = np.stack([(curve(each) - curve(-each)) / (2 * _STEP * sigma) for each in steps], axis=1)
+        slopes, pulls = np.nan_to_num(slopes), np.nan_to_num(shares[good] * fits.model[good] / sigma)
+    normal = slopes @ slopes.swapaxes(1, 2) + 1e-12 * np.eye(len(steps))
+    moved[good] = errors * np.linalg.solve(normal, slopes @ pulls[..., None])[..., 0]
+    return moved
+
+
 def _points(
     ds: xr.Dataset, name: str, values: xr.Variable, dim: Any, *, as_rate: bool
 ) -> tuple[Points, str, dict[str, Any]]:
     """The curves with their noise, the key of the method, and the labels of the values."""
-
-    def curves(each: Any) -> Floats:
-        labelled = each.variable if isinstance(each, xr.DataArray) else xr.Variable((), each)
-        return labelled.set_dims(values.sizes).values.astype(float).reshape(-1, values.sizes[dim])
-
-    y, stated = curves(ds[name]), ds.get(f"{name}_error")
+    curves = partial(_curves, values, dim)
+    y, stated = curves(ds[name]), ds.get(statistical_error_of(name), ds.get(f"{name}_error"))
     error = curves(stated) if stated is not None and set(stated.dims) <= set(values.dims) else None
     labels = {"long_name": name} | {
         key: values.attrs[key] for key in ("long_name", "units") if key in values.attrs

@@ -15,7 +15,7 @@ import xarray as xr
 
 from kelpiex._compat.xarray_internals import override_arithmetic
 from kelpiex._schema.provenance import Provenance
-from kelpiex._schema.shared import CHECKED, FILES, error_of
+from kelpiex._schema.shared import CHECKED, FILES, error_of, shared_part, statistical_error_of
 from kelpiex._util.errors import KelpieError
 
 OPERATION, _OPERANDS = "operation", "operands"  # the attributes that stand in place of `analysis`
@@ -73,8 +73,11 @@ def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
             values[key] = operation(x, y)
             values[key].attrs = labels = _labels(key, left.variables[key].attrs, how)
             if independent and _is_number(left, error := error_of(key)) and _is_number(right, error):
-                values[error] = how.error(x, _observed(left, error), y, _observed(right, error))
-                values[error].attrs = labels | {"long_name": f"error of the {labels['long_name']}"}
+                for its_name, found in _errors(left, right, key, operation).items():
+                    values[its_name], found.attrs = (
+                        found,
+                        labels | {"long_name": f"error of the {labels['long_name']}"},
+                    )
 
     dims = {dim for each in values.values() for dim in each.dims}
     coords = {
@@ -89,6 +92,18 @@ def combined(left: xr.Dataset, right: xr.Dataset, operation: Any) -> xr.Dataset:
     record = record.noting(*[_SHARED_FRAMES] * (not independent))
     operands = "\n".join(dict.fromkeys([*_runs_behind(left), *_runs_behind(right)]))
     return xr.Dataset(values, coords, record.attrs({OPERATION: how.name, _OPERANDS: operands}))
+
+
+def _errors(left: xr.Dataset, right: xr.Dataset, name: str, operation: Any) -> dict[str, xr.Variable]:
+    """The part of the errors that all runs share moves both values, so it cancels in a ratio."""
+    error, own, propagated = error_of(name), statistical_error_of(name), _OPERATIONS[operation].error
+    x, dx, y, dy = (_observed(each, key) for each in (left, right) for key in (name, error))
+    if not (_is_number(left, own) and _is_number(right, own)):
+        return {error: propagated(x, dx, y, dy)}
+    own_x, own_y = _observed(left, own), _observed(right, own)
+    shift_x, shift_y = np.sign(x) * shared_part(dx, own_x), np.sign(y) * shared_part(dy, own_y)
+    statistical, shift = propagated(x, own_x, y, own_y), operation(x + shift_x, y + shift_y) - operation(x, y)
+    return {error: np.hypot(statistical, shift), own: statistical}
 
 
 def short_name(result: xr.Dataset) -> str:

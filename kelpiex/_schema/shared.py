@@ -1,6 +1,10 @@
 """The datasets that several kinds of result have."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from kelpiex._schema.spec import Field, coordinate, parameter
 
@@ -74,6 +78,29 @@ def error_of(name: str) -> str:
     """The name of a variable's error. That of `x_uncorrected` is the uncorrected `x_error`."""
     plain = name.removesuffix("_uncorrected")
     return f"{plain}_error{name[len(plain) :]}"
+
+
+def statistical_error_of(name: str) -> str:
+    """The name of the part of a variable's error that is independent from run to run.
+
+    The rest, in quadrature, covers open questions about the camera, and moves all runs the same way.
+    """
+    return f"{name}_statistical_error"
+
+
+def statistical_errors(fields: Mapping[str, Field], *names: str) -> dict[str, Field]:
+    """The fields for those parts. Results of earlier releases lack them."""
+    return {
+        statistical_error_of(name): replace(
+            fields[error_of(name)], long_name=f"statistical error of {name}", optional="statistical"
+        )
+        for name in names
+    }
+
+
+def shared_part(error: Any, statistical: Any) -> Any:
+    """What an error holds beside its statistical part."""
+    return np.sqrt(np.maximum(error**2 - statistical**2, 0))
 
 
 def uncorrected(*names: str) -> dict[str, str]:

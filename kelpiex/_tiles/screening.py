@@ -49,6 +49,7 @@ class Screen(ABC):
     def no_data(self, stretch: Stretch, first: int, n_frames: int, *, counts: bool) -> NoData | None:
         """Flags the idle and garbage frames of a stretch. Returns None if it has none."""
         (idle, suspects), own = stretch.suspects(), range(first, first + n_frames)
+        stretch.screened_idle = idle
         live = self.live() if idle is not None and (idle[0] or idle[-1]) else own
         inside = [
             each for each in self.dropouts(stretch, idle, own) if each.start < own.stop and first < each.stop

@@ -35,6 +35,7 @@ class Stretch(ABC):
     # Only an arbitrary array has these: its NaN (frame, pixel), and an idle label apart from its values.
     unobserved: Flags | None = None
     idle: Flags | None = None
+    screened_idle: Flags | None = None  # what `suspects` told the screen
     # An open raw file has this quick way to the idle flags of a few other frames, from start to stop.
     idle_in_file: Callable[[int, int], Flags] | None = None
 
@@ -156,6 +157,11 @@ class Tile:
     def unobserved(self) -> Flags | None:
         """Where an array holds NaN, as (frame, pixel). Such a pixel has neither a hit nor that frame."""
         return self._stretch.unobserved
+
+    @property
+    def idle(self) -> Flags | None:
+        """Which frames look idle on the whole sensor, or None if none does. It needs a screened grid."""
+        return self._stretch.screened_idle if self._stretch.idle is None else self._stretch.idle
 
     def hits(self, pixels: Pixels | None = None, *, ungated: bool = False) -> Hits:
         """Lists the hits of all frames, look-ahead included.

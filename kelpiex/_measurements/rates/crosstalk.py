@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from dask.delayed import Delayed
 
+from kelpiex._camera.metadata import readout_share
 from kelpiex._camera.programs import EITHER_OF_BOTH
 from kelpiex._camera.settings import are_known_to_differ
 from kelpiex._dataset.dataset import run_in
@@ -163,6 +164,11 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     each, each_error = _chance([term.where(usable) for term in terms], one_count)
     totals = [term.where(usable & ~hot).sum() for term in terms]
     pooled, pooled_error = _chance(totals, one_count.fillna(0).max())
+    if mismatch := _exposure_mismatch(r):
+        each_error, pooled_error = (
+            np.hypot(each_error, mismatch * each),
+            np.hypot(pooled_error, mismatch * pooled),
+        )
     if np.isnan(pooled) and usable.any():
         r = explained(r, "few_hits", "The 'either' run has no count, so there is no pooled_crosstalk.")
     all_both, all_either = (rate.where(~hot).sum() for rate in (both_rate, either_rate))
@@ -175,6 +181,18 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
         pooled_crosstalk_uncorrected=all_both / all_either.where(all_either > 0),
         hot=hot,
     )
+
+
+def _exposure_mismatch(r: xr.Dataset) -> float:
+    """The share by which a live readout would change the ratio of the rates. It is 0 for equal shutters."""
+    both_s, either_s, period_s = (
+        float(r[name]) for name in ("shutter_s", "either_shutter_s", "frame_period_s")
+    )
+    if not are_known_to_differ(both_s, either_s):
+        return 0.0
+    # The period of the "either" run is not stored. Either firmware may have taken it.
+    of_either = (readout_share(either_s, each) for each in (None, period_s - both_s + either_s))
+    return max(abs(1 - (1 - readout_share(both_s, period_s)) / (1 - each)) for each in of_either)
 
 
 def _chance(rates: list[Any], one: Any) -> Any:
@@ -233,7 +251,7 @@ CROSSTALK = register(
             derive=_derive,
         ),
         computation=Computation(
-            version=2,
+            version=3,
             follows="hitmap",
             make=_of_hitmap,
             derive=_derive,

@@ -1,13 +1,15 @@
 """Measures each pixel's dark count rate, and sums the sensor up in a few numbers."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from kelpiex._camera.metadata import readout_share
 from kelpiex._camera.programs import see_other_spads
 from kelpiex._camera.settings import are_known_to_differ
 from kelpiex._compat.xarray_internals import assigned
@@ -16,6 +18,7 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
+from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.rates import views as rates
@@ -29,19 +32,23 @@ from kelpiex._physics.rates import (
     Estimate,
     Floats,
     Summary,
+    after_gaps,
     counted,
+    dead_time_share,
     first_photons,
     is_hot,
     mean_rate,
     median_rate,
+    most_lost_frames,
     unsteady_range,
 )
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained, faults_of
-from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE
+from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, statistical_error_of, statistical_errors
 from kelpiex._schema.spec import Counting, Field, Migration, close
 from kelpiex._style.style import with_error
+from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import KelpieError
 
 NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."
@@ -54,8 +61,12 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
 
     For counts it is H / (N * shutter), with H the hits in N frames. A timestamp program sees only a frame's
     first photon, so there it is -ln(1 - H / N) / shutter. After a gate it is the rate of the photons that
-    came in the gate, whether or not an earlier one hid them. If far more frames are empty than steady
-    counts leave, the errors also cover what lost frames or flashes could have done.
+    came in the gate, whether or not an earlier one hid them. If the empty frames are too many or too
+    bunched for steady counts, the errors also cover what lost frames or flashes could have done.
+
+    The errors and the interval cover two open questions too: a counter's dead time of up to 50 ns, and a
+    live readout under the `long_exposure` firmware. These move all runs alike, so to compare runs of one
+    shutter use `dcr_statistical_error`, `median_dcr_statistical_error` and `mean_dcr_statistical_error`.
 
     Args:
         ds: A dark run whose `shutter_s` is known.
@@ -63,7 +74,7 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
             too, and then this inflates the rate. The idle frames that are no data are left out in any case.
 
     Returns:
-        A lazy result with `dcr`, `dcr_error`, the exact 68 % interval `dcr_lower` to `dcr_upper`,
+        A lazy result with `dcr`, `dcr_error`, the 68 % interval `dcr_lower` to `dcr_upper`,
         `hot` (above ten times the median), `median_dcr`, `mean_dcr` and `hot_fraction`, each of
         these three with its `_error`. A pixel whose counter saturated, or that fired in every frame, has
         only `dcr_lower`, and `nan_reason` names it. `dcr_uncorrected` is H / (N * shutter).
@@ -73,14 +84,18 @@ def dcr(ds: xr.Dataset, *, drop_idle: bool = False) -> xr.Dataset:
 
     Examples:
         >>> result = kx.dcr(kx.open_run("demo/raw/dark", program="S0C")).compute()
-        >>> print(f"{result.median_dcr:.0f} +- {result.median_dcr_error:.1f} /s")
-        112 +- 1.2 /s
+        >>> print(f"{result.median_dcr:.0f} +- {result.median_dcr_error:.0f} /s")
+        112 +- 10 /s
     """
     return measure(DCR, ds, drop_idle=drop_idle)
 
 
 def dark_rates(dark: xr.Dataset, lit: xr.Dataset) -> xr.Dataset:
-    """The computed `dcr` of a measurement's `dark=`, if it suits `lit`, which is a run or a result."""
+    """The computed `dcr` of a measurement's `dark=`, if it suits `lit`, which is a run or a result.
+
+    Its `dcr_error` is that of the dark counts in a shutter of `lit`. A live readout changes those only if
+    the shutters differ, and a dead time takes them from both runs.
+    """
     dark = as_result(dark, "dcr") if run_in(dark) is None else dcr(dark)
     of_dark, of_lit = Provenance.of(dark), Provenance.of(lit)
     name, programs = of_dark.run or "dark", [str(np.asarray(each.get("program", ""))) for each in (dark, lit)]
@@ -100,7 +115,15 @@ def dark_rates(dark: xr.Dataset, lit: xr.Dataset) -> xr.Dataset:
             f"{name} and {of_lit.run or 'the run'} are gated differently, so their dark counts "
             "differ too. Give both the same gate."
         )
-    return dark.compute()
+    dark = dark.compute()
+    if (noise := dark.variables.get("dcr_statistical_error")) is None:
+        return dark
+    mismatch = 1 - (1 - _readout_share(dark)) / (1 - _readout_share(lit))
+    return dark.assign(dcr_error=(noise**2 + (mismatch * dark.variables["dcr"]) ** 2) ** 0.5)
+
+
+def _readout_share(ds: xr.Dataset) -> float:
+    return readout_share(*(float(ds.variables.get(name, np.nan)) for name in ("shutter_s", "frame_period_s")))
 
 
 def _needs(run: Situation) -> str | None:
@@ -115,6 +138,39 @@ def plan_photons(frames: Frames, *, drop_idle: bool = False) -> Plan:
     if gates := gate_correction(frames):
         return Plan([*sums, gates.sum], coords, partial(_with_gated_photons, gates), [*optional, "gated"])
     return Plan(sums, coords, optional=optional)
+
+
+def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
+    plan = plan_photons(frames, drop_idle=drop_idle)
+    is_tested = frames.reading.grid.screened and not drop_idle
+    return replace(
+        plan,
+        sums=[*plan.sums, *[GapSum()] * is_tested],
+        collect=partial(_with_doubtful_frames, plan.collect, len(plan.sums)),
+        optional=[*plan.optional, "statistical", "stretches"],
+    )
+
+
+@dataclass(frozen=True)
+class GapSum:
+    """The counts of `after_gaps`. They depend a little on where tasks begin, so only a verdict is kept."""
+
+    lookahead = 0
+
+    def start(self, grid: Grid, n_files: int) -> bytearray:
+        return bytearray()
+
+    def add(self, flags: bytearray, tile: Tile) -> None:
+        idle, own = tile.idle, slice(tile.n_own) if tile.kept is None else tile.own
+        flags.extend(bytes(len(tile.own)) if idle is None else idle[own].tobytes())
+
+    def totals(self, flags: bytearray) -> Totals:
+        return {"after_gaps": Tally.of(after_gaps(np.frombuffer(flags, bool)), "gap", "fate")}
+
+
+def _with_doubtful_frames(photons: Callable[..., Any], n_own: int, *totals: xr.Dataset) -> dict[Any, Any]:
+    n_lost = most_lost_frames(totals[-1].variables["after_gaps"].values) if totals[n_own:] else 0
+    return {**photons(*totals[:n_own]), "doubtful_frames": n_lost}
 
 
 def _with_gated_photons(gates: GateCorrection, maps: xr.Dataset, codes: xr.Dataset) -> xr.Dataset:
@@ -143,60 +199,93 @@ def photons_of(r: xr.Dataset, withheld: str) -> tuple[xr.Dataset, Estimate]:
     return r, photons
 
 
-def _derive(r: xr.Dataset) -> xr.Dataset:
-    hits, n_frames = (r[name].variable.transpose(*MAP).values for name in ("hits", "n_frames"))
-    live_s = np.where(n_frames > 0, n_frames * float(r.shutter_s), np.nan)
+class Ranges(NamedTuple):
+    """What may have moved the rates, beside counting. Each is a number, or a map if it differs by SPAD."""
+
+    least: Any = 1.0  # factors on the rate, for flashes and for lost frames
+    most: Any = 1.0
+    readout: Any = 0.0  # the share by which a live readout would lower it
+    is_counter: Any = False  # it has a dead time
+
+    def shifts(self, rate: Any) -> tuple[Any, Any]:
+        """How far a rate may be off in this run alone, and in all runs alike."""
+        shared = self.readout + self.is_counter * dead_time_share(rate)
+        return rate * np.maximum(1 - self.least, self.most - 1), rate * shared
+
+    def lowest(self, rate: Any) -> Any:
+        return rate * self.least * (1 - self.readout)
+
+    def highest(self, rate: Any) -> Any:
+        return rate * self.most * (1 + self.is_counter * dead_time_share(rate))
+
+
+def counted_rates(r: xr.Dataset) -> tuple[xr.Dataset, Estimate, Floats, Ranges]:
+    """From the sums: the result with its reasons, the rates with their counting errors, and the live time."""
+    stored = r.variables
+    hits, n_frames = (stored[name].transpose(*MAP).values for name in ("hits", "n_frames"))
+    live_s = np.where(n_frames > 0, n_frames * float(stored["shutter_s"]), np.nan)
     r, photons = photons_of(r, "dcr and mean_dcr")
-    rate = photons.times(1 / live_s)
-    maps = {name: (MAP, values) for name, values in zip(MAPS, rate, strict=True)}
-    r = summarised(assigned(r, **maps, dcr_uncorrected=(MAP, hits / live_s)), live_s)
-    least, most = unsteady_range(hits, n_frames, 0 if r.drop_idle else int(r.variables["idle_frames"]))
-    return r if least == most or faults_of(r) else _widened(r, least, most)
-
-
-def _widened(r: xr.Dataset, least: float, most: float) -> xr.Dataset:
-    """Let the errors cover these factors on every rate."""
-    stored, share = r.variables, max(1 - least, most - 1)
-    wider = {"dcr_lower": stored["dcr_lower"] * least, "dcr_upper": stored["dcr_upper"] * most}
-    for name in ("dcr", "median_dcr", "mean_dcr"):
-        wider[f"{name}_error"] = (stored[f"{name}_error"] ** 2 + (share * stored[name]) ** 2) ** 0.5
-    return explained(
-        assigned(r, **{name: (each.dims, each.values) for name, each in wider.items()}),
-        "unsteady",
-        f"More frames are empty than steady counts leave, so the errors cover {least:.3g} to {most:.3g} "
-        "times the rate. Use drop_idle=True for lost frames, kx.drop_bursts for flashes, or kx.hitmap for "
-        "chopped light.",
+    n_idle = 0 if stored["drop_idle"] else int(stored["idle_frames"])
+    least, most = unsteady_range(hits, n_frames, n_idle, int(stored.get("doubtful_frames", 0)))
+    return (
+        r,
+        photons.times(1 / live_s),
+        live_s,
+        Ranges(least, most, _readout_share(r), "saturated_frames" in r),
     )
 
 
-def summarised(r: xr.Dataset, live_s: Floats) -> xr.Dataset:
-    """Add `hot` and the figures of the whole sensor to maps of rates (row, col)."""
-    rate = Estimate(*(r.variables[name].values for name in MAPS))
+def _derive(r: xr.Dataset) -> xr.Dataset:
+    r, rate, live_s, ranges = counted_rates(r)
+    bare = r.variables["hits"].transpose(*MAP).values / live_s
+    r = summarised(assigned(r, dcr_uncorrected=(MAP, bare)), rate, live_s, ranges)
+    if ranges.least == ranges.most or faults_of(r):
+        return r
+    return explained(
+        r,
+        "unsteady",
+        f"The empty frames are too many or too bunched for steady counts, so the errors cover "
+        f"{ranges.least:.3g} to {ranges.most:.3g} times the rate. Use kx.drop_bursts for flashes, kx.hitmap "
+        "for chopped light, or drop_idle=True for lost frames in a run that has no empty ones.",
+    )
+
+
+def summarised(r: xr.Dataset, rate: Estimate, live_s: Floats, ranges: Ranges) -> xr.Dataset:
+    """Add the rates (row, col), `hot` and the figures of the sensor, with errors that cover `ranges`."""
     hot, seen = is_hot(np.fmax(rate.value, rate.lower), live_s), ~np.isnan(rate.lower)
     median, mean, share, bare = Summary(), Summary(), Summary(), np.array([np.nan])
+    shifts, overall, of_mean = ranges.shifts(rate.value), Ranges(), [0.0, 0.0]
     if n_seen := int(seen.sum()):
-        rate, bare = Estimate(*(each[seen] for each in rate)), r.variables["dcr_uncorrected"].values[seen]
-        median, mean = median_rate(rate, live_s[seen]), mean_rate(rate, live_s[seen])
+        known, bare = Estimate(*(each[seen] for each in rate)), r.variables["dcr_uncorrected"].values[seen]
+        median, mean = median_rate(known, live_s[seen]), mean_rate(known, live_s[seen])
+        overall = Ranges(*(each[seen].mean() if np.ndim(each) else each for each in ranges))
+        of_mean = [each[seen].mean() for each in shifts]
         if np.isnan(median.lower):
             fraction = hot.sum() / n_seen
             share = Summary(fraction, np.sqrt(max(fraction * (1 - fraction), 1 / n_seen) / n_seen))
     if median.upper > 0:
         r = explained(r, "few_hits", "The pixels have too few hits for median_dcr. Record more frames.")
+    maps = _value_and_errors("dcr", rate, *shifts)
+    maps |= {"dcr_lower": ranges.lowest(rate.lower), "dcr_upper": ranges.highest(rate.upper), "hot": hot}
     return assigned(
         r,
-        hot=(MAP, hot),
-        median_dcr=median.value,
-        median_dcr_error=median.error,
-        median_dcr_lower=median.lower,
-        median_dcr_upper=median.upper,
+        **{name: (MAP, values) for name, values in maps.items()},
+        **_value_and_errors("median_dcr", median, *overall.shifts(median.value)),
+        median_dcr_lower=overall.lowest(median.lower),
+        median_dcr_upper=overall.highest(median.upper),
         median_dcr_uncorrected=np.median(bare),
-        mean_dcr=mean.value,
-        mean_dcr_error=mean.error,
-        mean_dcr_lower=mean.lower,
+        **_value_and_errors("mean_dcr", mean, *of_mean),
+        mean_dcr_lower=overall.lowest(mean.lower),
         mean_dcr_uncorrected=bare.mean(),
         hot_fraction=share.value,
         hot_fraction_error=share.error,
     )
+
+
+def _value_and_errors(name: str, rate: Estimate | Summary, own: Any, shared: Any) -> dict[str, Any]:
+    statistical = np.hypot(rate.error, own)
+    errors = {f"{name}_error": np.hypot(statistical, shared), statistical_error_of(name): statistical}
+    return {name: rate.value} | errors
 
 
 def _from_version_1(old: xr.Dataset) -> Any:
@@ -217,7 +306,9 @@ def hottest_pixels(result: xr.Dataset) -> pd.DataFrame:
 
 
 def _counting(r: xr.Dataset) -> Counting:
-    step = (r.dcr_error**2 / r.dcr).where(r.dcr > 0, 1 / (r.n_frames * r.shutter_s))
+    step = (r.get("dcr_statistical_error", r.dcr_error) ** 2 / r.dcr).where(
+        r.dcr > 0, 1 / (r.n_frames * r.shutter_s)
+    )
     return Counting(step, per_open_second=1 if "saturated_frames" in r else np.nan)
 
 
@@ -244,6 +335,7 @@ RATES = {
     "hot_fraction": Field("float64", (), "share of hot pixels"),
     "hot_fraction_error": Field("float64", (), "error of the share of hot pixels"),
 }
+STATISTICAL = statistical_errors(RATES, "dcr", "median_dcr", "mean_dcr")
 RENAMED = {name: f"{name}_uncorrected" for name in (*MAPS, "median_dcr", "mean_dcr")}
 # Only a result that was stored in format 1 has these.
 STORED_ONLY = {
@@ -266,6 +358,12 @@ DCR = register(
         rank=10,
         fields=HITS
         | RATES
+        | STATISTICAL
+        | {
+            "doubtful_frames": Field(
+                "int64", (), "idle frames that may be lost", optional="stretches", adds=True
+            )
+        }
         | {"gated_photons": Field("float64", MAP, "photons in the gates", optional="gated", adds=True)}
         | STORED_ONLY
         | _STORED_ERRORS
@@ -278,7 +376,7 @@ DCR = register(
             ),
             "dcr lies in its interval": lambda r: not ((r.dcr < r.dcr_lower) | (r.dcr > r.dcr_upper)).any(),
         },
-        computation=Computation(version=2, plan=plan_photons, derive=_derive, needs=_needs),
+        computation=Computation(version=3, plan=_plan, derive=_derive, needs=_needs),
         migration=Migration(
             renamed=RENAMED | {name.removesuffix("_uncorrected"): name for name in _STORED_ERRORS},
             derive=_from_version_1,

@@ -9,8 +9,9 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import SIDE
+from kelpiex._camera.metadata import readout_share
 from kelpiex._camera.programs import EITHER_OF_BOTH, SPAD_CELLS, SPAD_OF, field_of
-from kelpiex._compat.xarray_internals import dataset_of
+from kelpiex._compat.xarray_internals import assigned, dataset_of
 from kelpiex._engine.finished import (
     computed,
     distinct,
@@ -23,8 +24,19 @@ from kelpiex._engine.finished import (
 from kelpiex._engine.kind import Display, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.rates.crosstalk import CROSSTALK
-from kelpiex._measurements.rates.dcr import DCR, MAPS, RATES, RENAMED, STORED_ONLY, summarised
+from kelpiex._measurements.rates.dcr import (
+    DCR,
+    MAPS,
+    RATES,
+    RENAMED,
+    STATISTICAL,
+    STORED_ONLY,
+    Ranges,
+    counted_rates,
+    summarised,
+)
 from kelpiex._measurements.rates.hitmap import HITMAP, stored_overhead_s
+from kelpiex._physics.rates import Estimate
 from kelpiex._schema.labelled import as_dataset, labelled, variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of, reasons_of, withheld
@@ -39,6 +51,7 @@ from kelpiex._util.errors import KelpieError
 
 _PARTNER_OF = {program: int(program[-1]) for program in EITHER_OF_BOTH}
 _SPAD_NAMES = {f"S{spad}": spad for spad in range(4)}
+_BEFORE_RANGES = (*MAPS[1:], "live_s", *Ranges._fields)
 _MAPS = {
     "hitmap": ("hits", "n_frames", "hits_per_frame", "rate", "rate_error", "rate_uncorrected"),
     "dcr": (*MAPS, "dcr_uncorrected"),
@@ -160,10 +173,21 @@ def _rates(by_spad: Mapping[int, xr.Dataset], quantity: str) -> xr.Dataset:
             values[name] = sum(int(result[name]) for result in by_spad.values())
     sensor = labelled(FULL_SENSOR, values | joint_provenance(each), joint_attrs(each, *notes))
     if quantity == "dcr":
-        timed = {spad: r.assign(live_s=r.n_frames * float(r.shutter_s)) for spad, r in by_spad.items()}
-        whole: Any = summarised(sensor, _interleaved(timed, "live_s").values).variables
+        parts = {spad: _before_ranges(result) for spad, result in by_spad.items()}
+        error, lower, upper, live_s, *ranges = (_interleaved(parts, name).values for name in _BEFORE_RANGES)
+        rate = Estimate(values["dcr"], error, lower, upper)
+        whole: Any = summarised(sensor, rate, live_s, Ranges(*ranges)).variables
         sensor = labelled(FULL_SENSOR, whole, sensor.attrs)
     return withheld(sensor, faults_of(sensor))
+
+
+def _before_ranges(dcr: xr.Dataset) -> xr.Dataset:
+    """The counting errors of a `dcr` apart from its ranges, which do not average out over pixels."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        _, rate, live_s, ranges = counted_rates(dcr)
+    is_stated = dcr.variables["dcr_lower"].transpose(*MAP).notnull().values
+    maps = (np.where(is_stated, each, np.nan) for each in (*rate[1:], live_s, *ranges))
+    return assigned(dcr, **{name: (MAP, each) for name, each in zip(_BEFORE_RANGES, maps, strict=True)})
 
 
 def _cells(sensor: NDArray[Any], spad: int) -> NDArray[Any]:
@@ -235,7 +259,10 @@ def _from_version_1(old: xr.Dataset) -> Any:
     # The error of a count is its root, so the maps give the live time. Without hits, take the usual one.
     live_s = (old.dcr_uncorrected / old.dcr_error_uncorrected**2).values
     usual_s = np.nanmedian(live_s) if np.isfinite(live_s).any() else np.nan
-    return summarised(old.assign(stored), np.where(np.isfinite(live_s), live_s, usual_s))
+    readout = readout_share(float(old.shutter_s), float(old.frame_period_s))
+    ranges = Ranges(readout=readout, is_counter="dcr_corrected" not in old)
+    rate = Estimate(*(stored[name].values for name in MAPS))
+    return summarised(old, rate, np.where(np.isfinite(live_s), live_s, usual_s), ranges)
 
 
 def _draw_map(ax: Any, result: xr.Dataset, *, log: bool | None = None) -> Any:
@@ -263,6 +290,7 @@ FULL_SENSOR = register(
             )
             for name in names
         }
+        | STATISTICAL
         | STORED_ONLY
         | {
             "spad": coordinate("int64", MAP, "number of the SPAD in its macropixel"),

@@ -81,7 +81,8 @@ def _dcr_caption(result: xr.Dataset, rates: xr.DataArray) -> str:
 def _resolved_median(rates: xr.DataArray, result: xr.Dataset) -> float:
     """NaN where the median pixel has too few hits to show the median rate."""
     median = float(rates.median())
-    error = float(observed(result, "dcr_error").median()) if "dcr_error" in result else 0.0
+    noise = "dcr_statistical_error" if "dcr_statistical_error" in result else "dcr_error"
+    error = float(observed(result, noise).median()) if noise in result else 0.0
     return median if median > 0 and median**2 >= RESOLVED_HITS * error**2 else np.nan
 
 

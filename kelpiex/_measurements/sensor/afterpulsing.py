@@ -24,6 +24,7 @@ from kelpiex._physics.afterpulses import (
     recorded_fano,
     within_frame,
 )
+from kelpiex._physics.rates import DEAD_TIME_RANGE_S
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate
@@ -33,7 +34,6 @@ from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.limits import whole_number
 
 MAX_LAG = 100
-DEAD_TIME_RANGE_S = 50e-9  # the camera's is not known, so the error covers this much
 _SHORTEST_SHUTTER_S = 100e-9
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from numpy import uint64
 
-from kelpiex._camera.metadata import frame_overhead_s
+from kelpiex._camera.metadata import frame_overhead_s, readout_share
 from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Computation, Display, Headline, Kind, View
@@ -18,8 +18,17 @@ from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._physics.pixel_pairs import Geometry
+from kelpiex._physics.rates import dead_time_share
 from kelpiex._physics.telegraph import FEWEST_PIXELS, Series, Telegraph, blinking_pixels
-from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, with_error
+from kelpiex._schema.shared import (
+    HITS,
+    MAP,
+    PIXELS,
+    PROVENANCE,
+    statistical_error_of,
+    statistical_errors,
+    with_error,
+)
 from kelpiex._schema.spec import Field, coordinate
 from kelpiex._style import style
 from kelpiex._style.maps import draw_map, observed
@@ -75,6 +84,7 @@ def _plan(frames: Frames) -> Plan:
         blocks,
         shutter_s=settings["shutter_s"] or np.nan,
         frame_s=(period_s or np.nan) + frame_overhead_s(period_s, settings["shutter_s"], source),
+        readout=readout_share(settings["shutter_s"], period_s),
         labels=(frames.rows, frames.cols),
         is_gated=bool(frames.provenance.gates),
     )
@@ -82,6 +92,7 @@ def _plan(frames: Frames) -> Plan:
         [hit_sum(frames), *(BlockSum(each, file_frames, first) for each in blocks)],
         frames.pixels | {"trace": np.arange(N_TRACES), "block": np.arange(N_BLOCKS)},
         collect,
+        optional=["statistical"],
     )
 
 
@@ -153,6 +164,7 @@ def _collect(
     *sums: xr.Dataset,
     shutter_s: float,
     frame_s: float,
+    readout: float,
     labels: tuple[Array, Array],
     is_gated: bool,
 ) -> dict[str, Any]:
@@ -175,6 +187,10 @@ def _collect(
         too_bright = (totals.saturated_frames.values.ravel() > 0) & (maps["high"] > 0)
     for name in _FIGURES[2:]:
         maps[name][seldom if name.startswith("dwell") else too_bright] = np.nan
+    for name in ("low", "high"):
+        maps[statistical_error_of(name)] = noise = maps[f"{name}_error"]
+        shared = readout + (0 if first_photon else dead_time_share(maps[name]))
+        maps[f"{name}_error"] = np.hypot(noise, shared * maps[name])
 
     blinks, n_used = np.isin(np.arange(used.size), list(found)), max(int(used.sum()), 1)
     is_tested = np.count_nonzero(totals.hits.values) >= FEWEST_PIXELS
@@ -256,14 +272,18 @@ def blinking_table(result: xr.Dataset) -> pd.DataFrame:
 
 
 _TRACE = ("trace",)
+_RATES = {
+    **with_error("low", "low rate of a blinking pixel", "1/s", dims=MAP),
+    **with_error("high", "high rate of a blinking pixel", "1/s", dims=MAP),
+}
 BLINKING = register(
     Kind(
         name="blinking",
         rank=24,
         fields={
             "blinks": Field("bool", MAP, "blinking pixel"),
-            **with_error("low", "low rate of a blinking pixel", "1/s", dims=MAP),
-            **with_error("high", "high rate of a blinking pixel", "1/s", dims=MAP),
+            **_RATES,
+            **statistical_errors(_RATES, "low", "high"),
             **with_error("dwell", "mean stay at one rate, in camera time", "ps", dims=MAP),
             "dwell_lower": Field("float64", MAP, "lower bound on a dwell that is NaN", "ps"),
             **with_error("blinking_fraction", "share of blinking pixels"),
@@ -277,7 +297,7 @@ BLINKING = register(
         }
         | PIXELS
         | PROVENANCE,
-        computation=Computation(plan=_plan),
+        computation=Computation(version=2, plan=_plan),
         display=Display(
             views={"traces": View(_draw_traces, "Blinking"), "map": View(_draw_map)},
             title="Blinking",

@@ -65,8 +65,10 @@ def _plan(frames: Frames, *, dark: xr.Dataset | None = None) -> Plan:
         if not frames.settings["shutter_s"]:
             raise KelpieError(f"{frames.name}: {NO_SHUTTER}")
         dark = dark_rates(dark, frames.ds)
-        rates = dark[["dcr", "dcr_error"]].reset_coords(drop=True).reindex(row=frames.rows, col=frames.cols)
-        coords |= {"dark_rate": rates.dcr.variable, "dark_rate_error": rates.dcr_error.variable}
+        # Only noise may be taken out of the spread. A wrong scale of the dark rates shows in the hot pixels.
+        noise = "dcr_statistical_error" if "dcr_statistical_error" in dark else "dcr_error"
+        rates = dark[["dcr", noise]].reset_coords(drop=True).reindex(row=frames.rows, col=frames.cols)
+        coords |= {"dark_rate": rates.dcr.variable, "dark_rate_error": rates[noise].variable}
         faults = faults_of(dark)
     # Afterpulses and dead time change the noise of counts, and the run itself shows by how much.
     products = [] if frames.is_timestamps else [ProductSum(REFERENCE_SPAN)]

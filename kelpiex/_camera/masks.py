@@ -35,7 +35,7 @@ def pixel_list(name: str, pixels: object) -> NDArray[np.int64]:
     if _is_rows_and_columns(pixels):
         raise KelpieError(
             f"{name} is a pair of arrays, as from np.where, which could be rows and columns or two pixels. "
-            "Give np.argwhere(flags), or list(zip(rows, cols))."
+            "Give np.argwhere(flags) as it is, or list(zip(rows, cols))."
         )
     try:
         array = np.array(list(pixels))  # type: ignore[call-overload]
@@ -84,9 +84,9 @@ def _flagged(name: str, flags: Any) -> NDArray[np.int64]:
 def _is_rows_and_columns(pixels: object) -> bool:
     if not isinstance(pixels, tuple | list) or len(pixels) != 2:
         return False
-    if any(isinstance(each, range) for each in pixels):
-        return True
-    return isinstance(pixels, tuple) and all(getattr(each, "ndim", 0) == 1 for each in pixels)
+    return any(isinstance(each, range) for each in pixels) or all(
+        getattr(each, "ndim", 0) == 1 for each in pixels
+    )
 
 
 def _document(path: str | os.PathLike[str]) -> Any:

@@ -25,6 +25,7 @@ class _Mask:
     key: str
     sensor: NDArray[np.bool_]
     after: tuple[str, ...]  # the masks that the Dataset had been given before
+    n_runs: int  # that it was given to
 
 
 def _in_graph(ds: xr.Dataset) -> list[object]:
@@ -41,10 +42,11 @@ def runs_in(ds: xr.Dataset) -> list[RunIndex]:
 
 
 def joined_masks(ds: xr.Dataset) -> list[NDArray[np.bool_]]:
-    """Returns the masks of the runs that were joined, if those were masked in different ways."""
+    """Returns the masks of the runs that were joined, unless one mask was given to all of them."""
     masks = [value for value in _in_graph(ds) if isinstance(value, _Mask)]
     last = {mask.key for mask in masks} - {key for mask in masks for key in mask.after}
-    return [mask.sensor for mask in masks] if len(last) > 1 else []
+    is_partial = len(last) > 1 or any(mask.n_runs < len(runs_in(ds)) for mask in masks if mask.key in last)
+    return [mask.sensor for mask in masks] if is_partial else []
 
 
 def with_mask_recorded(ds: xr.Dataset, sensor: NDArray[np.bool_]) -> xr.Dataset:
@@ -58,7 +60,7 @@ def with_mask_recorded(ds: xr.Dataset, sensor: NDArray[np.bool_]) -> xr.Dataset:
     after = tuple(sorted(value.key for value in _in_graph(ds) if isinstance(value, _Mask)))
     key = f"mask-{tokenize(sensor, after, ids.name)}"
     graph = HighLevelGraph.merge(
-        ids.dask, HighLevelGraph({key: {key: _Mask(key, sensor, after)}}, {key: set()})
+        ids.dask, HighLevelGraph({key: {key: _Mask(key, sensor, after, len(runs_in(ds)))}}, {key: set()})
     )
     recorded: Any = da.Array(graph, ids.name, ids.chunks, meta=ids)
     return ds.assign_coords(file_id=ds.variables["file_id"].copy(deep=False, data=recorded))

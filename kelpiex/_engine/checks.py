@@ -1,7 +1,7 @@
 """Tests what a measurement relies on, in its own read, and records the frames that were left out.
 
 The tests of codes and counts look at a sample: the start of the first file, and less of the files numbered
-1, 2, 4, 8 and so on. That costs next to nothing however long the run is.
+1, 2, 4, 8 and so on. Of every other file, they see the first codes without their pixels.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from kelpiex._engine.tally import Sum, Tally, Totals
 from kelpiex._physics.bursts import frame_sizes
 from kelpiex._physics.clock import clock_contradiction
 from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_for_a_while, stuck_tdc
-from kelpiex._physics.pulses import locked_pulses
+from kelpiex._physics.pulses import MIN_HITS, in_a_handful, locked_pulses, reach
 from kelpiex._tiles.hits import Pixels
 from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import first_few
@@ -27,7 +27,8 @@ from kelpiex._util.errors import first_few
 Used = Pixels | slice | None  # flat positions; slice(None) for the whole sensor; None for none
 FIRST_SAMPLE_FRAMES, LATER_SAMPLE_FRAMES = 2**14, 2**10
 _SAMPLED_FILES = 21  # enough for a million files
-_TELLING_HITS = 1000
+_TELLING_HITS, _GLANCED_HITS = 1000, 2048
+_REACHES = 100 * 1.5 ** np.arange(11)  # in codes; two clocks differ by more than one step
 _NO_DATA = "no_data: All the frames are idle or garbage. To count them, use run.assign_coords(valid=True)."
 
 
@@ -62,19 +63,24 @@ class _Sample:
     """The histograms of the sample's codes or counts, before any gate."""
 
     first_frame: int  # of the first file
+    n_groups: int  # of files; see `_glance`
     lookahead = 0
 
     def start(self, grid: Grid, n_files: int) -> _Sampled:
         n_values = (SATURATED if grid.counts else MAX_CODE) + 1
         by_pixel = {"seen": n_values, "pixel": grid.n_pixels}
-        by_file = {"sampled_file": _SAMPLED_FILES, "value": n_values}
+        by_file = {"sampled_file": _SAMPLED_FILES + self.n_groups, "value": n_values}
         return _Sampled(Tally(by_pixel), Tally(by_file), np.zeros(3, np.int64))
 
     def add(self, state: _Sampled, tile: Tile) -> None:
         stop = LATER_SAMPLE_FRAMES if tile.file else FIRST_SAMPLE_FRAMES
         # Counts are only told from timestamps, which takes few frames.
         stop = stop // (8 if tile.grid.counts else 1) + (0 if tile.file else self.first_frame)
-        if tile.file & (tile.file - 1) or tile.first >= stop:
+        if tile.file & (tile.file - 1):
+            if self.n_groups and not tile.first:
+                _glance(state, tile)
+            return
+        if tile.first >= stop:
             return
         n_frames, (starts, pixel, value) = min(tile.n_own, stop - tile.first), tile.hits(ungated=True)
         pixel, value = pixel[: starts[n_frames]], value[: starts[n_frames]]
@@ -93,6 +99,15 @@ class _Sample:
             sizes, is_dense, values[: sizes["seen"] * sizes["pixel"]] if is_dense else values
         )
         return {"sample": sample, "by_file": state.pooled, "moments": Tally.of(state.moments, "power")}
+
+
+def _glance(state: _Sampled, tile: Tile) -> None:
+    """Pools a file's first codes with those of the files that look alike, so that no odd one is drowned."""
+    starts, _, value = tile.hits(ungated=True)
+    if len(value := value[: min(starts[tile.n_own], _GLANCED_HITS)]) >= MIN_HITS:
+        codes = np.bincount(value, minlength=TAPS)
+        group = 2 * int(_REACHES.searchsorted(reach(codes))) + int(in_a_handful(codes))
+        state.pooled.add(codes, (_SAMPLED_FILES + group) * state.pooled.sizes["value"])
 
 
 @dataclass(frozen=True)
@@ -136,7 +151,8 @@ class Checks:
         timed, counted = (timed, None) if frames.is_timestamps else (None, counted)
         sums: list[Sum] = [LeftOut()]
         if timed is not None or not frames.is_timestamps:
-            sums.append(_Sample(int(frames.files.first[0])))
+            n_groups = 2 * (len(_REACHES) + 1) * frames.is_timestamps
+            sums.append(_Sample(int(frames.files.first[0]), n_groups))
         if counted is not None:
             sums.append(_Saturated())
         of_runs = (note.text for run in frames.files.runs for note in run.notes)

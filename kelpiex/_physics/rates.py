@@ -18,7 +18,7 @@ _BRIGHT = (0.001, 0.02, 0.05, 0.12, 0.25, 0.38)  # shares of hot or lit pixels
 _MOST_HITS = 50  # more would have a likelihood that is narrower than that grid
 GAP_LENGTHS = (0, *(2**n for n in range(15)))
 _STRETCH_DEVIANCE = 18  # chance passes it once in 100,000 at each length
-_UNSEEN_STARTS = 4 / 3  # a stretch's first frame looks like any empty one; this covers stretches of four
+_UNSEEN_STARTS = 1.5  # a stretch's first frame looks like any empty one; this covers stretches of three
 _TELLING_HITS = 2  # a frame; with fewer, a little more cross-talk would pass for many lost frames
 
 
@@ -70,9 +70,9 @@ def _binomial_lower_limit(successes: NDArray[Any], trials: NDArray[Any]) -> Floa
     shifted = successes - 0.5
     limit = (successes - np.sqrt(shifted * (1 - shifted / trials) + 0.25)) / (1 + 1 / trials)
     few = np.minimum(successes, trials - successes) < _MANY
-    limit[few] = trials[few] * special.betaincinv(
-        successes[few], (trials - successes)[few] + 1, _ONE_SIGMA_TAIL
-    )
+    # Many pixels are alike. As complex numbers, pairs are sorted quickly.
+    distinct, which = np.unique(successes[few] + 1j * (trials - successes)[few], return_inverse=True)
+    limit[few] = trials[few] * special.betaincinv(distinct.real, distinct.imag + 1, _ONE_SIGMA_TAIL)[which]
     return np.where(successes > 0, limit, 0)
 
 
@@ -176,6 +176,8 @@ def most_lost_frames(counts: NDArray[np.int64]) -> int:
     a gap has data with the same chance p as the others. If a likelihood ratio shows that it has less, the k
     frames with data among those n stand for only k / p live ones. The rest is stated, with its noise.
     """
+    if not counts[1, 1]:
+        return 0
     frames, with_data = counts[:, 0] * 1.0, counts[:, 0] - counts[:, 1]
     n, k = (
         np.array([frames[1:], frames[0] - frames[1:]]),
@@ -207,7 +209,7 @@ def unsteady_range(
     n_left, most = total - n_lost, 1 + _UNSEEN_STARTS * n_lost / (total - n_lost)
     # In dim frames the test allows for light that is all photon pairs.
     events = np.array(per_frame * total / (1 if per_frame > _TELLING_HITS else 2))
-    if n_idle - n_lost <= explained_idle_frames(events, np.array(n_left))[1] + 1:
+    if n_idle - _UNSEEN_STARTS * n_lost <= explained_idle_frames(events, np.array(n_left))[1] + 1:
         return 1, most
     live = float(total)
     for _ in range(30):

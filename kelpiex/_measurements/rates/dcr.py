@@ -161,8 +161,10 @@ class GapSum:
         return bytearray()
 
     def add(self, flags: bytearray, tile: Tile) -> None:
-        idle, own = tile.idle, slice(tile.n_own) if tile.kept is None else tile.own
-        flags.extend(bytes(len(tile.own)) if idle is None else idle[own].tobytes())
+        if (idle := tile.idle) is None:
+            flags += bytes(tile.n_own if tile.kept is None else len(tile.own))
+        else:
+            flags += idle[slice(tile.n_own) if tile.kept is None else tile.own].tobytes()
 
     def totals(self, flags: bytearray) -> Totals:
         return {"after_gaps": Tally.of(after_gaps(np.frombuffer(flags, bool)), "gap", "fate")}

@@ -207,7 +207,8 @@ def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype
     """Takes one lazy array out of a task that returns a dict of newly made arrays."""
     label = f"{name}-{arrays.key}"
     layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
-    graph = _graph_with(label, layer, [arrays])
+    before: Any = arrays.dask  # `from_collections` would take as long as all the rest
+    graph = HighLevelGraph({**before.layers, label: layer}, {**before.dependencies, label: {arrays.key}})
     array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))
     if array.nbytes > LARGE_BYTES:
         # Dask copies a computed chunk in case its graph holds it, but here each computation makes its own.

@@ -103,6 +103,7 @@ def test_rows_and_columns_are_never_read_as_pixels(dark, tmp_path, n_hot):
     ):
         for given in (
             np.where(hot),
+            list(np.where(hot)),
             np.unravel_index(np.flatnonzero(hot), hot.shape),
             [range(2), range(4, 6)],
         ):
@@ -112,7 +113,8 @@ def test_rows_and_columns_are_never_read_as_pixels(dark, tmp_path, n_hot):
         pixels,
         tuple(pixels),
         np.argwhere(hot),
-        list(np.argwhere(hot)),
+        np.argwhere(hot).tolist(),
+        *[list(np.argwhere(hot))] * (len(pixels) != 2),
         zip(*np.where(hot), strict=True),
     ):
         np.testing.assert_array_equal(kx.mask_pixels(dark[0], given).masked, hot)

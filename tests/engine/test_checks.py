@@ -48,6 +48,15 @@ def test_a_fault_that_begins_in_a_later_file_is_found(tmp_path, codes, topic):
     assert topics(kx.dcr(gated.isel(frame=slice(3000)))) == []
 
 
+@pytest.mark.parametrize("topic", ["tdc_stuck", "clock"])
+def test_a_fault_in_any_one_file_is_found(tmp_path, codes, topic):
+    files = list(codes[:1400].reshape(7, 200, 1024))
+    files[5] = (files[5] > 0) * (100 + files[5] % 3 if topic == "tdc_stuck" else 1 + files[5] % 267)
+    run = kx.open_run(recordings.write(tmp_path, "ORT", *files), clock_period_s=1e-7)
+    assert topics(kx.coincidences(run, A, B)) == [topic]
+    assert topics(kx.coincidences(run.isel(frame=slice(1000)), A, B)) == []
+
+
 def test_a_stuck_tdc_is_not_taken_for_another_clock(tmp_path, codes):
     stuck = opened(tmp_path, "ORT", (codes > 0) * (600 + codes % 3))
     for result in (kx.arrival_histogram(stuck.isel(row=[8])), kx.coincidences(stuck, A, B, wrap=True)):

@@ -107,6 +107,14 @@ def test_no_mask_is_lost_in_a_join(runs, join, journey, masked_twice):
     np.testing.assert_array_equal(kx.hitmap(kx.mask_pixels(joined, [])).hits, expected)
 
 
+def test_the_mask_of_a_lazy_run_is_not_lost_behind_a_loaded_one(runs):
+    first, second = (kx.mask_pixels(runs[0](name), [pixel]) for name, pixel in (("a", (1, 2)), ("b", (3, 4))))
+    joined = xr.concat([first.compute(), second], "frame", **MINIMAL)
+    with pytest.raises(kx.KelpieError, match="different masks"):
+        kx.hitmap(joined)
+    assert np.argwhere(kx.hitmap(kx.mask_pixels(joined, [])).masked.values).tolist() == [[1, 2], [3, 4]]
+
+
 def test_masks_that_loading_may_have_lost_are_noted(runs):
     parts = [
         kx.mask_pixels(runs[0](name), [pixel]).compute() for name, pixel in (("a", (1, 2)), ("b", (3, 4)))

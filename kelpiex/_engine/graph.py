@@ -206,7 +206,7 @@ def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], tok
 def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
     """Takes one lazy array out of a task that returns a dict of newly made arrays."""
     label = f"{name}-{arrays.key}"
-    layer = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
+    layer: dict[Any, Any] = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
     before: Any = arrays.dask  # `from_collections` would take as long as all the rest
     graph = HighLevelGraph({**before.layers, label: layer}, {**before.dependencies, label: {arrays.key}})
     array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))

@@ -42,8 +42,12 @@ def test_dcr_of_counts(tmp_path):
     result = kx.dcr(ds).compute()
     live_s, hits = 40_000 * 8e-6, truth.hits.values
     np.testing.assert_allclose(result.dcr, hits / live_s)
-    np.testing.assert_allclose(result.dcr_error, np.sqrt(hits) / live_s)
-    np.testing.assert_allclose(stats.poisson.cdf(hits, result.dcr_upper * live_s), stats.norm.cdf(-1))
+    np.testing.assert_allclose(result.dcr_statistical_error, np.sqrt(hits) / live_s)
+    # A counter with a dead time of 50 ns would record the true rate r as r / (1 + r 50 ns).
+    most = hits / (live_s - hits * 50e-9)
+    np.testing.assert_allclose(result.dcr_error, np.hypot(np.sqrt(hits) / live_s, most - hits / live_s))
+    recorded = result.dcr_upper / (1 + result.dcr_upper * 50e-9)
+    np.testing.assert_allclose(stats.poisson.cdf(hits, recorded * live_s), stats.norm.cdf(-1))
     np.testing.assert_allclose(stats.poisson.sf(hits - 1, result.dcr_lower * live_s), stats.norm.cdf(-1))
     np.testing.assert_array_equal(result.hot, hits > 10 * np.median(hits))
     assert result.median_dcr == pytest.approx(117, rel=0.06)

@@ -45,6 +45,7 @@ class Sums:
     hits: NDArray[np.int64]
     n_frames: NDArray[np.int64]
     idle_frames: int  # among the frames that are data
+    doubtful_frames: int  # of those, the ones in stretches that chance does not explain
     left_out: tuple[int, int]  # idle and garbage frames
     drop_idle: bool
     gated: bool  # and the codes outside the gate are lost
@@ -121,7 +122,11 @@ def idle_frames(sums: Sums) -> Finding:
         return "pass", f"{found} They are left out."
     # Photon pairs leave more frames empty than single hits do, but scattered ones.
     by_pairs = explained_idle_frames(sums.hits / 2, recorded)[1]
-    if sums.idle_frames > (allowed if sums.steadiness.next_frame_correlation else by_pairs):
+    if sums.doubtful_frames:
+        found = f"{found} About {sums.doubtful_frames:,} are in stretches that chance does not explain."
+    if sums.doubtful_frames or sums.idle_frames > (
+        allowed if sums.steadiness.next_frame_correlation else by_pairs
+    ):
         return "warn", (
             f"{found} They lie between frames with hits, as under light that comes in flashes, and count as "
             "live time. If the light was steady, drop_idle=True leaves them out."

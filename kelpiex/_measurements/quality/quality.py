@@ -18,6 +18,7 @@ from kelpiex._measurements.calibration.code_histogram import CodeSum
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.quality.checks import DATA_CHECKS, Finding, Sums
 from kelpiex._measurements.quality.steadiness import FrameSums, SquaredCounts, Steadiness
+from kelpiex._measurements.rates.gaps import doubtful_frames, gap_sums
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import (
     MAP,
@@ -76,6 +77,7 @@ def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
             CodeSum(ungated=gated) if frames.is_timestamps else SquaredCounts(),
             FrameSums(),
             LeftOut(),
+            *gap_sums(frames, drop_idle=drop_idle),
         ],
         frames.pixels | {"check": [*FILE_CHECKS, *DATA_CHECKS]},
         finish,
@@ -88,7 +90,7 @@ def _finish(
     second: xr.Dataset,
     by_frame: xr.Dataset,
     left_out: xr.Dataset,
-    *,
+    *gaps: xr.Dataset,
     findings: dict[str, Finding],
     pixels: dict[str, Any],
     settings: dict[str, Any],
@@ -108,6 +110,7 @@ def _finish(
         hits=maps["hits"].values[observed],
         n_frames=maps["n_frames"].values[observed],
         idle_frames=int(maps["idle_frames"]),
+        doubtful_frames=doubtful_frames(*gaps),
         left_out=tuple(left_out["frames"].values.tolist()[:2]),
         drop_idle=settings["drop_idle"],
         gated=settings["gated"],
@@ -167,7 +170,7 @@ QUALITY = register(
         }
         | PIXELS
         | PROVENANCE,
-        computation=Computation(version=4, plan=_plan),
+        computation=Computation(version=5, plan=_plan),
         choice=Choice(by_default=always, required=True, recipe_keys={"drop_idle": "drop_idle"}),
         display=Display(views={"verdicts": View(_draw)}),
     )

@@ -1,7 +1,7 @@
 """Measures each pixel's dark count rate, and sums the sensor up in a few numbers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,10 +18,10 @@ from kelpiex._engine.frames import Frames
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, always
 from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
-from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.rates import views as rates
+from kelpiex._measurements.rates.gaps import doubtful_frames, gap_sums
 from kelpiex._measurements.rates.hitmap import (
     HITMAP,
     counted_idle_frames_as_live,
@@ -32,14 +32,12 @@ from kelpiex._physics.rates import (
     Estimate,
     Floats,
     Summary,
-    after_gaps,
     counted,
     dead_time_share,
     first_photons,
     is_hot,
     mean_rate,
     median_rate,
-    most_lost_frames,
     unsteady_range,
 )
 from kelpiex._schema.labelled import as_result
@@ -48,7 +46,6 @@ from kelpiex._schema.reasons import explained, faults_of
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, statistical_error_of, statistical_errors
 from kelpiex._schema.spec import Counting, Field, Migration, close
 from kelpiex._style.style import with_error
-from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import KelpieError
 
 NO_SHUTTER = "shutter_s is unknown or 0, so there is no live time. Give it with shutter_s= (--shutter)."
@@ -142,37 +139,16 @@ def plan_photons(frames: Frames, *, drop_idle: bool = False) -> Plan:
 
 def _plan(frames: Frames, *, drop_idle: bool = False) -> Plan:
     plan = plan_photons(frames, drop_idle=drop_idle)
-    is_tested = frames.reading.grid.screened and not drop_idle
     return replace(
         plan,
-        sums=[*plan.sums, *[GapSum()] * is_tested],
+        sums=[*plan.sums, *gap_sums(frames, drop_idle=drop_idle)],
         collect=partial(_with_doubtful_frames, plan.collect, len(plan.sums)),
         optional=[*plan.optional, "statistical", "stretches"],
     )
 
 
-@dataclass(frozen=True)
-class GapSum:
-    """The counts of `after_gaps`. They depend a little on where tasks begin, so only a verdict is kept."""
-
-    lookahead = 0
-
-    def start(self, grid: Grid, n_files: int) -> bytearray:
-        return bytearray()
-
-    def add(self, flags: bytearray, tile: Tile) -> None:
-        if (idle := tile.idle) is None:
-            flags += bytes(tile.n_own if tile.kept is None else len(tile.own))
-        else:
-            flags += idle[slice(tile.n_own) if tile.kept is None else tile.own].tobytes()
-
-    def totals(self, flags: bytearray) -> Totals:
-        return {"after_gaps": Tally.of(after_gaps(np.frombuffer(flags, bool)), "gap", "fate")}
-
-
 def _with_doubtful_frames(photons: Callable[..., Any], n_own: int, *totals: xr.Dataset) -> dict[Any, Any]:
-    n_lost = most_lost_frames(totals[-1].variables["after_gaps"].values) if totals[n_own:] else 0
-    return {**photons(*totals[:n_own]), "doubtful_frames": n_lost}
+    return {**photons(*totals[:n_own]), "doubtful_frames": doubtful_frames(*totals[n_own:])}
 
 
 def _with_gated_photons(gates: GateCorrection, maps: xr.Dataset, codes: xr.Dataset) -> xr.Dataset:

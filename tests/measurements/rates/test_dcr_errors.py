@@ -40,7 +40,10 @@ def test_the_errors_are_the_scatter_around_the_sensors_own_rates(hits, spread, s
         result = measured(rng.poisson(rates))
         truths = {"median_dcr": np.median(rates), "mean_dcr": rates.mean()}
         pulls.append(
-            [(result[name].item() - truths[name]) / result[f"{name}_error"].item() for name in truths]
+            [
+                (result[name].item() - truths[name]) / result[f"{name}_statistical_error"].item()
+                for name in truths
+            ]
         )
     assert np.sqrt(np.mean(np.square(pulls), axis=0)) == pytest.approx([1, 1], abs=0.3)
 

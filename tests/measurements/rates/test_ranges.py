@@ -149,6 +149,9 @@ def test_idle_stretches_are_covered_in_loaded_frames_pools_and_the_full_sensor(t
     pooled = kx.pool([kx.dcr(run.isel(frame=slice(500)).compute()), kx.dcr(run.isel(frame=slice(500, None)))])
     for each in (pooled, kx.full_sensor([pooled])):
         assert -1.05 < pull(each, "mean_dcr", 1.5 / 1024 / 8e-6) < -0.3
+    check = kx.analyse(run, ["quality"])["quality"].sel(check="idle_frames").compute()
+    assert check.verdict == "warn"
+    assert "in stretches" in check.message.item()
 
 
 def test_afterpulses_and_pairs_are_no_lost_frames(tmp_path):

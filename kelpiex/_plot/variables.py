@@ -61,7 +61,8 @@ def without_large(result: xr.Dataset) -> xr.Dataset:
 
 
 def _is_error(result: xr.Dataset, name: Any) -> bool:
-    return str(name).endswith("_error") and str(name).removesuffix("_error") in result.data_vars
+    value = str(name).removesuffix("_error").removesuffix("_statistical")
+    return str(name).endswith("_error") and value in result.data_vars
 
 
 def _error_of(result: xr.Dataset, name: Any) -> xr.DataArray | None:

@@ -99,7 +99,8 @@ def test_the_hottest_pixels_are_listed(campaign):
     rates = [hits[int(each["Row"]), int(each["Column"])] / 2.4e-3 for each in listed]
     assert rates == (np.sort(hits, axis=None)[:-11:-1] / 2.4e-3).tolist()
     for each, rate in zip(listed, rates, strict=True):
-        assert_states(each["Rate [1/s]"], rate, np.sqrt(rate / 2.4e-3))
+        of_dead_time = rate / (1 - rate * 50e-9) - rate
+        assert_states(each["Rate [1/s]"], rate, np.hypot(np.sqrt(rate / 2.4e-3), of_dead_time))
 
 
 def with_failed_input(result):

@@ -114,6 +114,19 @@ def test_the_errors_of_dcr_cover_a_dead_time(tmp_path):
     assert (rate < result.dcr_upper).mean() > 0.84
 
 
+def test_a_fitted_dead_time_covers_a_live_readout(tmp_path):
+    rng, live_s, dead_time_s = np.random.default_rng(10), SHUTTER_S + READOUT_S, 40e-9
+    for power in (1, 2, 4, 8):
+        counts = live_s * 1e6 * power / (1 + 1e6 * power * dead_time_s)
+        values = rng.poisson(counts, (20, 1024))
+        run = opened(tmp_path / f"raw{power}", values, **LONG, bias_voltage_v=float(power))
+        kx.save(tmp_path / f"{power}.h5", kx.dcr(run))
+    scan = kx.load_scan(tmp_path, "dcr", by="bias_voltage_v")
+    fit = kx.fit_scan(scan, "dcr", "dead_time", along="bias_voltage_v", fixed={"dark_rate": 0})
+    assert fit.dead_time.count() > 1000
+    assert np.nanmedian(pull(fit, "dead_time", dead_time_s * 1e12)) == pytest.approx(-0.9, abs=0.15)
+
+
 def in_stretches(rng, n_frames, share, shortest, longest):
     lost, step = np.zeros(n_frames, bool), round((shortest + longest) / 2 / share)
     for start in range(1, n_frames - step, step):

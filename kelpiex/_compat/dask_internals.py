@@ -2,15 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from operator import getitem
 from typing import Any
 
-from dask._task_spec import DataNode, GraphNode, Task, convert_legacy_task
+from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_task
 from dask.array import array_expr_enabled
 
 from kelpiex._util.errors import KelpieError
 
 # Tasks made only of functions from these packages do nothing of their own accord.
 _TRUSTED = ("dask", "numpy", "_operator", "builtins", "xarray", "kelpiex")
+
+
+class _Unfused(Task):
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def item_task(key: Any, source: Any, name: str) -> Task:
+    """Takes an item of another task's result. Fused with the next task, it would take far longer to run."""
+    return _Unfused(key, getitem, TaskRef(source), DataNode(None, name))
 
 
 def require_task_graphs() -> None:

@@ -16,6 +16,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.system import CPU_COUNT
 
+from kelpiex._compat.dask_internals import item_task
 from kelpiex._engine.tally import Sum, Totals, merge, packed
 from kelpiex._parallel.client import active_client
 from kelpiex._tiles.tile import Grid, Source, Tile
@@ -206,7 +207,8 @@ def task(name: str, function: Callable[..., Any], inputs: Sequence[Delayed], tok
 def array_in(arrays: Delayed, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> da.Array:
     """Takes one lazy array out of a task that returns a dict of newly made arrays."""
     label = f"{name}-{arrays.key}"
-    layer: dict[Any, Any] = {(label, *(0,) * len(shape)): (getitem, arrays.key, name)}
+    key = (label, *(0,) * len(shape))
+    layer: dict[Any, Any] = {key: item_task(key, arrays.key, name)}
     before: Any = arrays.dask  # `from_collections` would take as long as all the rest
     graph = HighLevelGraph({**before.layers, label: layer}, {**before.dependencies, label: {arrays.key}})
     array = da.Array(graph, label, tuple((size,) for size in shape), meta=np.empty((0,) * len(shape), dtype))

@@ -122,8 +122,6 @@ class _Words(Stretch):
         self._sizes = reader.sizes[: len(words)]
         self._lists: dict[int, Hits] = {}  # by the identity of their `pixel_at`, which the reader keeps
         self._sums: PixelSums | None = None
-        self._is_screened = False
-        self._idle: Flags | None = None
 
     def hits(self, pixels: Pixels | None = None) -> Hits:
         pixel_at = PIXEL_AT if pixels is None else self._reader.positions_in(pixels)
@@ -140,16 +138,10 @@ class _Words(Stretch):
             self._reader.expected = _Words._sum_all
         return self._sums or self._sum(frames)[0]
 
-    def n_idle(self, frames: NDArray[np.int64]) -> int:
-        if not self._is_screened:
-            return super().n_idle(frames)
-        return 0 if self._idle is None else int(np.count_nonzero(self._idle[frames]))
-
     def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
         first_pass, self._reader.expected = self._reader.expected, _Words.look
         n_idle, largest = first_pass(self)
-        idle = self._idle = self._sizes == _IDLE if n_idle else None
-        self._is_screened = True
+        idle = self._sizes == _IDLE if n_idle else None
         frames = (
             _look_over(self._words, self._sizes, self._counts, *_SUSPECT)
             if largest >= FEWEST_EQUAL

@@ -50,10 +50,6 @@ class Stretch(ABC):
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
         """Sums each pixel over the frames at these positions, which rise."""
 
-    def n_idle(self, frames: NDArray[np.int64]) -> int:
-        """Counts the idle frames among these."""
-        return self.pixel_sums(frames).n_idle
-
     @abstractmethod
     def suspects(self) -> tuple[Flags | None, NDArray[np.int64]]:
         """Returns which frames may be idle, or None if none is, and the frames that `suspects_in` finds."""
@@ -193,18 +189,20 @@ class Tile:
         observed.
         """
         stretch, grid, frames = self._stretch, self.grid, self.own
-        labelled_idle = None if stretch.idle is None else int(stretch.idle[frames].sum())
-        n_own = len(frames)
+        if stretch.idle is None and not (grid.screened and self._filtered):
+            sums = stretch.pixel_sums(frames)
+            n_idle = sums.n_idle
+        else:  # the flags are at hand, and a filtered list needs no pass over the frames
+            flags, sums = self.idle, None
+            n_idle = 0 if flags is None else int(np.count_nonzero(flags[frames]))
+        n_frames = len(frames) - drop_idle * n_idle
         if drop_idle and stretch.idle is not None:
             frames = frames[~stretch.idle[frames]]
         if self._filtered:
-            filtered = self._filtered.pixel_sums(frames, grid.n_source_pixels, counts=grid.counts)
-            sums = PixelSums(*filtered, stretch.n_idle(frames))
-        else:
-            sums = stretch.pixel_sums(frames)
-        if labelled_idle is not None:
-            sums = sums._replace(n_idle=labelled_idle)
-        n_frames = n_own - drop_idle * sums.n_idle
+            sums = PixelSums(
+                *self._filtered.pixel_sums(frames, grid.n_source_pixels, counts=grid.counts), n_idle
+            )
+        sums = sums or stretch.pixel_sums(frames)._replace(n_idle=n_idle)
         if grid.places is not None:
             used = grid.places >= 0
             sums = PixelSums(sums.hits[grid.places] * used, sums.saturated[grid.places] * used, sums.n_idle)

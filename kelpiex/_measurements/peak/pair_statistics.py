@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._camera.frame import SIDE
+from kelpiex._camera.metadata import readout_share
 from kelpiex._engine.finished import variables_of
 from kelpiex._engine.frames import frames_of
 from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, Situation, View, has_timestamps
@@ -50,6 +51,8 @@ from kelpiex._schema.shared import (
     PROVENANCE,
     SETTINGS,
     uncorrected,
+    statistical_error_of,
+    statistical_errors,
     with_error,
 )
 from kelpiex._schema.spec import Counting, Field, Migration
@@ -80,6 +83,7 @@ _WHOLE: _Overlaps = ((1.0, 0.0), (1.0, 0.0))
 _LEAST_OVERLAP = 0.02
 _MOST_CROSSTALK = 3  # times the usual amount
 _FORMAT_1_ERROR = 0.05  # the tails of a faint peak, and cross-talk within the groups
+_RATES = ("pair_rate", "singles_a", "singles_b")
 _ENDS = ("", "_error")
 _FIGURES = ("pair_rate", "singles_a", "singles_b", "efficiency_a", "efficiency_b")
 _OTHER_ARM = {"a": "b", "b": "a"}
@@ -303,6 +307,11 @@ def _derive(sums: xr.Dataset) -> xr.Dataset:
         reasons["singles"] = "An arm has no more hits than in the dark, so the other has no efficiency."
     if r.accidentals <= 0:
         reasons["car"] = "No accidentals were seen, so there is no ratio to them. Take more frames."
+    # The readout may be live. That moves the rates of all runs alike, and no efficiency.
+    readout = readout_share(float(r.shutter_s), float(r.frame_period_s))
+    for name in _RATES:
+        figures[statistical_error_of(name)] = noise = figures[f"{name}_error"]
+        figures[f"{name}_error"] = np.hypot(noise, readout * figures[name])
     result = sums.assign(figures)
     for topic, sentence in reasons.items():
         result = explained(result, topic, sentence)
@@ -319,7 +328,8 @@ def _overlaps(r: SimpleNamespace) -> _Overlaps | None:
 
 def _counting(r: xr.Dataset) -> Counting:
     variance = r.accidentals_variance + r.crosstalk_variance
-    step = r.pair_rate_error / np.sqrt(r.counts.clip(min=1) + variance)
+    noise = r.get("pair_rate_statistical_error", r.pair_rate_error)
+    step = noise / np.sqrt(r.counts.clip(min=1) + variance)
     return Counting(step, (r.accidentals + r.crosstalk.sum("pair")).clip(min=0), variance.clip(min=0))
 
 
@@ -499,6 +509,7 @@ PAIR_STATISTICS = register(
         name="pair_statistics",
         rank=75,
         fields=_FIELDS
+        | statistical_errors(_FIELDS, *_RATES)
         | CAR
         | {
             "pair_rate_upper": Field("float64", (), "upper bound on the rate of pairs", "1/s"),

@@ -168,3 +168,12 @@ def test_a_gate_whose_dead_time_is_unknown_gives_no_rate():
     result = kx.pair_statistics(kx.gate(run.ds, 0, 50e-9).compute(), run.a, run.b)
     assert result[["pair_rate", "singles_a"]].to_dataarray().isnull().all()
     assert "before a gate" in result.nan_reason.item()
+
+
+def test_the_errors_of_the_rates_cover_a_live_readout(no_dark):
+    run = record(pairs=0.5, efficiency=(0.3, 0.3), n_frames=50_000, shutter_s=20e-6)
+    result = statistics(run, dark=no_dark)
+    for name, in_a_frame in {"pair_rate": 0.5 * 0.3**2, "singles_a": 0.5 * 0.3}.items():
+        assert abs(result[name] - in_a_frame / 20e-6) < 3 * result[f"{name}_statistical_error"]
+        assert (result[name] - in_a_frame / 29e-6) / result[f"{name}_error"] == pytest.approx(0.95, abs=0.15)
+    assert result.efficiency_a_error < 0.01

@@ -16,10 +16,15 @@ from kelpiex._camera.frame import MAX_CODE, SATURATED, TAPS
 from kelpiex._camera.settings import SYNTHETIC
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.tally import Sum, Tally, Totals
-from kelpiex._physics.bursts import frame_sizes
-from kelpiex._physics.clock import clock_contradiction
-from kelpiex._physics.faults import look_like_counts, look_like_timestamps, stuck_for_a_while, stuck_tdc
-from kelpiex._physics.pulses import MIN_HITS, in_a_handful, locked_pulses, reach
+from kelpiex._physics.sensor.bursts import frame_sizes
+from kelpiex._physics.sensor.faults import (
+    look_like_counts,
+    look_like_timestamps,
+    stuck_for_a_while,
+    stuck_tdc,
+)
+from kelpiex._physics.timing.clock import clock_contradiction
+from kelpiex._physics.timing.pulses import MIN_HITS, in_a_handful, locked_pulses, reach
 from kelpiex._tiles.hits import Pixels
 from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import first_few

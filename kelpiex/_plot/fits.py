@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from kelpiex._physics.scan_models import MODELS
+from kelpiex._physics.fitting.scan_models import MODELS
 from kelpiex._plot.scan import Curve, curves_of, finish_curves, scan
 from kelpiex._results.catalog_layout import COLUMNS
 from kelpiex._scans.fit_scan import ALONG_THE_SCAN, FIT, kind_behind, model_x

@@ -15,9 +15,9 @@ from kelpiex._measurements.calibration.tdc_tables import (
     require_order,
     tap_model,
 )
-from kelpiex._physics.clock import clock_contradiction
-from kelpiex._physics.code_density import Density, whole_laps
-from kelpiex._physics.tdc import centres, widths_between
+from kelpiex._physics.timing.clock import clock_contradiction
+from kelpiex._physics.timing.code_density import Density, whole_laps
+from kelpiex._physics.timing.tdc import centres, widths_between
 from kelpiex._results.results import load
 from kelpiex._schema.labelled import as_result
 from kelpiex._util.errors import KelpieError, first_few, warn

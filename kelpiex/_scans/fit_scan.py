@@ -14,9 +14,9 @@ from kelpiex._camera.metadata import readout_share
 from kelpiex._compat.xarray_internals import dataset_of
 from kelpiex._engine.kind import Kind
 from kelpiex._engine.registry import KINDS
-from kelpiex._physics.curve_fit import Fits, Model, fit_curves
-from kelpiex._physics.likelihood import CountedPoints, Floats, Points
-from kelpiex._physics.scan_models import MODELS, model_of_function
+from kelpiex._physics.fitting.curve_fit import Fits, Model, fit_curves
+from kelpiex._physics.fitting.likelihood import CountedPoints, Floats, Points
+from kelpiex._physics.fitting.scan_models import MODELS, model_of_function
 from kelpiex._schema.labelled import as_dataset
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import PAIRS, shared_part, statistical_error_of

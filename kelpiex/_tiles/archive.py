@@ -13,7 +13,7 @@ from kelpiex._camera.blocks import TILE
 from kelpiex._camera.frame import PIXELS
 from kelpiex._camera.replay import open_frames
 from kelpiex._compat.numba_internals import Array, brief_kernel, count_bits, kernel, trailing_zeros
-from kelpiex._physics.bursts import FEWEST_EQUAL, suspects_in
+from kelpiex._physics.sensor.bursts import FEWEST_EQUAL, suspects_in
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.raw import RawReader
 from kelpiex._tiles.tile import Flags, PixelSums, Stretch

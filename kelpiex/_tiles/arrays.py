@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera import blocks
 from kelpiex._camera.frame import MAX_CODE, PIXELS, SATURATED
-from kelpiex._physics.bursts import FEWEST_EQUAL, dropouts, reference_frames, surplus_idle, suspects_in
+from kelpiex._physics.sensor.bursts import FEWEST_EQUAL, dropouts, reference_frames, surplus_idle, suspects_in
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.screening import Screen
 from kelpiex._tiles.tile import Flags, Grid, NoData, Part, Parts, PixelSums, Stretch, Tile, cuts

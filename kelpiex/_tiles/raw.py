@@ -40,7 +40,13 @@ from kelpiex._compat.numba_internals import (
     prefetch,
     trailing_zeros,
 )
-from kelpiex._physics.bursts import EQUAL_SHARE, FEWEST_EQUAL, FEWEST_HIGHEST, FEWEST_RANDOM, suspects_in
+from kelpiex._physics.sensor.bursts import (
+    EQUAL_SHARE,
+    FEWEST_EQUAL,
+    FEWEST_HIGHEST,
+    FEWEST_RANDOM,
+    suspects_in,
+)
 from kelpiex._tiles.hits import Hits, Pixels
 from kelpiex._tiles.tile import Flags, PixelSums, Stretch
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kelpiex._archive.reader import ArchivedFile, open_blocks
 from kelpiex._camera.frame import PIXELS, SIDE, decode, is_idle
 from kelpiex._camera.reader import RawFile, open_slots
-from kelpiex._physics.bursts import (
+from kelpiex._physics.sensor.bursts import (
     dropouts,
     gap_lengths,
     garbage,

@@ -9,7 +9,7 @@ import xarray as xr
 import kelpiex as kx
 from kelpiex._camera import blocks
 from kelpiex._engine.frames import frames_of
-from kelpiex._physics.bursts import surplus_idle
+from kelpiex._physics.sensor.bursts import surplus_idle
 from tests.support import recordings
 from tests.support.archives import archived
 

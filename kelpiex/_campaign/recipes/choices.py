@@ -21,7 +21,7 @@ from kelpiex._engine.snapshot import Snapshot
 from kelpiex._engine.user_measurement import Measurement
 from kelpiex._measurements.coincidences.coincidences import MAX_LAG
 from kelpiex._parallel.batch_jobs import BatchJobs
-from kelpiex._physics.scan_models import MODELS
+from kelpiex._physics.fitting.scan_models import MODELS
 from kelpiex._results.catalog_layout import COLUMNS, LIST_COLUMNS
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import seconds

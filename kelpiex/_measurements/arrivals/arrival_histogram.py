@@ -23,9 +23,9 @@ from kelpiex._measurements.arrivals import views
 from kelpiex._measurements.calibration.code_histogram import CodeSum, last_code, reached_codes
 from kelpiex._measurements.common.code_times import UNCALIBRATED, Sensor, code_times, folding_period_s
 from kelpiex._measurements.common.gates import GATE_IS_LOST, GateCorrection, gate_correction
-from kelpiex._physics.clock import require_codes_fit_clock
-from kelpiex._physics.faults import stuck_tdc
-from kelpiex._physics.pile_up import Exposure, passes, survival, whole_and_rest
+from kelpiex._physics.sensor.faults import stuck_tdc
+from kelpiex._physics.timing.clock import require_codes_fit_clock
+from kelpiex._physics.timing.pile_up import Exposure, passes, survival, whole_and_rest
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance, attrs_from
 from kelpiex._schema.reasons import explained, faults_of

@@ -13,9 +13,9 @@ from kelpiex._engine.registry import register
 from kelpiex._measurements.arrivals import views
 from kelpiex._measurements.arrivals.arrival_histogram import ARRIVAL_HISTOGRAM
 from kelpiex._measurements.common.gates import GATE_IS_LOST
-from kelpiex._physics.arrival_fit import FWHM_PER_SIGMA, Fit, Floats, Model, fit_histograms
-from kelpiex._physics.pulses import count_pulses
-from kelpiex._physics.tdc import LAP_RMS
+from kelpiex._physics.timing.arrival_fit import FWHM_PER_SIGMA, Fit, Floats, Model, fit_histograms
+from kelpiex._physics.timing.pulses import count_pulses
+from kelpiex._physics.timing.tdc import LAP_RMS
 from kelpiex._schema.labelled import labelled
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained, inheriting

@@ -15,8 +15,8 @@ from kelpiex._measurements.calibration.tdc_tables import CALIBRATE_TDC, true_rms
 from kelpiex._measurements.coincidences.coincidences import coincidences as histogram_pairs
 from kelpiex._measurements.common.code_times import calibration_id
 from kelpiex._measurements.peak.fit_peak import fit_peak
-from kelpiex._physics.arrival_fit import fit_histograms
-from kelpiex._physics.delays import Delays, consistent, solve_delays
+from kelpiex._physics.timing.arrival_fit import fit_histograms
+from kelpiex._physics.timing.delays import Delays, consistent, solve_delays
 from kelpiex._schema.labelled import as_result, labelled
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of

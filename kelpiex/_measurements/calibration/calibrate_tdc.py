@@ -13,17 +13,17 @@ from kelpiex._dataset.dataset import run_in
 from kelpiex._engine.analyse import analyse
 from kelpiex._engine.finished import variables_of
 from kelpiex._measurements.calibration.tdc_tables import as_calibration, require_order, tap_model, true_rms
-from kelpiex._physics import code_density
-from kelpiex._physics.clock import (
+from kelpiex._physics.timing import code_density
+from kelpiex._physics.timing.clock import (
     LONGEST_PERIOD_S,
     TOLERANCE,
     code_span_s,
     require_codes_fit_clock,
 )
-from kelpiex._physics.code_density import Density, whole_laps
-from kelpiex._physics.pile_up import Exposure
-from kelpiex._physics.pulses import stuck_pixels
-from kelpiex._physics.tdc import GROUP, LAP_RMS, centres, running_sum
+from kelpiex._physics.timing.code_density import Density, whole_laps
+from kelpiex._physics.timing.pile_up import Exposure
+from kelpiex._physics.timing.pulses import stuck_pixels
+from kelpiex._physics.timing.tdc import GROUP, LAP_RMS, centres, running_sum
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of

@@ -13,8 +13,8 @@ from kelpiex._engine.finished import distinct, joint_attrs, joint_provenance, li
 from kelpiex._engine.kind import Display, Headline, Kind, View
 from kelpiex._engine.registry import register
 from kelpiex._measurements.calibration import views as drawn
-from kelpiex._physics.code_density import nonlinearity
-from kelpiex._physics.tdc import centres
+from kelpiex._physics.timing.code_density import nonlinearity
+from kelpiex._physics.timing.tdc import centres
 from kelpiex._schema.labelled import labelled
 from kelpiex._schema.shared import (
     CODE,

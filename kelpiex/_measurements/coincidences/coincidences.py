@@ -23,7 +23,7 @@ from kelpiex._measurements.coincidences.views import TIME_DIFFERENCE_VIEWS
 from kelpiex._measurements.common.bins import bins_about_zero
 from kelpiex._measurements.common.code_times import code_times
 from kelpiex._measurements.common.gates import GateCorrection, gate_correction, in_nominal_codes
-from kelpiex._physics.clock import require_codes_fit_clock
+from kelpiex._physics.timing.clock import require_codes_fit_clock
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import (

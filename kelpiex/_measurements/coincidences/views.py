@@ -10,8 +10,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._engine.kind import View
-from kelpiex._physics.accidentals import Background
-from kelpiex._physics.peak_search import find_peak
+from kelpiex._physics.peak.accidentals import Background
+from kelpiex._physics.peak.peak_search import find_peak
 from kelpiex._style.style import (
     BLUE,
     GREEN,

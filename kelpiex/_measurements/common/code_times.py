@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
 from kelpiex._measurements.calibration.code_histogram import last_code
-from kelpiex._physics.pile_up import Exposure
-from kelpiex._physics.tdc import widths_between
+from kelpiex._physics.timing.pile_up import Exposure
+from kelpiex._physics.timing.tdc import widths_between
 from kelpiex._schema.labelled import as_result
 from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError, first_few

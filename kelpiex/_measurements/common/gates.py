@@ -15,7 +15,7 @@ from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import Frames, frames_of
 from kelpiex._measurements.calibration.code_histogram import CodeSum, last_code, reached_codes
 from kelpiex._measurements.common.code_times import UNCALIBRATED, code_times, folding_period_s
-from kelpiex._physics.pile_up import Exposure, passes, whole_and_rest
+from kelpiex._physics.timing.pile_up import Exposure, passes, whole_and_rest
 from kelpiex._schema.provenance import Provenance
 from kelpiex._tiles.hits import Hits
 from kelpiex._util.errors import KelpieError

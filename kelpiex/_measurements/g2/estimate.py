@@ -18,10 +18,10 @@ from scipy import fft, ndimage, sparse, special
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._measurements.common.gates import GATE_IS_LOST
-from kelpiex._physics.crosstalk import RADIUS
-from kelpiex._physics.first_photon import photons_ahead, unhidden_g2
-from kelpiex._physics.pixel_pairs import Geometry
-from kelpiex._physics.pulses import locked_pulses
+from kelpiex._physics.imaging.crosstalk import RADIUS
+from kelpiex._physics.imaging.pixel_pairs import Geometry
+from kelpiex._physics.peak.first_photon import photons_ahead, unhidden_g2
+from kelpiex._physics.timing.pulses import locked_pulses
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import MAP
 

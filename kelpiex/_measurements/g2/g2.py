@@ -24,7 +24,7 @@ from kelpiex._measurements.g2 import views
 from kelpiex._measurements.g2.estimate import estimate, neighbour_pairs
 from kelpiex._measurements.g2.sums import BLOCKS, MOST_TICKS, G2Sum, Pairing
 from kelpiex._measurements.rates.dcr import dark_rates
-from kelpiex._physics.pixel_pairs import Geometry
+from kelpiex._physics.imaging.pixel_pairs import Geometry
 from kelpiex._schema.shared import CALIBRATION_USED, DELTA, MAP, PIXELS, PROVENANCE, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, close, coordinate, parameter
 from kelpiex._util.errors import KelpieError, first_few

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from kelpiex._engine.registry import KINDS
 from kelpiex._measurements.imaging.joint import JOINT_DIMS, square
 from kelpiex._measurements.pairs.excess import EARLY, LATE, OPPOSITE, PairSums
-from kelpiex._physics.common_light import common_light
-from kelpiex._physics.crosstalk import RADIUS
-from kelpiex._physics.pixel_pairs import ONTO, by_pair, sums_by_pixel
-from kelpiex._physics.ridges import WIDTHS, Contrast, unproven
-from kelpiex._physics.time_shares import Bunching
+from kelpiex._physics.imaging.common_light import common_light
+from kelpiex._physics.imaging.crosstalk import RADIUS
+from kelpiex._physics.imaging.pixel_pairs import ONTO, by_pair, sums_by_pixel
+from kelpiex._physics.imaging.ridges import WIDTHS, Contrast, unproven
+from kelpiex._physics.imaging.time_shares import Bunching
 from kelpiex._schema.reasons import faults_of
 
 Floats = NDArray[np.float64]

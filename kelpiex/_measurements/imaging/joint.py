@@ -10,8 +10,8 @@ from kelpiex._engine.finished import listed, variables_of
 from kelpiex._engine.kind import Kind
 from kelpiex._measurements.pairs.excess import INSEPARABLE, notes_on_light, with_dead_time_explained
 from kelpiex._measurements.pairs.sums import SUM_FIELDS
-from kelpiex._physics.crosstalk import Crosstalk, shifts_by_error
-from kelpiex._physics.pixel_pairs import Geometry
+from kelpiex._physics.imaging.crosstalk import Crosstalk, shifts_by_error
+from kelpiex._physics.imaging.pixel_pairs import Geometry
 from kelpiex._schema.labelled import labelled
 from kelpiex._schema.provenance import Provenance, attrs_from
 from kelpiex._schema.reasons import explained, inheriting

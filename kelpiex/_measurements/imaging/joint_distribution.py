@@ -19,8 +19,8 @@ from kelpiex._measurements.imaging.project import both_projections
 from kelpiex._measurements.pairs.excess import EARLY, LATE, OPPOSITE, Excess, PairSums
 from kelpiex._measurements.pairs.neighbours import own_crosstalk
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
-from kelpiex._physics.crosstalk import RADIUS, Crosstalk, without_crosstalk
-from kelpiex._physics.pixel_pairs import sums_by_pixel, symmetric
+from kelpiex._physics.imaging.crosstalk import RADIUS, Crosstalk, without_crosstalk
+from kelpiex._physics.imaging.pixel_pairs import sums_by_pixel, symmetric
 from kelpiex._schema.shared import CALIBRATION_USED, MAP, PIXELS, PROVENANCE, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, coordinate
 from kelpiex._util.errors import KelpieError

@@ -22,8 +22,8 @@ from kelpiex._measurements.imaging.joint import (
     whole_joint,
     with_reasons,
 )
-from kelpiex._physics.pixel_pairs import ONTO, Geometry
-from kelpiex._physics.spot_fit import MIN_SIGMAS, NARROWEST, WIDTH, Peak, Projected, Spot
+from kelpiex._physics.imaging.pixel_pairs import ONTO, Geometry
+from kelpiex._physics.imaging.spot_fit import MIN_SIGMAS, NARROWEST, WIDTH, Peak, Projected, Spot
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import MAP, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, coordinate, parameter

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from scipy import ndimage, special
 
 from kelpiex._measurements.common.gates import GATE_IS_LOST
-from kelpiex._physics.accidentals import accidentals
-from kelpiex._physics.common_light import CommonLight, common_light
-from kelpiex._physics.crosstalk import RADIUS
-from kelpiex._physics.first_photon import photons_ahead, undisplaced
-from kelpiex._physics.pixel_pairs import ONTO, Geometry, by_pair, pair_pixels, products, sums_by_pixel
-from kelpiex._physics.significance import log_chance, sigmas
-from kelpiex._physics.time_shares import Bunching, TimeShares
+from kelpiex._physics.fitting.significance import log_chance, sigmas
+from kelpiex._physics.imaging.common_light import CommonLight, common_light
+from kelpiex._physics.imaging.crosstalk import RADIUS
+from kelpiex._physics.imaging.pixel_pairs import ONTO, Geometry, by_pair, pair_pixels, products, sums_by_pixel
+from kelpiex._physics.imaging.time_shares import Bunching, TimeShares
+from kelpiex._physics.peak.accidentals import accidentals
+from kelpiex._physics.peak.first_photon import photons_ahead, undisplaced
 from kelpiex._schema.reasons import explained
 from kelpiex._util.errors import KelpieError, first_few
 

@@ -20,8 +20,8 @@ from kelpiex._measurements.pairs.pair_groups import pair_groups
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
 from kelpiex._measurements.pairs.views import on_hitmap
 from kelpiex._measurements.rates.crosstalk_views import by_offset
-from kelpiex._physics.pixel_pairs import Geometry, pair_number, pair_pixels
-from kelpiex._physics.significance import log_chance, require_significance, sigmas
+from kelpiex._physics.fitting.significance import log_chance, require_significance, sigmas
+from kelpiex._physics.imaging.pixel_pairs import Geometry, pair_number, pair_pixels
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import CALIBRATION_USED, MAP, PAIR, PAIRS, PIXELS, PROVENANCE, uncorrected

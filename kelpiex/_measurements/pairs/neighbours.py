@@ -16,10 +16,10 @@ from kelpiex._compat.numba_internals import Array, kernel, trailing_zeros
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.pairs.excess import Excess, Losses, PairSums
 from kelpiex._measurements.pairs.kernels import NO_PHASE
-from kelpiex._physics.accidentals import accidentals
-from kelpiex._physics.crosstalk import RADIUS, Crosstalk, crosstalk_by_offset, excess_per_hit
-from kelpiex._physics.pixel_pairs import ONTO, Geometry, PairsByOffset, symmetric
-from kelpiex._physics.spot_fit import MIN_SIGMAS, Peak, Projected, SpotFit
+from kelpiex._physics.imaging.crosstalk import RADIUS, Crosstalk, crosstalk_by_offset, excess_per_hit
+from kelpiex._physics.imaging.pixel_pairs import ONTO, Geometry, PairsByOffset, symmetric
+from kelpiex._physics.imaging.spot_fit import MIN_SIGMAS, Peak, Projected, SpotFit
+from kelpiex._physics.peak.accidentals import accidentals
 from kelpiex._tiles.tile import Grid, Tile
 
 Floats = NDArray[np.float64]

@@ -11,9 +11,9 @@ from scipy.sparse import csgraph
 
 from kelpiex._camera.frame import SIDE
 from kelpiex._measurements.pairs.excess import PairSums
-from kelpiex._physics.crosstalk import RADIUS, Crosstalk
-from kelpiex._physics.pixel_pairs import symmetric
-from kelpiex._physics.significance import log_chance, sigmas
+from kelpiex._physics.fitting.significance import log_chance, sigmas
+from kelpiex._physics.imaging.crosstalk import RADIUS, Crosstalk
+from kelpiex._physics.imaging.pixel_pairs import symmetric
 from kelpiex._schema.labelled import as_result
 from kelpiex._util.errors import KelpieError
 

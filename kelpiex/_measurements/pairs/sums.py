@@ -19,8 +19,8 @@ from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.common.gates import GateCorrection, gate_correction
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.pairs import kernels
-from kelpiex._physics.accidentals import half_window_ps
-from kelpiex._physics.pixel_pairs import by_pair, n_pairs
+from kelpiex._physics.imaging.pixel_pairs import by_pair, n_pairs
+from kelpiex._physics.peak.accidentals import half_window_ps
 from kelpiex._schema.shared import HITS, MAP
 from kelpiex._schema.spec import Field, parameter
 from kelpiex._tiles.tile import Grid, Tile

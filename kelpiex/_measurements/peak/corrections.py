@@ -10,10 +10,10 @@ from kelpiex._measurements.coincidences.coincidences import GATE_SUMS, PROMPT_PS
 from kelpiex._measurements.peak.delay import Delay, shown_share
 from kelpiex._measurements.peak.gated import GatedPairs
 from kelpiex._measurements.peak.histogram import PairSet
-from kelpiex._physics.accidentals import Background, Count, Flags, Floats, accidentals, missing_share
-from kelpiex._physics.arm_delay import kept_by_shutter
-from kelpiex._physics.first_photon import Unhidden, unhide, unhide_in_gate
-from kelpiex._physics.side_teeth import Comb
+from kelpiex._physics.peak.accidentals import Background, Count, Flags, Floats, accidentals, missing_share
+from kelpiex._physics.peak.arm_delay import kept_by_shutter
+from kelpiex._physics.peak.first_photon import Unhidden, unhide, unhide_in_gate
+from kelpiex._physics.peak.side_teeth import Comb
 from kelpiex._schema.provenance import Provenance
 
 _CONTACTS = np.array([1, 2])  # the squared distances of neighbours

@@ -6,10 +6,10 @@ import numpy as np
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
 from kelpiex._measurements.peak.histogram import PairSet
-from kelpiex._physics.accidentals import Count, Floats
-from kelpiex._physics.arm_delay import Split, share_at, whole_periods
-from kelpiex._physics.pulses import in_laps
-from kelpiex._physics.tdc import LAP_RMS
+from kelpiex._physics.peak.accidentals import Count, Floats
+from kelpiex._physics.peak.arm_delay import Split, share_at, whole_periods
+from kelpiex._physics.timing.pulses import in_laps
+from kelpiex._physics.timing.tdc import LAP_RMS
 from kelpiex._schema.provenance import Provenance
 
 _LAP_PS = TAPS * NOMINAL_CODE_PS

@@ -21,8 +21,8 @@ from kelpiex._measurements.coincidences.views import (
 )
 from kelpiex._measurements.peak.fitter import LIGHTS, NOT_CORRECTED, Fitter, Found, Reason
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
-from kelpiex._physics.peak_fit import Wide
-from kelpiex._physics.significance import require_significance
+from kelpiex._physics.fitting.significance import require_significance
+from kelpiex._physics.peak.peak_fit import Wide
 from kelpiex._schema.labelled import labelled, variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of, inheriting

@@ -20,8 +20,8 @@ from kelpiex._measurements.peak.corrections import (
 )
 from kelpiex._measurements.peak.delay import Delay, shown_share, time_scale_error
 from kelpiex._measurements.peak.histogram import PairSet
-from kelpiex._physics import peak_fit
-from kelpiex._physics.accidentals import (
+from kelpiex._physics.peak import peak_fit
+from kelpiex._physics.peak.accidentals import (
     Count,
     Flags,
     accidentals,
@@ -32,10 +32,10 @@ from kelpiex._physics.accidentals import (
     running_mean,
     with_dip_allowed_for,
 )
-from kelpiex._physics.alignment import delay_variance
-from kelpiex._physics.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Wide
-from kelpiex._physics.peak_search import Bump, find_peak
-from kelpiex._physics.side_teeth import Comb, find_comb
+from kelpiex._physics.peak.alignment import delay_variance
+from kelpiex._physics.peak.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Wide
+from kelpiex._physics.peak.peak_search import Bump, find_peak
+from kelpiex._physics.peak.side_teeth import Comb, find_comb
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import error_of
 

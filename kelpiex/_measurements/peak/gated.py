@@ -11,8 +11,8 @@ from scipy import fft
 from kelpiex._camera.frame import NOMINAL_CODE_PS, SIDE
 from kelpiex._measurements.peak.delay import Delay
 from kelpiex._measurements.peak.histogram import PairSet
-from kelpiex._physics.accidentals import Floats
-from kelpiex._physics.gate_overlap import Arm, Overlap, frequencies, later, response, times_exposed
+from kelpiex._physics.peak.accidentals import Floats
+from kelpiex._physics.peak.gate_overlap import Arm, Overlap, frequencies, later, response, times_exposed
 
 # Of what the peak's width takes at the gate's edges. The gate hides its true width and its tails.
 _WIDTH_ERROR = 0.3

@@ -9,11 +9,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from kelpiex._measurements.common.bins import DEFAULT_WINDOW_S
-from kelpiex._physics.accidentals import Axis, Background, Flags, Floats, running_mean
-from kelpiex._physics.alignment import Integers, align, folded, image_spacing, moved
-from kelpiex._physics.clock import code_span_s
-from kelpiex._physics.first_photon import undisplaced
-from kelpiex._physics.peak_search import Bump
+from kelpiex._physics.peak.accidentals import Axis, Background, Flags, Floats, running_mean
+from kelpiex._physics.peak.alignment import Integers, align, folded, image_spacing, moved
+from kelpiex._physics.peak.first_photon import undisplaced
+from kelpiex._physics.peak.peak_search import Bump
+from kelpiex._physics.timing.clock import code_span_s
 from kelpiex._schema.provenance import Provenance
 from kelpiex._util.errors import KelpieError
 

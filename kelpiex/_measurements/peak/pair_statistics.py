@@ -37,8 +37,8 @@ from kelpiex._measurements.peak.fit_peak import (
 from kelpiex._measurements.peak.fitter import NOT_CORRECTED, Fitter, Found
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
 from kelpiex._measurements.rates.dcr import dark_rates
-from kelpiex._physics.accidentals import car
-from kelpiex._physics.first_photon import Unhidden, unhide
+from kelpiex._physics.peak.accidentals import car
+from kelpiex._physics.peak.first_photon import Unhidden, unhide
 from kelpiex._schema.labelled import as_result, labelled
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained, faults_of, inheriting
@@ -50,9 +50,9 @@ from kelpiex._schema.shared import (
     PAIRS,
     PROVENANCE,
     SETTINGS,
-    uncorrected,
     statistical_error_of,
     statistical_errors,
+    uncorrected,
     with_error,
 )
 from kelpiex._schema.spec import Counting, Field, Migration

@@ -19,9 +19,9 @@ from kelpiex._measurements.coincidences.views import calibrated_or_not
 from kelpiex._measurements.common.code_times import CodeTimes, code_times
 from kelpiex._measurements.peak_causes import views
 from kelpiex._measurements.peak_causes.sample import PairSample, files_of, stretches_of
-from kelpiex._physics.peak_causes import FITTED, FOUND_SIGMAS, LAPS, Explanation, Sample, Setup, explain
-from kelpiex._physics.pixel_pairs import Geometry
-from kelpiex._physics.pulses import stuck_pixels
+from kelpiex._physics.imaging.pixel_pairs import Geometry
+from kelpiex._physics.peak.peak_causes import FITTED, FOUND_SIGMAS, LAPS, Explanation, Sample, Setup, explain
+from kelpiex._physics.timing.pulses import stuck_pixels
 from kelpiex._schema.shared import CALIBRATION_USED, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate, parameter
 from kelpiex._util.errors import KelpieError

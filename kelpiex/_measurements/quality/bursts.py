@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import PIXELS, SATURATED
 from kelpiex._dataset.filters import filtered
 from kelpiex._engine.frames import frames_of
-from kelpiex._physics.bursts import SAME_CODE_HITS, frame_sizes, of_one_value
+from kelpiex._physics.sensor.bursts import SAME_CODE_HITS, frame_sizes, of_one_value
 from kelpiex._tiles.hits import Hits
 from kelpiex._util.errors import KelpieError
 from kelpiex._util.limits import whole_number

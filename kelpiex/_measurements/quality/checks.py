@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 from kelpiex._camera.frame import SATURATED, TAPS
 from kelpiex._engine.checks import wrong_program
 from kelpiex._measurements.quality.steadiness import Steadiness
-from kelpiex._physics.clock import LONGEST_PERIOD_S, clock_contradiction, code_span_s
-from kelpiex._physics.faults import StuckTdc, look_like_counts, look_like_timestamps, stuck_tdc
-from kelpiex._physics.pulses import (
+from kelpiex._physics.sensor.faults import StuckTdc, look_like_counts, look_like_timestamps, stuck_tdc
+from kelpiex._physics.sensor.rates import explained_idle_frames
+from kelpiex._physics.timing.clock import LONGEST_PERIOD_S, clock_contradiction, code_span_s
+from kelpiex._physics.timing.pulses import (
     MIN_HITS,
     PIXEL_HITS,
     Pulses,
     in_a_handful,
     locked_pulses,
 )
-from kelpiex._physics.rates import explained_idle_frames
 from kelpiex._util.errors import first_few
 
 _SIGMAS = 5

@@ -16,7 +16,7 @@ from kelpiex._camera.frame import SATURATED
 from kelpiex._compat.numba_internals import Array, kernel
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
-from kelpiex._physics.bursts import SAME_CODE_HITS, frame_sizes, of_one_value
+from kelpiex._physics.sensor.bursts import SAME_CODE_HITS, frame_sizes, of_one_value
 from kelpiex._tiles.tile import Grid, Tile
 
 FEWEST_HITS = 32  # above the usual frame, for a burst that is known by its size

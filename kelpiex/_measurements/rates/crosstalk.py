@@ -18,7 +18,7 @@ from kelpiex._engine.measurement import Plan, lazy_result
 from kelpiex._engine.registry import register
 from kelpiex._measurements.rates.hitmap import HITMAP, hitmap, with_saturation_explained
 from kelpiex._measurements.rates.views import by_direction, crosstalk_map
-from kelpiex._physics.rates import is_hot
+from kelpiex._physics.sensor.rates import is_hot
 from kelpiex._schema.labelled import variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import explained, faults_of

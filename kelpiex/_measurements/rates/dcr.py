@@ -28,7 +28,7 @@ from kelpiex._measurements.rates.hitmap import (
     named_pixels,
     with_saturation_explained,
 )
-from kelpiex._physics.rates import (
+from kelpiex._physics.sensor.rates import (
     Estimate,
     Floats,
     Summary,

@@ -36,7 +36,7 @@ from kelpiex._measurements.rates.dcr import (
     summarised,
 )
 from kelpiex._measurements.rates.hitmap import HITMAP, stored_overhead_s
-from kelpiex._physics.rates import Estimate
+from kelpiex._physics.sensor.rates import Estimate
 from kelpiex._schema.labelled import as_dataset, labelled, variable
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.reasons import faults_of, reasons_of, withheld

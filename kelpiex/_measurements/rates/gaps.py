@@ -7,7 +7,7 @@ import xarray as xr
 
 from kelpiex._engine.frames import Frames
 from kelpiex._engine.tally import Tally, Totals
-from kelpiex._physics.rates import after_gaps, most_lost_frames
+from kelpiex._physics.sensor.rates import after_gaps, most_lost_frames
 from kelpiex._tiles.tile import Grid, Tile
 
 

@@ -15,7 +15,7 @@ from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.rates import views as rates
-from kelpiex._physics.rates import explained_idle_frames
+from kelpiex._physics.sensor.rates import explained_idle_frames
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import (
     HITS,

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from kelpiex._camera.names import NO_INDEX, parse_name
-from kelpiex._physics.rates import RESOLVED_HITS
+from kelpiex._physics.sensor.rates import RESOLVED_HITS
 from kelpiex._style.maps import draw_map, in_percent, observed
 from kelpiex._style.style import (
     BLUE,

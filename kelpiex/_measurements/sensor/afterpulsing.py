@@ -15,7 +15,7 @@ from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.hit_sum import hit_sum
 from kelpiex._measurements.rates.hitmap import with_saturation_explained
-from kelpiex._physics.afterpulses import (
+from kelpiex._physics.sensor.afterpulses import (
     REFERENCE_SPAN,
     Excess,
     Products,
@@ -24,7 +24,7 @@ from kelpiex._physics.afterpulses import (
     recorded_fano,
     within_frame,
 )
-from kelpiex._physics.rates import DEAD_TIME_RANGE_S
+from kelpiex._physics.sensor.rates import DEAD_TIME_RANGE_S
 from kelpiex._schema.reasons import explained
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate

@@ -17,9 +17,9 @@ from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.hit_sum import hit_sum
-from kelpiex._physics.pixel_pairs import Geometry
-from kelpiex._physics.rates import dead_time_share
-from kelpiex._physics.telegraph import FEWEST_PIXELS, Series, Telegraph, blinking_pixels
+from kelpiex._physics.imaging.pixel_pairs import Geometry
+from kelpiex._physics.sensor.rates import dead_time_share
+from kelpiex._physics.sensor.telegraph import FEWEST_PIXELS, Series, Telegraph, blinking_pixels
 from kelpiex._schema.shared import (
     HITS,
     MAP,

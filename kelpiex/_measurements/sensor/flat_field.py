@@ -14,9 +14,9 @@ from kelpiex._engine.measurement import Plan, measure
 from kelpiex._engine.registry import register
 from kelpiex._measurements.rates.dcr import DCR, NO_SHUTTER, dark_rates, photons_of, plan_photons
 from kelpiex._measurements.sensor.afterpulsing import ProductSum, excess_of
-from kelpiex._physics import uniformity
-from kelpiex._physics.afterpulses import REFERENCE_SPAN, recorded_fano
-from kelpiex._physics.rates import Floats, Summary
+from kelpiex._physics.sensor import uniformity
+from kelpiex._physics.sensor.afterpulses import REFERENCE_SPAN, recorded_fano
+from kelpiex._physics.sensor.rates import Floats, Summary
 from kelpiex._schema.reasons import explained, faults_of
 from kelpiex._schema.shared import HITS, MAP, PIXELS, PROVENANCE, with_error
 from kelpiex._schema.spec import Field, coordinate

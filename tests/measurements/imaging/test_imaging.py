@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
-from kelpiex._physics.spot_fit import SpotFit
+from kelpiex._physics.imaging.spot_fit import SpotFit
 from tests import naive
 from tests.support import beams
 from tests.support.archives import archived

@@ -7,7 +7,7 @@ from scipy import stats
 
 import kelpiex as kx
 from kelpiex._engine.frames import frames_of
-from kelpiex._physics.pixel_pairs import pair_number, pair_pixels
+from kelpiex._physics.imaging.pixel_pairs import pair_number, pair_pixels
 from tests.support import beams
 from tests.support.timing_data import reloaded, run_of, true_times
 

@@ -9,8 +9,8 @@ from kelpiex._compat.numba_internals import LANES
 from kelpiex._engine.tally import ByteCounters
 from kelpiex._measurements.pairs.kernels import SPARE_CELLS, STEPS, add_close, add_same_frame
 from kelpiex._measurements.pairs.sums import MAX_LAG
-from kelpiex._physics.pixel_pairs import Geometry
-from kelpiex._physics.time_shares import TimeShares
+from kelpiex._physics.imaging.pixel_pairs import Geometry
+from kelpiex._physics.imaging.time_shares import TimeShares
 
 TURN = 2**32
 WINDOWS = [4, TURN // 128, TURN // 20 - 1, TURN // 20, TURN // 4 - 1, TURN // 4, TURN // 3, TURN // 2 - 1]

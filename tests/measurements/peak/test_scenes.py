@@ -7,7 +7,7 @@ import pytest
 
 import kelpiex as kx
 from kelpiex._measurements.peak.pair_statistics import PAIR_STATISTICS
-from kelpiex._physics.first_photon import unhide
+from kelpiex._physics.peak.first_photon import unhide
 from tests.measurements.peak.scenes import B_BESIDE_A, A, B, Scene, UnequalPulses
 from tests.support.marks import slow
 from tests.support.photons import Pulsed, SinglePhotons

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kelpiex as kx
-from kelpiex._physics.clock import clock_contradiction
-from kelpiex._physics.pulses import locked_pulses, stuck_pixels
+from kelpiex._physics.timing.clock import clock_contradiction
+from kelpiex._physics.timing.pulses import locked_pulses, stuck_pixels
 from tests.support.marks import slow
 from tests.support.photons import Pulsed, Steady, record
 

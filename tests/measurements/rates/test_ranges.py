@@ -6,7 +6,7 @@ from scipy import constants
 
 import kelpiex as kx
 from kelpiex._measurements.rates.dcr import dark_rates
-from kelpiex._physics.rates import GAP_LENGTHS, after_gaps, most_lost_frames
+from kelpiex._physics.sensor.rates import GAP_LENGTHS, after_gaps, most_lost_frames
 from tests.support import recordings
 
 SHUTTER_S, READOUT_S = 30e-6, 9e-6

@@ -115,7 +115,7 @@ def test_rates_and_dwell_have_unit_pulls(timestamps, dwell):
 @pytest.mark.slow
 def test_under_one_steady_run_in_a_hundred_has_a_finding():
     """On the blocks' counts, of which so many runs are quickly drawn."""
-    from kelpiex._physics.telegraph import Series, blinking_pixels
+    from kelpiex._physics.sensor.telegraph import Series, blinking_pixels
 
     rng, frames = np.random.default_rng(5), np.full((256, 1024), 256.0)
     drift = np.linspace(0.8, 1.2, 256)[:, None]

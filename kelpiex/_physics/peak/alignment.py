@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._physics.accidentals import Axis, Background, Flags, Floats, half_window_ps
-from kelpiex._physics.peak_search import Bump, find_peak
-from kelpiex._physics.side_teeth import find_comb
+from kelpiex._physics.peak.accidentals import Axis, Background, Flags, Floats, half_window_ps
+from kelpiex._physics.peak.peak_search import Bump, find_peak
+from kelpiex._physics.peak.side_teeth import find_comb
 
 Integers = NDArray[np.int64]
 

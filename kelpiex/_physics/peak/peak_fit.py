@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
-from kelpiex._physics.accidentals import Background, Floats, running_mean
-from kelpiex._physics.peak_search import Bump
+from kelpiex._physics.peak.accidentals import Background, Floats, running_mean
+from kelpiex._physics.peak.peak_search import Bump
 
 _BEYOND_REACH = 0.005
 SCALE, AREA, CENTRE, SIGMA, WIDE_SHARE, WIDE = range(6)

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import MAX_CODE, NOMINAL_CODE_PS, TAPS
-from kelpiex._physics.faults import is_stuck
-from kelpiex._physics.pulses import FEWEST_LAPS, LAP_S, MIN_HITS, in_laps, locked_pulses, reach
+from kelpiex._physics.sensor.faults import is_stuck
+from kelpiex._physics.timing.pulses import FEWEST_LAPS, LAP_S, MIN_HITS, in_laps, locked_pulses, reach
 from kelpiex._util.errors import KelpieError
 
 # Rings differ by 1.2 % rms and stray hits reach 4 % further; real clocks differ by a factor.

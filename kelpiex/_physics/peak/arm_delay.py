@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kelpiex._physics.accidentals import Floats
+from kelpiex._physics.peak.accidentals import Floats
 
 _LEAST_KEPT = 0.01
 _SHARE_BIAS = 0.04  # of the odds for the image: pile-up, and tails that the window cuts

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft
 
-from kelpiex._physics.accidentals import Floats
+from kelpiex._physics.peak.accidentals import Floats
 
 _ROUNDS = 40
 _FLOOR = 3  # photons within a response, so that single ones do not pass for pulses

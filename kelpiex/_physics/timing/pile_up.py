@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
 from kelpiex._compat.numba_internals import Array, kernel
-from kelpiex._physics.tdc import in_time_order
+from kelpiex._physics.timing.tdc import in_time_order
 
 Floats = NDArray[np.float64]
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
-from kelpiex._physics.pixel_pairs import by_pair, pair_number
+from kelpiex._physics.imaging.pixel_pairs import by_pair, pair_number
 
 Floats = NDArray[np.float64]
 

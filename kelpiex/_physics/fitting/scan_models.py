@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy import constants
 
-from kelpiex._physics.curve_fit import Fitted, Model, Parameter, best_linear_fit
-from kelpiex._physics.likelihood import Floats
+from kelpiex._physics.fitting.curve_fit import Fitted, Model, Parameter, best_linear_fit
+from kelpiex._physics.fitting.likelihood import Floats
 from kelpiex._util.errors import KelpieError
 
 BOLTZMANN_EV = constants.k / constants.e

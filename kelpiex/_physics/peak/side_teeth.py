@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from scipy import special
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
-from kelpiex._physics.accidentals import Axis, Background, Flags, Floats
-from kelpiex._physics.peak_search import Bump, likelihood_ratio
-from kelpiex._physics.significance import log_chance, sigmas
+from kelpiex._physics.fitting.significance import log_chance, sigmas
+from kelpiex._physics.peak.accidentals import Axis, Background, Flags, Floats
+from kelpiex._physics.peak.peak_search import Bump, likelihood_ratio
 
 # The peaks of pixel pairs with different delays lie closer. A finer comb is found at a multiple.
 _CLOSEST_PS = 4000

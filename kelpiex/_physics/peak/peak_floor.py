@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, optimize
 
-from kelpiex._physics.accidentals import Floats
+from kelpiex._physics.peak.accidentals import Floats
 
 _NARROWEST_PS = 3.0
 _BINS_A_SIGMA = 12

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, optimize, special
 
-from kelpiex._physics.pixel_pairs import ONTO, Geometry, Projection, by_pair
+from kelpiex._physics.imaging.pixel_pairs import ONTO, Geometry, Projection, by_pair
 
 Floats = NDArray[np.float64]
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg, optimize
 
-from kelpiex._physics.rates import Floats, Summary
+from kelpiex._physics.sensor.rates import Floats, Summary
 
 REFERENCE_SPAN = 3  # the reference lags reach this many times as far as those that are measured
 _CLEARLY = 5  # sigmas

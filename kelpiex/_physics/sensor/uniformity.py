@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._physics.rates import Floats, Summary
+from kelpiex._physics.sensor.rates import Floats, Summary
 
 _CLEARLY = 5  # sigmas
 _HOT_SIGMAS = 4.5

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage, sparse
 
-from kelpiex._physics.pixel_pairs import Geometry
+from kelpiex._physics.imaging.pixel_pairs import Geometry
 
 Floats = NDArray[np.float64]
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from kelpiex._physics.likelihood import CountedPoints, Floats, Points
+from kelpiex._physics.fitting.likelihood import CountedPoints, Floats, Points
 
 _POINTS_AT_ONCE = 50_000
 _MOST_STEPS = 200

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
-from kelpiex._physics.pile_up import Exposure, whole_and_rest
-from kelpiex._physics.tdc import GROUP, running_sum
+from kelpiex._physics.timing.pile_up import Exposure, whole_and_rest
+from kelpiex._physics.timing.tdc import GROUP, running_sum
 from kelpiex._util.errors import KelpieError
 
 _EDGE_GROUPS = 3  # a real edge is smeared over up to 12 codes

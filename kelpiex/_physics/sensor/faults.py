@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kelpiex._physics.pulses import MIN_HITS, has_flanks, in_a_handful, locked_pulses, stuck_pixels
+from kelpiex._physics.timing.pulses import MIN_HITS, has_flanks, in_a_handful, locked_pulses, stuck_pixels
 
 _FEWEST_PIXELS = 16
 _NEARLY_ALL = 0.9

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from kelpiex._physics.crosstalk import RADIUS
-from kelpiex._physics.pixel_pairs import (
+from kelpiex._physics.imaging.crosstalk import RADIUS
+from kelpiex._physics.imaging.pixel_pairs import (
     ONTO,
     Geometry,
     Projection,
@@ -20,8 +20,8 @@ from kelpiex._physics.pixel_pairs import (
     sums_by_pixel,
     symmetric,
 )
-from kelpiex._physics.ridges import Contrast, unproven
-from kelpiex._physics.time_shares import Bunching
+from kelpiex._physics.imaging.ridges import Contrast, unproven
+from kelpiex._physics.imaging.time_shares import Bunching
 
 Floats = NDArray[np.float64]
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import ndimage, optimize, special
 
 from kelpiex._compat.numba_internals import Array, kernel
-from kelpiex._physics.accidentals import Flags, Floats
+from kelpiex._physics.peak.accidentals import Flags, Floats
 
 FEWEST_PIXELS = 8  # with fewer, the drift that they share is unknown
 LEAST_GAIN = 13.0  # in log-likelihood; steady pixels reach it in under one run in a hundred

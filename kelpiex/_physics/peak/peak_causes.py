@@ -22,12 +22,12 @@ from scipy.linalg import lu_factor, lu_solve
 from scipy.sparse import linalg
 
 from kelpiex._compat.numba_internals import Array, kernel
-from kelpiex._physics.accidentals import Axis, Background, Flags, Floats, accidentals, half_window_ps
-from kelpiex._physics.alignment import align, centroid
-from kelpiex._physics.peak_floor import Bins, Floor, fit_floor
-from kelpiex._physics.peak_search import Bump, find_peak
-from kelpiex._physics.significance import log_chance, sigmas
-from kelpiex._physics.tdc import GROUP, LAP_RMS
+from kelpiex._physics.fitting.significance import log_chance, sigmas
+from kelpiex._physics.peak.accidentals import Axis, Background, Flags, Floats, accidentals, half_window_ps
+from kelpiex._physics.peak.alignment import align, centroid
+from kelpiex._physics.peak.peak_floor import Bins, Floor, fit_floor
+from kelpiex._physics.peak.peak_search import Bump, find_peak
+from kelpiex._physics.timing.tdc import GROUP, LAP_RMS
 
 Integers = NDArray[np.int64]
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from kelpiex._physics.accidentals import Background
-from kelpiex._physics.significance import log_chance, sigmas
+from kelpiex._physics.fitting.significance import log_chance, sigmas
+from kelpiex._physics.peak.accidentals import Background
 
 _FEW = 3
 _AS_STRONG = 0.8

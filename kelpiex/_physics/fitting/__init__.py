@@ -1,0 +1,1 @@
+"""Likelihoods, significance and the curves of a scan."""

@@ -1,0 +1,1 @@
+"""The times of single photons: the TDC, the clock, delays, pile-up, pulses and decays."""

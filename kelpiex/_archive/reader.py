@@ -1,6 +1,7 @@
 """Reads an archive's blocks, each against its checksum, and makes the original bytes of them."""
 
 import os
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,8 +109,8 @@ class Blocks:
         try:
             while len(view):
                 stretch = bisect_right(part.starts, start) - 1
-                self._stream.seek(part.positions[stretch] + start - part.starts[stretch])
-                if not (n_read := self._stream.readinto(view[: part.starts[stretch + 1] - start])):
+                position = part.positions[stretch] + start - part.starts[stretch]
+                if not (n_read := self._read_at(position, view[: part.starts[stretch + 1] - start])):
                     view[:] = bytes(len(view))
                     return damaged(self.index.path, "it is cut short")
                 view, start = view[n_read:], start + n_read
@@ -117,6 +118,12 @@ class Blocks:
             view[:] = bytes(len(view))
             return unreadable(self.index.path, error)
         return None
+
+    def _read_at(self, position: int, into: memoryview) -> int:
+        if sys.platform != "win32":  # one call of the system, since each hands the GIL to another thread
+            return os.preadv(self._stream.fileno(), [into], position)
+        self._stream.seek(position)
+        return self._stream.readinto(into)
 
     def require_sound(self, member: Member) -> None:
         """Tests the checksums of a file's blocks, which is several times quicker than restoring it."""

@@ -24,7 +24,7 @@ from kelpiex._physics.sensor.faults import (
     stuck_tdc,
 )
 from kelpiex._physics.timing.clock import clock_contradiction
-from kelpiex._physics.timing.pulses import MIN_HITS, in_a_handful, locked_pulses, reach
+from kelpiex._physics.timing.pulses import MIN_HITS, locked_pulses, pool_with_its_like
 from kelpiex._tiles.hits import Pixels
 from kelpiex._tiles.tile import Grid, Tile
 from kelpiex._util.errors import first_few
@@ -32,7 +32,7 @@ from kelpiex._util.errors import first_few
 Used = Pixels | slice | None  # flat positions; slice(None) for the whole sensor; None for none
 FIRST_SAMPLE_FRAMES, LATER_SAMPLE_FRAMES = 2**14, 2**10
 _SAMPLED_FILES = 21  # enough for a million files
-_TELLING_HITS, _GLANCED_HITS = 1000, 2048
+_TELLING_HITS, _GLANCED_HITS, _GLANCED_FRAMES = 1000, 2048, 128
 _REACHES = 100 * 1.5 ** np.arange(11)  # in codes; two clocks differ by more than one step
 _NO_DATA = "no_data: All the frames are idle or garbage. To count them, use run.assign_coords(valid=True)."
 
@@ -61,6 +61,7 @@ class _Sampled:
     pooled: Tally
     moments: NDArray[np.int64]
     largest: int = TAPS
+    glanced: NDArray[np.uint32] | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ class _Sample:
             state.moments += np.count_nonzero(tile.own < n_frames), sizes.sum(), sizes @ sizes
 
     def totals(self, state: _Sampled) -> Totals:
+        n_values = state.pooled.sizes["value"]
+        for group, codes in enumerate(() if state.glanced is None else state.glanced.reshape(-1, n_values)):
+            if codes.any():
+                state.pooled.add(codes.copy(), (_SAMPLED_FILES + group) * n_values)
         # Up to the largest value only. The whole range would take 67 MB to look at.
         sizes, (is_dense, values) = state.values.sizes | {"seen": state.largest + 1}, state.values.flat()
         sample = Tally.of_flat(
@@ -107,12 +112,13 @@ class _Sample:
 
 
 def _glance(state: _Sampled, tile: Tile) -> None:
-    """Pools a file's first codes with those of the files that look alike, so that no odd one is drowned."""
-    starts, _, value = tile.hits(ungated=True)
-    if len(value := value[: min(starts[tile.n_own], _GLANCED_HITS)]) >= MIN_HITS:
-        codes = np.bincount(value, minlength=TAPS)
-        group = 2 * int(_REACHES.searchsorted(reach(codes))) + int(in_a_handful(codes))
-        state.pooled.add(codes, (_SAMPLED_FILES + group) * state.pooled.sizes["value"])
+    """Pools the first codes of a file. A few frames hold enough of them, unless it is dim."""
+    if len(codes := tile.first_values(_GLANCED_FRAMES)) < _TELLING_HITS:
+        codes = tile.first_values(tile.n_own)
+    if len(codes) >= MIN_HITS:
+        if state.glanced is None:
+            state.glanced = np.zeros((len(_REACHES) + 1, 2, MAX_CODE + 1), np.uint32)
+        pool_with_its_like(codes[:_GLANCED_HITS], _REACHES, state.glanced)
 
 
 @dataclass(frozen=True)

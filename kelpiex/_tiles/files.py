@@ -104,7 +104,7 @@ def _tiles_of_span(reader: Reader, span: Span, n_own: int, lookahead: int, grid:
     with reader.opened(span.file) as read:
         for cut in cuts(span.frames, n_own, reader.length, lookahead):
             stretch = read(cut.first, cut.n_frames)
-            no_data = screen and screen.no_data(stretch, cut.first, cut.n_frames, counts=grid.counts)
+            no_data = screen.no_data(stretch, cut.first, cut.n_frames, counts=grid.counts) if screen else None
             yield Tile(stretch, grid, span.number, *cut, no_data)
 
 

@@ -137,6 +137,14 @@ class _Words(Stretch):
             self._list(pixel_at, sized=False)
         return self._lists[id(pixel_at)]
 
+    def first_hits(self, n_frames: int, pixels: Pixels | None) -> Hits:
+        pixel_at = PIXEL_AT if pixels is None else self._reader.positions_in(pixels)
+        if id(pixel_at) in self._lists:
+            return super().first_hits(n_frames, pixels)
+        starts, (listed, values) = np.empty(n_frames + 1, np.int64), self._reader.room(len(self._lists))
+        n = list_hits(self._words[:n_frames], self._counts, pixel_at, starts, listed, values)
+        return Hits(starts, listed[:n].copy(), values[:n].copy())
+
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
         if len(frames) < len(self._words):
             return self._sum(frames)[0]

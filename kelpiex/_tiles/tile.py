@@ -46,6 +46,11 @@ class Stretch(ABC):
         They last until the next stretch.
         """
 
+    def first_hits(self, n_frames: int, pixels: Pixels | None) -> Hits:
+        """Lists the hits of the first frames only."""
+        starts, pixel, value = self.hits(pixels)
+        return Hits(starts[: n_frames + 1], pixel[: starts[n_frames]], value[: starts[n_frames]])
+
     @abstractmethod
     def pixel_sums(self, frames: NDArray[np.int64]) -> PixelSums:
         """Sums each pixel over the frames at these positions, which rise."""
@@ -177,6 +182,12 @@ class Tile:
         if self._all is None:
             self._all = self._listed(filtered, places)
         return self._all
+
+    def first_values(self, n_frames: int) -> NDArray[np.int16]:
+        """Returns the codes or counts of at most so many own frames, before any filter of single hits."""
+        n_frames = min(n_frames, self.n_own)
+        hits = self._stretch.first_hits(n_frames, self.grid.places)
+        return (hits if self.kept is None else hits.in_frames(self.kept[:n_frames])).value
 
     def _listed(self, filtered: Hits | None, places: Pixels | None) -> Hits:
         hits = filtered or self._stretch.hits(places)

@@ -73,7 +73,7 @@ def rows(data, n_files):
         yield label, n_files, opening, f"{lazy}.compute()"
     yield "`kx.events`", n_files, opening, "events.n_hits(run)"
     joint = "kx.joint_distribution(data.open_run({})).compute()"
-    yield "joint distribution", n_files, "", joint.format(runs["times"])
+    yield "joint distribution, raw", n_files, "", joint.format(runs["times"])
 
     yield "`reprocess`", n_files, "", f"ours.reprocess({runs['times']}, {FOUR})"
     first = f"import kelpiex as kx; kx.hitmap(kx.open_run({files_of(data / 'times')[0]!r})).compute()"

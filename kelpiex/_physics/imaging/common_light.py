@@ -158,20 +158,21 @@ def _wide_ridge(
     """
     product, found = np.outer(g, g) * used, []
     for onto, cells in zip(ONTO, projections, strict=True):
-        maps = (cells.of(each) / (1 + (onto == "sum")) for each in (excess, variance, product))
-        contrast = Contrast(*maps, mirrored=onto == "minus")  # type: ignore[misc]
-        sigmas = np.divide(*contrast.weighted())
-        place = contrast.best(sigmas)
+        counted, noise, level = (
+            cells.of(each) / (1 + (onto == "sum")) for each in (excess, variance, product)
+        )
+        contrast = Contrast(counted, noise, level, mirrored=onto == "minus")
+        place = contrast.best(np.divide(*contrast.weighted()))
         shape = contrast.gaussian(place).ravel()[cells.cells]
         height, error = _height(excess - product, variance, shape, g, used)
         # The best of several places and widths is a sigma high by chance.
-        hinted = np.vdot(product, shape) / 2 * unproven(height - error, error)
+        hinted = float(np.vdot(product, shape) / 2 * unproven(height - error, error))
         found.append(((height - _UNEVEN) / error, hinted, contrast, place, cells))
     sigmas, hinted, contrast, place, cells = max(found, key=lambda each: each[0])
     if has_top or sigmas > _WIDE_SIGMAS:
         extent = contrast.extent(place)
         return _Wide(extent.cells.ravel()[cells.cells], extent.most_level)
-    return _Wide(hinted=float(hinted))
+    return _Wide(hinted=hinted)
 
 
 def _height(rest: Floats, variance: Floats, shape: Floats, g: Floats, used: Any) -> tuple[float, float]:

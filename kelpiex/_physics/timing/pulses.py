@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from scipy import fft
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+from kelpiex._compat.numba_internals import Array, brief_kernel
 
 MIN_HITS = 200
 PIXEL_HITS = 30  # fewer say nothing about one pixel
 LAP_S = TAPS * NOMINAL_CODE_PS * 1e-12
 FEWEST_LAPS = 25  # 15 ns: no clock is this fast, so a floor reaches at least so far
-_HANDFUL_SHARE = 0.9
+_HANDFUL_SHARE, _REACHED_SHARE = 0.9, 0.98
 _NEARBY = (TAPS, 40)  # codes: one pixel's pulse, and the 3 ns within which other pixels see it
 _FLANK = 0.45  # of the tallest code; flanks are below this, or beyond a handful of codes
 _TALL = 2.5  # times the median; a step or pile-up gives 2 at most
@@ -41,7 +42,7 @@ def in_laps(code_counts: NDArray[np.integer]) -> NDArray[np.int64]:
 
 def reach(counts: NDArray[Any]) -> float:
     """How far along its axis a flat histogram goes, without its stray hits."""
-    return int(np.searchsorted(np.cumsum(counts), 0.98 * counts.sum())) / 0.98
+    return int(np.searchsorted(np.cumsum(counts), _REACHED_SHARE * counts.sum())) / _REACHED_SHARE
 
 
 def locked_pulses(code_counts: NDArray[np.integer]) -> Pulses | None:
@@ -88,6 +89,36 @@ def in_a_handful(codes: NDArray[np.integer]) -> NDArray[np.bool_]:
     """Whether as many codes as one lap has hold nearly all hits."""
     top = np.partition(codes, -TAPS, axis=-1)[..., -TAPS:]
     return np.asarray(top.sum(axis=-1) >= _HANDFUL_SHARE * codes.sum(axis=-1))
+
+
+@brief_kernel
+def pool_with_its_like(codes: Array, reaches: Array, pooled: Array) -> None:
+    """Adds codes to a row of (reach, handful or not, code), as `reach` and `in_a_handful` would judge them.
+
+    Pooled like this, no odd file is drowned by the others.
+    """
+    counts = np.zeros(pooled.shape[-1], np.int32)
+    squares = 0
+    for code in codes:
+        squares += 2 * counts[code] + 1
+        counts[code] += 1
+    end, below = 0, int(counts[0])
+    while below < _REACHED_SHARE * len(codes):
+        end += 1
+        below += counts[end]
+    least, in_fullest = _HANDFUL_SHARE * len(codes), 0
+    for _ in range(TAPS if TAPS * squares >= least * least else 0):  # fewer squares exclude a handful
+        fullest = codes[0]
+        for code in codes:
+            fullest = code if counts[code] > counts[fullest] else fullest
+        in_fullest += counts[fullest]
+        counts[fullest] = 0
+    step = 0
+    for each in reaches:
+        step += each < end / _REACHED_SHARE
+    row = pooled[step, int(in_fullest >= least)]
+    for code in codes:
+        row[code] += 1
 
 
 def has_flanks(pooled: NDArray[np.integer], code: int) -> bool:

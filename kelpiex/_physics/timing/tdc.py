@@ -42,7 +42,8 @@ def widths_between(middles: NDArray[np.float64], order: str) -> NDArray[np.float
     codes = in_time_order(middles.shape[1], order)
     codes = codes[codes < middles.shape[1]]
     widths = np.full(middles.shape, np.nan)
-    _mirror_ends(middles, codes[~np.isnan(middles).all(axis=0)[codes]], widths)
+    has_time = np.asarray(~np.isnan(middles).all(axis=0))
+    _mirror_ends(middles, codes[has_time[codes]], widths)
     return None if (widths < -_ROUNDING_PS).any() else widths.clip(0, out=widths)
 
 

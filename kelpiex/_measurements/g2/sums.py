@@ -7,7 +7,7 @@ import numpy as np
 from numpy import int64, uint32, uint64
 from numpy.typing import NDArray
 
-from kelpiex._compat.numba_internals import Array, kernel
+from kelpiex._compat.numba_internals import Array, kernel, prefetch
 from kelpiex._engine.tally import Tally, Totals
 from kelpiex._measurements.common.observed import observed_frames
 from kelpiex._tiles.hits import Pixels
@@ -17,6 +17,7 @@ BLOCKS = 32  # the scatter between this many stretches of frames gives errors th
 Pairing = Literal["all", "within", "one_to_one"]
 _A, _B, _NEAR = range(3)  # the lists of hits
 _PLACE_BITS = 10
+_AHEAD = 32  # hits, whose counters are fetched meanwhile
 MOST_TICKS = 2 ** (32 - _PLACE_BITS)
 
 
@@ -221,8 +222,11 @@ def _add_neighbours(
     for hit in range(uint64(n_hits)):
         earlier[hit] = n_earlier = uint32((n_earlier + 1) * earlier[hit])
         own[hit] = number[near[hit] & uint32(2**_PLACE_BITS - 1)]
+    cells, n_ticks = singles.ravel(), uint64(singles.shape[1])
     for hit in range(uint64(n_hits if len(singles) else 0)):
-        singles[own[hit], uint64(near[hit] >> bits)] += 1
+        coming = min(hit + uint64(_AHEAD), uint64(n_hits - 1))
+        prefetch(cells, own[coming] * n_ticks + (near[coming] >> bits))
+        cells[own[hit] * n_ticks + (near[hit] >> bits)] += 1
     left, found = np.empty((2, n_hits + 1), uint32)
     for k, block in enumerate(blocks):
         n_left, back = uint64(0), uint32(1)
@@ -239,8 +243,9 @@ def _add_neighbours(
                 other = uint32(one - back)
                 ways = paired[own[one], own[other]]
                 later = int64(near[other] >> bits) - int64(near[one] >> bits)
-                same_frame[block, zero + later] += ways & 1
-                same_frame[block, zero - later] += ways >> 1
+                same_frame[block, zero + (later if ways & 1 else -later)] += 1
+                if ways == 3:
+                    same_frame[block, zero - later] += 1
             back = uint32(back + 1)
 
 

@@ -1,6 +1,6 @@
 """Finds idle frames that are bunched more than chance allows, for `dcr` and for the checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import xarray as xr
@@ -11,23 +11,34 @@ from kelpiex._physics.sensor.rates import after_gaps, most_lost_frames
 from kelpiex._tiles.tile import Grid, Tile
 
 
+@dataclass
+class _Flags:
+    idle: bytearray = field(default_factory=bytearray)
+    n_busy: int = 0  # frames of tiles without an idle one, which wait to be appended
+
+
 @dataclass(frozen=True)
 class GapSum:
     """The counts of `after_gaps`. They depend a little on where tasks begin, so only a verdict is kept."""
 
     lookahead = 0
 
-    def start(self, grid: Grid, n_files: int) -> bytearray:
-        return bytearray()
+    def start(self, grid: Grid, n_files: int) -> _Flags:
+        return _Flags()
 
-    def add(self, flags: bytearray, tile: Tile) -> None:
+    def add(self, flags: _Flags, tile: Tile) -> None:
         if (idle := tile.idle) is None:
-            flags += bytes(tile.n_own if tile.kept is None else len(tile.own))
+            flags.n_busy += len(tile.own)
         else:
-            flags += idle[slice(tile.n_own) if tile.kept is None else tile.own].tobytes()
+            flags.idle += bytes(flags.n_busy)
+            flags.idle += idle[slice(tile.n_own) if tile.kept is None else tile.own].tobytes()
+            flags.n_busy = 0
 
-    def totals(self, flags: bytearray) -> Totals:
-        return {"after_gaps": Tally.of(after_gaps(np.frombuffer(flags, bool)), "gap", "fate")}
+    def totals(self, flags: _Flags) -> Totals:
+        # Of the frames that wait, only the first can follow a gap.
+        counts = after_gaps(np.frombuffer(flags.idle + bytes(min(flags.n_busy, 1)), bool))
+        counts[0, 0] += max(flags.n_busy - 1, 0)
+        return {"after_gaps": Tally.of(counts, "gap", "fate")}
 
 
 def gap_sums(frames: Frames, *, drop_idle: bool) -> list[GapSum]:

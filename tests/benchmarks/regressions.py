@@ -21,14 +21,14 @@ _TIMER = """
 import io, subprocess, sys, time, traceback
 from pathlib import Path
 import kelpiex as kx
-from kelpiex._cli import main
 from tests.benchmarks import data, events, ours, ways
 from tests.benchmarks.light import GATE_S, LEFT, RIGHT
 
 def own_archive(raw):
     out = Path(f"{raw}-archived-by-{Path.cwd().name}")
     if not out.exists():
-        main(["archive", raw, "--out", str(out), "--nframes", str(data.NFRAMES)], standalone_mode=False)
+        command = [Path(sys.executable).with_name("kelpiex"), "archive", raw, "--out", out]
+        subprocess.run([*command, "--nframes", str(data.NFRAMES)], check=True, capture_output=True)
     return out
 
 answers, sys.stdout, sys.stderr = sys.stdout, io.StringIO(), io.StringIO()

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import product
 from operator import getitem
 from typing import Any
 
 from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_task
 from dask.array import array_expr_enabled
+from dask.array.core import getter
+from dask.blockwise import Blockwise
+from dask.layers import ArraySliceDep
 
 from kelpiex._util.errors import KelpieError
 
@@ -42,6 +46,20 @@ def node_of(key: Any, tasks: Mapping[Any, Any]) -> Any:
     if not isinstance(node, GraphNode):
         node = convert_legacy_task(key, node, tasks)
     return node if isinstance(node, GraphNode) else DataNode(key, node)
+
+
+def cuts_of(layer: Any) -> Iterator[tuple[Any, Any, tuple[slice, ...]]]:
+    """For a layer that `from_array` made: each block's key, the key of the array, and the block's slices.
+
+    It yields nothing for any other layer. Making the layer's tasks would take several times as long.
+    """
+    if type(layer) is not Blockwise or getattr(layer.task, "func", None) is not getter:
+        return
+    match layer.indices, [*layer.io_deps.items()]:
+        case ((TaskRef(key=source), None), (name, axes)), [(its_name, ArraySliceDep() as slices)]:
+            if (name, axes) == (its_name, layer.output_indices):
+                for block in product(*map(range, slices.numblocks)):
+                    yield (layer.output, *block), source, slices[block]
 
 
 def is_data(node: Any) -> bool:

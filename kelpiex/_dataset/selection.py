@@ -85,7 +85,7 @@ def _indexed_pieces(pieces: Sequence[Piece], key: Any) -> list[Piece]:
 
 
 class StandIn(NDArrayOperatorsMixin):
-    __slots__ = ("axes", "cols", "filters", "name", "pieces", "rows")
+    __slots__ = ("axes", "cols", "filters", "name", "pieces", "rows", "shape")
     dtype = np.dtype(object)  # Dask takes for an array what has a type and a shape
 
     def __init__(
@@ -99,6 +99,8 @@ class StandIn(NDArrayOperatorsMixin):
     ) -> None:
         self.name, self.axes, self.rows, self.cols = name, axes, rows, cols
         self.pieces, self.filters = pieces, filters
+        sizes = {"row": len(rows), "col": len(cols), "frame": sum([len(piece.frames) for piece in pieces])}
+        self.shape = tuple([sizes[axis] for axis in axes])
 
     @classmethod
     def of(cls, array: RunArray, frames: range | None = None) -> "StandIn":
@@ -107,22 +109,21 @@ class StandIn(NDArrayOperatorsMixin):
         return cls(array.name, DIMS[-array.ndim :], rows, cols, pieces)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        n_frames = sum(len(piece.frames) for piece in self.pieces)
-        sizes = {"row": len(self.rows), "col": len(self.cols), "frame": n_frames}
-        return tuple(sizes[axis] for axis in self.axes)
-
-    @property
     def ndim(self) -> int:
         return len(self.axes)
 
     def _with(self, **changes: Any) -> "StandIn":
-        return StandIn(**{name: getattr(self, name) for name in self.__slots__} | changes)
+        return StandIn(**{name: getattr(self, name) for name in self.__slots__ if name != "shape"} | changes)
 
     def outer(self, key: tuple[Any, ...]) -> "StandIn":
         """Indexes the stand-in, with each indexer acting on its own axis."""
         if len(key) > self.ndim:
             raise NotASelection
+        if all(
+            type(each) is slice and each.indices(size) == (0, size, 1)
+            for each, size in zip(key, self.shape, strict=False)
+        ):  # as Dask asks for each file of `open_mfdataset`
+            return self
         rows, cols, pieces, axes = self.rows, self.cols, self.pieces, self.axes
         for axis, its_key in zip(self.axes, key, strict=False):
             if axis == "frame":
@@ -307,8 +308,11 @@ class _Trace:
             return StandIn.of(self._known[self._array.name])
         graph: Any = self._array.__dask_graph__()
         for name, layer in graph.layers.items():
-            if name not in self._known:
-                self._tasks.update(layer.items())
+            if name in self._known:
+                continue
+            cuts = [cut for cut in dask_internals.cuts_of(layer) if cut[1] in self._values]
+            self._values.update({key: self._values[source][slices] for key, source, slices in cuts})
+            self._tasks.update(dict.fromkeys(key for key, *_ in cuts) or layer.items())
         keys = self._array.__dask_keys__()
         return self._joined(keys, 0) if self._array.ndim else _checked(self._value(keys[0]))
 

@@ -79,7 +79,9 @@ class TimeShares:
         differences outside the window are late, and all negative ones early.
         """
         total, close = self.hits[a] * self.hits[b], self.close_pairs[pair_number(a, b)]
-        late, early = self._late_pairs[a, b], self._late_pairs[b, a]
+        pixels, places = np.unique(np.append(a, b), return_inverse=True)
+        of_a, of_b, late_pairs = places[: len(a)], places[len(a) :], self._late_pairs(pixels)
+        late, early = late_pairs[of_a, of_b], late_pairs[of_b, of_a]
         found = np.array([close, late, (total - close - late - early) * self.wrap, early])
         found[found < np.maximum(_ROUNDING, _ROUNDING_SHARE * total)] = 0
         return np.asarray(found / np.maximum(found.sum(axis=0), 1))
@@ -89,16 +91,16 @@ class TimeShares:
         pooled = replace(self, singles=np.tile(self.singles.sum(axis=0), (2, 1)))
         return pooled.in_arcs(np.array([0]), np.array([1]))[:, 0]
 
-    @cached_property
-    def _late_pairs(self) -> NDArray[np.float32]:
-        """As (a, b): the pairs of one hit from each, of which that of b lies in the late arc."""
+    def _late_pairs(self, pixels: NDArray[np.int64]) -> NDArray[np.float32]:
+        """As (a, b) among these pixels: the pairs of one hit from each, with that of b in the late arc."""
         n = self.n_bins * (1 if self.wrap else 2)
         end = self.window + (n - 2 * self.window) / 3 if self.wrap else n / 2
         apart = np.arange(n) + np.array([[-n], [0], [n]])
         arc = (_below(end, apart) - _below(self.window, apart)).sum(axis=0)
-        spectra = self._spectra if self.wrap else fft.rfft(self._float_singles, n)
+        singles = self._float_singles[pixels]
+        spectra = self._spectra[pixels] if self.wrap else fft.rfft(singles, n)
         shifted = fft.irfft(spectra * fft.rfft(arc).astype(np.complex64))[:, : self.n_bins]
-        return np.asarray(shifted @ self._float_singles.T)
+        return np.asarray(shifted @ singles.T)
 
     def bunching(self, spectrum: NDArray[np.int64]) -> Bunching:
         """Find windows beside the true one that hold more differences than the histograms explain.

@@ -104,8 +104,8 @@ def undisplaced(n_frames: Any, hits_a: Any, hits_b: Any) -> Any:
 
     The others displace an accidental that the frame would have had.
     """
-    photons = -np.log(np.maximum((1 - hits_a / n_frames) * (1 - hits_b / n_frames), 1e-12))
-    return 1 / special.exprel(photons)
+    empty = np.clip((1 - hits_a / n_frames) * (1 - hits_b / n_frames), 1e-12, 1 - 1e-12)
+    return np.log(empty) * empty / (empty - 1)  # L / (exp(L) - 1) for L photons a frame
 
 
 def photons_ahead(ready: Any) -> Any:

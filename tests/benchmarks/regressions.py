@@ -18,7 +18,7 @@ from tests.benchmarks.ways import ANALYSES, WAYS
 
 MOST_SLOWER, LEAST_SECONDS = 1.15, 3
 _TIMER = """
-import io, subprocess, sys, time, traceback
+import gc, io, subprocess, sys, time, traceback
 from pathlib import Path
 import kelpiex as kx
 from tests.benchmarks import data, events, ours, ways
@@ -40,6 +40,7 @@ for line in sys.stdin:
     except KeyError:  # this checkout has no such way in
         print("nan", file=answers, flush=True)
         continue
+    gc.collect()  # else what the setup left is swept at the cost of whichever turn comes next
     start = time.perf_counter()
     eval(work)
     print(time.perf_counter() - start, file=answers, flush=True)

@@ -55,6 +55,7 @@ CALIBRATION_USED = {
     "calibration_id": parameter("text", "hash of the calibration's table"),
     "calibration_model": parameter(MODELS, "model of the calibration"),
     "calibration_order": parameter(ORDERS, "code order of the calibration"),
+    "calibration_nominal": parameter("bool", "the calibration gives all pixels one lap", optional="nominal"),
 }
 HITS = {
     "hits": Field("int64", MAP, "hits", adds=True),

@@ -12,6 +12,7 @@ from kelpiex._engine.kind import Choice, Computation, Display, Headline, Kind, V
 from kelpiex._engine.registry import register
 from kelpiex._measurements.arrivals import views
 from kelpiex._measurements.arrivals.arrival_histogram import ARRIVAL_HISTOGRAM
+from kelpiex._measurements.common.code_times import has_measured_laps
 from kelpiex._measurements.common.gates import GATE_IS_LOST
 from kelpiex._physics.timing.arrival_fit import FWHM_PER_SIGMA, Fit, Floats, Model, fit_histograms
 from kelpiex._physics.timing.pulses import count_pulses
@@ -188,15 +189,15 @@ def _maps(
         slope = -np.log1p(-np.where(fit.found, occupancy, 0)) / folds / 8
         values["lifetime_error"] = np.hypot(values["lifetime_error"], slope * fit.lifetime)
         values["centre_error"] = np.hypot(values["centre_error"], slope * np.nan_to_num(fit.fwhm) / 2)
-    if not arrivals.calibration_id.item():
+    if not has_measured_laps(arrivals):
         values["lifetime_error"] = np.hypot(values["lifetime_error"], LAP_RMS * fit.lifetime)
         values["fwhm_error"] = np.hypot(values["fwhm_error"], LAP_RMS * fit.fwhm)
         if _laps_may_widen(fit, float(arrivals.clock_period_s) * 1e12, spacing_ps):
             values["fwhm_upper"] = np.fmax(fit.fwhm, fit.fwhm_upper)
             values["fwhm"] = values["fwhm_error"] = np.nan * fit.fwhm
             reasons["laps"] = (
-                "Without a calibration, the pulses of one clock period do not fold onto each other, so their "
-                "fwhm is only a bound. Give arrival_histogram a calibration."
+                "Without measured laps, the pulses of one clock period do not fold onto each other, so their "
+                "fwhm is only a bound. Give arrival_histogram a calibration from calibrate_tdc."
             )
     if "laps" not in reasons and (fit.found & np.isfinite(fit.centre) & np.isnan(fit.fwhm)).any():
         reasons["width"] = (
@@ -264,7 +265,7 @@ def _summary(values: dict[str, Any], fit: Fit, arrivals: xr.Dataset, spacing_ps:
             math.sqrt((4 * variance * noise.mean() + 2 * np.mean(noise**2)) / known.sum()) + noise.mean() / 5
         )
         error = math.sqrt(variance + slack) - math.sqrt(variance)
-        if not arrivals.calibration_id.item():  # unequal laps look like delays, the more the later the pulse
+        if not has_measured_laps(arrivals):  # unequal laps look like delays, the more the later the pulse
             first = float(np.median(values["centre"][known]))
             laps = LAP_RMS * (first + (float(arrivals.clock_period_s) * 1e12 - spacing_ps) / 2)
             error = math.hypot(error, math.sqrt(variance) - math.sqrt(max(variance - laps**2, 0)))

@@ -116,6 +116,9 @@ def average_calibrations(calibrations: Sequence[xr.Dataset]) -> xr.Dataset:
         ]
         values = {"code_time": mean(tables), "model": "dense"}
     n_dead = np.sum([one.dead.transpose("row", "col").values for one in each], axis=0)
+    if all("code_time_error" in one for one in each):
+        variance = mean([one.code_time_error.variable**2 for one in each])
+        values["code_time_error"] = np.sqrt(variance / np.maximum(len(each) - n_dead, 1))
     notes = [f"This is the mean of {len(each)} calibrations."]
     if partly := ((n_dead > 0) & (n_dead < len(each))).sum():
         notes.append(f"{partly} pixels are dead in some of them, and take the mean of the others.")

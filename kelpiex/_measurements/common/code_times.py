@@ -23,6 +23,7 @@ from kelpiex._util.errors import KelpieError, first_few
 from kelpiex._util.limits import seconds
 
 UNCALIBRATED = "Without a calibration each code is 74.9 ps, so pixels disagree by about 1 % of the time."
+_ROUNDING_PS = 1e-3
 
 
 class Sensor(Protocol):
@@ -168,7 +169,7 @@ def code_times(calibration: xr.Dataset | None, frames: Sensor) -> CodeTimes:
         "calibration_model": model,
         "calibration_order": calibration.order.item(),
         "clock_period_s": clock_period_s,
-    }
+    } | ({"calibration_nominal": True} if _is_nominal(code_time.values) else {})
     notes = tuple(f"Calibration: {line}" for line in Provenance.of(calibration).cautions)
     undelayed = None
     if "delay" in calibration:
@@ -180,6 +181,18 @@ def code_times(calibration: xr.Dataset | None, frames: Sensor) -> CodeTimes:
         tap_width = calibration.tap_width.transpose("row", "col", "tap").reset_coords(drop=True)
         taps = tap_width.reindex(row=frames.rows, col=frames.cols, copy=False).values.reshape(-1, TAPS)
     return CodeTimes(frames, table, model, clock_period_s, parameters, notes, undelayed, taps)
+
+
+def _is_nominal(code_time: NDArray[np.float64]) -> bool:
+    """Whether several pixels have times, and all the same lap. No measurement gives that."""
+    laps = code_time[..., 1 + TAPS] - code_time[..., 1]
+    laps = laps[np.isfinite(laps)]
+    return bool(len(laps) > 1 and np.ptp(laps) < _ROUNDING_PS)
+
+
+def has_measured_laps(result: xr.Dataset) -> bool:
+    """Whether a result's times allow for each pixel's own lap."""
+    return bool(result.calibration_id.item()) and "calibration_nominal" not in result.variables
 
 
 def calibration_id(calibration: xr.Dataset) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS, TAPS
+from kelpiex._measurements.common.code_times import has_measured_laps
 from kelpiex._measurements.peak.histogram import PairSet
 from kelpiex._physics.peak.accidentals import Count, Floats
 from kelpiex._physics.peak.arm_delay import Split, share_at, whole_periods
@@ -14,6 +15,7 @@ from kelpiex._schema.provenance import Provenance
 
 _LAP_PS = TAPS * NOMINAL_CODE_PS
 _CELLS = 12
+_TABLE_ERROR = 1e-3  # of a table that states none: about one code in 100 ns, as from `calibrate_tdc`
 
 
 class Delay(NamedTuple):
@@ -100,8 +102,7 @@ def time_scale_error(pairs: PairSet, weights: Floats, centre_ps: float) -> float
     moves by e_B u_B - e_A u_A, averaged over its pairs, even where there is no delay.
     """
     result, timebase = pairs.result, pairs.timebase
-    if timebase.axis.calibrated and "scale_error_a" not in result:
-        return 0.0
+    is_measured = has_measured_laps(result)
     laps, step = _laps(pairs), round(float(weights @ pairs.delays_ps(centre_ps)) / _LAP_PS)
     step *= -1 if result.get("time_reversed", False) else 1
     own = np.arange(len(laps))
@@ -109,7 +110,7 @@ def time_scale_error(pairs: PairSet, weights: Floats, centre_ps: float) -> float
     # Pairs lie where both arms have light. The product leaves little of the dark counts.
     lit = laps * laps[other % len(laps)] * (other % len(laps) == other) + 1e-9
     arms = [_LAP_PS * (np.average(lap, weights=lit) + 0.5) for lap in (own, other)]
-    if result.calibration_model.item() == "dense":
+    if is_measured and result.calibration_model.item() == "dense":
         # Its table is pinned at both ends of the period, and its error is largest between them.
         arms = [2 * np.std(lit.cumsum() / lit.sum()) * len(laps) * _LAP_PS] * 2
 
@@ -119,8 +120,12 @@ def time_scale_error(pairs: PairSet, weights: Floats, centre_ps: float) -> float
     def moved_by(errors: list[Floats]) -> float:
         return float(np.linalg.norm(np.bincount(pixel, (np.outer([-1, 1], weights) * errors).ravel())))
 
-    if not timebase.axis.calibrated:
-        return moved_by([np.full(len(weights), LAP_RMS * time) for time in arms])
-    scales = [pairs.along_pairs(f"scale_error_{arm}") * time for arm, time in zip("ab", arms, strict=True)]
-    delays = [pairs.along_pairs(f"delay_error_{arm}") for arm in "ab"]
+    def stated(name: str) -> list[Floats]:
+        return [pairs.along_pairs(f"{name}_{arm}") if f"{name}_a" in result else 0 * weights for arm in "ab"]
+
+    unstated = _TABLE_ERROR if is_measured else LAP_RMS
+    scales = [
+        np.where(e > 0, e, unstated) * time for e, time in zip(stated("scale_error"), arms, strict=True)
+    ]
+    delays = stated("delay_error")
     return float(np.hypot(moved_by(scales), moved_by(delays)))

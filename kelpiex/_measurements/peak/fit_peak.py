@@ -142,8 +142,7 @@ def _fitted(
             f"{(~observed).sum()} of {n_pairs} pairs have no frames or no background, and are left out."
         )
     fitter, timebase = replace(fitter, n_histograms=len(sets)), Timebase.of(result)
-    optional = [None, _LABELS.get(fitter.wide), "delay"]
-    optional += ["time_scale"] * (not timebase.axis.calibrated or "scale_error_a" in result)
+    optional = [None, _LABELS.get(fitter.wide), "delay", "time_scale"]
     values = {
         name: np.full((len(sets), *(result.sizes[dim] for dim in field.dims)), field.not_given, field.dtype)
         for name, field in _PEAK.items()

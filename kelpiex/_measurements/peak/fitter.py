@@ -12,6 +12,7 @@ from scipy import optimize, special
 from xxhash import xxh3_128_digest
 
 from kelpiex._camera.frame import NOMINAL_CODE_PS
+from kelpiex._measurements.common.code_times import has_measured_laps
 from kelpiex._measurements.peak.corrections import (
     WITHIN_A_PULSE_PS,
     Counted,
@@ -36,6 +37,7 @@ from kelpiex._physics.peak.alignment import delay_variance
 from kelpiex._physics.peak.peak_fit import AREA, CENTRE, SCALE, SIGMA, WIDE, WIDE_SHARE, Fit, Wide
 from kelpiex._physics.peak.peak_search import Bump, find_peak
 from kelpiex._physics.peak.side_teeth import Comb, find_comb
+from kelpiex._physics.timing.tdc import LAP_RMS
 from kelpiex._schema.provenance import Provenance
 from kelpiex._schema.shared import error_of
 
@@ -73,8 +75,8 @@ _UNRESOLVED = "shape", "The peak is narrower than the bins, so it has no width. 
 _FIT_FAILED = "peak", "The fit failed on a significant excess"
 _LAPS = (
     "jitter",
-    "Without a calibration, the TDCs' unequal laps widen the peak, so jitter_per_detector is only an upper "
-    "bound. Pass calibration= to coincidences",
+    "Without a calibration of each pixel, the TDCs' unequal laps widen the peak, so jitter_per_detector is "
+    "only an upper bound. Pass one from calibrate_tdc to coincidences as calibration=",
 )
 _DELAYS = "jitter", "The pixels' delays are all of the peak's width. Take them off with kx.calibrate_delays"
 _CUT = "window", "The peak runs past the histogram's end. Widen the window_s of coincidences"
@@ -329,7 +331,10 @@ class _Histogram:
         found, pairs, bin_ps = self.found, self.pairs, self.axis.bin_ps
         sigma, error = found.values["sigma"], found.values["sigma_error"]
         spread, noise = 0.0, 0.0
-        if self.axis.calibrated and pairs.summed.sum() > 1:
+        # A nominal table holds only if the peak is far narrower than the usual spread of the laps allows.
+        smear = LAP_RMS * self.axis.half_base / np.sqrt(6)
+        knows_laps = has_measured_laps(pairs.result) or (self.axis.calibrated and sigma < smear / 2)
+        if knows_laps and pairs.summed.sum() > 1:
             offsets = (self.axis.delta - found.values["centre"]) / bin_ps
             near = abs(offsets) <= 1.5 * fwhm + 1
             shares = pairs.by_chance[pairs.summed] / max(pairs.by_chance[pairs.summed].sum(), 1e-9)
@@ -337,13 +342,13 @@ class _Histogram:
             spread, noise = bin_ps**2 * delay_variance(
                 pairs.by_pair[pairs.summed][:, near], chance, offsets[near]
             )
-        if self.axis.calibrated and (own := sigma**2 - max(spread, 0)) > 2 * noise:
+        if knows_laps and (own := sigma**2 - max(spread, 0)) > 2 * noise:
             found.state(
                 "jitter_per_detector", np.sqrt(own / 2), np.hypot(sigma * error, noise / 2) / np.sqrt(2 * own)
             )
         else:
             found.values["jitter_per_detector_upper"] = (sigma + 2 * error) / np.sqrt(2)
-            found.reasons.append(_DELAYS if self.axis.calibrated else _LAPS)
+            found.reasons.append(_DELAYS if knows_laps else _LAPS)
 
     def _draw(self) -> None:
         """The curves, on the axis of the result."""

@@ -131,12 +131,15 @@ def test_a_stuck_pixel_is_no_pulse(taps):
     assert np.argwhere(fit.centre.isnull().values).tolist() == [[1, 2]]
 
 
-def test_unequal_laps_are_not_taken_for_jitter():
-    fit, _ = fitted(Pulsed(25e-9), None, photons=0.3)
+@pytest.mark.parametrize("has_nominal_table", [False, True])
+def test_unequal_laps_are_not_taken_for_jitter(tmp_path, has_nominal_table):
+    np.save(tmp_path / "nominal.npy", np.full((32, 32, 8), 74.9))
+    table = kx.load_calibration(tmp_path / "nominal.npy") if has_nominal_table else None
+    fit, _ = fitted(Pulsed(25e-9), table, photons=0.3)
     assert fit.mean_fwhm.isnull()
     assert fit.fwhm_upper.median() > FWHM_PS
     assert "calibration" in fit.nan_reason.item()
-    even, _ = fitted(Pulsed(25e-9), None, photons=0.3, uneven_taps=False)
+    even, _ = fitted(Pulsed(25e-9), table, photons=0.3, uneven_taps=False)
     assert_within(even, "mean_fwhm", FWHM_PS)
 
 

@@ -296,6 +296,8 @@ def test_average_is_the_mean_of_the_living(tmp_path, flat, model):
     mean = reloaded(kx.average_calibrations([one, reloaded(two, tmp_path)]), tmp_path)
     np.testing.assert_allclose(mean["code_time"][1:, :, :1450], ((one.code_time + two.code_time) / 2)[1:])
     np.testing.assert_allclose(mean["code_time"][0, 0], one.code_time[0, 0])
+    of_mean = np.hypot(one.code_time_error, two.code_time_error) / 2
+    np.testing.assert_allclose(mean["code_time_error"], of_mean.fillna(one.code_time_error))
     assert "1 pixels are dead in some" in mean.attrs["notes"]
     with pytest.raises(kx.KelpieError, match="order is"):
         kx.average_calibrations([one, calibrate(other, model=model, order="linear")])

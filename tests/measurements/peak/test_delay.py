@@ -127,6 +127,20 @@ def test_unequal_laps_move_the_centre_by_the_time_since_the_rings_started(option
     assert abs(fit.n_coincidences - made.pairs_recorded) < 4 * fit.n_coincidences_error
 
 
+def test_a_nominal_table_is_no_measurement_of_the_laps(tmp_path):
+    made = ring_pair(2, jitter_s=70e-12)
+    np.save(tmp_path / "nominal.npy", np.full((32, 32, 8), 74.9))
+    nominal, true = (
+        kx.fit_peak(reloaded(kx.coincidences(made.ds, made.a, made.b, calibration=table), tmp_path))
+        for table in map(kx.load_calibration, (tmp_path / "nominal.npy", made.write_taps(tmp_path / "a.npy")))
+    )
+    assert np.isnan(nominal.jitter_per_detector)
+    assert nominal.jitter_per_detector_upper > 70
+    assert 100 < abs(nominal.centre) < 3 * nominal.centre_error
+    assert float(true.jitter_per_detector) == pytest.approx(np.hypot(70, 74.9 / np.sqrt(12)), rel=0.15)
+    assert float(true.centre_systematic) == pytest.approx(1e-3 * 50e3 * np.sqrt(2), rel=0.1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["taps", "dense"])
 def test_the_error_of_the_centre_covers_the_calibrations_noise(model):

@@ -188,7 +188,7 @@ def most_lost_frames(counts: NDArray[np.int64]) -> int:
         deviance = 2 * (special.kl_div(k, expected) + special.kl_div(n - k, n - expected)).sum(axis=0)
         lost, noise = n[0] - k[0] / chance, np.sqrt(k[0] * (1 - chance) * (1 + k[0] / k[1])) / chance
     found = (deviance > _STRETCH_DEVIANCE) & (lost > 0)
-    return int(np.ceil((lost + noise)[found].max(initial=0)))
+    return int(np.ceil((lost[found] + noise[found]).max(initial=0)))
 
 
 def unsteady_range(

@@ -300,7 +300,8 @@ def _corrected(found: Floats, by_lag: Floats, expected: Floats, light: _Light) -
     excess, error = (found - [[1], [0]]) / share
     lag_share = np.nansum(share[:-1] * expected[:-1]) / expected[:-1].sum() if expected[-1] else share[-1]
     lag_excess, lag_error = (by_lag - [[1], [0]]) / lag_share
-    whole = 1 + (excess[-1] if expected[-1] else np.nanmean(lag_excess[1:]) if len(lag_excess) > 1 else 0)
+    shifted = np.nansum(lag_excess[1:]) / np.isfinite(lag_excess[1:]).sum() if len(lag_excess) > 1 else 0
+    whole = 1 + (excess[-1] if expected[-1] else shifted)
     step = 1e-3 * max(whole, 1)
     true, higher = (unhidden_g2(each, *light.occupancy) for each in (whole, whole + step))
     gain, slope = true / whole if whole > step else 1 + 0 * true, (higher - true) / step

@@ -45,14 +45,18 @@ def _pair_number(pixel: int, other: int) -> Any:
 
 @kernel
 def _increment(cells: Array, n: int, low: Array, carried: Array) -> None:
+    """Loads limit its speed, so it reads two cells at a time."""
     cells[n : n + _ROOM] = len(low) - SPARE_CELLS
-    for first in range(uint64(0), uint64(n), uint64(_UNROLLED)):
-        for step in range(_UNROLLED):
-            prefetch(low, cells[first + uint64(step + _AHEAD)])
-            cell = cells[first + uint64(step)]
-            low[cell] = count = uint8(low[cell] + 1)
-            if count == 0:
-                carried[cell] += 256
+    twos, half, lower = cells[: len(cells) // 2 * 2].view(uint64), uint64(32), uint64(2**32 - 1)
+    for first in range(uint64(0), uint64((n + 1) // 2), uint64(_UNROLLED // 2)):
+        for step in range(_UNROLLED // 2):
+            coming, both = twos[first + uint64(step + _AHEAD // 2)], twos[first + uint64(step)]
+            prefetch(low, coming >> half)
+            prefetch(low, coming & lower)
+            for cell in (both >> half, both & lower):
+                low[cell] = count = uint8(low[cell] + 1)
+                if count == 0:
+                    carried[cell] += 256
 
 
 @kernel

@@ -20,7 +20,7 @@ from kelpiex._measurements.pairs.excess import EARLY, LATE, OPPOSITE, Excess, Pa
 from kelpiex._measurements.pairs.neighbours import own_crosstalk
 from kelpiex._measurements.pairs.sums import SUM_FIELDS, plan_pairs
 from kelpiex._physics.imaging.crosstalk import RADIUS, Crosstalk, without_crosstalk
-from kelpiex._physics.imaging.pixel_pairs import sums_by_pixel, symmetric
+from kelpiex._physics.imaging.pixel_pairs import Geometry, sums_by_pixel, symmetric
 from kelpiex._schema.shared import CALIBRATION_USED, MAP, PIXELS, PROVENANCE, uncorrected, with_error
 from kelpiex._schema.spec import Field, Migration, coordinate
 from kelpiex._util.errors import KelpieError
@@ -121,10 +121,28 @@ def _measured_crosstalk(other: xr.Dataset, frames: Frames, own: dict[str, Any]) 
 
 
 def _derive(r: xr.Dataset) -> xr.Dataset:
+    found, by_pair = _judged(r)
+    counts = symmetric(by_pair.pop("counts"))
+    squares = {name: symmetric(by_pair.pop(name), np.nan) for name in list(by_pair)}
+    squares |= {"counts": counts, "accidentals": counts - squares["excess_uncorrected"]}
+    r, geometry = r.assign(found), Geometry(r.row.values, r.col.values)
+    if "crosstalk" in r or r.own_crosstalk_removed:
+        chance = (r.crosstalk if "crosstalk" in r else r.own_crosstalk).values
+        squares["excess"] = without_crosstalk(
+            squares["excess"], chance, r.avalanches.values.ravel(), geometry, first_only="time_counts" in r
+        )
+    if r.hidden_radius:
+        hidden = geometry.neighbours(int(r.hidden_radius))
+        squares["excess"][hidden] = squares["excess_error"][hidden] = np.nan
+    r = r.assign({name: (JOINT_DIMS, each.reshape(r.hits.shape * 2)) for name, each in squares.items()})
+    return with_reasons(r, r)
+
+
+def _judged(r: xr.Dataset) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """What the sums show of the light, and the values by pair. Its 70 MB are free again for the squares."""
     sums = PairSums(r, imaging=True)
     window, found = sums.in_window, sums.in_frame if sums.needs_whole_frames else sums.in_window
     avalanches, correction = losses = sums.losses(found, found.recorded)
-    excess, error = (symmetric(each * correction, np.nan) for each in (found.recorded, found.variance**0.5))
 
     own = own_crosstalk(sums, found, losses, RADIUS)
     speckle_radius = _speckle_radius(sums, found) if own.is_seen else 0
@@ -132,37 +150,25 @@ def _derive(r: xr.Dataset) -> xr.Dataset:
     is_given = "crosstalk" in r
     # Without a ridge the neighbours' excess may as well be pairs, so it is no measurement of cross-talk.
     uses_own = not is_given and own.has_ridge and np.isfinite(measured.within(1).chance).any()
-    if is_given or uses_own:
-        chance = r.crosstalk.values if is_given else measured.chance
-        excess = without_crosstalk(excess, chance, avalanches, sums.geometry, first_only=bool(sums.times))
     is_ambiguous = own.is_seen and not is_given and not (uses_own and own.pairs_lie_apart)
-    if hidden_radius := speckle_radius or RADIUS * is_ambiguous:
-        hidden = sums.geometry.neighbours(hidden_radius)
-        excess[hidden] = error[hidden] = np.nan
-
-    def on_axes(values: NDArray[Any]) -> tuple[Any, ...]:
-        return JOINT_DIMS, values.reshape(r.hits.shape * 2)
-
-    counts, uncorrected = symmetric(window.counts), symmetric(window.recorded, np.nan)
-    r = r.assign(
-        counts=on_axes(counts),
-        accidentals=on_axes(counts - uncorrected),
-        excess_uncorrected=on_axes(uncorrected),
-        excess=on_axes(excess),
-        excess_error=on_axes(error),
-        avalanches=(MAP, np.where(sums.n_frames > 0, avalanches, np.nan).reshape(r.hits.shape)),
-        own_crosstalk=(_BY_OFFSET, measured.chance),
-        own_crosstalk_error=(_BY_OFFSET, measured.error),
-        own_crosstalk_removed=uses_own,
-        hidden_radius=hidden_radius,
-        speckle=speckle_radius > 0,
-        whole_frames=sums.needs_whole_frames,
-        common_light=np.sum(found.common.counts),
-        common_light_error=found.common.error,
-        common_light_unknown=not found.common.separable,
-        uneven_sidebands=sums.bunching.is_seen,
-    )
-    return with_reasons(r, r)
+    return {
+        "avalanches": (MAP, np.where(sums.n_frames > 0, avalanches, np.nan).reshape(r.hits.shape)),
+        "own_crosstalk": (_BY_OFFSET, measured.chance),
+        "own_crosstalk_error": (_BY_OFFSET, measured.error),
+        "own_crosstalk_removed": uses_own,
+        "hidden_radius": speckle_radius or RADIUS * is_ambiguous,
+        "speckle": speckle_radius > 0,
+        "whole_frames": sums.needs_whole_frames,
+        "common_light": np.sum(found.common.counts),
+        "common_light_error": found.common.error,
+        "common_light_unknown": not found.common.separable,
+        "uneven_sidebands": sums.bunching.is_seen,
+    }, {
+        "counts": window.counts,
+        "excess_uncorrected": window.recorded,
+        "excess": found.recorded * correction,
+        "excess_error": found.variance**0.5 * correction,
+    }
 
 
 def _speckle_radius(sums: PairSums, found: Excess) -> int:

@@ -169,7 +169,8 @@ class PairSums:
     @cached_property
     def bare_in_frame(self) -> Excess:
         both = self.close + self.r.far_counts.values
-        return Excess(both, _EXACT * self.independent, np.full(len(both), 1 / _EXACT), self._displacing)
+        ratio = np.broadcast_to(1 / _EXACT, both.shape)
+        return Excess(both, _EXACT * self.independent, ratio, self._displacing)
 
     @cached_property
     def in_frame(self) -> Excess:

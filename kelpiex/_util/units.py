@@ -19,6 +19,8 @@ def parse_seconds(text: str, *, period: bool = False) -> float:
     if match := _QUANTITY.fullmatch(text.translate(_DASHES).strip().lower()):
         # Decimal, so that 200ns is exactly the 2e-7 of metadata.json.
         number, unit = Decimal(match[1] + (match[2] or "")), match[3]
+        if period and number < 0:
+            raise KelpieError(f"{text!r} is negative. Give a period such as 100ns or 10MHz.")
         if unit in _TIMES or (not unit and not number):
             return float(number.scaleb(_TIMES.get(unit, 0)))
         if period and number > 0 and unit in _FREQUENCIES:

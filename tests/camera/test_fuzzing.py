@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kelpiex as kx
@@ -54,6 +54,7 @@ def test_names(parts):
 
 @settings(max_examples=200)
 @given(TEXT | st.from_regex(r"[0-9.e+-]{1,8} ?(ns|MHz|s)", fullmatch=True))
+@example("-1S")
 def test_times(text):
     with suppress(kx.KelpieError):
         assert 0 <= parse_seconds(text, period=True) < np.inf

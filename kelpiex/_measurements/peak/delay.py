@@ -15,7 +15,6 @@ from kelpiex._schema.provenance import Provenance
 
 _LAP_PS = TAPS * NOMINAL_CODE_PS
 _CELLS = 12
-_TABLE_ERROR = 1e-3  # of a table that states none: about one code in 100 ns, as from `calibrate_tdc`
 
 
 class Delay(NamedTuple):
@@ -102,7 +101,8 @@ def time_scale_error(pairs: PairSet, weights: Floats, centre_ps: float) -> float
     moves by e_B u_B - e_A u_A, averaged over its pairs, even where there is no delay.
     """
     result, timebase = pairs.result, pairs.timebase
-    is_measured = has_measured_laps(result)
+    if (is_measured := has_measured_laps(result)) and "scale_error_a" not in result:
+        return 0.0
     laps, step = _laps(pairs), round(float(weights @ pairs.delays_ps(centre_ps)) / _LAP_PS)
     step *= -1 if result.get("time_reversed", False) else 1
     own = np.arange(len(laps))
@@ -120,12 +120,8 @@ def time_scale_error(pairs: PairSet, weights: Floats, centre_ps: float) -> float
     def moved_by(errors: list[Floats]) -> float:
         return float(np.linalg.norm(np.bincount(pixel, (np.outer([-1, 1], weights) * errors).ravel())))
 
-    def stated(name: str) -> list[Floats]:
-        return [pairs.along_pairs(f"{name}_{arm}") if f"{name}_a" in result else 0 * weights for arm in "ab"]
-
-    unstated = _TABLE_ERROR if is_measured else LAP_RMS
-    scales = [
-        np.where(e > 0, e, unstated) * time for e, time in zip(stated("scale_error"), arms, strict=True)
-    ]
-    delays = stated("delay_error")
+    if not is_measured:
+        return moved_by([np.full(len(weights), LAP_RMS * time) for time in arms])
+    scales = [pairs.along_pairs(f"scale_error_{arm}") * time for arm, time in zip("ab", arms, strict=True)]
+    delays = [pairs.along_pairs(f"delay_error_{arm}") for arm in "ab"]
     return float(np.hypot(moved_by(scales), moved_by(delays)))

@@ -19,6 +19,7 @@ from kelpiex._measurements.coincidences.views import (
     conditions_of_car,
     peak,
 )
+from kelpiex._measurements.common.code_times import has_measured_laps
 from kelpiex._measurements.peak.fitter import LIGHTS, NOT_CORRECTED, Fitter, Found, Reason
 from kelpiex._measurements.peak.histogram import PairSet, Timebase, usable_pairs
 from kelpiex._physics.fitting.significance import require_significance
@@ -142,7 +143,8 @@ def _fitted(
             f"{(~observed).sum()} of {n_pairs} pairs have no frames or no background, and are left out."
         )
     fitter, timebase = replace(fitter, n_histograms=len(sets)), Timebase.of(result)
-    optional = [None, _LABELS.get(fitter.wide), "delay", "time_scale"]
+    optional = [None, _LABELS.get(fitter.wide), "delay"]
+    optional += ["time_scale"] * (not has_measured_laps(result) or "scale_error_a" in result)
     values = {
         name: np.full((len(sets), *(result.sizes[dim] for dim in field.dims)), field.not_given, field.dtype)
         for name, field in _PEAK.items()

@@ -138,7 +138,8 @@ def test_a_nominal_table_is_no_measurement_of_the_laps(tmp_path):
     assert nominal.jitter_per_detector_upper > 70
     assert 100 < abs(nominal.centre) < 3 * nominal.centre_error
     assert float(true.jitter_per_detector) == pytest.approx(np.hypot(70, 74.9 / np.sqrt(12)), rel=0.15)
-    assert float(true.centre_systematic) == pytest.approx(1e-3 * 50e3 * np.sqrt(2), rel=0.1)
+    assert abs(true.centre) < 3 * true.centre_error < 30
+    assert "centre_systematic" not in true
 
 
 @pytest.mark.slow
